@@ -1,0 +1,1 @@
+//! Connections spread over several measured lanes.
