@@ -1,0 +1,3 @@
+//! libibverbs, opened at run time.
+
+pub mod sys;
