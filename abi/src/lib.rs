@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int, c_ulong};
 
 pub mod inspect;
+pub mod v12;
 pub mod v8;
 
 /// The size of the handle that `listen` fills and `connect` reads.

@@ -1,0 +1,231 @@
+//! Memory for messages, and the byte patterns that fill it.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+const PAGE: usize = 4096;
+const WORD: usize = size_of::<u64>();
+
+/// An endless run of bytes, fixed by a seed. A shifted copy, or another seed's, does not match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern(pub u64);
+
+impl Pattern {
+    fn words(self) -> impl Iterator<Item = [u8; WORD]> {
+        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mut state = self.0.wrapping_add(1).wrapping_mul(0xd6e8_feb8_6659_fd93);
+        std::iter::repeat_with(move || {
+            state = state.wrapping_add(STEP);
+            (state ^ (state >> 32)).to_le_bytes()
+        })
+    }
+
+    pub fn bytes(self, len: usize) -> Vec<u8> {
+        self.words().flatten().take(len).collect()
+    }
+}
+
+/// The first wrong byte. The offset counts from the start of the range that was checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("byte {offset} is {found:#04x}, expected {expected:#04x}")]
+pub struct Mismatch {
+    pub offset: usize,
+    pub expected: u8,
+    pub found: u8,
+}
+
+/// Zeroed, page-aligned memory. Clones share it.
+///
+/// A NIC may write it at any time, so it is only ever copied in and out, never borrowed. Bytes
+/// that a transfer or another thread is writing have no defined value. Ranges out of bounds panic.
+#[derive(Clone)]
+pub struct Buffer(Arc<Allocation>);
+
+struct Allocation {
+    start: *mut u8,
+    len: usize,
+    layout: Layout,
+}
+
+// SAFETY: the memory holds plain bytes and is reached only through raw pointers.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { dealloc(self.start, self.layout) }
+    }
+}
+
+impl Buffer {
+    pub fn new(len: usize) -> Self {
+        let layout = Layout::from_size_align(len.max(1), PAGE).expect("a buffer fits in memory");
+        // SAFETY: the size is not zero.
+        let start = unsafe { alloc_zeroed(layout) };
+        if start.is_null() {
+            handle_alloc_error(layout);
+        }
+        Self(Arc::new(Allocation { start, len, layout }))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start
+    }
+
+    pub fn read(&self, range: impl RangeBounds<usize>) -> Vec<u8> {
+        let (start, len) = self.locate(range);
+        let mut bytes = vec![0; len];
+        // SAFETY: the range is in bounds.
+        unsafe { start.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+        bytes
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let (start, len) = self.locate(offset..offset + bytes.len());
+        // SAFETY: the range is in bounds.
+        unsafe { start.copy_from(bytes.as_ptr(), len) };
+    }
+
+    /// Sets every byte to one value, as for guard bytes.
+    pub fn set(&self, range: impl RangeBounds<usize>, byte: u8) {
+        let (start, len) = self.locate(range);
+        // SAFETY: the range is in bounds.
+        unsafe { start.write_bytes(byte, len) };
+    }
+
+    /// Checks what [`Buffer::set`] wrote.
+    pub fn check_set(&self, range: impl RangeBounds<usize>, byte: u8) -> Result<(), Mismatch> {
+        self.compare(range, std::iter::repeat([byte; WORD]))
+    }
+
+    /// Writes the pattern, beginning at the start of the range.
+    pub fn fill(&self, range: impl RangeBounds<usize>, pattern: Pattern) {
+        let (start, len) = self.locate(range);
+        let mut words = pattern.words();
+        let whole = len / WORD;
+        for (index, word) in (0..whole).zip(&mut words) {
+            // SAFETY: the word is within the range.
+            unsafe { start.cast::<[u8; WORD]>().add(index).write(word) };
+        }
+        let last = words.next().unwrap_or_default();
+        // SAFETY: these are the range's last bytes.
+        unsafe { start.add(whole * WORD).copy_from(last.as_ptr(), len % WORD) };
+    }
+
+    /// Checks what [`Buffer::fill`] wrote.
+    pub fn check(&self, range: impl RangeBounds<usize>, pattern: Pattern) -> Result<(), Mismatch> {
+        self.compare(range, pattern.words())
+    }
+
+    fn compare(
+        &self,
+        range: impl RangeBounds<usize>,
+        words: impl Iterator<Item = [u8; WORD]>,
+    ) -> Result<(), Mismatch> {
+        let (start, len) = self.locate(range);
+        for (at, word) in (0..len).step_by(WORD).zip(words) {
+            // SAFETY: the word is read only if all of it is within the range.
+            if at + WORD <= len && unsafe { start.add(at).cast::<[u8; WORD]>().read() } == word {
+                continue;
+            }
+            for (offset, expected) in (at..len).zip(word) {
+                // SAFETY: the offset is within the range.
+                let found = unsafe { start.add(offset).read() };
+                if found != expected {
+                    return Err(Mismatch {
+                        offset,
+                        expected,
+                        found,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn resolve(&self, range: impl RangeBounds<usize>) -> Range<usize> {
+        within(range, 0..self.len())
+    }
+
+    fn locate(&self, range: impl RangeBounds<usize>) -> (*mut u8, usize) {
+        let range = self.resolve(range);
+        (self.as_ptr().wrapping_add(range.start), range.len())
+    }
+}
+
+#[inline]
+pub(crate) fn within(range: impl RangeBounds<usize>, limits: Range<usize>) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => limits.start,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => limits.end,
+    };
+    assert!(
+        limits.start <= start && start <= end && end <= limits.end,
+        "{start}..{end} is outside {limits:?}"
+    );
+    start..end
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fill_touches_its_range_only_and_any_changed_byte_is_found() {
+        for len in 0..40 {
+            let buffer = Buffer::new(64);
+            buffer.set(.., 0xee);
+            buffer.fill(3..3 + len, Pattern(9));
+            let bytes = Pattern(9).bytes(len);
+            assert_eq!(buffer.read(3..3 + len), bytes);
+            assert_eq!(buffer.check_set(..3, 0xee), Ok(()));
+            assert_eq!(buffer.check_set(3 + len.., 0xee), Ok(()));
+            assert_eq!(buffer.check(3..3 + len, Pattern(9)), Ok(()));
+            for (offset, &expected) in bytes.iter().enumerate().rev() {
+                let found = !expected;
+                buffer.write(3 + offset, &[found]);
+                let mismatch = Mismatch {
+                    offset,
+                    expected,
+                    found,
+                };
+                assert_eq!(buffer.check(3..3 + len, Pattern(9)), Err(mismatch));
+            }
+        }
+    }
+
+    #[test]
+    fn other_seeds_and_shifted_copies_do_not_match() {
+        let buffer = Buffer::new(1 << 16);
+        buffer.fill(.., Pattern(0));
+        for seed in 1..512 {
+            assert!(buffer.check(..8, Pattern(seed)).is_err());
+            let shift = seed as usize * 128;
+            assert!(buffer.check(shift..shift + 8, Pattern(0)).is_err());
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "8..17 is outside 0..16")]
+    fn a_range_past_the_end_is_refused() {
+        Buffer::new(16).set(8..17, 0);
+    }
+}

@@ -1,0 +1,60 @@
+//! Drives any net plugin's table as NCCL's proxy does, behind a safe interface.
+//!
+//! Outputs reach the plugin holding garbage, as they do from NCCL, and one that it leaves
+//! unwritten is an [`Error::Contract`]. Each object gives out its raw pointer, for calls that
+//! this interface does not allow.
+//!
+//! ```no_run
+//! use braid_host::{Buffer, Pattern, Plugin};
+//! # fn main() -> braid_host::Result<()> {
+//! let patience = std::time::Duration::from_secs(10);
+//! // SAFETY: the library is a net plugin.
+//! let plugin = unsafe { Plugin::load("build/lib/libnccl-net-braid.so") }?;
+//! let (sender, receiver) = plugin.pair(0, patience)?;
+//! let source = sender.register(&Buffer::new(4096))?;
+//! let target = receiver.register(&Buffer::new(4096))?;
+//! source.buffer().fill(.., Pattern(7));
+//!
+//! let (mut send, mut recv) = (None, None);
+//! braid_host::retry("posting", patience, || {
+//!     if recv.is_none() {
+//!         recv = receiver.irecv(target.span(..), 0)?;
+//!     }
+//!     send = sender.isend(source.span(..), 0)?;
+//!     Ok(send.as_ref().map(drop))
+//! })?;
+//! let (mut send, mut recv) = (send.unwrap(), recv.unwrap());
+//! braid_host::retry("the transfer", patience, || {
+//!     Ok((sender.test(&mut send)? & receiver.test(&mut recv)?).then_some(()))
+//! })?;
+//! assert_eq!(recv.sizes(), [4096]);
+//! assert_eq!(target.buffer().check(.., Pattern(7)), Ok(()));
+//! # Ok(()) }
+//! ```
+
+mod buffer;
+mod comm;
+mod error;
+mod inspect;
+pub mod log;
+mod plugin;
+mod region;
+mod request;
+mod retry;
+mod setup;
+
+pub use braid_abi as abi;
+pub use buffer::{Buffer, Mismatch, Pattern};
+pub use comm::{Comm, RecvComm, SendComm};
+pub use error::{Code, Error, Result};
+pub use inspect::{Inspect, SchedParms};
+pub use plugin::{Plugin, Properties, Table};
+pub use region::{Region, Registrar, Span};
+pub use request::{MAX_GROUP, Request};
+pub use retry::retry;
+pub use setup::{Handle, Listener};
+
+/// What a pointer output holds before the call. It is not 1, which is a hint to newer tables.
+const STALE: *mut std::ffi::c_void = std::ptr::without_provenance_mut(0x5a5a_5a58);
+/// What an integer output holds before the call.
+const STALE_INT: std::ffi::c_int = -0x5a5a_5a5a;

@@ -1,0 +1,209 @@
+//! Loading and initialising a plugin, and listing its devices.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::path::Path;
+
+use braid_abi::{v8, v12};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use crate::error::check;
+use crate::{Error, Inspect, Result, STALE_INT, log};
+
+#[derive(Clone, Copy)]
+pub enum Table {
+    V8(&'static v8::Table),
+    V12(&'static v12::Table),
+}
+
+/// Evaluates the same expression for whichever version a table has.
+macro_rules! on_table {
+    ($table:expr, $name:ident => $body:expr) => {
+        match $table {
+            $crate::Table::V8($name) => $body,
+            $crate::Table::V12($name) => $body,
+        }
+    };
+}
+pub(crate) use on_table;
+
+/// An initialised plugin. It stays loaded and initialised until the process ends.
+#[derive(Clone, Copy)]
+pub struct Plugin {
+    pub(crate) table: Table,
+    /// What a v12 `init` returned.
+    pub(crate) context: *mut c_void,
+    pub(crate) inspect: Inspect,
+}
+
+// SAFETY: hosts use one context from many threads.
+unsafe impl Send for Plugin {}
+// SAFETY: as above.
+unsafe impl Sync for Plugin {}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Properties {
+    pub name: String,
+    pub pci_path: Option<String>,
+    pub guid: u64,
+    pub ptr_support: c_int,
+    pub reg_is_global: c_int,
+    /// Mbit/s.
+    pub speed: c_int,
+    pub port: c_int,
+    /// Microseconds.
+    pub latency: f32,
+    pub max_comms: c_int,
+    pub max_recvs: c_int,
+    pub net_device_type: c_int,
+    pub net_device_version: c_int,
+}
+
+impl Plugin {
+    /// Opens a library as NCCL does and initialises its newest table that this crate knows.
+    ///
+    /// # Safety
+    /// The library's code runs in this process and must keep the plugin contract.
+    pub unsafe fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        // SAFETY: the caller vouches for the library.
+        let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+        let library = library.map_err(|error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            Error::Load(cause.to_string())
+        })?;
+        let library = &*Box::leak(Box::new(library));
+        // SAFETY: these symbols have these types, and the library is never closed.
+        unsafe {
+            let table = symbol(library, "ncclNetPlugin_v12")
+                .map(Table::V12)
+                .or_else(|| symbol(library, "ncclNetPlugin_v8").map(Table::V8))
+                .ok_or_else(|| {
+                    Error::Load(format!(
+                        "{} exports neither ncclNetPlugin_v8 nor ncclNetPlugin_v12",
+                        path.display()
+                    ))
+                })?;
+            Self::new(table, Inspect::find(library))
+        }
+    }
+
+    /// Initialises a table that is already in memory, with [`log`]'s logger.
+    ///
+    /// # Safety
+    /// The functions must keep the plugin contract, and all belong to one plugin.
+    pub unsafe fn new(table: Table, inspect: Inspect) -> Result<Self> {
+        let logger = Some(log::logger());
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the caller vouches for the table. The configuration lives as long as the context.
+        let status = unsafe {
+            match table {
+                Table::V8(table) => (table.init)(logger),
+                Table::V12(table) => {
+                    let config = Box::leak(Box::new(v12::Config { traffic_class: -1 }));
+                    (table.init)(&mut context, 1, config, logger, None)
+                }
+            }
+        };
+        check("init", status)?;
+        Ok(Self {
+            table,
+            context,
+            inspect,
+        })
+    }
+
+    pub fn table(&self) -> Table {
+        self.table
+    }
+
+    /// The raw table, if it is a v8 one.
+    pub fn v8(&self) -> Option<&'static v8::Table> {
+        match self.table {
+            Table::V8(table) => Some(table),
+            Table::V12(_) => None,
+        }
+    }
+
+    /// The raw inspect functions.
+    pub fn inspect(&self) -> &Inspect {
+        &self.inspect
+    }
+
+    pub fn name(&self) -> String {
+        // SAFETY: a table's name is a C string.
+        unsafe { text(on_table!(self.table, table => table.name)) }.unwrap_or_default()
+    }
+
+    pub fn devices(&self) -> Result<c_int> {
+        let mut count = STALE_INT;
+        // SAFETY: the output is valid.
+        let status = unsafe { on_table!(self.table, table => (table.devices)(&mut count)) };
+        check("devices", status)?;
+        if count == STALE_INT {
+            return Err(Error::Contract {
+                call: "devices",
+                output: "the count",
+            });
+        }
+        Ok(count)
+    }
+
+    /// Numbers that the plugin does not write come back as `0xa5` bytes.
+    pub fn properties(&self, device: c_int) -> Result<Properties> {
+        let call = "getProperties";
+        // SAFETY: any bytes are valid properties, and the names are read only once written.
+        unsafe {
+            on_table!(self.table, table => {
+                let mut raw = garbage();
+                check(call, (table.get_properties)(device, &mut raw))?;
+                if raw.name == garbage() || raw.pci_path == garbage() {
+                    return Err(Error::Contract { call, output: "name or pciPath" });
+                }
+                Ok(Properties {
+                    name: text(raw.name).unwrap_or_default(),
+                    pci_path: text(raw.pci_path),
+                    guid: raw.guid,
+                    ptr_support: raw.ptr_support,
+                    reg_is_global: raw.reg_is_global,
+                    speed: raw.speed,
+                    port: raw.port,
+                    latency: raw.latency,
+                    max_comms: raw.max_comms,
+                    max_recvs: raw.max_recvs,
+                    net_device_type: raw.net_device_type,
+                    net_device_version: raw.net_device_version,
+                })
+            })
+        }
+    }
+}
+
+/// # Safety
+/// Any bytes must be a valid `T`.
+unsafe fn garbage<T>() -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: every byte is written, and the caller allows any.
+    unsafe {
+        value.as_mut_ptr().write_bytes(0xa5, 1);
+        value.assume_init()
+    }
+}
+
+/// # Safety
+/// `T` must be a pointer of the symbol's type.
+pub(crate) unsafe fn symbol<T: Copy>(library: &'static Library, name: &str) -> Option<T> {
+    // SAFETY: the caller names the type.
+    unsafe { library.get::<T>(name) }.ok().map(|symbol| *symbol)
+}
+
+/// # Safety
+/// `string` must be null or a C string.
+pub(crate) unsafe fn text(string: *const c_char) -> Option<String> {
+    if string.is_null() {
+        return None;
+    }
+    // SAFETY: as the caller promises.
+    let string = unsafe { CStr::from_ptr(string) };
+    Some(string.to_string_lossy().into_owned())
+}
