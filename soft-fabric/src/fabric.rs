@@ -1,0 +1,240 @@
+//! A handle on a fabric: its creation, and changes while it runs.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::config::invalid;
+use crate::shared::{Device, Mapping, PortEvent, Shared};
+use crate::{Config, Fault, Gid, GidType, Limits, LinkLayer, Placement, Rate};
+
+/// The environment variable that names a fabric's file.
+pub const FABRIC_VARIABLE: &str = "SOFT_FABRIC";
+
+/// A fabric. The handle that created it removes its file when dropped.
+///
+/// Methods panic if given a path, device or GID index that does not exist.
+pub struct Fabric {
+    pub(crate) shared: Mapping,
+    file: PathBuf,
+    _remover: Option<Remover>,
+}
+
+struct Remover(PathBuf);
+
+impl Drop for Remover {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Fabric {
+    /// Creates a fabric in a sparse file under `/dev/shm`, or else the temporary directory.
+    pub fn create(config: &Config) -> io::Result<Self> {
+        config.check()?;
+        let (file, remover) =
+            new_file(Path::new("/dev/shm")).or_else(|_| new_file(&std::env::temp_dir()))?;
+        let fabric = Self {
+            shared: Mapping::create(&file)?,
+            file: remover.0.clone(),
+            _remover: Some(remover),
+        };
+        let shared = &fabric.shared;
+        shared.creator_pid.set(std::process::id());
+        shared
+            .is_roce
+            .set((config.link_layer == LinkLayer::Roce).into());
+        if let Placement::Hash { seed } = config.placement {
+            shared.places_by_hash.set(1);
+            shared.hash_seed.set(seed);
+        }
+        shared.path_count.set(config.paths.len() as u32);
+        for (index, path) in config.paths.iter().enumerate() {
+            fabric.set_rate(index, path.rate);
+            fabric.set_delay(index, path.delay);
+        }
+        shared.device_count.set(config.devices as u32);
+        for (index, device) in shared.devices().iter().enumerate() {
+            for (slot, gid) in first_gids(index, config.link_layer).into_iter().enumerate() {
+                device.set_gid(slot, Some(gid));
+            }
+        }
+        fabric.set_limits(config.limits);
+        fabric.set_flush_delay(config.flush_delay);
+        shared.magic.set(Shared::MAGIC);
+        Ok(fabric)
+    }
+
+    /// Opens the fabric that `SOFT_FABRIC` names.
+    pub fn attach() -> io::Result<Self> {
+        let file = std::env::var_os(FABRIC_VARIABLE).ok_or_else(|| {
+            invalid(format!(
+                "{FABRIC_VARIABLE} is not set; use `soft-fabric run`"
+            ))
+        })?;
+        Self::open(file)
+    }
+
+    /// Opens the fabric in `file`.
+    pub fn open(file: impl Into<PathBuf>) -> io::Result<Self> {
+        let file = file.into();
+        Ok(Self {
+            shared: Mapping::open(&file)?,
+            file,
+            _remover: None,
+        })
+    }
+
+    /// The value for `SOFT_FABRIC`.
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+
+    /// The variables that put a child process on this fabric. `lib_dir` holds the stand-in
+    /// library under libibverbs' names (see [`install_library`]), and goes in front of this
+    /// process's `LD_LIBRARY_PATH`.
+    pub fn env(&self, lib_dir: impl AsRef<Path>) -> [(&'static str, OsString); 2] {
+        let lib_dir = lib_dir.as_ref();
+        let mut search = std::path::absolute(lib_dir)
+            .unwrap_or_else(|_| lib_dir.into())
+            .into_os_string();
+        if let Some(rest) = std::env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
+            search.push(":");
+            search.push(rest);
+        }
+        [
+            (FABRIC_VARIABLE, self.file.clone().into()),
+            ("LD_LIBRARY_PATH", search),
+        ]
+    }
+
+    pub fn set_rate(&self, path: usize, rate: Rate) {
+        self.shared.paths()[path]
+            .bytes_per_second
+            .set(rate.bytes_per_second);
+    }
+
+    /// Sets a path's one-way delay.
+    pub fn set_delay(&self, path: usize, delay: Duration) {
+        self.shared.paths()[path].delay_ns.set(nanoseconds(delay));
+    }
+
+    /// Breaks a path, or heals it with [`Fault::None`].
+    pub fn set_fault(&self, path: usize, fault: Fault) {
+        self.shared.paths()[path].set_fault(fault);
+    }
+
+    /// Of the next write on `path` that is longer than `bytes`, only that many land. The path
+    /// then becomes [`Fault::Silent`].
+    pub fn cut_next_write(&self, path: usize, bytes: u32) {
+        self.shared.paths()[path].cut.set(u64::from(bytes) + 1);
+    }
+
+    /// Takes a device's port down or brings it up, and sends the event to every process. While
+    /// it is down, only queue pairs that are connected to themselves work on it.
+    pub fn set_port_up(&self, device: usize, up: bool) {
+        let down = u32::from(!up);
+        if self.shared.devices()[device].is_down.swap(down) != down {
+            self.shared
+                .announce(device, if up { PortEvent::Up } else { PortEvent::Down });
+        }
+    }
+
+    /// Reads one of the 32 entries of a device's GID table.
+    pub fn gid(&self, device: usize, index: usize) -> Option<Gid> {
+        self.shared.devices()[device].gid(index)
+    }
+
+    /// Fills or empties an entry, and sends the event to every process. Queue pairs that were
+    /// connected through the old entry go silent.
+    pub fn set_gid(&self, device: usize, index: usize, gid: Option<Gid>) {
+        self.shared.devices()[device].set_gid(index, gid);
+        self.shared.announce(device, PortEvent::GidChange);
+    }
+
+    /// Applies to objects created from now on.
+    pub fn set_limits(&self, limits: Limits) {
+        self.shared.set_limits(limits);
+    }
+
+    /// See [`Config::flush_delay`].
+    pub fn set_flush_delay(&self, delay: Duration) {
+        self.shared.flush_delay_ns.set(nanoseconds(delay));
+    }
+}
+
+/// Makes `lib_dir` fit for [`Fabric::env`], by linking libibverbs' two names in it to
+/// `library`, a built `libsoft_fabric.so`. Several processes may do so at once.
+pub fn install_library(library: &Path, lib_dir: &Path) -> io::Result<()> {
+    let library = library.canonicalize().map_err(|error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot find {}: {error}", library.display()),
+        )
+    })?;
+    fs::create_dir_all(lib_dir)?;
+    for name in ["libibverbs.so.1", "libibverbs.so"] {
+        let link = lib_dir.join(unique_name());
+        symlink(&library, &link)?;
+        fs::rename(link, lib_dir.join(name))?;
+    }
+    Ok(())
+}
+
+/// Capped at some years, so that sums of times cannot overflow.
+fn nanoseconds(duration: Duration) -> u64 {
+    duration.as_nanos().min(1 << 58) as u64
+}
+
+fn unique_name() -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!(
+        "soft-fabric-{}-{}",
+        std::process::id(),
+        COUNT.fetch_add(1, Ordering::Relaxed)
+    )
+}
+
+fn new_file(directory: &Path) -> io::Result<(File, Remover)> {
+    loop {
+        let path = directory.join(unique_name());
+        match File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)
+        {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            result => return result.map(|file| (file, Remover(path))),
+        }
+    }
+}
+
+fn first_gids(device: usize, link_layer: LinkLayer) -> Vec<Gid> {
+    const LOOPBACK_INTERFACE: u32 = 1;
+    let link_local = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(Device::guid(device)));
+    if link_layer == LinkLayer::InfiniBand {
+        return vec![Gid {
+            address: link_local,
+            kind: GidType::InfiniBand,
+            interface: 0,
+        }];
+    }
+    let ipv4 = Ipv4Addr::new(192, 0, 2, device as u8 + 1).to_ipv6_mapped();
+    [link_local, ipv4]
+        .into_iter()
+        .flat_map(|address| {
+            [GidType::RoceV1, GidType::RoceV2].map(|kind| Gid {
+                address,
+                kind,
+                interface: LOOPBACK_INTERFACE,
+            })
+        })
+        .collect()
+}

@@ -1,0 +1,33 @@
+//! Creates, disturbs and inspects a modelled RDMA fabric.
+//!
+//! A fabric is one shared file. A process joins it by loading `libsoft_fabric.so` (package
+//! `braid-soft-fabric-verbs`) in place of libibverbs, with `SOFT_FABRIC` naming the file. This
+//! crate is the control side and exports no verbs symbol.
+//!
+//! ```no_run
+//! use braid_soft_fabric::{Config, Fabric, Fault, Rate};
+//!
+//! let config: Config = "240,240,240,60".parse()?;
+//! let fabric = Fabric::create(&config)?;
+//! let mut rank = std::process::Command::new("my-rank")
+//!     .envs(fabric.env("build/soft-fabric"))
+//!     .spawn()?;
+//!
+//! // Here, or in the rank after `Fabric::attach()`:
+//! fabric.set_rate(0, Rate::megabytes_per_second(60.0));
+//! fabric.set_fault(1, Fault::Silent);
+//!
+//! rank.wait()?;
+//! assert_eq!(fabric.counters().violations, 0);
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod config;
+mod fabric;
+mod report;
+#[doc(hidden)]
+pub mod shared;
+
+pub use config::{Config, Fault, Gid, GidType, Limits, LinkLayer, PathConfig, Placement, Rate};
+pub use fabric::{FABRIC_VARIABLE, Fabric, install_library};
+pub use report::{Counters, MemoryRegion, PathCounters, QueuePair};

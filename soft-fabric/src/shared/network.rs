@@ -1,0 +1,112 @@
+//! Devices and paths.
+
+use std::net::Ipv6Addr;
+
+use super::{GID_TABLE_LEN, U32, U64};
+use crate::{Fault, Gid, GidType};
+
+/// A GID's 16 bytes.
+#[repr(C)]
+pub struct Address([U64; 2]);
+
+impl Address {
+    pub fn get(&self) -> Ipv6Addr {
+        Ipv6Addr::from_bits(u128::from(self.0[0].get()) << 64 | u128::from(self.0[1].get()))
+    }
+
+    pub fn set(&self, address: Ipv6Addr) {
+        self.0[0].set((address.to_bits() >> 64) as u64);
+        self.0[1].set(address.to_bits() as u64);
+    }
+}
+
+#[repr(C)]
+struct GidSlot {
+    /// The type plus one; zero while empty.
+    kind: U32,
+    interface: U32,
+    address: Address,
+}
+
+#[repr(C)]
+pub struct Device {
+    pub is_down: U32,
+    gids: [GidSlot; GID_TABLE_LEN],
+}
+
+impl Device {
+    pub fn lid(index: usize) -> u16 {
+        index as u16 + 1
+    }
+
+    pub fn guid(index: usize) -> u64 {
+        // Locally administered, so that it is nobody's real one.
+        0x0200_00ff_fe00_0001 + index as u64
+    }
+
+    pub fn gid(&self, index: usize) -> Option<Gid> {
+        let slot = self.gids.get(index)?;
+        let kinds = [GidType::InfiniBand, GidType::RoceV1, GidType::RoceV2];
+        let kind = kinds[slot.kind.get().checked_sub(1)? as usize];
+        Some(Gid {
+            address: slot.address.get(),
+            kind,
+            interface: slot.interface.get(),
+        })
+    }
+
+    pub fn set_gid(&self, index: usize, gid: Option<Gid>) {
+        let slot = &self.gids[index];
+        slot.kind.set(0);
+        if let Some(gid) = gid {
+            slot.address.set(gid.address);
+            slot.interface.set(gid.interface);
+            slot.kind.set(gid.kind as u32 + 1);
+        }
+    }
+}
+
+#[repr(C, align(64))]
+pub struct Direction {
+    free_at: U64,
+    pub bytes: U64,
+    pub messages: U64,
+}
+
+#[repr(C)]
+pub struct Path {
+    /// Zero for unlimited.
+    pub bytes_per_second: U64,
+    pub delay_ns: U64,
+    fault: U32,
+    pub pairs: U32,
+    /// One more than the bytes of the next longer write that will land; zero for no cut.
+    pub cut: U64,
+    pub directions: [Direction; 2],
+}
+
+impl Path {
+    pub fn fault(&self) -> Fault {
+        [Fault::None, Fault::Silent, Fault::LoseAcks][self.fault.get() as usize]
+    }
+
+    pub fn set_fault(&self, fault: Fault) {
+        self.fault.set(fault as u32);
+    }
+
+    /// Books the first free time from `ready` on for `bytes`, and returns when they have left.
+    pub fn reserve(&self, direction: usize, ready: u64, bytes: u64) -> u64 {
+        let Some(duration) = (bytes * 1_000_000_000).checked_div(self.bytes_per_second.get())
+        else {
+            return ready;
+        };
+        let free_at = &self.directions[direction].free_at;
+        loop {
+            let free = free_at.get();
+            let end = free.max(ready) + duration;
+            if free_at.replace(free, end) {
+                return end;
+            }
+        }
+    }
+}
