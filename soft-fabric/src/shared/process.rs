@@ -18,6 +18,8 @@ pub struct QpSlot {
     pub device: U32,
     pub pd: U32,
     pub access: U32,
+    /// Zero if it refuses reads and atomics whatever `access` says.
+    pub serves_reads: U32,
     pub mtu: U32,
     pub min_rnr_timer: U32,
     pub receive_cq: U32,

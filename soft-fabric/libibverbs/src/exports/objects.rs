@@ -1,0 +1,325 @@
+//! Protection domains, registrations, completion queues, shared receive queues and queue pairs.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use braid_soft_fabric::shared::MrSlot;
+use braid_verbs::sys::*;
+
+use super::device::Context;
+use super::events::Channel;
+use super::{create, destroy, errno_of, export};
+use crate::nic::QpRequest;
+use crate::station::Station;
+
+export!(
+    ibv_alloc_pd,
+    ibv_dealloc_pd,
+    ibv_reg_mr,
+    ibv_reg_mr_iova2,
+    ibv_reg_dmabuf_mr,
+    ibv_dereg_mr,
+    ibv_create_cq,
+    ibv_destroy_cq,
+    ibv_create_srq,
+    ibv_destroy_srq,
+    ibv_create_qp,
+    ibv_modify_qp,
+    ibv_query_qp,
+    ibv_destroy_qp,
+    ibv_query_ece,
+    ibv_set_ece,
+);
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Cq {
+    pub raw: ibv_cq,
+    pub ready: Arc<AtomicBool>,
+}
+
+unsafe extern "C" fn ibv_alloc_pd(context: *mut Context) -> *mut ibv_pd {
+    // SAFETY: the caller's object.
+    let owner = unsafe { (*context).handle };
+    create(|pd, _| {
+        *pd = ibv_pd {
+            context: context.cast(),
+            handle: Station::get().with(|nic| nic.alloc_pd(owner))?,
+        };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    // SAFETY: the caller's object.
+    unsafe { destroy(pd, Station::get().with(|nic| nic.dealloc_pd((*pd).handle))) }
+}
+
+unsafe extern "C" fn ibv_reg_mr(
+    pd: *mut ibv_pd,
+    address: *mut c_void,
+    length: usize,
+    access: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the caller's object. The old entry point knows no optional flags.
+    unsafe {
+        ibv_reg_mr_iova2(
+            pd,
+            address,
+            length,
+            address as u64,
+            access & !IBV_ACCESS_OPTIONAL_RANGE,
+        )
+    }
+}
+
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> *mut ibv_mr {
+    let station = Station::get();
+    // SAFETY: the caller's object.
+    let ibv_pd { context, handle } = unsafe { *pd };
+    create(|mr, _| {
+        station
+            .site
+            .check_registration(addr as u64, length as u64, access)?;
+        let lkey =
+            station.with(|nic| nic.register(handle, addr as u64, length as u64, iova, access))?;
+        *mr = ibv_mr {
+            context,
+            pd,
+            addr,
+            length,
+            handle: lkey,
+            lkey,
+            rkey: lkey | MrSlot::REMOTE,
+        };
+        Ok(())
+    })
+}
+
+extern "C" fn ibv_reg_dmabuf_mr(
+    _: *mut ibv_pd,
+    _: u64,
+    _: usize,
+    _: u64,
+    _: c_int,
+    _: c_int,
+) -> *mut ibv_mr {
+    create(|_, _| Err(libc::EOPNOTSUPP))
+}
+
+unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
+    let station = Station::get();
+    // SAFETY: the caller's object.
+    let lkey = unsafe { (*mr).handle };
+    station.with(|nic| nic.withdraw_mr(lkey));
+    station
+        .site
+        .wait_untouched(|process| &process.touching_mr, lkey);
+    station.with(|nic| nic.free_mr(lkey));
+    // SAFETY: as above.
+    unsafe { destroy(mr, Ok(())) }
+}
+
+unsafe extern "C" fn ibv_create_cq(
+    context: *mut Context,
+    cqe: c_int,
+    cq_context: *mut c_void,
+    channel: *mut Channel,
+    vector: c_int,
+) -> *mut Cq {
+    // SAFETY: the caller's objects.
+    let (owner, events) = unsafe {
+        (
+            (*context).handle,
+            channel.as_ref().map(|channel| channel.handle),
+        )
+    };
+    create(|cq: &mut Cq, object| {
+        if vector != 0 {
+            return Err(libc::EINVAL);
+        }
+        let handle = Station::get()
+            .with(|nic| nic.create_cq(owner, cqe, events, object, cq.ready.clone()))?;
+        cq.raw = ibv_cq {
+            context: context.cast(),
+            channel: channel.cast(),
+            cq_context,
+            handle,
+            cqe,
+            ..cq.raw
+        };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
+    // SAFETY: the caller's object.
+    unsafe {
+        destroy(
+            cq,
+            Station::get().with(|nic| nic.destroy_cq((*cq).raw.handle)),
+        )
+    }
+}
+
+unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, wanted: &ibv_srq_init_attr) -> *mut ibv_srq {
+    // SAFETY: the caller's object.
+    let ibv_pd { context, handle } = unsafe { *pd };
+    create(|srq, _| {
+        let handle = Station::get().with(|nic| nic.create_srq(handle, wanted.attr))?;
+        *srq = ibv_srq {
+            context,
+            srq_context: wanted.srq_context,
+            pd,
+            handle,
+            ..Default::default()
+        };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
+    // SAFETY: the caller's object.
+    unsafe {
+        destroy(
+            srq,
+            Station::get().with(|nic| nic.destroy_srq((*srq).handle)),
+        )
+    }
+}
+
+unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr) -> *mut ibv_qp {
+    let station = Station::get();
+    if !wanted.srq.is_null() {
+        (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (0, 0);
+    }
+    let ibv_qp_init_attr {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+    } = *wanted;
+    // SAFETY: the caller's objects.
+    let (domain, cqs, shared_queue) =
+        unsafe { (*pd, send_cq.as_ref().zip(recv_cq.as_ref()), srq.as_ref()) };
+    create(|qp, object| {
+        if qp_type != IBV_QPT_RC {
+            return Err(libc::EOPNOTSUPP);
+        }
+        let Some((sends, receives)) = cqs else {
+            return station
+                .site
+                .refuse(libc::EINVAL, "ibv_create_qp: a completion queue is null");
+        };
+        let request = QpRequest {
+            pd: domain.handle,
+            send_cq: sends.handle,
+            receive_cq: receives.handle,
+            srq: shared_queue.map(|srq| srq.handle),
+            cap,
+            signal_all: sq_sig_all != 0,
+            object,
+        };
+        let (handle, qp_num) = station.with(|nic| nic.create_qp(request))?;
+        let context = domain.context;
+        *qp = ibv_qp {
+            context,
+            qp_context,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            handle,
+            qp_num,
+            qp_type,
+            ..Default::default()
+        };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attributes: &ibv_qp_attr, mask: u32) -> c_int {
+    let station = Station::get();
+    // SAFETY: the caller's object.
+    let (handle, number) = unsafe { ((*qp).handle, (*qp).qp_num) };
+    errno_of(
+        station
+            .with(|nic| nic.modify_qp(handle, attributes, mask))
+            .map(|state| {
+                if state == IBV_QPS_RESET {
+                    station
+                        .site
+                        .wait_untouched(|process| &process.touching_qp, number);
+                    station.with(|nic| nic.reset_qp(handle));
+                }
+                // SAFETY: as above.
+                unsafe { (*qp).state = state };
+            }),
+    )
+}
+
+unsafe extern "C" fn ibv_query_qp(
+    qp: *mut ibv_qp,
+    out: *mut ibv_qp_attr,
+    _mask: u32,
+    created: *mut ibv_qp_init_attr,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe {
+        let ibv_qp {
+            handle,
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            qp_type,
+            ..
+        } = *qp;
+        let (attributes, signal_all) = Station::get().with(|nic| nic.query_qp(handle));
+        let (cap, sq_sig_all) = (attributes.cap, signal_all.into());
+        out.write(attributes);
+        created.write(ibv_qp_init_attr {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+        });
+        (*qp).state = attributes.qp_state;
+    }
+    0
+}
+
+unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    let station = Station::get();
+    // SAFETY: the caller's object.
+    let (handle, number) = unsafe { ((*qp).handle, (*qp).qp_num) };
+    let result = station.with(|nic| nic.condemn_qp(handle)).map(|()| {
+        station
+            .site
+            .wait_untouched(|process| &process.touching_qp, number);
+        station.with(|nic| nic.destroy_qp(handle));
+    });
+    // SAFETY: as above.
+    unsafe { destroy(qp, result) }
+}
+
+extern "C" fn ibv_query_ece(_: *mut ibv_qp, _: *mut ibv_ece) -> c_int {
+    errno_of(Err(libc::EOPNOTSUPP))
+}
+
+extern "C" fn ibv_set_ece(_: *mut ibv_qp, _: *mut ibv_ece) -> c_int {
+    errno_of(Err(libc::EOPNOTSUPP))
+}

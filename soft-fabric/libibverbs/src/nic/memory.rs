@@ -1,0 +1,203 @@
+//! Protection domains, registrations, and copies between processes.
+
+use std::ffi::{c_int, c_void};
+
+use braid_soft_fabric::shared::{MAX_OBJECTS, MrSlot, Process};
+use braid_verbs::sys::*;
+
+use super::{Nic, Result, Site};
+
+pub struct Pd {
+    pub context: u32,
+    pub users: u32,
+}
+
+pub struct Mr {
+    pd: u32,
+}
+
+impl Nic {
+    pub fn alloc_pd(&mut self, context: u32) -> Result<u32> {
+        self.pds.check_room(u32::MAX)?;
+        self.contexts[context].users += 1;
+        Ok(self.pds.insert(|_| Pd { context, users: 0 }))
+    }
+
+    pub fn dealloc_pd(&mut self, pd: u32) -> Result<()> {
+        self.check_unused("ibv_dealloc_pd", self.pds[pd].users)?;
+        self.contexts[self.pds.remove(pd).context].users -= 1;
+        Ok(())
+    }
+
+    /// Returns the lkey.
+    pub fn register(
+        &mut self,
+        pd: u32,
+        address: u64,
+        length: u64,
+        iova: u64,
+        access: u32,
+    ) -> Result<u32> {
+        let Site { shared, me, index } = self.site;
+        self.mrs.check_room(shared.limits().max_mr)?;
+        let handle = self.mrs.insert(|_| Mr { pd });
+        self.pds[pd].users += 1;
+        self.registrations = self.registrations % 511 + 1;
+        // Neither another process's key nor a stale one matches.
+        let lkey = (index as u32) << 25 | self.registrations << 16 | handle;
+        let slot = &me.mrs[handle as usize];
+        slot.access.set(access);
+        slot.pd.set(pd);
+        slot.device
+            .set(self.contexts[self.pds[pd].context].device as u32);
+        slot.address.set(address);
+        slot.iova.set(iova);
+        slot.length.set(length);
+        me.mr_end.set(me.mr_end.get().max(handle + 1));
+        slot.lkey.set(lkey);
+        Ok(lkey)
+    }
+
+    /// No access begins after this. One may still be under way in another process.
+    pub fn withdraw_mr(&mut self, lkey: u32) {
+        self.site.me.mrs[lkey as usize % MAX_OBJECTS].lkey.set(0);
+    }
+
+    pub fn free_mr(&mut self, lkey: u32) {
+        self.pds[self.mrs.remove(lkey % MAX_OBJECTS as u32).pd].users -= 1;
+    }
+}
+
+/// Where `range` lies in the address space of `owner`, if its key grants `rights` to it in `pd`.
+pub fn resolve(owner: &Process, pd: u32, range: ibv_sge, rights: u32) -> Option<u64> {
+    let slot = &owner.mrs[range.lkey as usize % MAX_OBJECTS];
+    if range.lkey == 0
+        || slot.lkey.get() != range.lkey
+        || slot.pd.get() != pd
+        || slot.access.get() & rights != rights
+    {
+        return None;
+    }
+    let offset = range.addr.checked_sub(slot.iova.get())?;
+    (offset.checked_add(range.length.into())? <= slot.length.get())
+        .then(|| slot.address.get() + offset)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Towards {
+    Responder,
+    Requester,
+}
+
+impl Site {
+    /// Checks a registration, and faults its pages in as pinning them would.
+    pub fn check_registration(&self, address: u64, length: u64, access: u32) -> Result<()> {
+        let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;
+        if access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0 && !writable {
+            return self.refuse(
+                libc::EINVAL,
+                "ibv_reg_mr: remote write and atomic access need local write",
+            );
+        }
+        let known = IBV_ACCESS_LOCAL_WRITE
+            | IBV_ACCESS_REMOTE_WRITE
+            | IBV_ACCESS_REMOTE_READ
+            | IBV_ACCESS_REMOTE_ATOMIC;
+        if access & !(known | IBV_ACCESS_OPTIONAL_RANGE) != 0 {
+            return Err(libc::EOPNOTSUPP);
+        }
+        let end = address
+            .checked_add(length)
+            .filter(|_| length != 0)
+            .ok_or(libc::EINVAL)?;
+        // SAFETY: none of these calls changes the contents of memory, and each checks its range.
+        let usable = unsafe {
+            let start = address & !(libc::sysconf(libc::_SC_PAGESIZE) as u64 - 1);
+            let (pages, size) = (start as *mut c_void, (end - start) as usize);
+            let populate = if writable {
+                libc::MADV_POPULATE_WRITE
+            } else {
+                libc::MADV_POPULATE_READ
+            };
+            let is_supported = || libc::madvise(pages, 0, populate) == 0;
+            libc::madvise(pages, size, populate) == 0
+                || (!is_supported() && libc::msync(pages, size, libc::MS_ASYNC) == 0)
+        };
+        if usable { Ok(()) } else { Err(libc::EFAULT) }
+    }
+
+    /// Like [`resolve`], and keeps the registration alive until the next claim or the delivery's end.
+    pub(super) fn claim(
+        &self,
+        owner: &Process,
+        pd: u32,
+        range: ibv_sge,
+        rights: u32,
+    ) -> Option<u64> {
+        self.me.touching_mr.set(range.lkey);
+        resolve(owner, pd, range, rights)
+    }
+
+    pub(super) fn claim_by_rkey(
+        &self,
+        owner: &Process,
+        pd: u32,
+        range: ibv_sge,
+        rights: u32,
+    ) -> Option<u64> {
+        self.claim(
+            owner,
+            pd,
+            ibv_sge {
+                lkey: range.lkey ^ MrSlot::REMOTE,
+                ..range
+            },
+            rights,
+        )
+    }
+
+    /// Copies between `local`, in this process, and `remote`, in the responder's.
+    ///
+    /// # Safety
+    /// `local` must be valid for the copy, and so must `remote` if the responder is this process.
+    pub(super) unsafe fn copy(
+        &self,
+        local: u64,
+        responder: &Process,
+        remote: u64,
+        length: usize,
+        towards: Towards,
+    ) -> Result<()> {
+        if self.is_me(responder) {
+            let (from, to) = if towards == Towards::Responder {
+                (local, remote)
+            } else {
+                (remote, local)
+            };
+            // SAFETY: the caller vouches for both ranges.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, length) };
+            return Ok(());
+        }
+        let [local, remote] = [local, remote].map(|base| libc::iovec {
+            iov_base: base as *mut c_void,
+            iov_len: length,
+        });
+        let pid = responder.pid.get() as c_int;
+        // SAFETY: the caller vouches for the local range, and the kernel checks the remote one.
+        let copied = unsafe {
+            match towards {
+                Towards::Responder => libc::process_vm_writev(pid, &local, 1, &remote, 1, 0),
+                Towards::Requester => libc::process_vm_readv(pid, &local, 1, &remote, 1, 0),
+            }
+        };
+        if copied == length as isize {
+            return Ok(());
+        }
+        let error = std::io::Error::last_os_error();
+        match error.raw_os_error().filter(|_| copied < 0).unwrap_or(libc::EFAULT) {
+            libc::ESRCH => Err(libc::ESRCH),
+            libc::EFAULT => self.refuse(libc::EFAULT, format_args!("registered memory has been unmapped, here or in process {pid}")),
+            errno => self.refuse(errno, format_args!("cannot reach the memory of process {pid} ({error}); the fabric needs process_vm_writev")),
+        }
+    }
+}
