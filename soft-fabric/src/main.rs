@@ -95,10 +95,14 @@ fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Option<Run>> {
 }
 
 static CHILD: AtomicI32 = AtomicI32::new(0);
+static EARLY_SIGNAL: AtomicI32 = AtomicI32::new(0);
 
 extern "C" fn pass_on(signal: c_int) {
-    // SAFETY: `kill` is safe in a signal handler, and the process is our child.
-    unsafe { libc::kill(CHILD.load(Ordering::Relaxed), signal) };
+    match CHILD.load(Ordering::SeqCst) {
+        0 => EARLY_SIGNAL.store(signal, Ordering::SeqCst),
+        // SAFETY: `kill` is safe in a signal handler, and the process is our child.
+        child => _ = unsafe { libc::kill(child, signal) },
+    }
 }
 
 fn run(
@@ -112,23 +116,30 @@ fn run(
     if !lib_dir.join("libibverbs.so.1").exists() {
         return Err(format!("there is no libibverbs.so.1 in {}", lib_dir.display()).into());
     }
+    // Outlive the command, so as to remove the fabric's file.
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: the handler makes one signal-safe call. What `nohup` ignores stays ignored.
+        unsafe {
+            if libc::signal(
+                signal,
+                pass_on as extern "C" fn(c_int) as libc::sighandler_t,
+            ) == libc::SIG_IGN
+            {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
     let fabric = Fabric::create(&config)?;
     let mut child = command
         .envs(fabric.env(lib_dir))
         .spawn()
         .map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?;
-    // Outlive the command, so as to remove the fabric's file.
-    CHILD.store(child.id() as i32, Ordering::Relaxed);
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        // SAFETY: the handler makes one signal-safe call.
-        unsafe {
-            libc::signal(
-                signal,
-                pass_on as extern "C" fn(c_int) as libc::sighandler_t,
-            )
-        };
+    CHILD.store(child.id() as i32, Ordering::SeqCst);
+    if let signal @ 1.. = EARLY_SIGNAL.load(Ordering::SeqCst) {
+        pass_on(signal);
     }
     let status = child.wait()?;
+    CHILD.store(0, Ordering::SeqCst);
     let violations = fabric.counters().violations;
     if status.success() && violations != 0 {
         eprintln!("soft-fabric: the command misused the verbs {violations} times");

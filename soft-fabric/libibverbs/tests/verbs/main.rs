@@ -1,0 +1,12 @@
+//! Tests the built library through its C surface. Each test runs in a process and on a fabric
+//! of its own. Times are only ever checked from below, so load cannot fail a test.
+
+mod end;
+mod events;
+mod faults;
+mod library;
+mod paths;
+mod processes;
+mod rig;
+mod strictness;
+mod transfers;
