@@ -34,11 +34,10 @@ impl Drop for Remover {
 }
 
 impl Fabric {
-    /// Creates a fabric in a sparse file under `/dev/shm`, or else the temporary directory.
+    /// Creates a fabric in a sparse file under `/dev/shm`, or the temporary directory if that is small.
     pub fn create(config: &Config) -> io::Result<Self> {
         config.check()?;
-        let (file, remover) =
-            new_file(Path::new("/dev/shm")).or_else(|_| new_file(&std::env::temp_dir()))?;
+        let (file, remover) = new_file(&roomy_directory())?;
         let fabric = Self {
             shared: Mapping::create(&file)?,
             file: remover.0.clone(),
@@ -198,6 +197,24 @@ fn unique_name() -> String {
         std::process::id(),
         COUNT.fetch_add(1, Ordering::Relaxed)
     )
+}
+
+/// Containers often have a `/dev/shm` of 64 MiB, and filling it would end in SIGBUS.
+fn roomy_directory() -> PathBuf {
+    const ENOUGH: u128 = 1 << 30;
+    let mut space = std::mem::MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: the struct is read only once the call has filled it.
+    let is_roomy = unsafe {
+        libc::access(c"/dev/shm".as_ptr(), libc::W_OK) == 0
+            && libc::statvfs(c"/dev/shm".as_ptr(), space.as_mut_ptr()) == 0
+            && u128::from(space.assume_init().f_bavail) * u128::from(space.assume_init().f_frsize)
+                >= ENOUGH
+    };
+    if is_roomy {
+        "/dev/shm".into()
+    } else {
+        std::env::temp_dir()
+    }
 }
 
 fn new_file(directory: &Path) -> io::Result<(File, Remover)> {
