@@ -1,3 +1,12 @@
-//! libibverbs, opened at run time.
+//! libibverbs, opened at run time, and owners that release its objects in the right order.
 
+mod context;
+mod library;
+mod memory;
+mod queue;
 pub mod sys;
+
+pub use context::{Context, Event, GidEntry, GidType, Listed, list_devices};
+pub use library::status_text;
+pub use memory::{Domain, Region};
+pub use queue::{CompletionQueue, QueuePair};

@@ -1,0 +1,164 @@
+//! Completion queues and RC queue pairs.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use crate::library::{check, created};
+use crate::sys::*;
+use crate::{Context, Domain};
+
+fn provided<F>(operation: Option<F>) -> io::Result<F> {
+    operation.ok_or_else(|| io::Error::from_raw_os_error(libc::EOPNOTSUPP))
+}
+
+pub struct CompletionQueue {
+    raw: NonNull<ibv_cq>,
+    poll: PollCq,
+    context: Arc<Context>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    pub fn new(context: &Arc<Context>, entries: u32) -> io::Result<Arc<Self>> {
+        let poll = provided(context.fields().ops.poll_cq)?;
+        let create = context.library.ibv_create_cq;
+        let entries = i32::try_from(entries).map_err(io::Error::other)?;
+        // SAFETY: the context is open, and a queue needs no channel.
+        let raw =
+            created(unsafe { create(context.raw.as_ptr(), entries, null_mut(), null_mut(), 0) })?;
+        Ok(Arc::new(Self {
+            raw,
+            poll,
+            context: context.clone(),
+        }))
+    }
+
+    /// Fills the start of `into` and returns that part.
+    #[inline]
+    pub fn poll<'a, const N: usize>(&self, into: &'a mut [ibv_wc; N]) -> io::Result<&'a [ibv_wc]> {
+        // SAFETY: the queue is live and there is room for `N` entries.
+        let count = unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.as_mut_ptr()) };
+        into.get(..count as usize)
+            .ok_or_else(|| io::Error::from_raw_os_error(libc::EIO))
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs hold the queue, so none is left.
+        unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
+    }
+}
+
+/// Dropping it ends the NIC's use of all memory through it.
+pub struct QueuePair {
+    raw: NonNull<ibv_qp>,
+    post_send: PostSend,
+    post_recv: PostRecv,
+    granted: ibv_qp_cap,
+    domain: Arc<Domain>,
+    _completions: Arc<CompletionQueue>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for QueuePair {}
+// SAFETY: as above.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    pub fn new(
+        domain: &Arc<Domain>,
+        completions: &Arc<CompletionQueue>,
+        wanted: ibv_qp_cap,
+    ) -> io::Result<Self> {
+        let operations = &domain.context.fields().ops;
+        let post_send = provided(operations.post_send)?;
+        let post_recv = provided(operations.post_recv)?;
+        let mut init = ibv_qp_init_attr {
+            send_cq: completions.raw.as_ptr(),
+            recv_cq: completions.raw.as_ptr(),
+            cap: wanted,
+            qp_type: IBV_QPT_RC,
+            ..Default::default()
+        };
+        let create = domain.context.library.ibv_create_qp;
+        // SAFETY: the domain and the queue are live, and the result holds both.
+        let raw = created(unsafe { create(domain.raw.as_ptr(), &mut init) })?;
+        Ok(Self {
+            raw,
+            post_send,
+            post_recv,
+            granted: init.cap,
+            domain: domain.clone(),
+            _completions: completions.clone(),
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// The capacities that the provider gave, which are at least those asked for.
+    pub fn granted(&self) -> &ibv_qp_cap {
+        &self.granted
+    }
+
+    /// `mask` holds the `IBV_QP_*` bits of the attributes to apply.
+    pub fn modify(&self, mut attributes: ibv_qp_attr, mask: u32) -> io::Result<()> {
+        let modify = self.domain.context.library.ibv_modify_qp;
+        // SAFETY: the queue pair is live, and the attributes hold no pointer.
+        check(unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as i32) })
+    }
+
+    /// On an error, some first part of the chain may have been posted.
+    ///
+    /// # Safety
+    /// `chain` is a valid list, and the memory that it names stays valid until it completes or
+    /// the queue pair is dropped.
+    #[inline]
+    pub unsafe fn post_send(&self, chain: *mut ibv_send_wr) -> io::Result<()> {
+        let mut refused = MaybeUninit::uninit();
+        // SAFETY: the queue pair is live, and the caller answers for the chain.
+        check(unsafe { (self.post_send)(self.raw.as_ptr(), chain, refused.as_mut_ptr()) })
+    }
+
+    /// Posts `count` receives without buffers, which immediates use up.
+    pub fn post_empty_receives(&self, id: u64, count: usize) -> io::Result<()> {
+        const CHAIN: usize = 32;
+        let mut chain = [MaybeUninit::<ibv_recv_wr>::uninit(); CHAIN];
+        let first = chain.as_mut_ptr().cast::<ibv_recv_wr>();
+        for posted in (0..count).step_by(CHAIN) {
+            let length = CHAIN.min(count - posted);
+            let mut refused = MaybeUninit::uninit();
+            // SAFETY: the first `length` entries are written before the list is read, it ends at
+            // the last of them, and it names no memory.
+            check(unsafe {
+                for index in 0..length {
+                    let next = first.add(index + 1);
+                    first.add(index).write(ibv_recv_wr {
+                        wr_id: id,
+                        next,
+                        ..Default::default()
+                    });
+                }
+                (*first.add(length - 1)).next = null_mut();
+                (self.post_recv)(self.raw.as_ptr(), first, refused.as_mut_ptr())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is live, and this is its only owner.
+        unsafe { (self.domain.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
+    }
+}
