@@ -1,1 +1,37 @@
-//! Connections spread over several measured lanes.
+//! braid spreads each connection over several lanes (RDMA queue pairs or TCP streams), measures
+//! them, and moves traffic off slow and dead ones.
+//!
+//! Start with [`Network::open`]. No call waits for the peer: each says "not yet" and is made again.
+
+mod clock;
+mod error;
+mod lane_set;
+mod limits;
+mod random;
+
+// Each of these uses only those above it.
+mod settings;
+
+mod telemetry;
+
+mod device;
+
+mod memory;
+
+mod transport;
+
+mod schedule;
+
+mod connection;
+
+mod setup;
+
+pub use connection::{Request, Sizes};
+pub use device::Properties;
+pub use error::{Error, ErrorKind, Result};
+pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
+pub use memory::RegionId;
+pub use schedule::{CastParameters, CastState};
+pub use settings::Transport;
+pub use setup::{Connecting, Connection, Handle, Listener, Network, Transfer};
+pub use telemetry::LaneStats;

@@ -32,6 +32,11 @@ pub struct LaneStats {
     pub pieces: u64,
     /// The scheduler's estimate; 0 where it has none.
     pub rtt_ns: u64,
+    /// Sent again on other lanes after this lane's fences.
+    pub resent_bytes: u64,
+    pub fences: u32,
+    /// 1 if the lane carries traffic now.
+    pub up: u32,
 }
 
 /// `ncclIbCastGetSchedState`.

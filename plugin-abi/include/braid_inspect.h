@@ -1,0 +1,75 @@
+/* Looks inside a live braid connection. SPDX-License-Identifier: Apache-2.0
+ *
+ * The ncclIbCast* calls have the names and layouts of RCCL's IB-CAST, so a test written for it
+ * links against libnccl-net-braid.so. `comm` is what connect or accept returned. A null or closed
+ * comm, or a null pointer, gives ncclInvalidArgument. No call polls or runs a timer.
+ */
+#ifndef BRAID_INSPECT_H
+#define BRAID_INSPECT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ncclResult_t, without needing nccl.h: 0 success, 4 invalid argument, 5 invalid usage. */
+#ifdef NCCL_H_
+typedef ncclResult_t braidResult_t;
+#else
+typedef int braidResult_t;
+#endif
+
+#define BRAID_MAX_LANES 128
+
+struct ncclIbCastSchedState {
+  int nqps;    /* lanes */
+  int qpIndex; /* where the next search for a token starts */
+  int initTotTokens;
+  int initQpTokens[BRAID_MAX_LANES];
+  int activeTotTokens;
+  int activeQpTokens[BRAID_MAX_LANES];
+  uint32_t splitDataMin;
+  bool schedInit;
+  bool schedEnable;
+  bool doWrr;
+  bool splitData;
+};
+
+/* Array entries from nqps up are not written. splitDataMin and the last three fields read 0 until
+ * the first send or ncclIbCastSetSchedParms. On a receive half, or under a policy other than cast,
+ * all but nqps reads 0. */
+braidResult_t ncclIbCastGetSchedState(void* comm, struct ncclIbCastSchedState* out);
+
+/* Starts a round with these tokens, and sets the weights to match, until the next update. nqps must
+ * be the connection's; no count may be negative, nor all of them 0. On a receive half it has no
+ * effect; under a policy other than cast it gives ncclInvalidUsage. */
+braidResult_t ncclIbCastSetTokens(void* comm, const int* qpTokens, int nqps);
+
+/* Applies from the next send on. On a receive half it has no effect; under a policy other than cast
+ * it gives ncclInvalidUsage. */
+braidResult_t ncclIbCastSetSchedParms(void* comm, bool schedEnable, bool doWrr, bool splitData,
+                                      uint32_t splitDataMin);
+
+/* Fields are only ever appended. */
+struct braidLaneStats {
+  uint64_t bytes; /* payload that the lane delivered */
+  uint64_t pieces;
+  uint64_t rttNs;       /* the policy's estimate; 0 where it has none */
+  uint64_t resentBytes; /* sent again on other lanes after its fences */
+  uint32_t fences;
+  uint32_t up; /* 1 if it carries traffic now */
+};
+
+braidResult_t braidGetLaneCount(void* comm, int* out);
+
+/* Pass sizeof(struct braidLaneStats) as outSize. */
+braidResult_t braidGetLaneStats(void* comm, int lane, struct braidLaneStats* out, size_t outSize);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

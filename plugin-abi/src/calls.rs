@@ -1,0 +1,346 @@
+//! The host's calls, as every version of the table shares them.
+//!
+//! # Safety
+//! Each pointer is null or valid as NCCL's headers describe it, and the host closes nothing that
+//! another of its threads is using.
+
+use std::ffi::{CString, c_int};
+use std::ptr::null_mut;
+use std::sync::{Mutex, OnceLock};
+
+use arrayvec::ArrayVec;
+use braid::{
+    Connecting, Error, ErrorKind, Handle, Listener, MAX_GROUP, Network, Properties, Result, Sizes,
+    Transfer,
+};
+use braid_abi::{HANDLE_BYTES, Logger, Status, memory};
+
+use crate::guard::{guard, invalid, output};
+use crate::handles::{Comm, Opaque, Registry, lock, opaque, region};
+
+static NETWORK: OnceLock<Network> = OnceLock::new();
+static LISTENERS: Registry<Listener> = Registry::new();
+static CONNECTING: Registry<Connecting> = Registry::new();
+
+/// The host's 128 bytes. Every retry of `connect` gets the same copy, so it remembers the attempt.
+#[repr(C)]
+struct HostHandle {
+    handle: [u8; Handle::BYTES],
+    unused: [u8; HANDLE_BYTES - Handle::BYTES - 8],
+    attempt: [u8; 8],
+}
+
+pub fn network() -> Result<&'static Network> {
+    NETWORK
+        .get()
+        .ok_or_else(|| Error::new(ErrorKind::InvalidUsage, "init has not found any device"))
+}
+
+fn index(device: c_int) -> Result<usize> {
+    usize::try_from(device).map_err(|_| invalid(format_args!("there is no device {device}")))
+}
+
+/// It may be called again, even after an unload. It never fails, because some hosts crash if it
+/// does: trouble is logged and leaves no devices.
+pub unsafe extern "C" fn init(logger: Option<Logger>) -> Status {
+    static OPENING: Mutex<()> = Mutex::new(());
+    let _ = guard(|| {
+        crate::logger::install(logger);
+        let _alone = lock(&OPENING);
+        if NETWORK.get().is_none() {
+            let network = Network::open()?;
+            NETWORK.get_or_init(|| network);
+        }
+        Ok(())
+    });
+    Status::SUCCESS
+}
+
+pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
+    let found = NETWORK.get().map_or(0, Network::device_count) as c_int;
+    // SAFETY: see the module.
+    guard(|| unsafe { output(count, found) }.map(drop))
+}
+
+/// A device's properties with strings that the host may keep.
+pub struct Description {
+    pub properties: Properties,
+    pub name: CString,
+    pub pci_path: Option<CString>,
+}
+
+pub fn describe(device: c_int) -> Result<&'static Description> {
+    static KNOWN: Mutex<Vec<&Description>> = Mutex::new(Vec::new());
+    let properties = network()?.properties(index(device)?)?;
+    let mut known = lock(&KNOWN);
+    if let Some(description) = known.iter().find(|known| known.properties == properties) {
+        return Ok(description);
+    }
+    let c_string = |text: &String| CString::new(text.as_str()).unwrap_or_default();
+    let (name, pci_path) = (
+        c_string(&properties.name),
+        properties.pci_path.as_ref().map(c_string),
+    );
+    let description = Box::leak(Box::new(Description {
+        properties,
+        name,
+        pci_path,
+    }));
+    known.push(description);
+    Ok(description)
+}
+
+pub unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {
+    guard(|| {
+        let blank = HostHandle {
+            handle: [0; _],
+            unused: [0; _],
+            attempt: [0; _],
+        };
+        // SAFETY: see the module. A handle is 128 bytes, and `HostHandle` needs no alignment.
+        let (out, handle) =
+            unsafe { (output(listener, null_mut())?, output(handle.cast(), blank)?) };
+        let (listener, address) = network()?.listen(index(device)?)?;
+        handle.handle = address.to_bytes();
+        *out = opaque(LISTENERS.insert(listener));
+        Ok(())
+    })
+}
+
+pub unsafe fn connect(device: c_int, handle: Opaque, comm: *mut Opaque) -> Status {
+    guard(|| {
+        // SAFETY: as in `listen`.
+        let (comm, handle) = unsafe {
+            (
+                output(comm, null_mut())?,
+                handle.cast::<HostHandle>().as_mut(),
+            )
+        };
+        let handle = handle.ok_or_else(|| invalid("the handle is null"))?;
+        let address = Handle::from_bytes(handle.handle)?;
+        let mut id = u64::from_ne_bytes(std::mem::take(&mut handle.attempt));
+        if id == 0 {
+            id = CONNECTING.insert(network()?.connect(index(device)?, address)?);
+        }
+        let attempt = CONNECTING
+            .get(id)
+            .ok_or_else(|| invalid("the handle is a stale copy of one that was connecting"))?;
+        let Some(outcome) = lock(&attempt).poll().transpose() else {
+            handle.attempt = id.to_ne_bytes();
+            return Ok(());
+        };
+        CONNECTING.remove(id);
+        *comm = Comm::insert(outcome?)?;
+        Ok(())
+    })
+}
+
+fn unknown_listener() -> Error {
+    invalid("the listener is null, closed or not braid's")
+}
+
+pub unsafe fn accept(listener: Opaque, comm: *mut Opaque) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let comm = unsafe { output(comm, null_mut()) }?;
+        let listener = LISTENERS
+            .get(listener.addr() as u64)
+            .ok_or_else(unknown_listener)?;
+        if let Some(connection) = lock(&listener).accept()? {
+            *comm = Comm::insert(connection)?;
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn register(
+    comm: Opaque,
+    data: Opaque,
+    size: usize,
+    kind: c_int,
+    mhandle: *mut Opaque,
+) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let (mhandle, connection) =
+            unsafe { (output(mhandle, null_mut())?, Comm::new(comm).get()?) };
+        if kind != memory::HOST {
+            return Err(invalid(format_args!(
+                "memory of type {kind} cannot be registered, only host memory"
+            )));
+        }
+        // SAFETY: the host keeps the range until it deregisters it.
+        *mhandle = opaque(
+            unsafe { connection.register(data.expose_provenance() as u64, size) }?
+                .0
+                .get(),
+        );
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn deregister(comm: Opaque, mhandle: Opaque) -> Status {
+    // After a failed registration, hosts deregister what they never got.
+    let Some(region) = region(mhandle) else {
+        return Status::SUCCESS;
+    };
+    // SAFETY: see the module.
+    guard(|| unsafe { Comm::new(comm).get() }?.deregister(region))
+}
+
+/// The type in which a version passes sizes.
+pub trait Size: Copy {
+    fn bytes(self) -> Result<usize>;
+}
+
+impl Size for c_int {
+    #[inline(always)]
+    fn bytes(self) -> Result<usize> {
+        usize::try_from(self).map_err(|_| invalid("a size is negative"))
+    }
+}
+
+#[inline(always)]
+fn transfer(data: Opaque, size: impl Size, tag: c_int, mhandle: Opaque) -> Result<Transfer> {
+    Ok(Transfer {
+        address: data.expose_provenance() as u64,
+        length: size.bytes()?,
+        tag,
+        region: region(mhandle),
+    })
+}
+
+#[inline(always)]
+pub unsafe extern "C" fn send<S: Size>(
+    comm: Opaque,
+    data: Opaque,
+    size: S,
+    tag: c_int,
+    mhandle: Opaque,
+    request: *mut Opaque,
+) -> Status {
+    guard(|| {
+        let comm = Comm::new(comm);
+        // SAFETY: see the module.
+        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
+        *request = comm.request(connection.send(&transfer(data, size, tag, mhandle)?)?);
+        Ok(())
+    })
+}
+
+#[inline(always)]
+fn group_size(count: c_int) -> Result<usize> {
+    #[cold]
+    fn refuse(count: c_int) -> Error {
+        invalid(format_args!(
+            "a receive has 1 to {MAX_GROUP} buffers, not {count}"
+        ))
+    }
+    if (1..=MAX_GROUP as c_int).contains(&count) {
+        Ok(count as usize)
+    } else {
+        Err(refuse(count))
+    }
+}
+
+#[inline(always)]
+pub unsafe extern "C" fn receive<S: Size>(
+    comm: Opaque,
+    count: c_int,
+    data: *mut Opaque,
+    sizes: *mut S,
+    tags: *mut c_int,
+    mhandles: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
+    guard(|| {
+        let comm = Comm::new(comm);
+        // SAFETY: see the module.
+        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
+        if data.is_null() || sizes.is_null() || tags.is_null() || mhandles.is_null() {
+            return Err(invalid("one of a receive's arrays is null"));
+        }
+        let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
+        for at in 0..group_size(count)? {
+            // SAFETY: each array has `count` entries.
+            buffers.push(unsafe {
+                transfer(
+                    *data.add(at),
+                    *sizes.add(at),
+                    *tags.add(at),
+                    *mhandles.add(at),
+                )
+            }?);
+        }
+        *request = comm.request(connection.receive(&buffers)?);
+        Ok(())
+    })
+}
+
+/// Host memory needs no flush, and a null request says that it is finished.
+pub unsafe extern "C" fn flush(
+    comm: Opaque,
+    count: c_int,
+    _: *mut Opaque,
+    _: *mut c_int,
+    _: *mut Opaque,
+    request: *mut Opaque,
+) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let (_, connection) = unsafe { (output(request, null_mut())?, Comm::new(comm).get()?) };
+        group_size(count)?;
+        if connection.is_send_half() {
+            Err(invalid("a send half cannot flush"))
+        } else {
+            Ok(())
+        }
+    })
+}
+
+pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
+    guard(|| {
+        let (comm, request) = Comm::of_request(request);
+        // SAFETY: see the module.
+        let (done, connection) = unsafe { (output(done, 0)?, comm.get()?) };
+        let mut moved = Sizes::new();
+        if connection.test(request, &mut moved)? {
+            *done = 1;
+            if !sizes.is_null() {
+                // SAFETY: the host has room for a size for each of the request's buffers. Volatile
+                // only keeps this short loop from becoming a call to `memcpy`.
+                moved
+                    .iter()
+                    .enumerate()
+                    .for_each(|(at, &size)| unsafe { sizes.add(at).write_volatile(size as c_int) });
+            }
+        }
+        Ok(())
+    })
+}
+
+/// After a failed set-up, hosts close what they never got.
+pub unsafe extern "C" fn close<const SEND_HALF: bool>(comm: Opaque) -> Status {
+    guard(|| {
+        if comm.is_null() {
+            return Ok(());
+        }
+        let comm = Comm::new(comm);
+        // SAFETY: see the module.
+        if unsafe { comm.get() }?.is_send_half() != SEND_HALF {
+            return Err(invalid(
+                "closeSend is for a send half, and closeRecv for a receive half",
+            ));
+        }
+        // SAFETY: see the module.
+        drop(unsafe { comm.remove() });
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn close_listener(listener: Opaque) -> Status {
+    guard(|| match listener.addr() as u64 {
+        0 => Ok(()),
+        id => LISTENERS.remove(id).map(drop).ok_or_else(unknown_listener),
+    })
+}

@@ -1,0 +1,135 @@
+//! The inspect API, which `include/braid_inspect.h` declares and documents.
+//!
+//! # Safety
+//! Each pointer is null or valid as that header says, and the comm is not closed during the call.
+#![allow(non_snake_case, clippy::missing_safety_doc)]
+
+use std::ffi::c_int;
+
+use braid::CastParameters;
+use braid_abi::Status;
+use braid_abi::inspect::{LaneStats, MAX_LANES, SchedState};
+
+use crate::guard::{guard, invalid, output};
+use crate::handles::{Comm, Opaque};
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclIbCastGetSchedState(comm: Opaque, out: *mut SchedState) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let state = unsafe { Comm::new(comm).get() }?.cast_state();
+        if out.is_null() {
+            return Err(invalid("the pointer for the scheduler's state is null"));
+        }
+        let total = |tokens: &[u32]| tokens.iter().sum::<u32>() as c_int;
+        // SAFETY: see the module. Field by field, since `out` may be uninitialised and entries
+        // beyond the lanes must stay as they are.
+        unsafe {
+            for (lane, (&initial, &active)) in state
+                .initial_tokens
+                .iter()
+                .zip(&state.active_tokens)
+                .enumerate()
+            {
+                (*out).init_qp_tokens[lane] = initial as c_int;
+                (*out).active_qp_tokens[lane] = active as c_int;
+            }
+            (*out).nqps = state.initial_tokens.len() as c_int;
+            (*out).qp_index = state.cursor as c_int;
+            (*out).init_tot_tokens = total(&state.initial_tokens);
+            (*out).active_tot_tokens = total(&state.active_tokens);
+            (*out).split_data_min = state.parameters.split_min;
+            (*out).sched_init = state.initialised;
+            (*out).sched_enable = state.parameters.enabled;
+            (*out).do_wrr = state.parameters.round_robin;
+            (*out).split_data = state.parameters.split;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclIbCastSetTokens(
+    comm: Opaque,
+    tokens: *const c_int,
+    lanes: c_int,
+) -> Status {
+    guard(|| {
+        if tokens.is_null() || !(1..=MAX_LANES as c_int).contains(&lanes) {
+            return Err(invalid(format_args!(
+                "expected an array of 1 to {MAX_LANES} token counts"
+            )));
+        }
+        // SAFETY: see the module.
+        let (connection, tokens) = unsafe {
+            (
+                Comm::new(comm).get()?,
+                std::slice::from_raw_parts(tokens, lanes as usize),
+            )
+        };
+        let tokens: Result<Vec<u32>, _> =
+            tokens.iter().map(|&count| u32::try_from(count)).collect();
+        connection.set_cast_tokens(&tokens.map_err(|_| invalid("a token count is negative"))?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclIbCastSetSchedParms(
+    comm: Opaque,
+    enabled: bool,
+    round_robin: bool,
+    split: bool,
+    split_min: u32,
+) -> Status {
+    let parameters = CastParameters {
+        enabled,
+        round_robin,
+        split,
+        split_min,
+    };
+    // SAFETY: see the module.
+    guard(|| unsafe { Comm::new(comm).get() }?.set_cast_parameters(parameters))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn braidGetLaneCount(comm: Opaque, out: *mut c_int) -> Status {
+    // SAFETY: see the module.
+    guard(|| unsafe { output(out, Comm::new(comm).get()?.lane_stats().len() as c_int) }.map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn braidGetLaneStats(
+    comm: Opaque,
+    lane: c_int,
+    out: *mut LaneStats,
+    out_size: usize,
+) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let lanes = unsafe { Comm::new(comm).get() }?.lane_stats();
+        let found = lanes.get(lane as usize).ok_or_else(|| {
+            invalid(format_args!(
+                "there is no lane {lane}, only {}",
+                lanes.len()
+            ))
+        })?;
+        if out.is_null() {
+            return Err(invalid("the pointer for a lane's figures is null"));
+        }
+        let stats = LaneStats {
+            bytes: found.bytes,
+            pieces: found.pieces,
+            rtt_ns: found.rtt_ns,
+            resent_bytes: found.resent_bytes,
+            fences: found.fences,
+            up: found.up.into(),
+        };
+        let (out, known) = (out.cast::<u8>(), out_size.min(size_of::<LaneStats>()));
+        // SAFETY: `out` has `out_size` bytes. Fields of a later header than ours read as 0.
+        unsafe {
+            out.write_bytes(0, out_size);
+            out.copy_from((&raw const stats).cast(), known);
+        }
+        Ok(())
+    })
+}

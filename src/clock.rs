@@ -1,0 +1,21 @@
+//! Time as plain numbers, so that state machines run as well on a virtual clock.
+
+use std::mem::MaybeUninit;
+
+/// A point on the monotonic clock, or a span.
+pub type Nanos = u64;
+
+pub const MICROSECOND: Nanos = 1_000;
+pub const MILLISECOND: Nanos = 1_000_000;
+pub const SECOND: Nanos = 1_000_000_000;
+
+#[inline]
+pub fn now() -> Nanos {
+    let mut time = MaybeUninit::<libc::timespec>::uninit();
+    // SAFETY: the monotonic clock always exists, so the call fills `time`.
+    let time = unsafe {
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
+        time.assume_init()
+    };
+    time.tv_sec as u64 * SECOND + time.tv_nsec as u64
+}

@@ -1,0 +1,376 @@
+//! What both halves do alike: watch lanes, speak to the peer, and end.
+
+use super::pacing::Repeat;
+use super::silence::Watchdog;
+use super::{Config, Link, Output};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::lane_set::LaneSet;
+use crate::transport::{Lanes, Note, Parting};
+
+/// Between upkeeps of a half with nothing in flight.
+pub const IDLE_PACE: Nanos = 100 * MILLISECOND;
+
+/// How long after a port event lanes get less patience.
+const ALERT: Nanos = 200 * MILLISECOND;
+
+/// Between probes of idle lanes while a lane or the set-up socket is down.
+const SWEEP: Nanos = SECOND;
+
+/// How long a goodbye is repeated.
+const LINGER: Nanos = 10 * SECOND;
+
+struct Goodbye {
+    parting: Parting,
+    repeat: Repeat,
+    deadline: Nanos,
+}
+
+/// What a look at the lanes found.
+#[derive(Default)]
+pub struct Health {
+    /// Lanes to fence.
+    pub suspects: LaneSet,
+    /// No lane is known to work.
+    pub outage: bool,
+    pub port_event: bool,
+}
+
+pub struct Common<L: Lanes> {
+    pub(super) lanes: L,
+    /// Why nothing more can be started. Once it is set, no lane touches the host's memory.
+    pub(super) ended: Option<Error>,
+    /// Lanes that have passed their probe and are not being fenced.
+    pub(super) up: LaneSet,
+    pub(super) config: Config,
+    pub(super) link: Link,
+    pub(super) watchdog: Watchdog,
+    pub outputs: Vec<Output<L::Lane>>,
+    /// The time by which the upkeep in progress wants the next.
+    next_upkeep: Nanos,
+    overdue: LaneSet,
+    outage_since: Option<Nanos>,
+    port_changes: u64,
+    alert_until: Nanos,
+    next_sweep: Nanos,
+    note_lane: usize,
+    goodbye: Option<Goodbye>,
+    peer_has_left: bool,
+}
+
+impl<L: Lanes> Common<L> {
+    pub(super) fn new(lanes: L, config: Config) -> Self {
+        Self {
+            ended: None,
+            up: LaneSet::EMPTY,
+            config,
+            link: Link::Up,
+            watchdog: Watchdog::new(lanes.count()),
+            outputs: Vec::new(),
+            next_upkeep: 0,
+            overdue: LaneSet::EMPTY,
+            outage_since: None,
+            port_changes: lanes.port_changes(),
+            alert_until: 0,
+            next_sweep: 0,
+            note_lane: 0,
+            goodbye: None,
+            peer_has_left: false,
+            lanes,
+        }
+    }
+
+    pub fn lane_count(&self) -> usize {
+        self.lanes.count()
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.ended
+            .as_ref()
+            .map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Whether the half has ended and has nothing more to say.
+    pub fn is_finished(&self) -> bool {
+        self.ended.is_some() && self.goodbye.is_none()
+    }
+
+    pub(super) fn begin_upkeep(&mut self) -> Nanos {
+        let now = self.lanes.now();
+        self.next_upkeep = now + IDLE_PACE;
+        now
+    }
+
+    pub(super) fn wake_by(&mut self, time: Nanos) {
+        self.next_upkeep = self.next_upkeep.min(time);
+    }
+
+    /// For something that only polling will show.
+    pub(super) fn wake_soon(&mut self, now: Nanos) {
+        self.wake_by(now + (self.patience(now) / 8).min(10 * MILLISECOND));
+    }
+
+    pub(super) fn end_upkeep(&self) -> Nanos {
+        self.next_upkeep
+    }
+
+    /// Says a note on the set-up socket and on a lane, since either may have failed.
+    pub(super) fn say(&mut self, note: Note) {
+        self.outputs.push(Output::Note(note));
+        let about_fresh_lane = matches!(note, Note::Ready(_) | Note::Open(_));
+        if about_fresh_lane && self.link == Link::Up {
+            return;
+        }
+        let healthy = self.up.without(self.overdue).next_from(self.note_lane);
+        if let Some(lane) = healthy.or(self.up.next_from(self.note_lane)) {
+            self.lanes.send_note(lane, &note);
+            self.note_lane = lane + 1;
+        }
+    }
+
+    /// Says a note that awaits an answer, if it is time to.
+    pub(super) fn repeat(
+        &mut self,
+        repeat: &mut Repeat,
+        now: Nanos,
+        note: impl FnOnce(&Self) -> Note,
+    ) {
+        if repeat.is_due(now) {
+            self.say(note(self));
+        }
+        self.wake_by(repeat.due);
+    }
+
+    pub(super) fn take_lane_notes(&mut self) -> Vec<Note> {
+        let mut notes = Vec::new();
+        self.lanes.take_notes(&mut notes);
+        notes
+    }
+
+    pub(super) fn is_ours(&self, note: &Note) -> bool {
+        note.subject().is_none_or(|id| id.lane < self.lanes.count())
+    }
+
+    pub(super) fn discard(&mut self, lane: usize) {
+        self.outputs
+            .extend(self.lanes.remove(lane).map(Output::Discard));
+    }
+
+    pub(super) fn on_link(&mut self, link: Link) {
+        if std::mem::replace(&mut self.link, link) != link {
+            self.next_sweep = 0;
+        }
+    }
+
+    fn patience(&self, now: Nanos) -> Nanos {
+        if now < self.alert_until {
+            L::PATIENCE / 4
+        } else {
+            L::PATIENCE
+        }
+    }
+
+    /// The lanes must have been polled since `now` was read. `allowance` is how much longer than
+    /// usual a lane may be silent.
+    pub(super) fn examine(&mut self, now: Nanos, allowance: impl Fn(usize) -> Nanos) -> Health {
+        let changes = self.lanes.port_changes();
+        let port_event = std::mem::replace(&mut self.port_changes, changes) != changes;
+        if port_event {
+            (self.alert_until, self.next_sweep) = (now + ALERT, 0);
+        }
+        let all_up = self.up.len() == self.lanes.count();
+        // Idle lanes say nothing by themselves, and now it matters whether any of them works.
+        let in_doubt = port_event || self.link != Link::Up || !all_up || !self.overdue.is_empty();
+        if in_doubt && now >= self.next_sweep {
+            self.up
+                .iter()
+                .for_each(|lane| self.lanes.probe(lane, false));
+            self.next_sweep = now + SWEEP;
+        }
+
+        let patience = self.patience(now);
+        // If the peer has gone, what a lane carries no longer excuses its silence.
+        let excused = self.link != Link::Refused;
+        let allowance = |lane| {
+            if excused {
+                allowance(lane) / (L::PATIENCE / patience)
+            } else {
+                0
+            }
+        };
+        let findings = self
+            .watchdog
+            .check(&mut self.lanes, self.up, now, patience, allowance);
+        if findings.waiting {
+            self.wake_soon(now);
+        }
+        self.overdue = findings.overdue;
+        let outage = self.up.without(findings.overdue).is_empty();
+        self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
+
+        let mut suspects = findings.dead;
+        if let Some(lane) = findings.volunteer.filter(|_| all_up) {
+            suspects.insert(lane);
+        }
+        Health {
+            suspects: if self.config.failover {
+                suspects
+            } else {
+                LaneSet::EMPTY
+            },
+            outage,
+            port_event,
+        }
+    }
+
+    pub(super) fn is_in_outage(&self) -> bool {
+        self.outage_since.is_some()
+    }
+
+    pub(super) fn silence_evidence(&self, lane: usize, now: Nanos) -> String {
+        format!(
+            "nothing was acknowledged for {} ms",
+            self.watchdog.silent_for(lane, now) / MILLISECOND
+        )
+    }
+
+    /// The error, if no lane works and there is no more hope of one. A peer that merely does not
+    /// answer may be stopped in a debugger, so `attempts_fail` must show that the paths are dead.
+    pub(super) fn hopeless(
+        &self,
+        now: Nanos,
+        attempts_fail: bool,
+        evidence: &str,
+    ) -> Option<Error> {
+        let lasted = now.saturating_sub(self.outage_since?);
+        let (name, seconds) = (&self.config.name, lasted / SECOND);
+        match self.link {
+            Link::Refused => Some(error!(
+                Remote,
+                "{name}: the peer has gone without a goodbye: its machine refuses the connection and \
+                 no lane answers; look in the peer's log for why it exited"
+            )),
+            _ if lasted < self.config.outage_timeout => None,
+            Link::Lost => Some(error!(
+                Remote,
+                "{name}: no lane has worked for {seconds} s and the peer's machine cannot be reached; \
+                 check that it is up and its links are, or raise NCCL_BRAID_OUTAGE_TIMEOUT"
+            )),
+            Link::Up => attempts_fail.then(|| {
+                error!(
+                    Remote,
+                    "{name}: no lane has worked for {seconds} s, though the peer answers on the set-up \
+                     socket; last: {evidence}; check both ports and the switches between, or raise \
+                     NCCL_BRAID_OUTAGE_TIMEOUT"
+                )
+            }),
+        }
+    }
+
+    /// The error for a lane's failure, unless another lane can take over.
+    pub(super) fn unrecoverable(&self, lane: usize, evidence: &str, fatal: bool) -> Option<Error> {
+        let name = &self.config.name;
+        if fatal {
+            Some(error!(
+                Remote,
+                "{name}: lane {lane} failed: {evidence}; another lane would fail alike, so check that \
+                 no buffer was freed or deregistered while in use"
+            ))
+        } else {
+            let remedy = "with NCCL_BRAID_FAILOVER=1 another lane would take over";
+            (!self.config.failover)
+                .then(|| error!(Remote, "{name}: lane {lane} failed: {evidence}; {remedy}"))
+        }
+    }
+
+    pub(super) fn aborted(&self) -> Error {
+        let name = &self.config.name;
+        error!(
+            InvalidUsage,
+            "{name}: aborted, because memory was deregistered while a transfer used it"
+        )
+    }
+
+    /// Answers the peer's goodbye, and returns the error for what can now never finish.
+    pub(super) fn on_goodbye(&mut self, parting: Parting) -> Error {
+        self.say(Note::Farewell);
+        self.on_farewell();
+        let name = &self.config.name;
+        match parting {
+            Parting::Closed => error!(Remote, "{name}: the peer has closed the connection"),
+            Parting::Failed(ErrorKind::InvalidUsage) => error!(
+                InvalidUsage,
+                "{name}: a message was longer than its receive; the peer's log has the sizes"
+            ),
+            Parting::Failed(_) => error!(
+                Remote,
+                "{name}: the peer's end has failed; its log says why"
+            ),
+        }
+    }
+
+    pub(super) fn on_farewell(&mut self) {
+        (self.peer_has_left, self.goodbye) = (true, None);
+    }
+
+    /// Ends the half and stops every lane before it returns.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error, parting: Parting) -> Error {
+        self.up = LaneSet::EMPTY;
+        (0..self.lanes.count()).for_each(|lane| drop(self.lanes.remove(lane)));
+        self.end(error, parting)
+    }
+
+    /// Ends a half that has nothing in flight. Its lanes stay, to carry the goodbye.
+    pub(super) fn end(&mut self, error: Error, parting: Parting) -> Error {
+        if self.ended.is_none() && !self.peer_has_left {
+            let deadline = self.lanes.now() + LINGER;
+            self.goodbye = Some(Goodbye {
+                parting,
+                repeat: Repeat::default(),
+                deadline,
+            });
+        }
+        self.ended.get_or_insert(error).clone()
+    }
+
+    #[cold]
+    pub(super) fn break_down(&mut self, error: Error) -> Error {
+        let parting = Parting::Failed(error.kind());
+        self.fail(error, parting)
+    }
+
+    pub(super) fn closed(&self) -> Error {
+        error!(
+            InvalidUsage,
+            "{}: the connection is closed", self.config.name
+        )
+    }
+
+    /// The upkeep of a half that has ended. `finals` go before each goodbye.
+    pub(super) fn take_leave(&mut self, now: Nanos, finals: impl Iterator<Item = Note>) {
+        while self.lanes.take_event().is_some() {}
+        self.goodbye
+            .take_if(|goodbye| now >= goodbye.deadline || self.link == Link::Refused);
+        let Some(goodbye) = &mut self.goodbye else {
+            return;
+        };
+        let (due, parting) = (goodbye.repeat.is_due(now), goodbye.parting);
+        self.next_upkeep = self.next_upkeep.min(goodbye.repeat.due);
+        if due {
+            finals
+                .chain([Note::Goodbye(parting)])
+                .for_each(|note| self.say(note));
+        }
+    }
+}
+
+#[cold]
+pub fn too_long(name: &str, sent: u32, room: u32) -> Error {
+    error!(
+        InvalidUsage,
+        "{name}: a message of {sent} bytes is longer than its receive of {room}; check that all ranks \
+         agree on the collective's size and on NCCL_PROTO and NCCL_ALGO"
+    )
+}

@@ -1,0 +1,105 @@
+//! The two halves of a connection: credits, pieces, completion and recovery.
+//!
+//! These are state machines over [`Lanes`]. They make no system call of their own: what must be
+//! said to the peer or built leaves as an [`Output`], and what comes of it returns as an [`Input`].
+
+mod common;
+mod pacing;
+mod receive;
+mod requests;
+mod send;
+mod silence;
+
+use std::sync::Arc;
+
+pub use common::Common;
+pub use pacing::RebuildBudget;
+pub use receive::Receiver;
+pub use requests::Request;
+pub use send::Sender;
+
+use crate::clock::Nanos;
+use crate::error::{Error, Result};
+use crate::limits::MAX_GROUP;
+use crate::memory::RegionId;
+use crate::schedule::Scheduler;
+use crate::telemetry::{LaneStats, LaneWeights};
+use crate::transport::{LaneId, Lanes, Note};
+
+/// The bytes that a finished request moved, for each of its buffers.
+pub type Sizes = arrayvec::ArrayVec<u32, MAX_GROUP>;
+
+#[derive(Clone)]
+pub struct Config {
+    /// Both ends, for log lines.
+    pub name: String,
+    pub failover: bool,
+    pub outage_timeout: Nanos,
+    pub rebuilds: Arc<RebuildBudget>,
+}
+
+/// The state of the set-up socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    Lost,
+    /// The peer's machine says that nothing of this connection is there.
+    Refused,
+}
+
+pub enum Input<Lane> {
+    Note(Note),
+    Link(Link),
+    /// A lane, and words for its two ends.
+    Built(LaneId, Lane, String),
+    BuildFailed(LaneId, Error),
+}
+
+pub enum Output<Lane> {
+    Note(Note),
+    /// The send half wants a lane. One `Built` or `BuildFailed` answers.
+    Build(LaneId),
+    /// Dropping a lane may be slow, so it is done elsewhere.
+    Discard(Lane),
+    Weights(Vec<LaneWeights>),
+}
+
+pub type LaneOf<H> = <<H as Half>::Lanes as Lanes>::Lane;
+
+pub trait Half {
+    type Lanes: Lanes;
+
+    fn common(&mut self) -> &mut Common<Self::Lanes>;
+
+    /// Whether the request has finished. If so it is forgotten, and `sizes` is filled.
+    fn test(&mut self, request: Request, sizes: &mut Sizes) -> Result<bool>;
+
+    /// Ends the connection if a transfer still uses the region.
+    fn release(&mut self, region: RegionId);
+
+    /// After this no lane touches the host's memory. Upkeep goes on until the half is finished.
+    fn close(&mut self);
+
+    /// Whether the host has been told of sends that the peer has not acknowledged.
+    fn owes_delivery(&self) -> bool {
+        false
+    }
+
+    /// Whether every lane is up, or as many as will be for now.
+    fn is_ready(&mut self) -> Result<bool>;
+
+    /// Takes effect at the next `upkeep`, at the latest.
+    fn handle(&mut self, input: Input<LaneOf<Self>>);
+
+    /// Looks after the lanes, and returns the time by which it should be called again.
+    fn upkeep(&mut self) -> Nanos;
+
+    /// Whether the data path has left something for `upkeep`.
+    fn needs_upkeep(&self) -> bool;
+
+    fn lane_stats(&self, lane: usize) -> LaneStats;
+
+    fn scheduler(&mut self) -> Option<&mut Scheduler> {
+        None
+    }
+}

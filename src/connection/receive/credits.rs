@@ -1,0 +1,127 @@
+//! Gets each credit to the sender exactly once, on a quick lane.
+
+use std::collections::VecDeque;
+
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
+use crate::lane_set::LaneSet;
+use crate::transport::{CREDIT_SPAN, CreditSet, ReceiveLanes};
+
+const NO_LANE: u8 = u8::MAX;
+
+/// Between comparisons of the credits' lane with another.
+const REVIEW_PACE: Nanos = 100 * MILLISECOND;
+
+/// A smaller gain is noise.
+const WORTHWHILE_GAIN: Nanos = 20 * MICROSECOND;
+
+pub struct Credits {
+    /// Credits keep to one lane: the sender uses them in order, so the slowest would set the pace.
+    lane: usize,
+    /// The lane that each recent credit was posted on.
+    carriers: [u8; CREDIT_SPAN],
+    unposted: VecDeque<u32>,
+    rival: usize,
+    /// When the lane was last reviewed, and the next credit then.
+    reviewed: (Nanos, u32),
+}
+
+impl Credits {
+    pub fn new() -> Self {
+        Self {
+            lane: 0,
+            carriers: [NO_LANE; CREDIT_SPAN],
+            unposted: VecDeque::with_capacity(CREDIT_SPAN),
+            rival: 0,
+            reviewed: (0, crate::transport::FIRST_CREDIT),
+        }
+    }
+
+    /// `false` if the credit has to wait for `flush`.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        lanes: &mut impl ReceiveLanes,
+        up: LaneSet,
+        number: u32,
+        urgent: bool,
+    ) -> bool {
+        let posted = self.unposted.is_empty()
+            && up.contains(self.lane)
+            && lanes.post_credit(self.lane, number, urgent);
+        self.carriers[number as usize % CREDIT_SPAN] =
+            if posted { self.lane as u8 } else { NO_LANE };
+        if !posted {
+            self.unposted.push_back(number);
+        }
+        posted
+    }
+
+    /// Posts waiting credits on any lane with room, and lets replies that are due leave.
+    #[inline(always)]
+    pub fn flush<L: ReceiveLanes>(&mut self, lanes: &mut L, up: LaneSet, all: bool) {
+        if !self.unposted.is_empty() {
+            self.post_waiting(lanes, up);
+        }
+        if L::COPIES
+            && let Some(lane) = up.next_from(self.lane)
+        {
+            lanes.reply(lane, all);
+        }
+    }
+
+    #[inline(never)]
+    fn post_waiting(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet) {
+        self.lane = up.next_from(self.lane).unwrap_or(self.lane);
+        for lane in up.iter_from(self.lane) {
+            while let Some(&number) = self.unposted.front() {
+                if !lanes.post_credit(lane, number, true) {
+                    break;
+                }
+                self.carriers[number as usize % CREDIT_SPAN] = lane as u8;
+                self.unposted.pop_front();
+            }
+        }
+    }
+
+    /// Takes back the credits that a fenced lane lost. Only those: a duplicate that came late could
+    /// overwrite a newer credit in the sender's ring.
+    pub fn recover(&mut self, lane: usize, arrived: &CreditSet, next_credit: u32) {
+        for number in (1..=CREDIT_SPAN as u32).map(|back| next_credit.wrapping_sub(back)) {
+            let carrier = &mut self.carriers[number as usize % CREDIT_SPAN];
+            if usize::from(*carrier) == lane {
+                *carrier = NO_LANE;
+                if !arrived.contains(number) {
+                    self.unposted.push_front(number);
+                }
+            }
+        }
+    }
+
+    /// While credits flow, races their lane against each other one in turn, and moves them if they
+    /// would arrive much sooner.
+    pub fn review(
+        &mut self,
+        lanes: &mut impl ReceiveLanes,
+        up: LaneSet,
+        next_credit: u32,
+        now: Nanos,
+    ) {
+        if now < self.reviewed.0 + REVIEW_PACE
+            || next_credit == self.reviewed.1
+            || !up.contains(self.lane)
+        {
+            return;
+        }
+        self.reviewed = (now, next_credit);
+        let [own, rival] = [self.lane, self.rival].map(|lane| lanes.pulse(lane).round_trip);
+        if up.contains(self.rival) && rival > 0 && 2 * rival + WORTHWHILE_GAIN < own {
+            self.lane = self.rival;
+        }
+        if let Some(rival) = up.iter_from(self.rival + 1).find(|&lane| lane != self.lane) {
+            self.rival = rival;
+            [self.lane, rival]
+                .into_iter()
+                .for_each(|lane| lanes.probe(lane, false));
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The posted receives, and what has arrived in them. All that a peer says is checked here.
+
+use super::hold::{Held, Hold};
+use crate::connection::Request;
+use crate::connection::common::too_long;
+use crate::connection::requests::Pool;
+use crate::error::{Error, Result, error};
+use crate::limits::{MAX_GROUP, MAX_REQUESTS};
+use crate::memory::{Buffer, RegionId, Span};
+use crate::telemetry::LaneStats;
+use crate::transport::{Announcement, Early, FIRST_CREDIT, Inbox};
+
+const CLOSED: u16 = u16::MAX;
+
+#[derive(Clone, Copy, Default)]
+pub struct Slot {
+    span: Span,
+    region: Option<RegionId>,
+    tag: i32,
+    pub received: u32,
+    pieces: u8,
+}
+
+#[derive(Default)]
+pub struct Receive {
+    credit: u32,
+    count: u8,
+    /// A bit for each buffer whose message is not whole.
+    pub unfinished: u8,
+    slots: [Slot; MAX_GROUP],
+}
+
+impl Receive {
+    #[inline]
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots[..usize::from(self.count).min(MAX_GROUP)]
+    }
+
+    pub fn unfinished_slots(&self) -> impl Iterator<Item = (usize, &Slot)> {
+        self.slots()
+            .iter()
+            .enumerate()
+            .filter(|(buffer, _)| self.unfinished >> buffer & 1 != 0)
+    }
+}
+
+impl Slot {
+    pub fn size(&self) -> u32 {
+        self.span.len()
+    }
+}
+
+pub struct Ledger {
+    pub receives: Pool<Receive>,
+    /// The unfinished receive of each credit, by its number.
+    open: [u16; MAX_REQUESTS],
+    pub next_credit: u32,
+    /// No credit before this one is open.
+    search_from: u32,
+    hold: Option<Hold>,
+    pub lanes: Box<[LaneStats]>,
+    name: String,
+}
+
+impl Ledger {
+    pub fn new(lanes: usize, holds: bool, name: String) -> std::io::Result<Self> {
+        Ok(Self {
+            receives: Pool::new(MAX_REQUESTS),
+            open: [CLOSED; MAX_REQUESTS],
+            next_credit: FIRST_CREDIT,
+            search_from: FIRST_CREDIT,
+            hold: holds.then(Hold::new).transpose()?,
+            lanes: vec![LaneStats::default(); lanes].into(),
+            name,
+        })
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        !self.receives.is_full() && self.open[self.next_credit as usize % MAX_REQUESTS] == CLOSED
+    }
+
+    /// There is room, and there are 1 to 8 buffers.
+    #[inline(always)]
+    pub fn post(&mut self, buffers: &[(Buffer, i32)]) -> (u16, Request) {
+        let (slot, request, receive) = self.receives.open();
+        receive.credit = self.next_credit;
+        receive.count = buffers.len() as u8;
+        receive.unfinished = ((1u32 << buffers.len()) - 1) as u8;
+        for (slot, &(buffer, tag)) in receive.slots.iter_mut().zip(buffers) {
+            *slot = Slot {
+                span: buffer.span,
+                region: buffer.region,
+                tag,
+                received: 0,
+                pieces: 0,
+            };
+        }
+        self.open[self.next_credit as usize % MAX_REQUESTS] = slot;
+        self.next_credit = self.next_credit.wrapping_add(1);
+        (slot, request)
+    }
+
+    /// Gives a new receive the early messages that have been waiting for it.
+    pub fn fill_from_hold(&mut self, slot: u16) -> Result<()> {
+        for buffer in 0..self.receives[slot].slots().len() {
+            let tag = self.receives[slot].slots[buffer].tag;
+            if let Some(held) = self.hold.as_mut().and_then(|hold| hold.take(tag)) {
+                self.fill(slot, buffer, held)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self, slot: u16, buffer: usize, held: Held) -> Result<()> {
+        let Receive { credit, slots, .. } = &self.receives[slot];
+        let (span, length) = (slots[buffer].span, held.bytes.len());
+        if length > span.len() {
+            return Err(too_long(&self.name, length, span.len()));
+        }
+        span.fill_from_span(held.bytes);
+        self.count(Announcement {
+            credit: *credit as u16,
+            buffer: buffer as u8,
+            pieces: 1,
+            length,
+        })
+    }
+
+    /// The first untouched buffer with an early message's tag, from its `from_credit` on.
+    fn buffer_for(&mut self, early: Early) -> Option<(u16, usize)> {
+        let next = self.next_credit;
+        let behind = |credit: u32| (next.wrapping_sub(credit) as usize).min(MAX_REQUESTS) as u32;
+        let slot_of = |credit: u32| {
+            Some(self.open[credit as usize % MAX_REQUESTS]).filter(|&slot| slot != CLOSED)
+        };
+        let credits_from = |start: u32| {
+            (1..=behind(start))
+                .rev()
+                .map(move |back| next.wrapping_sub(back))
+        };
+        let oldest = credits_from(self.search_from)
+            .find(|&credit| slot_of(credit).is_some())
+            .unwrap_or(next);
+        let start = if behind(oldest) < behind(early.from_credit) {
+            oldest
+        } else {
+            early.from_credit
+        };
+        let found = credits_from(start).filter_map(slot_of).find_map(|slot| {
+            let mut unfinished = self.receives[slot].unfinished_slots();
+            let (buffer, _) =
+                unfinished.find(|(_, buffer)| buffer.tag == early.tag && buffer.pieces == 0)?;
+            Some((slot, buffer))
+        });
+        self.search_from = oldest;
+        found
+    }
+
+    /// The receive that a piece is for, if it fits there.
+    #[inline(always)]
+    fn awaiting(&mut self, piece: Announcement) -> Option<&mut Receive> {
+        let slot = self.open[usize::from(piece.credit) % MAX_REQUESTS];
+        if slot == CLOSED {
+            return None;
+        }
+        let receive = &mut self.receives[slot];
+        let buffer = receive.slots.get(usize::from(piece.buffer))?;
+        let fits = receive.credit as u16 == piece.credit
+            && receive.unfinished >> piece.buffer & 1 != 0
+            && buffer.pieces < piece.pieces
+            && piece.length <= buffer.span.len() - buffer.received;
+        fits.then_some(receive)
+    }
+
+    #[inline(always)]
+    fn count(&mut self, piece: Announcement) -> Result<()> {
+        let Some(receive) = self.awaiting(piece) else {
+            return Err(self.unexpected(piece));
+        };
+        let buffer = &mut receive.slots[usize::from(piece.buffer)];
+        buffer.received += piece.length;
+        buffer.pieces += 1;
+        if buffer.pieces == piece.pieces {
+            receive.unfinished &= !(1 << piece.buffer);
+            if receive.unfinished == 0 {
+                self.open[usize::from(piece.credit) % MAX_REQUESTS] = CLOSED;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn credit_lane(&mut self, lane: usize, length: u32) {
+        let stats = &mut self.lanes[lane];
+        stats.pieces += 1;
+        stats.bytes += u64::from(length);
+    }
+
+    #[cold]
+    fn unexpected(&self, piece: Announcement) -> Error {
+        error!(
+            Remote,
+            "{}: the peer sent a piece that fits no open receive: {piece:?}", self.name
+        )
+    }
+
+    /// Whether a buffer in `region`, or any buffer if it is `None`, still awaits its message.
+    pub fn awaits(&self, region: Option<RegionId>) -> bool {
+        let mut unfinished = self.receives.held().flat_map(Receive::unfinished_slots);
+        unfinished.any(|(_, slot)| region.is_none() || slot.region == region)
+    }
+
+    fn hold(&mut self) -> Result<&mut Hold> {
+        self.hold
+            .as_mut()
+            .ok_or_else(|| error!(Internal, "this transport has no early messages"))
+    }
+}
+
+impl Inbox for Ledger {
+    fn locate(&mut self, piece: Announcement, offset: u32) -> Result<Span> {
+        let receive = self.awaiting(piece);
+        let span = receive.and_then(|receive| {
+            receive.slots[usize::from(piece.buffer)]
+                .span
+                .part(offset, piece.length)
+        });
+        span.ok_or_else(|| self.unexpected(piece))
+    }
+
+    #[inline(always)]
+    fn arrived(&mut self, lane: usize, piece: Announcement) -> Result<()> {
+        self.count(piece)?;
+        self.credit_lane(lane, piece.length);
+        Ok(())
+    }
+
+    fn locate_early(&mut self, early: Early, length: u32) -> Result<Span> {
+        self.hold()?.locate(early, length)
+    }
+
+    fn arrived_early(&mut self, lane: usize, early: Early, length: u32) -> Result<()> {
+        self.hold()?.arrive(early, length)?;
+        self.credit_lane(lane, length);
+        while let Some(held) = self.hold()?.next_in_turn() {
+            match self.buffer_for(held.early) {
+                Some((slot, buffer)) => self.fill(slot, buffer, held)?,
+                None => self.hold()?.wait(held),
+            }
+        }
+        Ok(())
+    }
+}

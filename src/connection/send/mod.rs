@@ -1,0 +1,295 @@
+//! The send half. This file is its data path; `recovery` looks after its lanes.
+
+mod matching;
+mod recovery;
+mod traffic;
+mod window;
+
+use matching::Matcher;
+use recovery::Recovery;
+use traffic::{Send, Traffic};
+
+use super::common::too_long;
+use super::{Common, Config, Half, Input, Request, Sizes};
+use crate::clock::Nanos;
+use crate::error::{Doing, Result};
+use crate::memory::{Buffer, RegionId};
+use crate::schedule::{Route, Scheduler};
+use crate::telemetry::LaneStats;
+use crate::transport::{COPY_LIMIT, Destination, Message, Parting, SendLanes};
+
+pub struct Sender<L: SendLanes> {
+    // First, so that the lanes stop before the window that they read is unmapped.
+    common: Common<L>,
+    matcher: Matcher,
+    traffic: Traffic,
+    recovery: Recovery,
+    has_shortened: bool,
+}
+
+impl<L: SendLanes> Sender<L> {
+    /// Its first upkeep asks for the lanes.
+    pub fn new(lanes: L, scheduler: Scheduler, config: Config) -> Result<Self> {
+        Ok(Self {
+            matcher: Matcher::new::<L>(),
+            traffic: Traffic::new::<L>(lanes.count(), scheduler).doing("map the send window")?,
+            recovery: Recovery::new(lanes.count()),
+            common: Common::new(lanes, config),
+            has_shortened: false,
+        })
+    }
+
+    /// `None` means "not yet", and changes nothing.
+    #[inline(always)]
+    pub fn send(&mut self, buffer: Buffer, tag: i32) -> Result<Option<Request>> {
+        self.common.check()?;
+        if self.traffic.sends.is_full() || self.traffic.scheduler.usable().is_empty() {
+            return Ok(None);
+        }
+        let mut found = self.matcher.find(&self.common.lanes, tag);
+        if L::COPIES && found.is_none() {
+            let size = buffer.span.len();
+            let may_go_early = size <= COPY_LIMIT && !self.traffic.scheduler.would_cut(size);
+            if !may_go_early {
+                self.common.lanes.fetch_credits();
+            } else if self
+                .traffic
+                .window
+                .as_ref()
+                .is_some_and(|window| !window.has_room(size))
+            {
+                // Every send so far may be done, in which case no test will come to make room.
+                self.traffic.advance(&mut self.common.lanes, true);
+            }
+            self.absorb_credits()?;
+            found = self.matcher.find(&self.common.lanes, tag);
+            if found.is_none() && may_go_early {
+                return Ok(self.send_early(buffer, tag));
+            }
+        }
+        found
+            .map(|found| self.send_credited(buffer, found))
+            .transpose()
+    }
+
+    fn absorb_credits(&mut self) -> Result<()> {
+        let Some(window) = &mut self.traffic.window else {
+            return Ok(());
+        };
+        let absorbed = self.matcher.absorb(&self.common.lanes, window);
+        absorbed.map_err(|[sent, room]| {
+            self.common
+                .break_down(too_long(&self.common.config.name, sent, room))
+        })
+    }
+
+    #[inline(always)]
+    fn send_credited(&mut self, buffer: Buffer, found: (u32, usize)) -> Result<Request> {
+        let claim = self.matcher.claim::<L>(found);
+        let target = claim.group.credit[claim.buffer];
+        let size = buffer.span.len();
+        // Each transport does as the one in NCCL that it replaces.
+        if size > target.size {
+            let name = &self.common.config.name;
+            if L::COPIES {
+                return Err(self.common.break_down(too_long(name, size, target.size)));
+            } else if !std::mem::replace(&mut self.has_shortened, true) {
+                log_shortened(name, size, target.size);
+            }
+        }
+        let source = buffer.span.prefix(target.size);
+        let now = self.common.lanes.now();
+        let placement = self.traffic.scheduler.place(
+            &mut claim.group.route,
+            source.len(),
+            claim.group.credit.len(),
+            now,
+        );
+        let destination = Destination::Posted {
+            credit: claim.number,
+            buffer: claim.buffer as u8,
+            address: target.address,
+            keys: target.keys,
+        };
+        let message = Message {
+            source,
+            keys: buffer.keys,
+            destination,
+            pieces: 0,
+            copied: false,
+        };
+        let mut send = Send {
+            message,
+            region: buffer.region,
+            ..Send::default()
+        };
+        if L::COPIES
+            && size <= COPY_LIMIT
+            && placement.whole_on.is_some()
+            && let Some(copy) = self
+                .traffic
+                .window
+                .as_mut()
+                .and_then(|window| window.copy(source))
+        {
+            let message = Message {
+                source: copy.span,
+                copied: true,
+                ..message
+            };
+            send = Send {
+                message,
+                window_entry: copy.entry,
+                ..Send::default()
+            };
+        }
+        Ok(self
+            .traffic
+            .launch(&mut self.common.lanes, send, placement, now))
+    }
+
+    fn send_early(&mut self, buffer: Buffer, tag: i32) -> Option<Request> {
+        let (copy, early) =
+            self.traffic
+                .window
+                .as_mut()?
+                .copy_early(buffer.span, tag, self.matcher.next())?;
+        let now = self.common.lanes.now();
+        let placement =
+            self.traffic
+                .scheduler
+                .place(&mut Route::Undecided, copy.span.len(), 1, now);
+        let message = Message {
+            source: copy.span,
+            destination: Destination::Early(early),
+            copied: true,
+            ..Message::default()
+        };
+        let send = Send {
+            message,
+            window_entry: copy.entry,
+            ..Send::default()
+        };
+        Some(
+            self.traffic
+                .launch(&mut self.common.lanes, send, placement, now),
+        )
+    }
+
+    /// A copy is done once it needs no more of the host's calls to leave.
+    #[inline(always)]
+    fn is_done(&self, slot: u16) -> bool {
+        let send = &self.traffic.sends[slot];
+        let has_left = || {
+            self.common.ended.is_none()
+                && self.traffic.is_posted()
+                && self.common.lanes.is_flushed()
+        };
+        send.undelivered == 0 || L::COPIES && send.message.copied && has_left()
+    }
+}
+
+#[cold]
+fn log_shortened(name: &str, sent: u32, room: u32) {
+    log::info!("{name}: a message of {sent} bytes was shortened to its receive of {room}");
+}
+
+impl<L: SendLanes> Half for Sender<L> {
+    type Lanes = L;
+
+    fn common(&mut self) -> &mut Common<L> {
+        &mut self.common
+    }
+
+    #[inline(always)]
+    fn test(&mut self, request: Request, sizes: &mut Sizes) -> Result<bool> {
+        let slot = self.traffic.sends.slot_of(request)?;
+        if !self.is_done(slot) {
+            self.common.check()?;
+            self.traffic.advance(&mut self.common.lanes, true);
+            if !self.is_done(slot) {
+                return Ok(false);
+            }
+        }
+        let send = &self.traffic.sends[slot];
+        sizes.push(send.message.source.len());
+        let delivered = send.undelivered == 0;
+        self.traffic.sends.report(slot);
+        if delivered {
+            self.traffic.sends.free(slot);
+        }
+        Ok(true)
+    }
+
+    fn release(&mut self, region: RegionId) {
+        let uses_region = |send: &Send| send.region == Some(region);
+        if self.common.ended.is_none() && self.traffic.any_undelivered(uses_region) {
+            self.traffic.advance(&mut self.common.lanes, false);
+            if self.traffic.any_undelivered(uses_region) {
+                self.common.fail(self.common.aborted(), Parting::Closed);
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        self.traffic.advance(&mut self.common.lanes, false);
+        if self.traffic.any_undelivered(|send| !send.message.copied) {
+            self.common.fail(self.common.closed(), Parting::Closed);
+        }
+        self.recovery.begin_closing();
+    }
+
+    fn owes_delivery(&self) -> bool {
+        self.common.ended.is_none() && self.traffic.any_undelivered(|send| send.message.copied)
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        self.recovery.is_ready(&mut self.common)
+    }
+
+    fn handle(&mut self, input: Input<L::Lane>) {
+        self.recovery
+            .handle(input, &mut self.common, &mut self.traffic);
+    }
+
+    fn upkeep(&mut self) -> Nanos {
+        let now = self.common.begin_upkeep();
+        self.traffic.advance(&mut self.common.lanes, false);
+        for note in self.common.take_lane_notes() {
+            self.handle(Input::Note(note));
+        }
+        // The error stays with the connection, for the host's next call.
+        let _ = self.absorb_credits();
+        self.recovery.upkeep(
+            &mut self.common,
+            &mut self.traffic,
+            self.matcher.next(),
+            now,
+        );
+        let record = self
+            .traffic
+            .scheduler
+            .cast()
+            .and_then(|cast| cast.take_log_record());
+        self.common
+            .outputs
+            .extend(record.map(super::Output::Weights));
+        self.common.end_upkeep()
+    }
+
+    #[inline]
+    fn needs_upkeep(&self) -> bool {
+        self.common.lanes.has_events() || self.traffic.scheduler.has_log_record()
+    }
+
+    fn lane_stats(&self, lane: usize) -> LaneStats {
+        LaneStats {
+            up: self.common.up.contains(lane),
+            ..self.traffic.stats(lane)
+        }
+    }
+
+    fn scheduler(&mut self) -> Option<&mut Scheduler> {
+        Some(&mut self.traffic.scheduler)
+    }
+}

@@ -1,0 +1,483 @@
+//! The life of each lane, which the sender leads.
+//!
+//! `Down → Building → Probing → Up → Draining → Fencing → Down`. A lane that fails its probe has
+//! carried nothing, and goes straight back to `Down`. One that has been `Up` may have delivered
+//! pieces whose acknowledgement was lost, so nothing on it is sent again until both ends have
+//! drained it and the receiver has counted what arrived.
+
+use super::traffic::Traffic;
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::connection::pacing::{Repeat, backoff};
+use crate::connection::{Common, Input, Output};
+use crate::error::{Result, error};
+use crate::transport::{CreditSet, LaneEvent, LaneId, Note, Parting, SendLanes};
+
+/// A lane may be silent for this many times what its oldest piece should take.
+const SLOWDOWN_ALLOWED: Nanos = 4;
+
+/// The longest wait between attempts on a dead path.
+const RETRY_LIMIT: Nanos = 500 * MILLISECOND;
+
+/// A replacement that is fenced sooner than this is flapping.
+const STABLE: Nanos = 10 * SECOND;
+const HOLD_DOWN_LIMIT: Nanos = 16 * SECOND;
+
+/// How long a new connection tries for a first lane.
+const NEVER_WORKED: Nanos = 3 * SECOND;
+
+/// The least time between warnings about one lane.
+const WARNING_PACE: Nanos = 60 * SECOND;
+
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    Down { since: Nanos, until: Nanos },
+    Building,
+    Probing { deadline: Nanos, ready: bool },
+    Up { since: Nanos },
+    Draining,
+    Fencing(Repeat),
+}
+
+#[derive(Clone)]
+struct Life {
+    epoch: u32,
+    phase: Phase,
+    /// Attempts in a row that came to nothing.
+    failures: u32,
+    /// Replacements in a row that did not last.
+    flaps: u32,
+    /// Why it was last given up.
+    evidence: String,
+    /// Words for its two ends.
+    ends: String,
+    warned: Option<Nanos>,
+    /// What the receiver had counted when it ended.
+    last_count: Option<(u32, u64)>,
+}
+
+pub struct Recovery {
+    lanes: Box<[Life]>,
+    established: bool,
+    /// When the first and the latest attempt failed, and the latest one's lane.
+    failed: Option<(Nanos, Nanos, usize)>,
+    closing: Option<Repeat>,
+}
+
+impl Recovery {
+    pub fn new(lanes: usize) -> Self {
+        let life = Life {
+            epoch: 0,
+            phase: Phase::Down { since: 0, until: 0 },
+            failures: 0,
+            flaps: 0,
+            evidence: String::new(),
+            ends: String::new(),
+            warned: None,
+            last_count: None,
+        };
+        Self {
+            lanes: vec![life; lanes].into(),
+            established: false,
+            failed: None,
+            closing: None,
+        }
+    }
+
+    pub fn begin_closing(&mut self) {
+        self.closing = Some(Repeat::default());
+    }
+
+    pub fn is_ready<L: SendLanes>(&mut self, common: &mut Common<L>) -> Result<bool> {
+        common.check()?;
+        let is_up = |life: &Life| matches!(life.phase, Phase::Up { .. });
+        if !self
+            .lanes
+            .iter()
+            .all(|life| is_up(life) || life.failures > 0)
+        {
+            return Ok(false);
+        }
+        let (name, count) = (&common.config.name, self.lanes.len());
+        let down = self.lanes.iter().filter(|life| !is_up(life)).count();
+        self.established = down < count;
+        if let Some((first, last, lane)) = self.failed.filter(|_| down > 0) {
+            let evidence = &self.lanes[lane].evidence;
+            if self.established {
+                log::warn!(
+                    "{name}: starting without {down} of {count} lanes, which are still being tried: {evidence}"
+                );
+            } else if last - first >= NEVER_WORKED {
+                return Err(common.break_down(error!(
+                    Remote,
+                    "{name}: set-up works, but no lane ever has: {evidence}; check the route between \
+                     these addresses, the switches' MTU, and NCCL_IB_GID_INDEX or NCCL_SOCKET_IFNAME"
+                )));
+            }
+        }
+        Ok(self.established)
+    }
+
+    pub fn handle<L: SendLanes>(
+        &mut self,
+        input: Input<L::Lane>,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+    ) {
+        let now = common.lanes.now();
+        match input {
+            Input::Link(link) => common.on_link(link),
+            Input::Note(note) if common.is_ours(&note) => self.on_note(note, common, traffic, now),
+            Input::Built(id, lane, ends) if common.ended.is_none() && self.is_building(id) => {
+                common.lanes.install(id, lane);
+                common.lanes.probe(id.lane, true);
+                let life = &mut self.lanes[id.lane];
+                let timeout = backoff(4 * L::PATIENCE, life.failures, SECOND.max(4 * L::PATIENCE));
+                (life.phase, life.ends) = (
+                    Phase::Probing {
+                        deadline: now + timeout,
+                        ready: false,
+                    },
+                    ends,
+                );
+            }
+            Input::Built(_, lane, _) => common.outputs.push(Output::Discard(lane)),
+            Input::BuildFailed(id, why) if self.is_building(id) => {
+                self.abandon(id.lane, why.to_string(), common, now)
+            }
+            Input::Note(_) | Input::BuildFailed(..) => {}
+        }
+    }
+
+    fn is_building(&self, id: LaneId) -> bool {
+        self.lanes
+            .get(id.lane)
+            .is_some_and(|life| life.epoch == id.epoch && matches!(life.phase, Phase::Building))
+    }
+
+    fn on_note<L: SendLanes>(
+        &mut self,
+        note: Note,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        now: Nanos,
+    ) {
+        match note {
+            Note::Final(id, pieces) => self.lanes[id.lane].last_count = Some((id.epoch, pieces)),
+            Note::Goodbye(parting) => self.on_goodbye(parting, common, traffic, now),
+            Note::Farewell => common.on_farewell(),
+            _ if common.ended.is_some() => {}
+            _ if note
+                .subject()
+                .is_some_and(|id| self.lanes[id.lane].epoch != id.epoch) => {}
+            Note::Ready(id) => match &mut self.lanes[id.lane].phase {
+                Phase::Probing { ready, .. } => *ready = true,
+                Phase::Up { .. } => common.say(Note::Open(id)),
+                _ => {}
+            },
+            Note::Suspect(id) => self.give_up(
+                id.lane,
+                "the receiver found it dead".into(),
+                common,
+                traffic,
+                now,
+            ),
+            Note::Count(id, pieces) if matches!(self.lanes[id.lane].phase, Phase::Fencing(_)) => {
+                self.on_count(id.lane, pieces, common, traffic, now);
+            }
+            Note::Count(..) | Note::Open(_) | Note::Fence(..) | Note::Nudge => {}
+        }
+    }
+
+    /// Sends whose acknowledgement was lost still finish, by the receiver's last counts.
+    fn on_goodbye<L: SendLanes>(
+        &mut self,
+        parting: Parting,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        now: Nanos,
+    ) {
+        if common.ended.is_some() {
+            common.on_goodbye(parting);
+            return;
+        }
+        // On a lane the goodbye can overtake them. It will be repeated.
+        if self.lanes.iter().any(|life| life.last_count.is_none()) {
+            return;
+        }
+        let error = common.on_goodbye(parting);
+        traffic.advance(&mut common.lanes, false);
+        common.break_down(error);
+        for (lane, life) in self.lanes.iter().enumerate() {
+            if let Some((_, pieces)) = life.last_count.filter(|&(epoch, _)| epoch == life.epoch) {
+                // More may have been acknowledged than the receiver had polled, or the lane was
+                // already settled by a fence.
+                let _ = traffic.accept_count(lane, pieces, now);
+            }
+        }
+    }
+
+    fn on_count<L: SendLanes>(
+        &mut self,
+        lane: usize,
+        pieces: u64,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        now: Nanos,
+    ) {
+        let name = &common.config.name;
+        if let Err([known, posted]) = traffic.accept_count(lane, pieces, now) {
+            common.break_down(error!(
+                Remote,
+                "{name}: the peer counts {pieces} pieces on lane {lane}, but {known} were acknowledged and \
+                 {posted} sent; its NIC may have lost data"
+            ));
+            return;
+        }
+        let resent = traffic.evacuate(lane);
+        let life = &mut self.lanes[lane];
+        let level = match life.warned {
+            Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
+            _ => {
+                life.warned = Some(now);
+                log::Level::Warn
+            }
+        };
+        let Life { ends, evidence, .. } = &life;
+        log::log!(
+            level,
+            "{name}: lane {lane} ({ends}) was fenced: {evidence}; {resent} bytes go again on other lanes, \
+             and it will be replaced"
+        );
+        let hold_down = if life.flaps == 0 {
+            0
+        } else {
+            backoff(50 * MILLISECOND, life.flaps, HOLD_DOWN_LIMIT)
+        };
+        life.phase = Phase::Down {
+            since: now,
+            until: now + hold_down,
+        };
+    }
+
+    /// Starts the fence of a lane that is up, or drops one that never was.
+    fn give_up<L: SendLanes>(
+        &mut self,
+        lane: usize,
+        evidence: String,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        now: Nanos,
+    ) {
+        let life = &mut self.lanes[lane];
+        match life.phase {
+            Phase::Probing { .. } => {
+                let evidence = format!("{evidence} ({})", life.ends);
+                self.abandon(lane, evidence, common, now);
+            }
+            Phase::Up { since } => {
+                if let Some(error) = common.unrecoverable(lane, &evidence, false) {
+                    common.break_down(error);
+                    return;
+                }
+                let flapped = life.epoch > 1 && now < since + STABLE;
+                life.flaps = if flapped { life.flaps + 1 } else { 0 };
+                (life.phase, life.evidence) = (Phase::Draining, evidence);
+                common.up.remove(lane);
+                traffic.scheduler.exclude(lane);
+                common.lanes.stop(lane);
+            }
+            _ => {}
+        }
+    }
+
+    fn abandon<L: SendLanes>(
+        &mut self,
+        lane: usize,
+        evidence: String,
+        common: &mut Common<L>,
+        now: Nanos,
+    ) {
+        common.discard(lane);
+        let life = &mut self.lanes[lane];
+        life.phase = Phase::Down {
+            since: now,
+            until: now + backoff(10 * MILLISECOND, life.failures, RETRY_LIMIT),
+        };
+        life.failures += 1;
+        life.evidence = evidence;
+        self.failed = Some((self.failed.map_or(now, |(first, ..)| first), now, lane));
+    }
+
+    /// The lanes have been polled since `now` was read.
+    pub fn upkeep<L: SendLanes>(
+        &mut self,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        next_credit: u32,
+        now: Nanos,
+    ) {
+        self.take_events(common, traffic, now);
+        if common.ended.is_none() {
+            self.watch(common, traffic, now);
+            self.take_events(common, traffic, now);
+        }
+        if common.ended.is_none() {
+            (0..self.lanes.len())
+                .for_each(|lane| self.step(lane, common, traffic, next_credit, now));
+            traffic.rehome_orphans(&mut common.lanes, now);
+            match &mut self.closing {
+                Some(_) if traffic.is_idle() => drop(common.end(common.closed(), Parting::Closed)),
+                Some(repeat) => common.repeat(repeat, now, |_| Note::Nudge),
+                None => {}
+            }
+        }
+        match common.ended {
+            Some(_) => common.take_leave(now, std::iter::empty()),
+            None => self.start_builds(common, now),
+        }
+    }
+
+    fn take_events<L: SendLanes>(
+        &mut self,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        now: Nanos,
+    ) {
+        while common.ended.is_none()
+            && let Some(event) = common.lanes.take_event()
+        {
+            match event {
+                LaneEvent::Failed {
+                    lane,
+                    evidence,
+                    fatal: false,
+                } => self.give_up(lane, evidence, common, traffic, now),
+                LaneEvent::Failed {
+                    lane,
+                    evidence,
+                    fatal: true,
+                } => {
+                    common
+                        .unrecoverable(lane, &evidence, true)
+                        .map(|error| common.break_down(error));
+                }
+                LaneEvent::Drained { lane } => {
+                    common.discard(lane);
+                    self.lanes[lane].phase = Phase::Fencing(Repeat::default());
+                }
+            }
+        }
+    }
+
+    fn watch<L: SendLanes>(&mut self, common: &mut Common<L>, traffic: &mut Traffic, now: Nanos) {
+        // A lane that keeps being fenced may only be slower than we think.
+        let allowance = |lane: usize| {
+            (SLOWDOWN_ALLOWED * traffic.oldest_piece_time(lane)) << self.lanes[lane].flaps.min(8)
+        };
+        let health = common.examine(now, allowance);
+        for lane in health.suspects.iter() {
+            self.give_up(
+                lane,
+                common.silence_evidence(lane, now),
+                common,
+                traffic,
+                now,
+            );
+        }
+        for life in &mut self.lanes {
+            if let Phase::Down { since, until } = &mut life.phase {
+                if health.port_event && life.flaps == 0 {
+                    *until = now;
+                } else if health.outage {
+                    // Even a flapping lane is better than none.
+                    *until = (*since + RETRY_LIMIT).min(*until);
+                }
+            }
+        }
+        let recent = self.failed.filter(|&(_, last, _)| now < last + STABLE);
+        let evidence = recent.map_or("", |(.., lane)| &self.lanes[lane].evidence);
+        if let Some(error) = common.hopeless(now, recent.is_some(), evidence) {
+            common.break_down(error);
+        }
+    }
+
+    fn step<L: SendLanes>(
+        &mut self,
+        lane: usize,
+        common: &mut Common<L>,
+        traffic: &mut Traffic,
+        next_credit: u32,
+        now: Nanos,
+    ) {
+        let life = &mut self.lanes[lane];
+        let id = LaneId {
+            lane,
+            epoch: life.epoch,
+        };
+        match &mut life.phase {
+            &mut Phase::Probing { deadline, ready } => match common.lanes.pulse(lane).waiting {
+                true if now >= deadline => {
+                    self.give_up(lane, "a probe got no answer".into(), common, traffic, now)
+                }
+                true => common.wake_soon(now),
+                false if ready => {
+                    if self.established {
+                        log::info!("{}: lane {lane} is back", common.config.name);
+                    }
+                    (life.phase, life.failures) = (Phase::Up { since: now }, 0);
+                    common.say(Note::Open(id));
+                    common.up.insert(lane);
+                    common.watchdog.admit(lane, now);
+                    traffic.scheduler.admit(lane);
+                }
+                false => {}
+            },
+            Phase::Draining => common.wake_by(now + MILLISECOND),
+            Phase::Fencing(repeat) => common.repeat(repeat, now, |common| {
+                let mut credit = Default::default();
+                Note::Fence(
+                    id,
+                    CreditSet::new(next_credit, |number| {
+                        common.lanes.credit(number, &mut credit)
+                    }),
+                )
+            }),
+            Phase::Down { .. } | Phase::Building | Phase::Up { .. } => {}
+        }
+    }
+
+    /// Longest overdue first, so that no lane keeps the budget from the others.
+    fn start_builds<L: SendLanes>(&mut self, common: &mut Common<L>, now: Nanos) {
+        loop {
+            let down = self
+                .lanes
+                .iter()
+                .enumerate()
+                .filter_map(|(lane, life)| match life.phase {
+                    Phase::Down { until, .. } => Some((until, lane)),
+                    _ => None,
+                });
+            let Some((until, lane)) = down.min() else {
+                return;
+            };
+            if until > now {
+                return common.wake_by(until);
+            }
+            let trying = self
+                .lanes
+                .iter()
+                .any(|life| matches!(life.phase, Phase::Building | Phase::Probing { .. }));
+            // A connection that stands still may always try one lane.
+            let free = !self.established || common.is_in_outage() && !trying;
+            if !free && !common.config.rebuilds.try_spend(now) {
+                return;
+            }
+            let life = &mut self.lanes[lane];
+            (life.epoch, life.phase) = (life.epoch + 1, Phase::Building);
+            common.outputs.push(Output::Build(LaneId {
+                lane,
+                epoch: life.epoch,
+            }));
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The fixed limits of a connection.
+
+/// Lanes of a connection.
+pub const MAX_LANES: usize = 128;
+
+/// Ports or interfaces fused into one device.
+pub const MAX_MEMBERS: usize = 4;
+
+/// Buffers of one grouped receive.
+pub const MAX_GROUP: usize = 8;
+
+/// Requests that the host may have outstanding on each half.
+pub const MAX_REQUESTS: usize = 256;
+
+/// Bytes of one message: what the host's `int` sizes can report.
+pub const MAX_MESSAGE: usize = i32::MAX as usize;
+
+/// Cuts fall on multiples of this, so that no LL128 line is divided between lanes.
+pub(crate) const CUT_ALIGNMENT: u32 = 128;

@@ -1,0 +1,9 @@
+//! The host's memory: what is registered, and checked ranges within it.
+
+mod cache;
+mod regions;
+mod span;
+
+pub use cache::{Cache, Lease, Use};
+pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
+pub use span::{Arena, Span};

@@ -1,0 +1,77 @@
+//! NCCL's lists of device and interface names.
+
+/// `[^][=]name[:port],...`: `^` excludes, `=` asks for whole names, and otherwise a name is a prefix.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NameFilter {
+    pub excludes: bool,
+    pub exact: bool,
+    pub items: Vec<Item>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub name: String,
+    pub port: Option<u64>,
+}
+
+impl NameFilter {
+    /// Also returns what is doubtful about the text, if anything.
+    pub fn parse(text: &str) -> (Self, Option<String>) {
+        let after_caret = text.strip_prefix('^').map(str::trim_start);
+        let text = after_caret.unwrap_or(text);
+        let after_equals = text.strip_prefix('=');
+        let mut doubt = None;
+        let mut items = Vec::new();
+        for item in after_equals.unwrap_or(text).split(',') {
+            let mut fields = item.split(':').map(str::trim);
+            let name = fields.next().unwrap_or_default().to_owned();
+            let port = fields
+                .next()
+                .filter(|port| !port.is_empty() && *port != "-1")
+                .map(|port| {
+                    port.parse::<u8>().map(u64::from).unwrap_or_else(|_| {
+                        doubt = Some(format!(
+                            "{port:?} is no port number, so {name:?} matches nothing"
+                        ));
+                        u64::MAX
+                    })
+                });
+            if name.is_empty() {
+                doubt = Some("an item without a name is skipped".into());
+            } else {
+                items.push(Item { name, port });
+            }
+        }
+        (
+            Self {
+                excludes: after_caret.is_some(),
+                exact: after_equals.is_some(),
+                items,
+            },
+            doubt,
+        )
+    }
+
+    /// `port` is `None` for things that have no ports.
+    pub fn item_matches(&self, item: &Item, name: &str, port: Option<u8>) -> bool {
+        let named = if self.exact {
+            name == item.name
+        } else {
+            name.starts_with(&item.name)
+        };
+        named
+            && item
+                .port
+                .zip(port)
+                .is_none_or(|(wanted, port)| wanted == u64::from(port))
+    }
+
+    pub fn admits(&self, name: &str, port: Option<u8>) -> bool {
+        self.items.is_empty()
+            || self.excludes
+                != self
+                    .items
+                    .iter()
+                    .any(|item| self.item_matches(item, name, port))
+    }
+}

@@ -1,0 +1,275 @@
+//! Every setting, declared once: names, type and range, default, and help.
+
+mod filter;
+mod kinds;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+pub use filter::NameFilter;
+use kinds::*;
+
+use crate::clock::{Nanos, SECOND};
+use crate::limits::MAX_LANES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Verbs,
+    Tcp,
+}
+
+impl std::fmt::Display for Transport {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Verbs => "verbs",
+            Self::Tcp => "TCP",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    Cast,
+    Even,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+const FAMILIES: Choice<Family> = Choice(&[("AF_INET", Family::V4), ("AF_INET6", Family::V6)]);
+const DEFAULT_LANES: usize = 4;
+
+/// One row of the manual.
+#[cfg(test)]
+struct Declaration {
+    names: &'static [&'static str],
+    range: String,
+    default: &'static str,
+    help: &'static str,
+}
+
+/// Each row: `field: Type = names, kind, default => "default in words", "help";`. The first of
+/// the names that is set wins.
+macro_rules! settings {
+    ($($field:ident: $type:ty = $($name:literal)|+, $kind:expr, $default:expr => $shown:literal, $help:literal;)*) => {
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $(#[doc = $help] pub $field: $type,)*
+            /// The names that were set.
+            given: Vec<&'static str>,
+        }
+
+        impl Settings {
+            fn read_each(reader: &mut Reader) -> Self {
+                Self {
+                    $($field: reader.read(&[$($name),+], $kind, $shown).unwrap_or($default),)*
+                    given: std::mem::take(&mut reader.given),
+                }
+            }
+
+            #[cfg(test)]
+            fn declarations() -> Vec<Declaration> {
+                vec![$(Declaration {
+                    names: &[$($name),+],
+                    range: $kind.range(),
+                    default: $shown,
+                    help: $help,
+                }),*]
+            }
+        }
+    };
+}
+
+settings! {
+    transport: Option<Transport> = "NCCL_BRAID_TRANSPORT",
+        Choice(&[("auto", None), ("verbs", Some(Transport::Verbs)), ("tcp", Some(Transport::Tcp))]),
+        None => "auto", "`auto` takes verbs if a port is usable, else TCP.";
+    chosen_policy: Option<Policy> = "NCCL_BRAID_POLICY",
+        Optional(Choice(&[("cast", Policy::Cast), ("even", Policy::Even)])),
+        None => "cast", "The rule that assigns pieces to lanes. The sender's applies.";
+    chosen_lanes: Option<usize> = "NCCL_BRAID_LANES", Optional(Integer(1, MAX_LANES)),
+        None => "NCCL's queue pair or socket count if set, else 4 per member",
+        "Lanes of each connection. The sender's count applies.";
+    failover: bool = "NCCL_BRAID_FAILOVER", Flag, true => "1",
+        "Fence and replace lanes that fail. With 0, a failed lane fails its connection. The sender's applies.";
+    outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
+        "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
+
+    cast_enable: bool = "RCCL_IB_QP_SCHED_ENABLE" | "NCCL_IB_QP_SCHED_ENABLE", NumericFlag,
+        true => "1", "With 0, `cast` splits every message equally and ignores its other settings.";
+    cast_round_robin: bool = "RCCL_IB_QP_SCHED_WRR_ENABLE" | "NCCL_IB_QP_SCHED_WRR_ENABLE",
+        NumericFlag, true => "1", "Route unsplit messages by tokens. With 0 they rotate.";
+    cast_update_micros: u64 = "RCCL_IB_QP_SCHED_UPDATE_INTERVAL" | "NCCL_IB_QP_SCHED_UPDATE_INTERVAL",
+        Integer(1, 60_000_000), 50 => "50", "Microseconds between updates of weights and tokens.";
+    cast_reset_millis: u64 = "RCCL_IB_QP_SCHED_RESET_INTERVAL" | "NCCL_IB_QP_SCHED_RESET_INTERVAL",
+        Integer(0, i64::MAX as u64), 60_000 => "60000",
+        "Milliseconds between restarts of the RTT means; 0 is never.";
+    cast_weight: f64 = "RCCL_IB_QP_SCHED_WEIGHT" | "NCCL_IB_QP_SCHED_WEIGHT", Fraction, 0.0 => "0",
+        "The newest sample's share of an RTT estimate; 0 is the plain mean.";
+    cast_split_min: u32 = "RCCL_IB_QP_SCHED_SPLIT_DATA_MIN" | "NCCL_IB_QP_SCHED_SPLIT_DATA_MIN",
+        Integer(1, i32::MAX as u32), 65_536 => "65536",
+        "Bytes per lane from which `cast` splits, if `NCCL_IB_SPLIT_DATA_ON_QPS` is on.";
+    cast_log_path: Option<PathBuf> = "RCCL_IB_QP_SCHED_LOG_PATH" | "NCCL_IB_QP_SCHED_LOG_PATH",
+        Optional(Directory), None => "no log", "Where to write `cast_log_<host>_<pid>`.";
+    cast_log_micros: u64 = "RCCL_IB_QP_SCHED_LOG_INTERVAL" | "NCCL_IB_QP_SCHED_LOG_INTERVAL",
+        Integer(1, 60_000_000), 1_000_000 => "1000000",
+        "Microseconds between a connection's records in that log.";
+    split_data: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", NumericFlag, false => "0",
+        "Let `cast` and `even` split messages over lanes, on either transport.";
+    queue_pairs: Option<usize> = "NCCL_IB_QPS_PER_CONNECTION", Optional(Integer(1, MAX_LANES)),
+        None => "unset", "Lanes per member, if `NCCL_BRAID_LANES` is unset.";
+
+    verbs_disabled: bool = "NCCL_IB_DISABLE", NumericFlag, false => "0", "Do not use verbs.";
+    hca: NameFilter = "NCCL_IB_HCA", Names, NameFilter::default() => "all active ports",
+        "RDMA ports to use. `^` excludes, `=` asks for whole names, else a name is a prefix.";
+    gid_index: Option<u8> = "NCCL_IB_GID_INDEX", Optional(Integer(0, u8::MAX)),
+        None => "chosen per port", "The RoCE GID.";
+    gid_family: Family = "NCCL_IB_ADDR_FAMILY", FAMILIES, Family::V4 => "AF_INET",
+        "The preferred address family of a RoCE GID.";
+    roce_version: u8 = "NCCL_IB_ROCE_VERSION_NUM", Integer(1, 2), 2 => "2",
+        "The preferred RoCE version.";
+    ack_timeout: u8 = "NCCL_IB_TIMEOUT", Integer(0, 31), 20 => "20",
+        "A queue pair retransmits after 4.096 µs × 2^n; 0 is never.";
+    retry_count: u8 = "NCCL_IB_RETRY_CNT", Integer(0, 7), 7 => "7",
+        "Retransmissions before a queue pair fails.";
+    partition_index: u16 = "NCCL_IB_PKEY", Integer(0, u16::MAX), 0 => "0", "The P_Key index.";
+    service_level: Option<u8> = "NCCL_IB_SL", Optional(Integer(0, 15)), None => "0",
+        "The service level. The sender's serves both ends.";
+    traffic_class: Option<u8> = "NCCL_IB_TC", Optional(Integer(0, u8::MAX)), None => "0",
+        "The traffic class. The sender's serves both ends.";
+    credit_traffic_class: Option<u8> = "NCCL_IB_FIFO_TC", Optional(Integer(0, u8::MAX)),
+        None => "the sender's", "The traffic class of the receiver's queue pairs, which carry credits.";
+    adaptive_routing: Option<bool> = "NCCL_IB_ADAPTIVE_ROUTING", Optional(NumericFlag),
+        None => "1 on InfiniBand, 0 on RoCE",
+        "Send a large write apart from its immediate, so that switches may spread it.";
+    adaptive_routing_threshold: u32 = "NCCL_IB_AR_THRESHOLD", Integer(0, u32::MAX), 8192 => "8192",
+        "Bytes above which a write counts as large.";
+    relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", NumericFlag, true => "1",
+        "Register payload memory with relaxed ordering where the library offers it.";
+
+    interfaces: NameFilter = "NCCL_SOCKET_IFNAME", Names, NameFilter::default() => "automatic",
+        "Interfaces for TCP; verbs sets up over the first. Same form as `NCCL_IB_HCA`.";
+    socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", Optional(FAMILIES), None => "either",
+        "The address family of sockets.";
+    socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", Optional(Integer(0, 16)),
+        None => "unset", "Times `NCCL_NSOCKS_PERTHREAD`: TCP lanes per member, if `NCCL_BRAID_LANES` is unset.";
+    sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", Optional(Integer(0, 64)),
+        None => "unset", "See `NCCL_SOCKET_NTHREADS`.";
+    receive_buffer: Option<usize> = "NCCL_SOCKET_RCVBUF", Optional(Integer(1, i32::MAX as usize)),
+        None => "the kernel's", "`SO_RCVBUF` of TCP lanes.";
+    send_buffer: Option<usize> = "NCCL_SOCKET_SNDBUF", Optional(Integer(1, i32::MAX as usize)),
+        None => "the kernel's", "`SO_SNDBUF` of TCP lanes.";
+}
+
+struct Reader<'a> {
+    lookup: &'a dyn Fn(&str) -> Option<String>,
+    given: Vec<&'static str>,
+    warnings: Vec<String>,
+}
+
+impl Reader<'_> {
+    fn read<K: Kind>(
+        &mut self,
+        names: &[&'static str],
+        kind: K,
+        default: &str,
+    ) -> Option<K::Value> {
+        let (name, text) = names.iter().find_map(|&name| {
+            let text = (self.lookup)(name)?.trim().to_owned();
+            (!text.is_empty()).then_some((name, text))
+        })?;
+        self.given.push(name);
+        let (value, remark) = match kind.read(&text) {
+            Reading::Exact(value) => return Some(value),
+            Reading::Doubtful(value, how) => (Some(value), how),
+            Reading::Unusable => (None, format!("using the default ({default})")),
+        };
+        self.warnings.push(format!(
+            "{name}={text:?}: expected {}; {remark}",
+            kind.range()
+        ));
+        value
+    }
+}
+
+impl Settings {
+    /// Returns the settings with a warning for each that is not used as it was given.
+    pub fn read(lookup: &dyn Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
+        let mut reader = Reader {
+            lookup,
+            given: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let settings = Self::read_each(&mut reader);
+        (settings, reader.warnings)
+    }
+
+    pub fn from_environment() -> (Self, Vec<String>) {
+        Self::read(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    #[cfg(test)]
+    pub fn with(pairs: &[(&str, &str)]) -> (Self, Vec<String>) {
+        Self::read(&|name| {
+            pairs
+                .iter()
+                .find(|pair| pair.0 == name)
+                .map(|pair| pair.1.to_owned())
+        })
+    }
+
+    pub fn policy(&self) -> Policy {
+        self.chosen_policy.unwrap_or(Policy::Cast)
+    }
+
+    fn inherited_lanes(&self, transport: Transport) -> Option<usize> {
+        match (transport, self.socket_threads, self.sockets_per_thread) {
+            (Transport::Verbs, ..) => self.queue_pairs,
+            // IB-CAST's profiles name their lane count this way, whatever carries them.
+            (Transport::Tcp, None, None) => self.queue_pairs.filter(|_| self.has_cast_settings()),
+            (Transport::Tcp, threads, sockets) => {
+                Some((threads.unwrap_or(1) * sockets.unwrap_or(1)).max(1))
+            }
+        }
+    }
+
+    fn has_cast_settings(&self) -> bool {
+        self.given.iter().any(|name| name.contains("_IB_QP_SCHED_"))
+    }
+
+    /// Lanes of a connection whose larger end has `members` ports or interfaces.
+    pub fn lanes(&self, transport: Transport, members: usize) -> usize {
+        let per_member = self.inherited_lanes(transport).unwrap_or(DEFAULT_LANES);
+        self.chosen_lanes
+            .unwrap_or(per_member * members)
+            .min(MAX_LANES)
+    }
+
+    /// Warns of settings meant for NCCL's own transports that take away what braid is for.
+    pub fn inherited_warnings(&self, transport: Transport) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.chosen_lanes.is_none() && self.inherited_lanes(transport) == Some(1) {
+            let name = match (transport, self.socket_threads.or(self.sockets_per_thread)) {
+                (Transport::Tcp, Some(_)) => "NCCL_SOCKET_NTHREADS × NCCL_NSOCKS_PERTHREAD",
+                _ => "NCCL_IB_QPS_PER_CONNECTION",
+            };
+            warnings.push(format!(
+                "{name} leaves one lane, so there is no other to move traffic to; \
+                 unset it or set NCCL_BRAID_LANES"
+            ));
+        }
+        warnings
+    }
+
+    pub fn outage_timeout(&self, transport: Transport) -> Nanos {
+        let retries = match transport {
+            Transport::Verbs => (4096 << self.ack_timeout) * (u64::from(self.retry_count) + 1),
+            Transport::Tcp => 0,
+        };
+        (self.outage_seconds * SECOND).max(retries)
+    }
+}

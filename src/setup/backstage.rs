@@ -1,0 +1,141 @@
+//! A half's dealings with the world other than through its lanes: the set-up socket, the doors and
+//! the building of lanes. None of it needs the turn on the connection.
+
+use std::sync::Arc;
+
+use super::build::{Builder, Site};
+use super::channel::Channel;
+use super::connection::{Connection, Role};
+use super::door::Invitation;
+use super::link::{Peer, SetupSocket};
+use super::monitor::Ticket;
+use super::network::Device;
+use super::port_events::PortEvents;
+use super::turns::Shared;
+use super::wire::{Frame, Purpose};
+use crate::clock::{self, Nanos};
+use crate::connection::{Input, LaneOf, Link, Output};
+use crate::error::{Doing, Result};
+
+/// What a half has of its peer once they have introduced themselves.
+pub struct Contacts {
+    pub device: Arc<Device>,
+    pub peer: Peer,
+    pub channel: Channel,
+    pub invitation: Invitation,
+    pub ticket: Arc<Ticket>,
+}
+
+impl Contacts {
+    /// The connection has no lanes until its set-up is advanced.
+    pub fn open<R: Role>(
+        self,
+        half: R,
+        builder: impl Builder<LaneOf<R>> + 'static,
+    ) -> Result<Connection>
+    where
+        LaneOf<R>: Send,
+    {
+        let Self {
+            device,
+            peer,
+            channel,
+            invitation,
+            ticket,
+        } = self;
+        let backstage = Backstage {
+            socket: SetupSocket::new(peer, channel, &ticket).doing("watch the set-up socket")?,
+            builder: Box::new(builder),
+            invitation,
+            link: Link::Up,
+            established: false,
+            timer: Nanos::MAX,
+            _port_events: device.watch_ports()?,
+            device: device.clone(),
+        };
+        Ok(Connection::new(Shared::new(
+            half, backstage, ticket, device,
+        )))
+    }
+}
+
+pub struct Backstage<Lane> {
+    socket: SetupSocket,
+    builder: Box<dyn Builder<Lane>>,
+    pub invitation: Invitation,
+    link: Link,
+    /// The sender has said that set-up is over.
+    pub established: bool,
+    /// When `exchange` has work even if nothing happens.
+    pub timer: Nanos,
+    device: Arc<Device>,
+    _port_events: Vec<Arc<PortEvents>>,
+}
+
+impl<Lane> Backstage<Lane> {
+    pub fn establish(&mut self) {
+        self.established = true;
+        self.socket.queue(&Frame::Established);
+        self.socket.flush();
+    }
+
+    /// Carries out `outputs`, and adds to `inputs` all that has come of them or from the peer.
+    pub fn exchange(
+        &mut self,
+        outputs: Vec<Output<Lane>>,
+        inputs: &mut Vec<Input<Lane>>,
+        ticket: &Ticket,
+        connection: u64,
+    ) {
+        let mut site = Site {
+            socket: &mut self.socket,
+            ticket,
+            inputs,
+            now: clock::now(),
+        };
+        let (mut builds, mut discarded) = (Vec::new(), Vec::new());
+        for output in outputs {
+            match output {
+                Output::Note(note) => site.socket.queue(&Frame::Note(note)),
+                Output::Build(id) => builds.push(id),
+                Output::Discard(lane) => discarded.push(lane),
+                Output::Weights(lanes) => self.device.log_weights(connection, &lanes),
+            }
+        }
+        // A fence is waiting for the notes, and the rest is slow.
+        site.socket.flush();
+        drop(discarded);
+        builds
+            .into_iter()
+            .for_each(|id| self.builder.begin(id, &mut site));
+
+        while let Some((greeting, stream)) = self.invitation.next_arrival() {
+            match greeting.purpose() {
+                Some(Purpose::Relink) => site.socket.adopt(stream, ticket),
+                Some(Purpose::Lane(id)) => self.builder.on_stream(id, stream, &mut site),
+                Some(Purpose::Connect) | None => {}
+            }
+        }
+        for frame in site.socket.receive() {
+            match frame {
+                Frame::Note(note) => site.inputs.push(Input::Note(note)),
+                Frame::Established => self.established = true,
+                frame => self.builder.on_frame(frame, &mut site),
+            }
+        }
+        site.now = clock::now();
+        let timers = [
+            site.socket.mend(ticket, site.now),
+            self.builder.advance(&mut site),
+        ];
+        if std::mem::take(&mut self.socket.renewed) && self.established {
+            self.socket.queue(&Frame::Established);
+        }
+        self.socket.flush();
+        if self.link != self.socket.state() {
+            self.link = self.socket.state();
+            inputs.push(Input::Link(self.link));
+        }
+        self.timer = timers.into_iter().flatten().min().unwrap_or(Nanos::MAX);
+    }
+}

@@ -1,0 +1,103 @@
+//! A TCP lane is a stream from the sender to the receiver's door. Each has a new source port, and
+//! so perhaps a new path.
+
+use std::io;
+use std::net::TcpStream;
+
+use socket2::SockRef;
+
+use super::{Builder, Site};
+use crate::clock::Nanos;
+use crate::connection::Input;
+use crate::error::error;
+use crate::settings::Settings;
+use crate::setup::dial::Dial;
+use crate::setup::link::{DIAL_TIME, Peer};
+use crate::setup::wire::Purpose;
+use crate::transport::LaneId;
+use crate::transport::tcp::Stream;
+
+pub struct StreamTaker {
+    receive_buffer: Option<usize>,
+    send_buffer: Option<usize>,
+}
+
+impl StreamTaker {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            receive_buffer: settings.receive_buffer,
+            send_buffer: settings.send_buffer,
+        }
+    }
+
+    fn finish(&self, id: LaneId, stream: TcpStream) -> io::Result<Input<Stream>> {
+        let socket = SockRef::from(&stream);
+        self.receive_buffer
+            .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
+        self.send_buffer
+            .map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
+        let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
+        Ok(Input::Built(id, Stream::new(stream), ends))
+    }
+}
+
+impl Builder<Stream> for StreamTaker {
+    /// If it is dropped here, the sender sees it close.
+    fn on_stream(&mut self, id: LaneId, stream: TcpStream, site: &mut Site<Stream>) {
+        site.inputs.extend(self.finish(id, stream).ok());
+    }
+}
+
+pub struct StreamDialler {
+    peer: Peer,
+    taker: StreamTaker,
+    dials: Vec<(LaneId, Dial)>,
+}
+
+impl StreamDialler {
+    pub fn new(peer: Peer, settings: &Settings) -> Self {
+        Self {
+            peer,
+            taker: StreamTaker::new(settings),
+            dials: Vec::new(),
+        }
+    }
+
+    fn failure(&self, id: LaneId, cause: io::Error) -> Input<Stream> {
+        let door = self.peer.doors[id.lane % self.peer.doors.len()];
+        Input::BuildFailed(id, error!(System, "cannot connect to {door}: {cause}"))
+    }
+}
+
+impl Builder<Stream> for StreamDialler {
+    fn begin(&mut self, id: LaneId, site: &mut Site<Stream>) {
+        match self.peer.dial(
+            id.lane,
+            Purpose::Lane(id),
+            site.now + DIAL_TIME,
+            site.ticket,
+        ) {
+            Ok(dial) => self.dials.push((id, dial)),
+            Err(cause) => site.inputs.push(self.failure(id, cause)),
+        }
+    }
+
+    fn advance(&mut self, site: &mut Site<Stream>) -> Option<Nanos> {
+        for (id, mut dial) in std::mem::take(&mut self.dials) {
+            let built = match dial.advance(site.now) {
+                Ok(false) => {
+                    self.dials.push((id, dial));
+                    continue;
+                }
+                Ok(true) => {
+                    site.ticket.forget(&dial.stream);
+                    self.taker.finish(id, dial.stream)
+                }
+                Err(cause) => Err(cause),
+            };
+            site.inputs
+                .push(built.unwrap_or_else(|cause| self.failure(id, cause)));
+        }
+        self.dials.iter().map(|(_, dial)| dial.deadline).min()
+    }
+}

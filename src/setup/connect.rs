@@ -1,0 +1,226 @@
+//! The sender's side of set-up.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::backstage::Contacts;
+use super::build::{Offerer, StreamDialler};
+use super::channel::Channel;
+use super::connection::Connection;
+use super::dial::Dial;
+use super::door::Invitation;
+use super::monitor::Ticket;
+use super::network::Device;
+use super::wire::{Frame, Greeting, Handle, Introduction, Purpose, VERSIONS};
+use crate::clock::{self, MILLISECOND, Nanos, SECOND};
+use crate::connection::Sender;
+use crate::error::{Error, Result, error};
+use crate::limits::MAX_MEMBERS;
+use crate::schedule::Scheduler;
+use crate::settings::Transport;
+use crate::transport::tcp::SendStreams;
+use crate::transport::verbs::{LaneSettings, Resources, SendQueues, Shape};
+
+/// How long the peer's machine may stay out of reach. Its host may take any time to accept.
+const REACH_TIME: Nanos = 60 * SECOND;
+
+/// The listener existed before its handle did, so a refusal is very likely final.
+const MAX_REFUSALS: u32 = 3;
+const RETRY_PAUSE: Nanos = 100 * MILLISECOND;
+
+enum Stage {
+    Pausing { until: Nanos },
+    Dialling(Dial),
+    Introducing(Channel),
+    Building(Connection),
+    Over(Error),
+}
+
+/// A connection in the making. Dropping it abandons it.
+pub struct Connecting {
+    device: Arc<Device>,
+    door: SocketAddr,
+    greeting: Greeting,
+    hello: Introduction,
+    ticket: Arc<Ticket>,
+    invitation: Option<Invitation>,
+    stage: Stage,
+    unreached_since: Option<Nanos>,
+    refusals: u32,
+}
+
+impl Connecting {
+    pub(super) fn new(device: Arc<Device>, handle: Handle) -> Result<Self> {
+        let settings = &device.process.settings;
+        let members = device
+            .members
+            .len()
+            .max(usize::from(handle.members).min(MAX_MEMBERS));
+        let shape = device.fit(Shape::ideal(
+            settings.lanes(device.process.transport, members),
+        ))?;
+        let ticket = Arc::new(Ticket::new()?);
+        let invitation = Invitation::new(device.interfaces(), Some(ticket.clone()))?;
+        let version = handle
+            .newest_version
+            .get()
+            .clamp(*VERSIONS.start(), *VERSIONS.end());
+        Ok(Self {
+            door: device.members[0].interface.scoped(handle.door.into()),
+            greeting: Greeting::new(version, handle.token, Purpose::Connect),
+            hello: device.introduce(&invitation, shape, settings.failover),
+            ticket,
+            invitation: Some(invitation),
+            stage: Stage::Pausing { until: 0 },
+            unreached_since: None,
+            refusals: 0,
+            device,
+        })
+    }
+
+    /// Does what can be done now, and returns the send half once it is ready. The listener's host
+    /// must be calling [`Listener::accept`](super::Listener::accept) too.
+    pub fn poll(&mut self) -> Result<Option<Connection>> {
+        let done = || {
+            Stage::Over(error!(
+                InvalidUsage,
+                "this attempt to connect has already finished"
+            ))
+        };
+        loop {
+            let stage = std::mem::replace(&mut self.stage, Stage::Pausing { until: 0 });
+            let before = std::mem::discriminant(&stage);
+            self.stage = match stage {
+                Stage::Building(connection) => match connection.advance_setup() {
+                    Ok(true) => {
+                        self.stage = done();
+                        return Ok(Some(connection));
+                    }
+                    Ok(false) => Stage::Building(connection),
+                    Err(why) => Stage::Over(why),
+                },
+                stage => self.step(stage, clock::now()).unwrap_or_else(Stage::Over),
+            };
+            match &self.stage {
+                Stage::Over(why) => return Err(why.clone()),
+                stage if std::mem::discriminant(stage) == before => return Ok(None),
+                _ => {}
+            }
+        }
+    }
+
+    fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
+        let next = match stage {
+            Stage::Pausing { until } if now >= until => {
+                let since = *self.unreached_since.get_or_insert(now);
+                Dial::start(self.door, self.greeting, since + REACH_TIME).map(Stage::Dialling)
+            }
+            Stage::Dialling(mut dial) => dial.advance(now).map(|greeted| {
+                if !greeted {
+                    return Stage::Dialling(dial);
+                }
+                self.unreached_since = None;
+                let mut channel = Channel::new(dial.stream);
+                channel.queue(&Frame::Hello(self.hello));
+                Stage::Introducing(channel)
+            }),
+            Stage::Introducing(mut channel) => {
+                let mut frames = Vec::new();
+                channel.flush();
+                let received = channel.receive(&mut frames);
+                match frames.first() {
+                    Some(Frame::Welcome(welcome)) => {
+                        return self.assemble(welcome, channel).map(Stage::Building);
+                    }
+                    Some(Frame::Refusal(why)) => {
+                        return Err(self.failure(format_args!("it refuses: {why}")));
+                    }
+                    Some(_) => return Err(self.failure("its listener has been closed")),
+                    None => received.map(|()| Stage::Introducing(channel)),
+                }
+            }
+            stage => Ok(stage),
+        };
+        next.or_else(|cause| {
+            let unreachable = matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable);
+            self.refusals += u32::from(!unreachable);
+            if self.refusals >= MAX_REFUSALS || self.unreached_since.is_some_and(|since| now >= since + REACH_TIME) {
+                let remedy = "check that it is running, that NCCL_SOCKET_IFNAME names an interface from which it can be reached, and the firewall";
+                return Err(self.failure(format_args!("{cause}; {remedy}")));
+            }
+            Ok(Stage::Pausing { until: now + RETRY_PAUSE })
+        })
+    }
+
+    fn failure(&self, why: impl std::fmt::Display) -> Error {
+        error!(
+            Remote,
+            "{} cannot connect to the peer at {}: {why}",
+            self.device.name(),
+            self.door
+        )
+    }
+
+    fn assemble(&mut self, welcome: &Introduction, channel: Channel) -> Result<Connection> {
+        let device = self.device.clone();
+        let settings = &device.process.settings;
+        let shape = Shape {
+            lanes: welcome.lanes.into(),
+            depth: welcome.depth.get().into(),
+        };
+        if !shape.is_valid() || welcome.lanes > self.hello.lanes || welcome.depth > self.hello.depth
+        {
+            return Err(self.failure(format_args!(
+                "it answers with {shape:?}, which was not offered"
+            )));
+        }
+        let wanted = settings.lanes(
+            device.process.transport,
+            device.members.len().max(welcome.members.into()),
+        );
+        let name = format!("{} -> {}", device.name(), welcome.name());
+        if shape.lanes < wanted {
+            log::info!(
+                "{name}: {} lanes instead of {wanted}, to stay within the devices' limits",
+                shape.lanes
+            );
+        }
+        let peer = device.peer(welcome, self.greeting.version.get());
+        let speeds = device
+            .members
+            .iter()
+            .map(|member| member.properties.megabits);
+        let scheduler = Scheduler::new(
+            settings,
+            &speeds.cycle().take(shape.lanes).collect::<Vec<_>>(),
+        );
+        let config = device.config(name, settings.failover);
+        let invitation = self
+            .invitation
+            .take()
+            .ok_or_else(|| error!(Internal, "a second welcome"))?;
+        let contacts = Contacts {
+            device: device.clone(),
+            peer,
+            channel,
+            invitation,
+            ticket: self.ticket.clone(),
+        };
+
+        match device.process.transport {
+            Transport::Verbs => {
+                let resources = Resources::new(&device.ports(), shape)?;
+                let members = [device.members.len(), welcome.members.into()];
+                let builder = Offerer::new(resources.clone(), LaneSettings::new(settings), members);
+                let half = Sender::new(SendQueues::new(resources), scheduler, config)?;
+                contacts.open(half, builder)
+            }
+            Transport::Tcp => {
+                let builder = StreamDialler::new(contacts.peer.clone(), settings);
+                let half = Sender::new(SendStreams::new(shape.lanes), scheduler, config)?;
+                contacts.open(half, builder)
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Opens a stream to a peer's door and greets it, without blocking.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream};
+
+use socket2::{Domain, SockRef, Socket, Type};
+use zerocopy::IntoBytes;
+
+use super::wire::Greeting;
+use crate::clock::Nanos;
+
+pub struct Dial {
+    pub stream: TcpStream,
+    pub deadline: Nanos,
+    greeting: Greeting,
+    sent: usize,
+}
+
+impl Dial {
+    pub fn start(door: SocketAddr, greeting: Greeting, deadline: Nanos) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(door), Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_nodelay(true)?;
+        match socket.connect(&door.into()) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
+            _ => Ok(Self {
+                stream: socket.into(),
+                deadline,
+                greeting,
+                sent: 0,
+            }),
+        }
+    }
+
+    /// Whether the stream is connected and the greeting on its way.
+    pub fn advance(&mut self, now: Nanos) -> io::Result<bool> {
+        let rest = &self.greeting.as_bytes()[self.sent..];
+        // Until it is connected a write would block, and if that fails the write says why.
+        match SockRef::from(&self.stream).send_with_flags(rest, libc::MSG_NOSIGNAL) {
+            Ok(count) => self.sent += count,
+            Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
+            Err(_) if now >= self.deadline => return Err(ErrorKind::TimedOut.into()),
+            Err(_) => {}
+        }
+        Ok(self.sent == size_of::<Greeting>())
+    }
+}

@@ -1,0 +1,179 @@
+//! The receiver's side of set-up.
+
+use std::sync::Arc;
+
+use super::backstage::Contacts;
+use super::build::{Answerer, StreamTaker};
+use super::channel::Channel;
+use super::connection::Connection;
+use super::door::Invitation;
+use super::monitor::Ticket;
+use super::network::Device;
+use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSIONS};
+use crate::connection::Receiver;
+use crate::error::{Result, error};
+use crate::settings::Transport;
+use crate::transport::tcp::ReceiveStreams;
+use crate::transport::verbs::{LaneSettings, ReceiveQueues, Resources, Shape};
+
+/// Accepts connections from the holders of its handle.
+pub struct Listener {
+    device: Arc<Device>,
+    invitation: Invitation,
+    /// Senders that have greeted us, each with its version, and not yet introduced themselves.
+    callers: Vec<(u16, Channel)>,
+    building: Option<Connection>,
+}
+
+impl Listener {
+    pub(super) fn new(device: Arc<Device>) -> Result<(Self, Handle)> {
+        let invitation = Invitation::new(device.interfaces(), None)?;
+        let door = invitation
+            .addresses()
+            .next()
+            .ok_or_else(|| error!(Internal, "a device without members"))?;
+        let handle = Handle::new(door, device.members.len(), invitation.token);
+        Ok((
+            Self {
+                device,
+                invitation,
+                callers: Vec::new(),
+                building: None,
+            },
+            handle,
+        ))
+    }
+
+    /// Does what can be done now, and returns a receive half once one is ready.
+    pub fn accept(&mut self) -> Result<Option<Connection>> {
+        if self.building.is_none() {
+            self.building = self.hear_callers()?;
+        }
+        let Some(connection) = self.building.take() else {
+            return Ok(None);
+        };
+        if connection.advance_setup()? {
+            return Ok(Some(connection));
+        }
+        self.building = Some(connection);
+        Ok(None)
+    }
+
+    fn hear_callers(&mut self) -> Result<Option<Connection>> {
+        self.invitation.hurry();
+        while let Some((greeting, stream)) = self.invitation.next_arrival() {
+            if greeting.purpose() == Some(Purpose::Connect) {
+                self.callers
+                    .push((greeting.version.get(), Channel::new(stream)));
+            }
+        }
+        for index in (0..self.callers.len()).rev() {
+            let (version, channel) = &mut self.callers[index];
+            if !VERSIONS.contains(version) {
+                let why = error!(
+                    InvalidUsage,
+                    "the sender speaks wire version {version} and the receiver, {}, {VERSIONS:?}; install one release of braid on both",
+                    self.device.name()
+                );
+                self.callers
+                    .remove(index)
+                    .1
+                    .send(&Frame::Refusal(why.to_string()));
+                return Err(why);
+            }
+            let mut frames = Vec::new();
+            match (channel.receive(&mut frames), frames.first()) {
+                (Ok(()), None) => {}
+                (Ok(()), Some(Frame::Hello(hello))) => {
+                    let (version, channel) = self.callers.remove(index);
+                    return self.welcome(hello, version, channel).map(Some);
+                }
+                // If it was the real sender, it dials again.
+                _ => drop(self.callers.remove(index)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn welcome(
+        &self,
+        hello: &Introduction,
+        version: u16,
+        mut channel: Channel,
+    ) -> Result<Connection> {
+        let device = &self.device;
+        let settings = &device.process.settings;
+        let failover = hello.failover != 0;
+        let prepare = || {
+            let shape = self.agree(hello)?;
+            let verbs = device.process.transport == Transport::Verbs;
+            let resources = verbs
+                .then(|| Resources::new(&device.ports(), shape))
+                .transpose()?;
+            let ticket = Arc::new(Ticket::new()?);
+            Ok((
+                shape,
+                resources,
+                Invitation::new(device.interfaces(), Some(ticket.clone()))?,
+                ticket,
+            ))
+        };
+        let prepared: Result<_> = prepare();
+        let (shape, resources, invitation, ticket) =
+            prepared.inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
+        channel.send(&Frame::Welcome(device.introduce(
+            &invitation,
+            shape,
+            failover,
+        )));
+
+        let config = device.config(format!("{} <- {}", device.name(), hello.name()), failover);
+        let contacts = Contacts {
+            device: device.clone(),
+            peer: device.peer(hello, version),
+            channel,
+            invitation,
+            ticket,
+        };
+        match resources {
+            Some(resources) => {
+                let builder =
+                    Answerer::new(resources.clone(), LaneSettings::new(settings), shape.lanes);
+                contacts.open(
+                    Receiver::new(ReceiveQueues::new(resources), config)?,
+                    builder,
+                )
+            }
+            None => contacts.open(
+                Receiver::new(ReceiveStreams::new(shape.lanes), config)?,
+                StreamTaker::new(settings),
+            ),
+        }
+    }
+
+    fn agree(&self, hello: &Introduction) -> Result<Shape> {
+        let medium = self.device.medium() as u8;
+        if medium != hello.medium {
+            return Err(error!(
+                InvalidUsage,
+                "the sender, {}, uses {} but the receiver, {}, uses {}; make them alike with NCCL_IB_HCA or NCCL_BRAID_TRANSPORT",
+                hello.name(),
+                Medium::name(hello.medium),
+                self.device.name(),
+                Medium::name(medium)
+            ));
+        }
+        let wanted = Shape {
+            lanes: hello.lanes.into(),
+            depth: hello.depth.get().into(),
+        };
+        if !wanted.is_valid() {
+            return Err(error!(
+                Remote,
+                "the sender, {}, asks for {wanted:?}",
+                hello.name()
+            ));
+        }
+        self.device.fit(wanted)
+    }
+}

@@ -1,0 +1,254 @@
+//! The one thread that answers for connections while the host does not call them. It sleeps
+//! between events and timers, and exists only while there is something to watch.
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::SigSet;
+
+use super::{lock, try_lock};
+use crate::clock::{self, MILLISECOND, Nanos, SECOND};
+use crate::error::{Doing, Result};
+
+/// How long an exiting process waits for sends that it reported done to be acknowledged.
+const EXIT_WAIT: Nanos = 2 * SECOND;
+
+/// The event data of the thread's own bell. Tickets are numbered from 1.
+const BELL: u64 = 0;
+
+pub trait Watched: Send + Sync {
+    /// `signalled` says that a descriptor or `Ticket::wake`, not only a timer, is the reason.
+    /// Returns when to come again even without one.
+    fn attend(&self, signalled: bool) -> Option<Nanos>;
+
+    /// Whether the peer could lose data if the process ended now.
+    fn owes_delivery(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Default)]
+struct Roster {
+    tickets: usize,
+    last_id: u64,
+    watched: HashMap<u64, (Weak<dyn Watched>, Option<Nanos>)>,
+    timers: BTreeSet<(Nanos, u64)>,
+    woken: BTreeSet<u64>,
+}
+
+impl Roster {
+    fn set_timer(&mut self, id: u64, time: Option<Nanos>) {
+        let Some((_, timer)) = self.watched.get_mut(&id) else {
+            return;
+        };
+        if let Some(old) = std::mem::replace(timer, time) {
+            self.timers.remove(&(old, id));
+        }
+        self.timers.extend(time.map(|time| (time, id)));
+    }
+}
+
+struct Monitor {
+    process: u32,
+    epoll: Epoll,
+    bell: EventFd,
+    roster: Mutex<Roster>,
+}
+
+static CURRENT: Mutex<Option<Arc<Monitor>>> = Mutex::new(None);
+
+/// A place on the monitor's roster.
+pub struct Ticket {
+    monitor: Arc<Monitor>,
+    id: u64,
+}
+
+impl Ticket {
+    pub fn new() -> Result<Self> {
+        let mut current = lock(&CURRENT);
+        // A forked child has its parent's monitor but not its thread.
+        let monitor = match current
+            .as_ref()
+            .filter(|monitor| monitor.process == std::process::id())
+        {
+            Some(monitor) => monitor.clone(),
+            None => current.insert(Monitor::start()?).clone(),
+        };
+        let mut roster = lock(&monitor.roster);
+        roster.tickets += 1;
+        roster.last_id += 1;
+        let id = roster.last_id;
+        drop(roster);
+        Ok(Self { monitor, id })
+    }
+
+    /// Until this is called, events and wakes are dropped.
+    pub fn start(&self, watched: Weak<dyn Watched>) {
+        lock(&self.monitor.roster)
+            .watched
+            .entry(self.id)
+            .or_insert((watched, None));
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        let mut roster = lock(&self.monitor.roster);
+        if roster.watched.contains_key(&self.id) && roster.woken.insert(self.id) {
+            drop(roster);
+            self.monitor.ring();
+        }
+    }
+
+    pub fn wake_all(&self) {
+        let roster = &mut *lock(&self.monitor.roster);
+        roster
+            .woken
+            .extend(roster.watched.keys().filter(|&&id| id != self.id));
+        self.monitor.ring();
+    }
+
+    /// Edge-triggered, for reading and writing, until the descriptor is closed or forgotten.
+    pub fn watch(&self, fd: impl AsFd) -> std::io::Result<()> {
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        Ok(self
+            .monitor
+            .epoll
+            .add(fd, EpollEvent::new(flags, self.id))?)
+    }
+
+    pub fn forget(&self, fd: impl AsFd) {
+        // It fails only for a descriptor that was not watched.
+        let _ = self.monitor.epoll.delete(fd);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut current = lock(&CURRENT);
+        let mut roster = lock(&self.monitor.roster);
+        roster.set_timer(self.id, None);
+        roster.watched.remove(&self.id);
+        roster.tickets -= 1;
+        if roster.tickets == 0 {
+            current.take_if(|monitor| Arc::ptr_eq(monitor, &self.monitor));
+            self.monitor.ring();
+        }
+    }
+}
+
+impl Monitor {
+    fn start() -> Result<Arc<Self>> {
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: `deliver_before_exit` never unwinds, and the C library runs it if we are unloaded.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(deliver_before_exit) });
+
+        let start = || {
+            let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+            let monitor = Arc::new(Self {
+                process: std::process::id(),
+                epoll,
+                bell,
+                roster: Mutex::default(),
+            });
+            let own = monitor.clone();
+            std::thread::Builder::new()
+                .name("braid monitor".into())
+                .spawn(move || own.run())?;
+            std::io::Result::Ok(monitor)
+        };
+        start().doing("start the monitor thread")
+    }
+
+    fn ring(&self) {
+        // It fails only if the bell is already ringing.
+        let _ = self.bell.write(1);
+    }
+
+    fn run(&self) {
+        // The host's signals are for the host's threads.
+        let _ = SigSet::all().thread_block();
+        let mut events = [EpollEvent::empty(); 64];
+        loop {
+            let roster = lock(&self.roster);
+            if roster.tickets == 0 && roster.last_id > 0 {
+                return;
+            }
+            let millis = roster
+                .timers
+                .first()
+                .map(|&(time, _)| time.saturating_sub(clock::now()).div_ceil(MILLISECOND));
+            drop(roster);
+            let timeout =
+                EpollTimeout::from(millis.map(|millis| millis.min(u16::MAX.into()) as u16));
+            let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+            let mut signalled: BTreeSet<u64> =
+                events[..count].iter().map(EpollEvent::data).collect();
+            if signalled.remove(&BELL) {
+                let _ = self.bell.read();
+            }
+
+            let mut roster = lock(&self.roster);
+            signalled.append(&mut roster.woken);
+            let timed = roster
+                .timers
+                .range(..=(clock::now(), u64::MAX))
+                .map(|&(_, id)| id);
+            let timed: Vec<u64> = timed.filter(|id| !signalled.contains(id)).collect();
+            drop(roster);
+            signalled.into_iter().for_each(|id| self.visit(id, true));
+            timed.into_iter().for_each(|id| self.visit(id, false));
+        }
+    }
+
+    fn visit(&self, id: u64, signalled: bool) {
+        let watched = lock(&self.roster)
+            .watched
+            .get(&id)
+            .and_then(|(watched, _)| watched.upgrade());
+        let attend = move || watched.and_then(|watched| watched.attend(signalled));
+        let next = catch_unwind(AssertUnwindSafe(attend)).unwrap_or_else(|_| {
+            log::warn!(
+                "internal error in the monitor thread; a connection may not recover from faults"
+            );
+            None
+        });
+        lock(&self.roster).set_timer(id, next);
+    }
+}
+
+/// A small TCP send is done once it is copied. Were the process to end with replies unread, its
+/// kernel would reset the streams and drop what it had not yet delivered.
+extern "C" fn deliver_before_exit() {
+    let _ = catch_unwind(|| {
+        let deadline = clock::now() + EXIT_WAIT;
+        // In a forked child, a lock that another thread held is held for ever.
+        let monitor = (0..1000).find_map(|_| {
+            std::thread::yield_now();
+            try_lock(&CURRENT).map(|current| current.clone())
+        });
+        let Some(monitor) = monitor
+            .flatten()
+            .filter(|monitor| monitor.process == std::process::id())
+        else {
+            return;
+        };
+        let all: Vec<_> = lock(&monitor.roster)
+            .watched
+            .values()
+            .map(|(watched, _)| watched.clone())
+            .collect();
+        for watched in all.iter().filter_map(Weak::upgrade) {
+            while clock::now() < deadline && watched.owes_delivery() {
+                std::thread::sleep(Duration::from_millis(1));
+                watched.attend(true);
+            }
+        }
+    });
+}

@@ -1,0 +1,100 @@
+//! Reads an RDMA device's asynchronous events while it has connections.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
+
+use braid_verbs::Context;
+use braid_verbs::sys::*;
+
+use super::lock;
+use super::monitor::{Ticket, Watched};
+use crate::clock::Nanos;
+use crate::device::Port;
+use crate::error::{Doing, Result};
+
+static WATCHERS: Mutex<Vec<Weak<PortEvents>>> = Mutex::new(Vec::new());
+
+pub struct PortEvents {
+    context: Arc<Context>,
+    /// A device's ports share its events.
+    ports: Mutex<Vec<Arc<Port>>>,
+    /// A descriptor of our own, so that a successor can be watched before this is dropped.
+    events: std::os::fd::OwnedFd,
+    ticket: Ticket,
+}
+
+impl PortEvents {
+    pub fn of(port: &Arc<Port>) -> Result<Arc<Self>> {
+        let context = port.domain.context();
+        let mut watchers = lock(&WATCHERS);
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        let found = watchers
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|watcher| Arc::ptr_eq(&watcher.context, context));
+        let watcher = match found {
+            Some(watcher) => watcher,
+            None => {
+                // What happened while nobody listened is no news.
+                while context.next_event().is_some() {}
+                let ticket = Ticket::new()?;
+                let events = context.event_fd().try_clone_to_owned();
+                let events = events
+                    .and_then(|events| ticket.watch(&events).map(|()| events))
+                    .doing(format_args!("watch the events of {port}"))?;
+                let watcher = Arc::new(Self {
+                    context: context.clone(),
+                    ports: Mutex::default(),
+                    events,
+                    ticket,
+                });
+                watcher.ticket.start(Arc::<Self>::downgrade(&watcher));
+                watchers.push(Arc::downgrade(&watcher));
+                watcher
+            }
+        };
+        let mut ports = lock(&watcher.ports);
+        if !ports.iter().any(|known| Arc::ptr_eq(known, port)) {
+            ports.push(port.clone());
+        }
+        drop(ports);
+        Ok(watcher)
+    }
+}
+
+impl Watched for PortEvents {
+    fn attend(&self, _: bool) -> Option<Nanos> {
+        while let Some(event) = self.context.next_event() {
+            // A queue pair's troubles also show in its completions, and are handled there.
+            let (level, what) = match event.kind {
+                IBV_EVENT_PORT_ERR => (
+                    log::Level::Warn,
+                    "went down; its connections use other lanes or wait",
+                ),
+                IBV_EVENT_DEVICE_FATAL => (
+                    log::Level::Warn,
+                    "has had a fatal error; see the kernel's log",
+                ),
+                IBV_EVENT_PORT_ACTIVE => (log::Level::Info, "is up"),
+                _ if event.port.is_some() => (log::Level::Info, "has changed its addresses"),
+                _ => continue,
+            };
+            for port in lock(&self.ports)
+                .iter()
+                .filter(|port| event.port.is_none_or(|number| number == port.number))
+            {
+                log::log!(level, "{} {what}", port.properties.name);
+                port.changes.fetch_add(1, Ordering::Relaxed);
+            }
+            self.ticket.wake_all();
+        }
+        None
+    }
+}
+
+impl Drop for PortEvents {
+    fn drop(&mut self) {
+        // Closing a duplicate does not end its watch.
+        self.ticket.forget(&self.events);
+    }
+}

@@ -1,0 +1,279 @@
+//! The host and the monitor take turns on a half's state.
+//!
+//! Whoever has the turn does the half's upkeep. If the monitor finds the host there, it leaves its
+//! news in the mail and raises a flag, and the host does the work at the end of its call.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use atomic_refcell::{AtomicRefCell, AtomicRefMut};
+
+use super::backstage::Backstage;
+use super::monitor::{Ticket, Watched};
+use super::network::Device;
+use super::{lock, try_lock};
+use crate::clock::{self, MILLISECOND, Nanos};
+use crate::connection::{Half, Input, LaneOf, Output};
+use crate::error::Result;
+use crate::memory::Regions;
+use crate::transport::Lanes;
+
+/// A waiting host reads the clock once in this many calls.
+const CALLS_PER_LOOK: u32 = 32;
+
+/// The monitor's pace while the host is doing the upkeep.
+const STANDBY_PACE: Nanos = 40 * MILLISECOND;
+
+pub struct State<H> {
+    // First, so that the lanes stop before their memory is deregistered.
+    pub half: H,
+    pub regions: Regions,
+    fruitless_calls: u32,
+    /// When a waiting host does the next upkeep.
+    host_due: Nanos,
+}
+
+struct Mail<Lane> {
+    inputs: Vec<Input<Lane>>,
+    outputs: Vec<Output<Lane>>,
+    /// The half has nothing more to say than `outputs`.
+    finished: bool,
+}
+
+pub struct Shared<H: Half> {
+    state: AtomicRefCell<State<H>>,
+    /// The monitor wanted the turn and could not have it. The mail's lock orders what it left.
+    attention: AtomicBool,
+    /// When the next upkeep is due, and whether the host did the last.
+    due: AtomicU64,
+    host_is_active: AtomicBool,
+    mail: Mutex<Mail<LaneOf<H>>>,
+    /// `None` once the half has finished.
+    backstage: Mutex<Option<Backstage<LaneOf<H>>>>,
+    /// A closed half keeps itself alive until it has finished.
+    lingering: Mutex<Option<Arc<dyn Watched>>>,
+    ticket: Arc<Ticket>,
+    pub device: Arc<Device>,
+}
+
+impl<H> Shared<H>
+where
+    H: Half + Send + Sync + 'static,
+    LaneOf<H>: Send,
+{
+    pub fn new(
+        half: H,
+        backstage: Backstage<LaneOf<H>>,
+        ticket: Arc<Ticket>,
+        device: Arc<Device>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            state: AtomicRefCell::new(State {
+                half,
+                regions: Regions::default(),
+                fruitless_calls: 0,
+                host_due: 0,
+            }),
+            attention: AtomicBool::new(false),
+            due: AtomicU64::new(0),
+            host_is_active: AtomicBool::new(false),
+            mail: Mutex::new(Mail {
+                inputs: Vec::new(),
+                outputs: Vec::new(),
+                finished: false,
+            }),
+            backstage: Mutex::new(Some(backstage)),
+            lingering: Mutex::new(None),
+            ticket,
+            device,
+        })
+    }
+
+    #[inline(always)]
+    pub fn try_turn(&self) -> Option<AtomicRefMut<'_, State<H>>> {
+        self.state.try_borrow_mut().ok()
+    }
+
+    /// Nobody keeps the turn for more than a moment.
+    #[inline(always)]
+    pub fn turn(&self) -> AtomicRefMut<'_, State<H>> {
+        loop {
+            match self.try_turn() {
+                Some(state) => return state,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Ends a call on the data path. `progress` says whether it got anywhere, if it did not fail.
+    #[inline(always)]
+    pub fn after_call(&self, state: &mut State<H>, progress: Option<bool>) {
+        let look = match progress {
+            Some(true) => false,
+            Some(false) => {
+                state.fruitless_calls = state.fruitless_calls.wrapping_add(1);
+                state.fruitless_calls.is_multiple_of(CALLS_PER_LOOK)
+                    && clock::now() >= state.host_due
+            }
+            None => true,
+        };
+        if look || self.attention.load(Ordering::Relaxed) || state.half.needs_upkeep() {
+            self.host_upkeep(state);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn host_upkeep(&self, state: &mut State<H>) {
+        self.host_is_active.store(true, Ordering::Relaxed);
+        if self.upkeep(state) {
+            self.ticket.wake();
+        }
+    }
+
+    /// Returns whether it has left mail for the backstage.
+    fn upkeep(&self, state: &mut State<H>) -> bool {
+        let Some(mut mail) = try_lock(&self.mail) else {
+            self.attention.store(true, Ordering::Relaxed);
+            return false;
+        };
+        self.attention.store(false, Ordering::Relaxed);
+        mail.inputs
+            .drain(..)
+            .for_each(|input| state.half.handle(input));
+        let due = state.half.upkeep();
+        self.due.store(due, Ordering::Relaxed);
+        state.host_due = due.min(clock::now() + H::Lanes::PATIENCE / 16);
+        let common = state.half.common();
+        mail.outputs.append(&mut common.outputs);
+        let newly_finished =
+            !std::mem::replace(&mut mail.finished, common.is_finished()) && mail.finished;
+        newly_finished || !mail.outputs.is_empty()
+    }
+
+    /// Passes mail between the half and its backstage until there is none.
+    fn serve(&self, slot: &mut Option<Backstage<LaneOf<H>>>) -> Option<Nanos> {
+        let backstage = slot.as_mut()?;
+        let mut tended = false;
+        loop {
+            let (outputs, finished) = {
+                let mut mail = lock(&self.mail);
+                (std::mem::take(&mut mail.outputs), mail.finished)
+            };
+            let mut inputs = Vec::new();
+            backstage.exchange(
+                outputs,
+                &mut inputs,
+                &self.ticket,
+                std::ptr::from_ref(self).addr() as u64,
+            );
+            if finished {
+                *slot = None;
+                return None;
+            }
+            let has_news = !inputs.is_empty();
+            lock(&self.mail).inputs.append(&mut inputs);
+            let is_first = !std::mem::replace(&mut tended, true);
+            if !((has_news || is_first) && self.try_upkeep()) {
+                return Some(self.next_visit().min(backstage.timer));
+            }
+        }
+    }
+
+    /// As `upkeep`, for a caller that does not have the turn.
+    fn try_upkeep(&self) -> bool {
+        self.try_turn()
+            .map(|mut state| self.upkeep(&mut state))
+            .unwrap_or_else(|| {
+                self.attention.store(true, Ordering::Relaxed);
+                false
+            })
+    }
+
+    fn next_visit(&self) -> Nanos {
+        if self.attention.load(Ordering::Relaxed) {
+            // The host's call may have been its last.
+            return clock::now() + MILLISECOND;
+        }
+        let due = self.due.load(Ordering::Relaxed);
+        match due.saturating_sub(clock::now()) {
+            // On a grid, so that one wake-up serves all idle connections.
+            far if far > STANDBY_PACE => due - due % STANDBY_PACE,
+            _ => due,
+        }
+    }
+
+    /// One step of set-up, on the host's thread. Returns whether set-up is over, in which case the
+    /// monitor has taken over.
+    pub fn advance_setup(self: &Arc<Self>, leads: bool) -> Result<bool> {
+        let mut slot = lock(&self.backstage);
+        slot.iter()
+            .for_each(|backstage| backstage.invitation.hurry());
+        self.serve(&mut slot);
+        let ready = self.turn().half.is_ready()?;
+        let Some(backstage) = slot
+            .as_mut()
+            .filter(|backstage| ready && (leads || backstage.established))
+        else {
+            return Ok(false);
+        };
+        if leads {
+            backstage.establish();
+        }
+        self.ticket.start(Arc::<Self>::downgrade(self));
+        Ok(true)
+    }
+
+    /// Lets go of the host's memory at once, and leaves the goodbye to the monitor.
+    pub fn close(self: Arc<Self>) {
+        let mut state = self.turn();
+        state.half.close();
+        let regions = std::mem::take(&mut state.regions);
+        drop(state);
+        drop(regions);
+        // Now if possible: the process may be about to exit.
+        if let Some(mut slot) = try_lock(&self.backstage)
+            && self.serve(&mut slot).is_none()
+        {
+            return;
+        }
+        *lock(&self.lingering) = Some(self.clone());
+        self.ticket.start(Arc::<Self>::downgrade(&self));
+    }
+}
+
+impl<H> Watched for Shared<H>
+where
+    H: Half + Send + Sync + 'static,
+    LaneOf<H>: Send,
+{
+    fn attend(&self, signalled: bool) -> Option<Nanos> {
+        let mut slot = lock(&self.backstage);
+        let now = clock::now();
+        // With nothing to do backstage, a visit makes no system call for it.
+        if let Some(timer) = slot
+            .as_ref()
+            .map(|backstage| backstage.timer)
+            .filter(|&timer| !signalled && now < timer)
+        {
+            if self.host_is_active.swap(false, Ordering::Relaxed)
+                && !self.attention.load(Ordering::Relaxed)
+            {
+                return Some(timer.min(now + STANDBY_PACE));
+            } else if !self.try_upkeep() {
+                return Some(timer.min(self.next_visit()));
+            }
+        }
+        let next = self.serve(&mut slot);
+        if next.is_none() {
+            drop(slot);
+            lock(&self.lingering).take();
+        }
+        next
+    }
+
+    fn owes_delivery(&self) -> bool {
+        self.try_turn()
+            .is_none_or(|state| state.half.owes_delivery())
+    }
+}

@@ -1,0 +1,26 @@
+//! Counters and log files. Log lines go through the `log` crate to the host's logger.
+
+mod weight_log;
+
+pub use weight_log::{LaneWeights, WeightLog};
+
+/// What one lane has carried, as its half of the connection sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneStats {
+    /// Payload bytes that the lane delivered.
+    pub bytes: u64,
+    pub pieces: u64,
+    /// The policy's estimate of the round trip; 0 where it has none.
+    pub rtt_ns: u64,
+    /// Whether the lane carries traffic now.
+    pub up: bool,
+    /// How often the lane was fenced.
+    pub fences: u32,
+    /// Payload bytes that were sent again on other lanes after those fences.
+    pub resent_bytes: u64,
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().map_or("unknown".into(), |name| name.to_string_lossy().into_owned())
+}

@@ -1,0 +1,69 @@
+//! The `cast` policy's log, in IB-CAST's format.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::Write as _;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::error::{Doing, Result};
+
+/// One lane's line of a record.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LaneWeights {
+    pub lowest: f64,
+    pub current: f64,
+    pub highest: f64,
+    pub rtt_ns: f64,
+}
+
+pub struct WeightLog {
+    file: File,
+    warned: AtomicBool,
+}
+
+impl WeightLog {
+    pub fn create(directory: &Path) -> Result<Self> {
+        let name = format!("cast_log_{}_{}", super::host_name(), std::process::id());
+        let path = directory.join(name);
+        let file = File::create(&path).doing(format_args!("open the weight log {path:?}"))?;
+        Ok(Self {
+            file,
+            warned: AtomicBool::new(false),
+        })
+    }
+
+    /// `members` are the device's, each a name and its index among all devices.
+    pub fn append(&self, connection: u64, members: &[(String, usize)], lanes: &[LaneWeights]) {
+        let mut record = format!(
+            "comm {connection:#x}: num qp's {} ndevs {}\n",
+            lanes.len(),
+            members.len()
+        );
+        for (
+            lane,
+            LaneWeights {
+                lowest,
+                current,
+                highest,
+                rtt_ns,
+            },
+        ) in lanes.iter().enumerate()
+        {
+            let member = lane % members.len();
+            let (name, index) = &members[member];
+            let micros = rtt_ns / 1000.0;
+            let _ = writeln!(
+                record,
+                "  qp[{lane:02}]: dev[{member}]={name} (ibDev {index}): minW={lowest:.4} \
+                 curW={current:.4} maxW={highest:.4} lat={micros:.2}us"
+            );
+        }
+        // One write, so that the records of several connections do not mix.
+        if let Err(cause) = (&self.file).write_all(record.as_bytes())
+            && !self.warned.swap(true, Ordering::Relaxed)
+        {
+            log::warn!("cannot write the weight log: {cause}");
+        }
+    }
+}

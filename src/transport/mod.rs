@@ -1,0 +1,219 @@
+//! The lane interface: what a connection needs of queue pairs or streams.
+//!
+//! A lane delivers in order, and what it has not delivered by the time it has drained it never
+//! will. Nothing here blocks.
+
+mod note;
+pub mod tcp;
+pub mod verbs;
+
+use arrayvec::ArrayVec;
+
+pub use note::{CreditSet, NOTE_BYTES, Note, Parting};
+
+use crate::clock::Nanos;
+use crate::error::Result;
+use crate::limits::{MAX_GROUP, MAX_REQUESTS};
+use crate::memory::{Keys, Span};
+
+/// Credits are numbered from here, so that every connection soon crosses the wrap.
+pub const FIRST_CREDIT: u32 = u32::MAX - 500;
+
+/// The largest message that may be copied, and so leave before its credit comes.
+pub const COPY_LIMIT: u32 = 16 << 10;
+
+/// How much may be copied and not yet consumed by the receiver.
+pub const WINDOW_BYTES: u32 = 128 << 10;
+pub const WINDOW_MESSAGES: usize = 256;
+
+/// How far the receiver's credits can run ahead of the first that the sender lacks: its open
+/// receives, and those that copied messages have finished.
+pub const CREDIT_SPAN: usize = MAX_REQUESTS + WINDOW_MESSAGES;
+
+/// One life of a lane. Each replacement has a higher epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneId {
+    pub lane: usize,
+    pub epoch: u32,
+}
+
+/// One posted buffer, as the sender is told of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub address: u64,
+    pub size: u32,
+    pub tag: i32,
+    pub keys: Keys,
+}
+
+/// The buffers of one receive.
+pub type Credit = ArrayVec<Target, MAX_GROUP>;
+
+/// A message that has left before its credit. It belongs to the first buffer with its tag, from
+/// the credit `from_credit` on, that no earlier one has taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Early {
+    pub number: u32,
+    pub from_credit: u32,
+    pub tag: i32,
+    /// Where it lies in both ends' windows.
+    pub offset: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Destination {
+    Posted {
+        credit: u32,
+        buffer: u8,
+        address: u64,
+        keys: Keys,
+    },
+    Early(Early),
+}
+
+impl Default for Destination {
+    fn default() -> Self {
+        Self::Early(Early::default())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Message {
+    pub source: Span,
+    pub keys: Keys,
+    pub destination: Destination,
+    /// How many pieces it is cut into.
+    pub pieces: u8,
+    /// Its source is our copy, so the host does not wait for its acknowledgement.
+    pub copied: bool,
+}
+
+/// How a piece announces itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    /// The low bits of the credit's number.
+    pub credit: u16,
+    pub buffer: u8,
+    pub pieces: u8,
+    pub length: u32,
+}
+
+/// What the peer's NIC or kernel, never its process, has shown of a lane.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pulse {
+    /// Changes whenever something is acknowledged.
+    pub heard: u64,
+    /// Something has been sent and is not known to have arrived.
+    pub waiting: bool,
+    /// The last round trip measured; 0 if none was.
+    pub round_trip: Nanos,
+}
+
+#[derive(Clone, Debug)]
+pub enum LaneEvent {
+    /// The lane is of no more use. `fatal` means a bug or misuse, which another lane would repeat.
+    Failed {
+        lane: usize,
+        evidence: String,
+        fatal: bool,
+    },
+    /// After `stop`: every completion has been reported, and nothing more will be read or written.
+    Drained { lane: usize },
+}
+
+/// All lanes of one half. Dropping a `Lane` stops it at once, but may be slow.
+pub trait Lanes {
+    type Lane;
+
+    /// Whether small messages are copied, and need not wait for their credit.
+    const COPIES: bool;
+
+    /// How long a healthy lane may go without an acknowledgement.
+    const PATIENCE: Nanos;
+
+    fn now(&self) -> Nanos;
+
+    fn count(&self) -> usize;
+
+    fn install(&mut self, id: LaneId, lane: Self::Lane);
+
+    fn remove(&mut self, lane: usize) -> Option<Self::Lane>;
+
+    /// [`LaneEvent::Drained`] follows.
+    fn stop(&mut self, lane: usize);
+
+    /// Sends something that the peer's NIC or kernel will acknowledge; a whole packet if `full`.
+    fn probe(&mut self, lane: usize, full: bool);
+
+    fn pulse(&mut self, lane: usize) -> Pulse;
+
+    /// Best effort: the note may be lost, or overtaken by a later one about the same lane.
+    fn send_note(&mut self, lane: usize, note: &Note);
+
+    fn take_notes(&mut self, into: &mut Vec<Note>);
+
+    fn has_events(&self) -> bool;
+
+    fn take_event(&mut self) -> Option<LaneEvent>;
+
+    /// Changes when a port of the device changes its state or address.
+    fn port_changes(&self) -> u64 {
+        0
+    }
+}
+
+pub trait SendLanes: Lanes {
+    /// Reads a credit into `into` if it has arrived.
+    fn credit(&self, number: u32, into: &mut Credit) -> bool;
+
+    /// Looks for credits, where they do not arrive by themselves. Completions wait for `poll`.
+    fn fetch_credits(&mut self) {}
+
+    /// `false` if the lane has no room for the piece now.
+    fn post(&mut self, lane: usize, message: &Message, offset: u32, length: u32) -> bool;
+
+    /// Calls `delivered` for each piece that has arrived, in each lane's order, with the lane and
+    /// the time.
+    fn poll(&mut self, delivered: impl FnMut(usize, Nanos));
+
+    /// Whether all that was posted will leave without further calls.
+    fn is_flushed(&self) -> bool {
+        true
+    }
+}
+
+/// Where arriving pieces go. An error means that the peer has broken the protocol.
+pub trait Inbox {
+    /// The memory for a piece, on transports that place it themselves.
+    fn locate(&mut self, piece: Announcement, offset: u32) -> Result<Span>;
+
+    fn arrived(&mut self, lane: usize, piece: Announcement) -> Result<()>;
+
+    fn locate_early(&mut self, early: Early, length: u32) -> Result<Span>;
+
+    fn arrived_early(&mut self, lane: usize, early: Early, length: u32) -> Result<()>;
+}
+
+pub trait ReceiveLanes: Lanes {
+    /// Keeps a credit for as long as the sender may lack it.
+    fn store_credit(&mut self, number: u32, targets: impl ExactSizeIterator<Item = Target>);
+
+    /// `false` if the lane has no room now. Unless it is `urgent`, it may wait for company.
+    fn post_credit(&mut self, lane: usize, number: u32, urgent: bool) -> bool;
+
+    fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()>;
+
+    /// Sends on `lane` the credits and acknowledgements that are due, or with `all` every one.
+    fn reply(&mut self, _lane: usize, _all: bool) {}
+}
+
+/// A hash by which a record that a NIC writes shows that it is whole.
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash ^ word)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
+}
+
+/// Not zero, so that untouched memory never passes for a record.
+const MIX_SEED: u64 = u64::from_le_bytes(*b"braid-v1");

@@ -1,0 +1,135 @@
+//! The system calls of a lane.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::clock::MICROSECOND;
+use crate::memory::Span;
+use crate::transport::Pulse;
+
+fn of_span(span: Span) -> libc::iovec {
+    libc::iovec {
+        iov_base: span.address() as *mut _,
+        iov_len: span.len() as usize,
+    }
+}
+
+fn message(parts: &mut [libc::iovec; 2]) -> libc::msghdr {
+    // SAFETY: all zeroes is a valid `msghdr`.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+    message
+}
+
+/// `None` means "not now".
+fn transferred(result: isize) -> io::Result<Option<usize>> {
+    match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+        Ok(count) => Ok(Some(count)),
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// Writes `head`, then `body`, as far as there is room.
+pub fn write(socket: &TcpStream, head: &[u8], body: Span) -> io::Result<usize> {
+    let head = libc::iovec {
+        iov_base: head.as_ptr().cast_mut().cast(),
+        iov_len: head.len(),
+    };
+    let mut parts = [head, of_span(body)];
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    // SAFETY: both parts are valid to read, one as a slice and one as a span.
+    let result = unsafe { libc::sendmsg(socket.as_raw_fd(), &message(&mut parts), flags) };
+    Ok(transferred(result)?.unwrap_or(0))
+}
+
+/// Reads into `body`, then `rest`. The end of the stream is an error.
+pub fn read(socket: &TcpStream, body: Span, rest: &mut [u8]) -> io::Result<usize> {
+    let (fd, start) = (socket.as_raw_fd(), rest.as_mut_ptr().cast());
+    // SAFETY: both parts are valid to write, one as a span and one as a slice.
+    let result = unsafe {
+        if body.is_empty() {
+            libc::recv(fd, start, rest.len(), libc::MSG_DONTWAIT)
+        } else {
+            let mut parts = [
+                of_span(body),
+                libc::iovec {
+                    iov_base: start,
+                    iov_len: rest.len(),
+                },
+            ];
+            libc::recvmsg(fd, &mut message(&mut parts), libc::MSG_DONTWAIT)
+        }
+    };
+    match transferred(result)? {
+        Some(0) => Err(io::Error::new(
+            io::ErrorKind::UnexpectedEof,
+            "the peer closed the stream",
+        )),
+        count => Ok(count.unwrap_or(0)),
+    }
+}
+
+/// Sets each entry's `revents` without waiting. `false` if there are none.
+pub fn poll(sockets: &mut [libc::pollfd]) -> bool {
+    // SAFETY: the slice is valid to read and write.
+    unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, 0) > 0 }
+}
+
+/// The parts of the kernel's `tcp_info` that we read; `libc` has only its oldest fields.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Info {
+    _states: [u8; 3],
+    unanswered_probes: u8,
+    _options: [u32; 3],
+    segment_bytes: u32,
+    _receive_segment: u32,
+    unacknowledged_segments: u32,
+    _times: [u32; 10],
+    round_trip_micros: u32,
+    _congestion: [u32; 12],
+    bytes_acknowledged: u64,
+    _received: [u32; 4],
+    unsent_bytes: u32,
+    _rates: [u32; 20],
+    /// Stays 0 before Linux 5.4.
+    peer_window: u32,
+}
+
+const _: () = {
+    assert!(std::mem::offset_of!(Info, round_trip_micros) == 68);
+    assert!(std::mem::offset_of!(Info, bytes_acknowledged) == 120);
+    assert!(std::mem::offset_of!(Info, peer_window) == 228);
+};
+
+/// Also says whether the kernel holds nothing more to send.
+pub fn pulse(socket: &TcpStream) -> (Pulse, bool) {
+    let mut info = Info::new_zeroed();
+    let mut length = size_of::<Info>() as libc::socklen_t;
+    let into = info.as_mut_bytes().as_mut_ptr().cast();
+    // SAFETY: `length` is the size of `info`. On failure it stays zeroed, which reads as idle.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            into,
+            &mut length,
+        )
+    };
+    // A full window is a slow peer and no fault, as long as its kernel answers window probes.
+    let could_send = info.unsent_bytes > 0 && info.peer_window >= info.segment_bytes;
+    let pulse = Pulse {
+        heard: info.bytes_acknowledged,
+        waiting: info.unacknowledged_segments > 0 || could_send || info.unanswered_probes > 1,
+        round_trip: u64::from(info.round_trip_micros) * MICROSECOND,
+    };
+    (
+        pulse,
+        info.unacknowledged_segments == 0 && info.unsent_bytes == 0,
+    )
+}
