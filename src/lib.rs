@@ -26,6 +26,9 @@ mod connection;
 
 mod setup;
 
+#[cfg(test)]
+mod simulator;
+
 pub use connection::{Request, Sizes};
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,1 @@
+//! Runs both halves over modelled lanes on a virtual clock.
