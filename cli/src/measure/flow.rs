@@ -1,0 +1,236 @@
+//! A run of equal messages on one half of a connection, driven as NCCL's proxy drives it: a
+//! window of slots, of which only the oldest is tested.
+//!
+//! The sender alone decides when a run ends. By then the receiver has a window of receives
+//! posted, which cannot be cancelled, so the end is marked by a window of empty messages.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
+
+const TAG: i32 = 0;
+const SLOT_ALIGN: usize = 128;
+
+/// Registered memory for one window of messages.
+pub(super) struct Slots {
+    region: Region,
+    size: usize,
+    stride: usize,
+    window: usize,
+}
+
+impl Slots {
+    pub fn new(comm: &Comm, size: usize, window: usize) -> Result<Self> {
+        let stride = size.next_multiple_of(SLOT_ALIGN);
+        let buffer = Buffer::new(stride * window);
+        // Untouched memory would all be the kernel's one zero page, which is always in cache.
+        buffer.set(.., 0xb5);
+        let region = comm
+            .register(&buffer)
+            .with_context(|| format!("registering {} bytes", buffer.len()))?;
+        Ok(Self {
+            region,
+            size,
+            stride,
+            window,
+        })
+    }
+
+    pub fn release(self) -> Result<()> {
+        Ok(self.region.deregister()?)
+    }
+}
+
+/// What the two directions have in common.
+struct Window<'a> {
+    slots: &'a Slots,
+    /// Each request, with the offset of its slot.
+    pending: VecDeque<(Request, usize)>,
+    next_offset: usize,
+    posted: u64,
+    /// The number of messages with payload, once the end is known.
+    end: Option<u64>,
+    /// The first message's pattern seed, if bytes are checked.
+    seed: Option<u64>,
+}
+
+impl<'a> Window<'a> {
+    fn new(slots: &'a Slots, seed: Option<u64>) -> Self {
+        Self {
+            slots,
+            pending: VecDeque::with_capacity(slots.window),
+            next_offset: 0,
+            posted: 0,
+            end: None,
+            seed,
+        }
+    }
+
+    fn all_posted(&self) -> bool {
+        self.end.map(|end| end + self.slots.window as u64) == Some(self.posted)
+    }
+
+    fn has_room(&self) -> bool {
+        self.pending.len() < self.slots.window && !self.all_posted()
+    }
+
+    fn is_finished(&self) -> bool {
+        self.all_posted() && self.pending.is_empty()
+    }
+
+    fn next_slot(&self, len: usize) -> Range<usize> {
+        self.next_offset..self.next_offset + len
+    }
+
+    /// Whether the plugin took the request.
+    fn push(&mut self, request: Option<Request>) -> bool {
+        let Some(request) = request else {
+            return false;
+        };
+        self.pending.push_back((request, self.next_offset));
+        self.posted += 1;
+        self.next_offset += self.slots.stride;
+        if self.next_offset == self.slots.region.buffer().len() {
+            self.next_offset = 0;
+        }
+        true
+    }
+
+    /// The size and slot offset of the oldest request, if it has finished.
+    fn pop(&mut self, comm: &Comm) -> Result<Option<(i32, usize)>> {
+        let Some((request, offset)) = self.pending.front_mut() else {
+            return Ok(None);
+        };
+        if !comm.test(request)? {
+            return Ok(None);
+        }
+        let finished = (request.sizes()[0], *offset);
+        self.pending.pop_front();
+        Ok(Some(finished))
+    }
+}
+
+pub(super) struct Outflow<'a> {
+    comm: &'a SendComm,
+    window: Window<'a>,
+    /// The next slot holds its pattern, so a refused send need not fill it again.
+    filled: bool,
+}
+
+impl<'a> Outflow<'a> {
+    pub fn new(comm: &'a SendComm, slots: &'a Slots, seed: Option<u64>) -> Self {
+        Self {
+            comm,
+            window: Window::new(slots, seed),
+            filled: false,
+        }
+    }
+
+    /// Messages with payload that have been posted.
+    pub fn messages(&self) -> u64 {
+        self.window.end.unwrap_or(self.window.posted)
+    }
+
+    /// From now on, only the end marks are posted.
+    pub fn end(&mut self) {
+        self.window.end = Some(self.messages());
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.window.is_finished()
+    }
+
+    /// Whether a message was posted.
+    pub fn post(&mut self) -> Result<bool> {
+        let window = &mut self.window;
+        if !window.has_room() {
+            return Ok(false);
+        }
+        let Slots { region, size, .. } = window.slots;
+        let slot = window.next_slot(if window.end.is_some() { 0 } else { *size });
+        if let (Some(seed), false) = (window.seed, self.filled) {
+            let pattern = Pattern(seed + window.posted);
+            region.buffer().fill(slot.clone(), pattern);
+        }
+        let posted = window.push(self.comm.isend(region.span(slot), TAG)?);
+        self.filled = !posted;
+        Ok(posted)
+    }
+
+    /// Whether the oldest send has finished.
+    pub fn test(&mut self) -> Result<bool> {
+        Ok(self.window.pop(self.comm)?.is_some())
+    }
+}
+
+pub(super) struct Inflow<'a> {
+    comm: &'a RecvComm,
+    window: Window<'a>,
+    messages: u64,
+}
+
+impl<'a> Inflow<'a> {
+    pub fn new(comm: &'a RecvComm, slots: &'a Slots, seed: Option<u64>) -> Self {
+        Self {
+            comm,
+            window: Window::new(slots, seed),
+            messages: 0,
+        }
+    }
+
+    /// Messages with payload that have arrived.
+    pub fn messages(&self) -> u64 {
+        self.messages
+    }
+
+    /// Whether the first end mark has arrived.
+    pub fn has_ended(&self) -> bool {
+        self.window.end.is_some()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.window.is_finished()
+    }
+
+    /// Whether a receive was posted.
+    pub fn post(&mut self) -> Result<bool> {
+        let window = &mut self.window;
+        if !window.has_room() {
+            return Ok(false);
+        }
+        let Slots { region, size, .. } = window.slots;
+        let span = region.span(window.next_slot(*size));
+        Ok(window.push(self.comm.irecv(span, TAG)?))
+    }
+
+    /// Whether the oldest receive has finished. One with a wrong size or byte is an error.
+    pub fn test(&mut self) -> Result<bool> {
+        let Some((arrived, offset)) = self.window.pop(self.comm)? else {
+            return Ok(false);
+        };
+        let index = self.messages;
+        if arrived == 0 {
+            self.window.end = Some(index);
+            return Ok(true);
+        }
+        let Slots { region, size, .. } = self.window.slots;
+        ensure!(
+            !self.has_ended(),
+            "message {index} arrived empty or out of order"
+        );
+        ensure!(
+            usize::try_from(arrived) == Ok(*size),
+            "message {index} arrived with {arrived} bytes instead of {size}"
+        );
+        if let Some(seed) = self.window.seed {
+            let verdict = region
+                .buffer()
+                .check(offset..offset + size, Pattern(seed + index));
+            verdict.with_context(|| format!("message {index} arrived damaged"))?;
+        }
+        self.messages += 1;
+        Ok(true)
+    }
+}

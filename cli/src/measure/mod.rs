@@ -1,0 +1,58 @@
+//! The measurements, as each of two ranks carries them out.
+
+mod flow;
+mod link;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use link::{Link, Role, progress};
+
+/// How long a run lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Amount {
+    Messages(u64),
+    Time(Duration),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Work {
+    /// Bytes in each message, at least 1.
+    pub size: usize,
+    /// Requests that each side of a flood keeps posted.
+    pub in_flight: usize,
+    /// An untimed run that comes first, over the same buffers.
+    pub warm_up: Amount,
+    pub amount: Amount,
+    /// Gives each message its own pattern, and checks every byte on arrival.
+    pub check: bool,
+}
+
+/// One rank's view of a flood.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Flood {
+    pub size: usize,
+    pub messages: u64,
+    pub elapsed: Duration,
+    /// Payload on each lane. Empty if the plugin does not tell.
+    pub lane_bytes: Vec<u64>,
+}
+
+impl Flood {
+    pub fn messages_per_second(&self) -> f64 {
+        self.messages as f64 / self.elapsed.as_secs_f64()
+    }
+
+    /// In units of 10^6 bytes.
+    pub fn megabytes_per_second(&self) -> f64 {
+        self.messages_per_second() * self.size as f64 / 1e6
+    }
+}
+
+/// Half the round trip of a ping-pong.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Latency {
+    pub median: Duration,
+    pub p99: Duration,
+}

@@ -1,0 +1,100 @@
+//! However a run ends, it ends promptly and leaves no rank behind.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Output, Stdio};
+use std::time::Duration;
+
+use crate::{assert_fails_saying, bench};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Run {
+    parent: Child,
+    ranks: Vec<u32>,
+}
+
+impl Run {
+    /// Returns once the ranks are connected and have a minute of work ahead.
+    fn start(flags: &str) -> Self {
+        let mut command = bench(&format!("--duration 30s --max-size 16 {flags}"));
+        let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut parent = command.spawn().unwrap();
+        let mut lines = BufReader::new(parent.stdout.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().contains("MB/s")));
+        let ranks: Vec<_> = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .filter(|&process| parent_of_live(process) == Some(parent.id()))
+            .collect();
+        assert_eq!(ranks.len(), 2);
+        Self { parent, ranks }
+    }
+
+    fn finish(mut self) -> Output {
+        let ended = braid_host::retry("every process ending", PATIENCE, || {
+            std::thread::sleep(Duration::from_millis(10));
+            let gone = self
+                .ranks
+                .iter()
+                .all(|&rank| parent_of_live(rank).is_none());
+            Ok(self.parent.try_wait().unwrap().filter(|_| gone))
+        });
+        if ended.is_err() {
+            let _ = self.parent.kill();
+            for &rank in self
+                .ranks
+                .iter()
+                .filter(|&&rank| parent_of_live(rank).is_some())
+            {
+                signal(rank, libc::SIGKILL);
+            }
+        }
+        ended.unwrap();
+        self.parent.wait_with_output().unwrap()
+    }
+}
+
+fn parent_of_live(process: u32) -> Option<u32> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    fields.next().filter(|&state| state != "Z")?;
+    fields.next()?.parse().ok()
+}
+
+fn signal(process: u32, signal: i32) {
+    // SAFETY: no memory is involved.
+    unsafe { libc::kill(process as i32, signal) };
+}
+
+#[test]
+fn the_ranks_end_with_their_parent() {
+    for ending in [libc::SIGTERM, libc::SIGKILL] {
+        let run = Run::start("");
+        // A stopped rank cannot notice anything by itself.
+        signal(run.ranks[0], libc::SIGSTOP);
+        signal(run.parent.id(), ending);
+        assert!(!run.finish().status.success());
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_as_the_cause() {
+    for victim in 0..2 {
+        let run = Run::start("");
+        signal(run.ranks[victim], libc::SIGKILL);
+        assert_fails_saying(&run.finish(), "died (signal: 9");
+    }
+}
+
+#[test]
+fn a_hang_becomes_an_error() {
+    let run = Run::start("--timeout 3s");
+    signal(run.ranks[1], libc::SIGSTOP);
+    assert_fails_saying(&run.finish(), "at 16 B: timed out: no progress for 3s");
+}
+
+#[test]
+fn a_measurement_may_outlast_the_timeout() {
+    crate::stdout_of_success(&mut bench("--max-size 1 --duration 3500ms --timeout 3s"));
+}
