@@ -1,0 +1,222 @@
+//! The two sides of a row, and the processes in which they run.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use braid_host::Plugin;
+use braid_soft_fabric::Fabric;
+
+use crate::nccl;
+use crate::rows::{Ground, Row};
+
+/// One of NCCL's built-in transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    name: &'static str,
+    version: &'static str,
+    symbol: &'static str,
+}
+
+pub const NET_IB: Peer = Peer {
+    name: "net_ib",
+    version: "2.32.3",
+    symbol: "ncclNetIb",
+};
+pub const NET_IB_2_21: Peer = Peer {
+    version: "2.21.5",
+    ..NET_IB
+};
+pub const SOCKET: Peer = Peer {
+    name: "socket",
+    symbol: nccl::SOCKET_TABLE,
+    ..NET_IB
+};
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name, self.version)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Peer,
+    Braid,
+}
+
+impl Side {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Peer => "peer",
+            Self::Braid => "braid",
+        }
+    }
+}
+
+/// Where the contenders are, and what is added to a row's settings.
+#[derive(Debug, clap::Args)]
+pub struct Setup {
+    /// braid's plugin library
+    #[arg(
+        long,
+        value_name = "PATH",
+        default_value = "build/lib/libnccl-net-braid.so"
+    )]
+    library: PathBuf,
+
+    /// Holds the soft fabric as libibverbs.so.1 and libibverbs.so
+    #[arg(long, value_name = "DIR", default_value = "build/soft-fabric")]
+    soft_fabric: PathBuf,
+
+    /// Where ci/install-peers put NCCL
+    #[arg(long, value_name = "DIR", default_value = "build/peers")]
+    peers: PathBuf,
+
+    /// A setting for braid's side, over the row's own; inherited NCCL_* settings are dropped
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse_setting)]
+    settings: Vec<(String, String)>,
+}
+
+fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
+        .filter(|(name, _)| !name.is_empty())
+        .ok_or("expected NAME=VALUE")
+}
+
+impl Setup {
+    /// Names the first file that the row needs and lacks.
+    pub fn check(&self, row: &Row) -> Result<()> {
+        let mut needs = vec![
+            (self.library.clone(), "make"),
+            (self.peer_library(row.peer), "ci/install-peers"),
+        ];
+        if row.ground != Ground::Loopback {
+            // Without it, both sides would quietly use the machine's real libibverbs.
+            needs.push((self.soft_fabric.join("libibverbs.so.1"), "make"));
+        }
+        for (path, remedy) in needs {
+            ensure!(
+                path.is_file(),
+                "there is no {}; run {remedy}",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn peer_library(&self, peer: Peer) -> PathBuf {
+        self.peers
+            .join(peer.version)
+            .join("nvidia/nccl/lib/libnccl.so.2")
+    }
+
+    /// Lays fresh ground for one side of a row.
+    pub fn enter(&self, row: &Row, side: Side) -> Result<Contender> {
+        let (transport, ground) = match row.ground {
+            Ground::SoftFabric(paths) => ("verbs", Some(nameless_fabric(paths)?)),
+            Ground::Loopback => ("tcp", None),
+        };
+        let (fabric, fabric_file) = ground.unzip();
+        let mut environment: Vec<(OsString, OsString)> = Vec::new();
+        let fixed = [
+            ("NCCL_SOCKET_IFNAME", "lo"),
+            ("NCCL_BRAID_TRANSPORT", transport),
+        ];
+        environment.extend(
+            row.settings
+                .iter()
+                .chain(&fixed)
+                .map(|(k, v)| (k.into(), v.into())),
+        );
+        if let Some(fabric) = &fabric {
+            let directory = self.soft_fabric.canonicalize()?;
+            // NCCL would otherwise prefer a real libibverbs.so to the stand-in's libibverbs.so.1.
+            let library = directory.join("libibverbs.so.1").into();
+            environment.push(("NCCL_IBVERBS_LIB".into(), library));
+            environment.extend(fabric.env(directory).map(|(k, v)| (k.into(), v)));
+        }
+        let source = match side {
+            Side::Peer => vec![
+                self.peer_library(row.peer).canonicalize()?.into(),
+                row.peer.symbol.into(),
+            ],
+            Side::Braid => {
+                environment.extend(self.settings.iter().map(|(k, v)| (k.into(), v.into())));
+                vec![self.library.canonicalize()?.into()]
+            }
+        };
+        Ok(Contender {
+            source,
+            environment,
+            fabric,
+            _fabric_file: fabric_file,
+        })
+    }
+}
+
+/// A fabric that lives only as long as the open file, so that Ctrl-C leaves nothing behind.
+fn nameless_fabric(paths: &str) -> Result<(Fabric, File)> {
+    let named = Fabric::create(&paths.parse()?)?;
+    let file = File::open(named.file())?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((Fabric::open(path)?, file))
+}
+
+/// One side of a row, on its own ground.
+pub struct Contender {
+    /// The arguments of a [`Source`].
+    source: Vec<OsString>,
+    environment: Vec<(OsString, OsString)>,
+    pub fabric: Option<Fabric>,
+    _fabric_file: Option<File>,
+}
+
+impl Contender {
+    /// Completes a command that runs one of this program's hidden subcommands.
+    pub fn equip(&self, mut command: Command) -> Command {
+        for (name, _) in std::env::vars_os() {
+            let text = name.to_string_lossy();
+            let is_setting = text.starts_with("NCCL_") || text.starts_with("RCCL_");
+            if is_setting && !text.starts_with("NCCL_DEBUG") {
+                command.env_remove(name);
+            }
+        }
+        command
+            .args(&self.source)
+            .envs(self.environment.iter().cloned());
+        command
+    }
+
+    /// A figure from a run that misused the verbs is worth nothing.
+    pub fn leave(self) -> Result<()> {
+        let violations = self.fabric.map_or(0, |fabric| fabric.counters().violations);
+        ensure!(violations == 0, "the verbs were misused {violations} times");
+        Ok(())
+    }
+}
+
+/// The plugin that a child process loads.
+#[derive(Debug, clap::Args)]
+pub struct Source {
+    library: PathBuf,
+    /// One of NCCL's own tables, if the library is NCCL.
+    symbol: Option<String>,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Plugin> {
+        // SAFETY: the user named these libraries as braid and as NCCL.
+        unsafe {
+            match &self.symbol {
+                Some(symbol) => nccl::load(&self.library, symbol),
+                None => Ok(Plugin::load(&self.library)?),
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Bandwidth and latency, measured by the code of `braid bench`.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use braid_cli::measure::{Amount, Work};
+use braid_cli::ranks::Pair;
+
+use crate::contender::Contender;
+
+const IN_FLIGHT: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// In MB/s.
+pub fn bandwidth(contender: &Contender, size: usize, check: bool, time: Duration) -> Result<f64> {
+    on_fresh_ranks(contender, |pair| {
+        let flood = pair.flood(Work {
+            check,
+            ..work(size, time)
+        })?;
+        Ok(flood.megabytes_per_second())
+    })
+}
+
+/// In microseconds.
+pub fn latency(contender: &Contender, size: usize, time: Duration) -> Result<f64> {
+    on_fresh_ranks(contender, |pair| {
+        Ok(pair.ping_pong(work(size, time))?.median.as_secs_f64() * 1e6)
+    })
+}
+
+fn work(size: usize, time: Duration) -> Work {
+    Work {
+        size,
+        in_flight: IN_FLIGHT,
+        warm_up: Amount::Time(time / 5),
+        amount: Amount::Time(time),
+        check: false,
+    }
+}
+
+/// Each round has its own processes, so that one lucky placement of memory cannot decide a row.
+fn on_fresh_ranks(
+    contender: &Contender,
+    measure: impl FnOnce(&mut Pair) -> Result<f64>,
+) -> Result<f64> {
+    let program = std::env::current_exe()?;
+    let command = || {
+        let mut command = Command::new(&program);
+        command.arg("rank");
+        contender.equip(command)
+    };
+    let mut pair = Pair::start(command, 0, TIMEOUT)?;
+    let figure = measure(&mut pair)?;
+    pair.close()?;
+    Ok(figure)
+}
