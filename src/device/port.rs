@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use braid_verbs::sys::*;
-use braid_verbs::{Context, Domain, GidEntry};
+use braid_verbs::{Context, Domain, GidEntry, GidType};
 
 use super::{Properties, UNKNOWN_MEGABITS, gid, pci_path};
 use crate::error::{Doing, Result, error};
@@ -52,6 +52,10 @@ pub struct PortAddress {
 }
 
 impl Port {
+    pub fn is_roce_v2(&self) -> bool {
+        self.gid.lock().unwrap_or_else(PoisonError::into_inner).kind == Some(GidType::RoceV2)
+    }
+
     pub fn address(&self) -> Result<PortAddress> {
         let name = &self.properties.name;
         let context = self.domain.context();

@@ -3,9 +3,9 @@
 use crate::clock::Nanos;
 
 /// Below this a piece's time says more about latency than about rate.
-const RATE_SAMPLE_BYTES: u32 = 16 << 10;
+pub const RATE_SAMPLE_BYTES: u32 = 2 << 10;
 
-/// Assumed of a lane that has not been measured: 4 MB/s.
+/// Assumed of a lane that has not been measured, where being wrong must be safe: 4 MB/s.
 const UNKNOWN_NANOS_PER_BYTE: f64 = 250.0;
 
 /// What is left of the past after each sample.
@@ -13,41 +13,65 @@ const MEMORY: f64 = 0.875;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
-    queued_bytes: u64,
-    /// When the oldest piece had the lane to itself.
-    serving_since: Nanos,
+    pub queued_bytes: u64,
+    pub queued_pieces: u32,
+    /// The oldest piece found the lane idle, so its time includes a round trip.
+    started_idle: bool,
+    /// When the oldest piece had the lane to itself, or the lane fell idle.
+    pub serving_since: Nanos,
+    /// The round trip of a small piece; 0 until there has been one.
+    pub latency: Nanos,
     /// The rate is a ratio of sums, because completions that are polled together all but the first
     /// seem to take no time.
     bytes: f64,
     busy: f64,
+    /// Since the lane was admitted: bytes that were timed, and the time that they took.
+    pub totals: (u64, Nanos),
 }
 
 impl Meter {
     #[inline]
     pub fn on_queued(&mut self, length: u32, now: Nanos) {
-        if self.queued_bytes == 0 {
-            self.serving_since = now;
+        if self.queued_pieces == 0 {
+            (self.serving_since, self.started_idle) = (now, true);
         }
+        self.queued_pieces += 1;
         self.queued_bytes += u64::from(length);
     }
 
+    /// `prompt` says that someone was waiting for the piece, so `now` is about when it arrived.
     #[inline]
-    pub fn on_delivered(&mut self, length: u32, now: Nanos) {
-        if length >= RATE_SAMPLE_BYTES {
+    pub fn on_delivered(&mut self, length: u32, prompt: bool, now: Nanos) {
+        let took = now.saturating_sub(self.serving_since);
+        if prompt && length >= RATE_SAMPLE_BYTES {
+            let took = if self.started_idle {
+                took - self.latency.min(took / 2)
+            } else {
+                took
+            };
             self.bytes = self.bytes * MEMORY + f64::from(length);
-            self.busy = self.busy * MEMORY + now.saturating_sub(self.serving_since) as f64;
+            self.busy = self.busy * MEMORY + took as i64 as f64;
+            self.totals = (self.totals.0 + u64::from(length), self.totals.1 + took);
+        } else if prompt && self.started_idle {
+            // Quick to fall and slow to rise: a late poll can only add to a sample.
+            let rises = self.latency != 0 && took > self.latency;
+            self.latency = if rises {
+                self.latency + (took - self.latency) / 8
+            } else {
+                took
+            };
         }
+        self.queued_pieces -= 1;
         self.queued_bytes -= u64::from(length);
-        self.serving_since = now;
+        (self.serving_since, self.started_idle) = (now, false);
+    }
+
+    pub fn nanos_per_byte(&self) -> Option<f64> {
+        (self.busy > 0.0).then(|| self.busy / self.bytes)
     }
 
     pub fn time_for(&self, bytes: u64) -> Nanos {
-        let nanos_per_byte = if self.bytes > 0.0 {
-            self.busy / self.bytes
-        } else {
-            UNKNOWN_NANOS_PER_BYTE
-        };
-        (bytes as f64 * nanos_per_byte) as Nanos
+        (bytes as f64 * self.nanos_per_byte().unwrap_or(UNKNOWN_NANOS_PER_BYTE)) as Nanos
     }
 
     pub fn backlog_time(&self) -> Nanos {

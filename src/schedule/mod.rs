@@ -1,16 +1,20 @@
 //! Policies: which lanes a message's pieces take. They see only sizes, samples and the time that
 //! is passed in.
 
+mod adaptive;
 mod cast;
 mod cut;
 mod meter;
+mod rehash;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
+use adaptive::Adaptive;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
 use meter::Meter;
+use rehash::Rehash;
 
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
@@ -27,6 +31,26 @@ pub enum Route {
         first: u8,
     },
     Weighted,
+}
+
+impl Route {
+    /// Fills `cuts`, unless there is only one piece: then it returns that piece's lane.
+    #[inline(always)]
+    fn apply(
+        self,
+        size: u32,
+        usable: LaneSet,
+        weight: impl Fn(usize) -> f64,
+        cuts: &mut Vec<Cut>,
+    ) -> Option<usize> {
+        cuts.clear();
+        match self {
+            Self::Lane(lane) => return Some(lane.into()),
+            Self::Equal { first } => cut::equal(size, usable, first.into(), cuts),
+            Self::Weighted | Self::Undecided => cut::weighted(size, usable, weight, cuts),
+        }
+        (cuts.len() == 1).then(|| cuts[0].lane)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +74,21 @@ impl Rotation {
     }
 }
 
+/// What a scheduler knows of its lanes before they carry anything.
+#[derive(Clone, Debug)]
+pub struct LaneFacts {
+    /// The nominal speed of each lane's link.
+    pub megabits: Vec<u32>,
+    /// What one more piece costs the two hosts.
+    pub piece_cost: Nanos,
+    /// Smaller messages are better off whole.
+    pub smallest_cut: u32,
+    /// Whether a new lane may take another path.
+    pub hashes_lanes: bool,
+}
+
 enum Rule {
+    Adaptive(Adaptive),
     Cast(Box<Cast>),
     Even { split: bool, rotation: Rotation },
 }
@@ -60,23 +98,36 @@ pub struct Scheduler {
     usable: LaneSet,
     meters: Box<[Meter]>,
     cuts: Vec<Cut>,
+    rehash: Option<Rehash>,
 }
 
 impl Scheduler {
-    /// `megabits` has the nominal speed of each lane's link. No lane is usable at first.
-    pub fn new(settings: &Settings, megabits: &[u32]) -> Self {
+    /// No lane is usable at first.
+    pub fn new(settings: &Settings, facts: &LaneFacts) -> Self {
+        let lanes = facts.megabits.len();
         let rule = match settings.policy() {
-            Policy::Cast => Rule::Cast(Box::new(Cast::new(settings, megabits))),
+            Policy::Adaptive => Rule::Adaptive(Adaptive::new(
+                facts.piece_cost,
+                facts.smallest_cut,
+                facts.megabits[0],
+            )),
+            Policy::Cast => Rule::Cast(Box::new(Cast::new(settings, &facts.megabits))),
             Policy::Even => Rule::Even {
                 split: settings.split_data,
                 rotation: Rotation::default(),
             },
         };
+        // Replacing a lane takes a fence.
+        let rehashes = matches!(rule, Rule::Adaptive(_))
+            && facts.hashes_lanes
+            && settings.rehash
+            && settings.failover;
         Self {
             rule,
             usable: LaneSet::EMPTY,
-            meters: vec![Meter::default(); megabits.len()].into(),
-            cuts: Vec::with_capacity(megabits.len()),
+            meters: vec![Meter::default(); lanes].into(),
+            cuts: Vec::with_capacity(lanes),
+            rehash: rehashes.then(|| Rehash::new(lanes)),
         }
     }
 
@@ -86,21 +137,30 @@ impl Scheduler {
     }
 
     /// A fresh lane, of which nothing is known, takes this place.
-    pub fn admit(&mut self, lane: usize) {
+    pub fn admit(&mut self, lane: usize, now: Nanos) {
         self.usable.insert(lane);
         self.meters[lane] = Meter::default();
-        if let Rule::Cast(cast) = &mut self.rule {
-            cast.forget(lane);
+        self.rehash
+            .iter_mut()
+            .for_each(|rehash| rehash.restart(&self.meters, now));
+        match &mut self.rule {
+            Rule::Adaptive(adaptive) => adaptive.on_lanes_changed(),
+            Rule::Cast(cast) => cast.forget(lane),
+            Rule::Even { .. } => {}
         }
     }
 
     pub fn exclude(&mut self, lane: usize) {
         self.usable.remove(lane);
+        if let Rule::Adaptive(adaptive) = &mut self.rule {
+            adaptive.on_lanes_changed();
+        }
     }
 
-    /// Whether a message of its own receive would be cut. It changes nothing.
+    /// Whether a message of its own receive might be cut. It changes nothing.
     pub fn would_cut(&self, size: u32) -> bool {
         let splits = match &self.rule {
+            Rule::Adaptive(adaptive) => adaptive.may_cut(size),
             Rule::Cast(cast) => cast.splits(size, 1),
             Rule::Even { split, .. } => *split,
         };
@@ -110,51 +170,49 @@ impl Scheduler {
     /// Places one of the `group` messages of a receive. Some lane must be usable.
     #[inline(always)]
     pub fn place(&mut self, route: &mut Route, size: u32, group: usize, now: Nanos) -> Placement {
-        let usable = self.usable;
-        let decided = match *route {
-            Route::Undecided => false,
-            Route::Lane(lane) => usable.contains(lane.into()),
-            Route::Equal { .. } | Route::Weighted => true,
+        let Self {
+            rule,
+            usable,
+            meters,
+            cuts,
+            ..
+        } = self;
+        let usable = *usable;
+        let undecided = |route: Route| match route {
+            Route::Undecided => true,
+            Route::Lane(lane) => !usable.contains(lane.into()),
+            Route::Equal { .. } | Route::Weighted => false,
         };
-        if !decided {
-            *route = match &mut self.rule {
-                Rule::Cast(cast) => cast.route(size, group, usable),
-                Rule::Even {
-                    split: true,
-                    rotation,
-                } => Route::Equal {
-                    first: rotation.next(usable),
-                },
-                Rule::Even {
-                    split: false,
-                    rotation,
-                } => Route::Lane(rotation.next(usable)),
-            };
-        }
-        let whole_on = match *route {
-            Route::Lane(lane) => Some(lane.into()),
-            route => self.cut(route, size),
-        };
-        let timed = match &mut self.rule {
-            Rule::Cast(cast) => cast.after_post(*route, usable, now),
-            Rule::Even { .. } => false,
-        };
-        Placement { whole_on, timed }
-    }
-
-    /// Returns the lane if there turns out to be only one piece.
-    fn cut(&mut self, route: Route, size: u32) -> Option<usize> {
-        self.cuts.clear();
-        match (route, &self.rule) {
-            (Route::Weighted, Rule::Cast(cast)) => {
-                cut::weighted(size, self.usable, |lane| cast.weight(lane), &mut self.cuts);
+        match rule {
+            Rule::Adaptive(adaptive) => Placement {
+                whole_on: adaptive.place(size, meters, usable, now, cuts),
+                timed: false,
+            },
+            Rule::Cast(cast) => {
+                if undecided(*route) {
+                    *route = cast.route(size, group, usable);
+                }
+                let whole_on = route.apply(size, usable, |lane| cast.weight(lane), cuts);
+                Placement {
+                    whole_on,
+                    timed: cast.after_post(*route, usable, now),
+                }
             }
-            (Route::Equal { first }, _) => {
-                cut::equal(size, self.usable, first.into(), &mut self.cuts)
+            Rule::Even { split, rotation } => {
+                if undecided(*route) {
+                    let first = rotation.next(usable);
+                    *route = if *split {
+                        Route::Equal { first }
+                    } else {
+                        Route::Lane(first)
+                    };
+                }
+                Placement {
+                    whole_on: route.apply(size, usable, |_| 1.0, cuts),
+                    timed: false,
+                }
             }
-            _ => cut::equal(size, self.usable, 0, &mut self.cuts),
         }
-        (self.cuts.len() == 1).then(|| self.cuts[0].lane)
     }
 
     /// The consecutive pieces of the message that was last cut.
@@ -170,16 +228,33 @@ impl Scheduler {
             .min_by_key(|&lane| self.meters[lane].backlog_time())
     }
 
+    /// A lane that would probably be faster on another path.
+    pub fn lane_to_replace(&mut self, now: Nanos) -> Option<usize> {
+        let all_usable = self.usable.len() == self.meters.len();
+        self.rehash
+            .as_mut()
+            .filter(|_| all_usable)?
+            .choose(&self.meters, now)
+    }
+
     #[inline]
     pub fn on_queued(&mut self, lane: usize, length: u32, now: Nanos) {
         self.meters[lane].on_queued(length, now);
     }
 
-    /// `posted` is when the piece was posted, if it is to be a sample for the policy.
+    /// `prompt` says that the host was waiting for the piece, so `now` is about when it arrived.
+    /// `posted` is when it left, if its placement was timed.
     #[inline]
-    pub fn on_delivered(&mut self, lane: usize, length: u32, posted: Option<Nanos>, now: Nanos) {
-        self.meters[lane].on_delivered(length, now);
-        if let (Some(posted), Rule::Cast(cast)) = (posted, &mut self.rule) {
+    pub fn on_delivered(
+        &mut self,
+        lane: usize,
+        length: u32,
+        prompt: bool,
+        posted: Option<Nanos>,
+        now: Nanos,
+    ) {
+        self.meters[lane].on_delivered(length, prompt, now);
+        if let (true, Some(posted), Rule::Cast(cast)) = (prompt, posted, &mut self.rule) {
             cast.sample(lane, now.saturating_sub(posted), length, now);
         }
     }
@@ -191,6 +266,7 @@ impl Scheduler {
 
     pub fn rtt(&self, lane: usize) -> Nanos {
         match &self.rule {
+            Rule::Adaptive(_) => self.meters[lane].latency,
             Rule::Cast(cast) => cast.rtt(lane),
             Rule::Even { .. } => 0,
         }
@@ -199,7 +275,7 @@ impl Scheduler {
     pub fn cast(&mut self) -> Option<&mut Cast> {
         match &mut self.rule {
             Rule::Cast(cast) => Some(cast),
-            Rule::Even { .. } => None,
+            Rule::Adaptive(_) | Rule::Even { .. } => None,
         }
     }
 

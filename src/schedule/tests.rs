@@ -8,8 +8,16 @@ const CAST: (&str, &str) = ("NCCL_BRAID_POLICY", "cast");
 const SPLIT: (&str, &str) = ("NCCL_IB_SPLIT_DATA_ON_QPS", "1");
 
 fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
-    let mut scheduler = Scheduler::new(&Settings::with(settings).0, &vec![100_000; lanes]);
-    (0..lanes).for_each(|lane| scheduler.admit(lane));
+    let mut scheduler = Scheduler::new(
+        &Settings::with(settings).0,
+        &LaneFacts {
+            megabits: vec![100_000; lanes],
+            piece_cost: MICROSECOND,
+            smallest_cut: 0,
+            hashes_lanes: false,
+        },
+    );
+    (0..lanes).for_each(|lane| scheduler.admit(lane, 0));
     scheduler
 }
 
@@ -30,7 +38,8 @@ fn lanes_of_small_messages(scheduler: &mut Scheduler, count: usize) -> Vec<usize
 }
 
 fn sample(scheduler: &mut Scheduler, lane: usize, micros: u64, now: Nanos) {
-    scheduler.on_delivered(lane, 0, Some(now - micros * MICROSECOND), now);
+    scheduler.on_queued(lane, 0, 0);
+    scheduler.on_delivered(lane, 0, true, Some(now - micros * MICROSECOND), now);
 }
 
 /// Arms the update timer, then lets it run.
@@ -61,7 +70,7 @@ fn weights_follow_the_rtt_above_the_best_lanes_floor() {
 #[test]
 fn exact_halves_round_down() {
     let mut scheduler = scheduler(8, &[CAST]);
-    (0..8).for_each(|lane| scheduler.on_delivered(lane, 0, Some(0), 4096));
+    (0..8).for_each(|lane| sample(&mut scheduler, lane, 4, MILLISECOND));
     assert_eq!(tokens_after_update(&mut scheduler, MILLISECOND), [12; 8]);
 }
 
@@ -75,7 +84,7 @@ fn nothing_is_updated_while_a_usable_lane_has_no_estimate() {
         tokens_after_update(&mut scheduler, 2 * MILLISECOND),
         [50, 50, 0]
     );
-    scheduler.admit(2);
+    scheduler.admit(2, 0);
     assert!(lanes_of_small_messages(&mut scheduler, 200).contains(&2));
 }
 
@@ -102,7 +111,7 @@ fn a_weight_favours_the_newest_sample() {
 fn a_piece_that_beats_the_nominal_speed_gives_the_smallest_sample() {
     let mut scheduler = scheduler(1, &[CAST]);
     scheduler.on_queued(0, 1 << 30, 0);
-    scheduler.on_delivered(0, 1 << 30, Some(0), 10);
+    scheduler.on_delivered(0, 1 << 30, true, Some(0), 10);
     assert_eq!(scheduler.rtt(0), MICROSECOND);
 }
 
@@ -142,6 +151,7 @@ fn unscheduled_messages_rotate_over_the_usable_lanes() {
 
 fn policies() -> impl Strategy<Value = Vec<(&'static str, &'static str)>> {
     prop::sample::select(vec![
+        vec![],
         vec![CAST],
         vec![CAST, SPLIT],
         vec![CAST, SPLIT, ("NCCL_IB_QP_SCHED_SPLIT_DATA_MIN", "1")],
@@ -185,7 +195,7 @@ proptest! {
                 prop_assert!(offset % CUT_ALIGNMENT == 0 && (length > 0 || size == 0));
                 offset += length;
                 scheduler.on_queued(lane, length, now);
-                scheduler.on_delivered(lane, length, Some(now), now + lanes[lane].1 * MICROSECOND);
+                scheduler.on_delivered(lane, length, true, Some(now), now + lanes[lane].1 * MICROSECOND);
             }
             prop_assert_eq!(offset, size);
             now += 2000 * MILLISECOND;

@@ -30,6 +30,7 @@ impl std::fmt::Display for Transport {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
+    Adaptive,
     Cast,
     Even,
 }
@@ -89,13 +90,16 @@ settings! {
         Choice(&[("auto", None), ("verbs", Some(Transport::Verbs)), ("tcp", Some(Transport::Tcp))]),
         None => "auto", "`auto` takes verbs if a port is usable, else TCP.";
     chosen_policy: Option<Policy> = "NCCL_BRAID_POLICY",
-        Optional(Choice(&[("cast", Policy::Cast), ("even", Policy::Even)])),
-        None => "cast", "The rule that assigns pieces to lanes. The sender's applies.";
+        Optional(Choice(&[("adaptive", Policy::Adaptive), ("cast", Policy::Cast), ("even", Policy::Even)])),
+        None => "`cast` if any `IB_QP_SCHED_*` setting is present, else `adaptive`",
+        "The rule that assigns pieces to lanes. The sender's applies.";
     chosen_lanes: Option<usize> = "NCCL_BRAID_LANES", Optional(Integer(1, MAX_LANES)),
         None => "NCCL's queue pair or socket count if set, else 4 per member",
         "Lanes of each connection. The sender's count applies.";
     failover: bool = "NCCL_BRAID_FAILOVER", Flag, true => "1",
         "Fence and replace lanes that fail. With 0, a failed lane fails its connection. The sender's applies.";
+    rehash: bool = "NCCL_BRAID_REHASH", Flag, true => "1",
+        "Let `adaptive` replace lanes that stay slow, on RoCE v2 and TCP. It needs failover.";
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
         "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
 
@@ -223,22 +227,32 @@ impl Settings {
     }
 
     pub fn policy(&self) -> Policy {
-        self.chosen_policy.unwrap_or(Policy::Cast)
+        self.chosen_policy
+            .unwrap_or(if self.cast_setting().is_some() {
+                Policy::Cast
+            } else {
+                Policy::Adaptive
+            })
     }
 
     fn inherited_lanes(&self, transport: Transport) -> Option<usize> {
         match (transport, self.socket_threads, self.sockets_per_thread) {
             (Transport::Verbs, ..) => self.queue_pairs,
             // IB-CAST's profiles name their lane count this way, whatever carries them.
-            (Transport::Tcp, None, None) => self.queue_pairs.filter(|_| self.has_cast_settings()),
+            (Transport::Tcp, None, None) => {
+                self.queue_pairs.filter(|_| self.cast_setting().is_some())
+            }
             (Transport::Tcp, threads, sockets) => {
                 Some((threads.unwrap_or(1) * sockets.unwrap_or(1)).max(1))
             }
         }
     }
 
-    fn has_cast_settings(&self) -> bool {
-        self.given.iter().any(|name| name.contains("_IB_QP_SCHED_"))
+    fn cast_setting(&self) -> Option<&str> {
+        self.given
+            .iter()
+            .copied()
+            .find(|name| name.contains("_IB_QP_SCHED_"))
     }
 
     /// Lanes of a connection whose larger end has `members` ports or interfaces.
@@ -260,6 +274,11 @@ impl Settings {
             warnings.push(format!(
                 "{name} leaves one lane, so there is no other to move traffic to; \
                  unset it or set NCCL_BRAID_LANES"
+            ));
+        }
+        if let (None, Some(name)) = (self.chosen_policy, self.cast_setting()) {
+            warnings.push(format!(
+                "{name} selects the cast policy in place of adaptive; set NCCL_BRAID_POLICY to say which you want"
             ));
         }
         warnings

@@ -187,14 +187,7 @@ impl Connecting {
             );
         }
         let peer = device.peer(welcome, self.greeting.version.get());
-        let speeds = device
-            .members
-            .iter()
-            .map(|member| member.properties.megabits);
-        let scheduler = Scheduler::new(
-            settings,
-            &speeds.cycle().take(shape.lanes).collect::<Vec<_>>(),
-        );
+        let scheduler = Scheduler::new(settings, &device.lane_facts(shape.lanes));
         let config = device.config(name, settings.failover);
         let invitation = self
             .invitation

@@ -10,12 +10,15 @@ use super::link::Peer;
 use super::listen::Listener;
 use super::port_events::PortEvents;
 use super::wire::{Handle, Introduction, Medium};
+use crate::clock::MICROSECOND;
 use crate::connection::{Config, RebuildBudget};
 use crate::device::{Interface, LinkLayer, Port, Properties, find_interfaces, find_ports};
 use crate::error::{Result, error};
 use crate::memory::{Cache, Registered, Use};
+use crate::schedule::LaneFacts;
 use crate::settings::{Policy, Settings, Transport};
 use crate::telemetry::{LaneWeights, WeightLog, host_name};
+use crate::transport::COPY_LIMIT;
 use crate::transport::verbs::Shape;
 
 /// What all devices share.
@@ -227,6 +230,29 @@ impl Device {
             None => Medium::Tcp,
             Some(LinkLayer::InfiniBand) => Medium::InfiniBand,
             Some(LinkLayer::Roce) => Medium::Roce,
+        }
+    }
+
+    pub fn lane_facts(&self, lanes: usize) -> LaneFacts {
+        let speeds = self.members.iter().map(|member| member.properties.megabits);
+        let megabits = speeds.cycle().take(lanes).collect();
+        match self.process.transport {
+            Transport::Verbs => {
+                let hashes_lanes = self.ports().iter().all(|port| port.is_roce_v2());
+                LaneFacts {
+                    megabits,
+                    piece_cost: MICROSECOND,
+                    smallest_cut: 0,
+                    hashes_lanes,
+                }
+            }
+            // A piece is a system call at each end, and a message that can be copied is not cut.
+            Transport::Tcp => LaneFacts {
+                megabits,
+                piece_cost: 15 * MICROSECOND,
+                smallest_cut: COPY_LIMIT + 1,
+                hashes_lanes: true,
+            },
         }
     }
 

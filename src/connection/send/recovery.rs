@@ -8,7 +8,7 @@
 use super::traffic::Traffic;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::pacing::{Repeat, backoff};
-use crate::connection::{Common, Input, Output};
+use crate::connection::{Common, Input, Link, Output};
 use crate::error::{Result, error};
 use crate::transport::{CreditSet, LaneEvent, LaneId, Note, Parting, SendLanes};
 
@@ -46,6 +46,10 @@ struct Life {
     failures: u32,
     /// Replacements in a row that did not last.
     flaps: u32,
+    /// It is healthy but slow, and is replaced as soon as it has nothing in flight.
+    retiring: bool,
+    /// Its predecessor was fenced for a fault.
+    follows_fault: bool,
     /// Why it was last given up.
     evidence: String,
     /// Words for its two ends.
@@ -70,6 +74,8 @@ impl Recovery {
             phase: Phase::Down { since: 0, until: 0 },
             failures: 0,
             flaps: 0,
+            retiring: false,
+            follows_fault: false,
             evidence: String::new(),
             ends: String::new(),
             warned: None,
@@ -235,6 +241,18 @@ impl Recovery {
         }
         let resent = traffic.evacuate(lane);
         let life = &mut self.lanes[lane];
+        life.follows_fault = !std::mem::take(&mut life.retiring);
+        if !life.follows_fault {
+            log::info!(
+                "{name}: lane {lane} stays slow, and is replaced in the hope of another path"
+            );
+            life.phase = Phase::Down {
+                since: now,
+                until: now,
+            };
+            return;
+        }
+        traffic.count_fence(lane);
         let level = match life.warned {
             Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
             _ => {
@@ -279,7 +297,8 @@ impl Recovery {
                     common.break_down(error);
                     return;
                 }
-                let flapped = life.epoch > 1 && now < since + STABLE;
+                life.retiring &= traffic.is_lane_idle(lane);
+                let flapped = life.follows_fault && !life.retiring && now < since + STABLE;
                 life.flaps = if flapped { life.flaps + 1 } else { 0 };
                 (life.phase, life.evidence) = (Phase::Draining, evidence);
                 common.up.remove(lane);
@@ -384,6 +403,13 @@ impl Recovery {
                 now,
             );
         }
+        if let Some(lane) = traffic.scheduler.lane_to_replace(now)
+            && common.link == Link::Up
+            && common.config.rebuilds.try_spend(now)
+        {
+            self.lanes[lane].retiring = true;
+            traffic.scheduler.exclude(lane);
+        }
         for life in &mut self.lanes {
             if let Phase::Down { since, until } = &mut life.phase {
                 if health.port_event && life.flaps == 0 {
@@ -428,10 +454,14 @@ impl Recovery {
                     common.say(Note::Open(id));
                     common.up.insert(lane);
                     common.watchdog.admit(lane, now);
-                    traffic.scheduler.admit(lane);
+                    traffic.scheduler.admit(lane, now);
                 }
                 false => {}
             },
+            Phase::Up { .. } if life.retiring && traffic.is_lane_idle(lane) => {
+                self.give_up(lane, String::new(), common, traffic, now);
+                common.wake_by(now);
+            }
             Phase::Draining => common.wake_by(now + MILLISECOND),
             Phase::Fencing(repeat) => common.repeat(repeat, now, |common| {
                 let mut credit = Default::default();

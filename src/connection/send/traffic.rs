@@ -87,8 +87,7 @@ impl Traffic {
             self.scheduler.cuts().len()
         };
         (send.message.pieces, send.undelivered) = (pieces as u8, pieces as u8);
-        // Nobody polls for a copied message, so its time would say nothing of its path.
-        let timed = placement.timed && !send.message.copied;
+        let timed = placement.timed;
         let length = send.message.source.len();
         let (slot, request, entry) = self.sends.open();
         *entry = send;
@@ -154,14 +153,17 @@ impl Traffic {
         queue.posted -= 1;
         queue.stats.pieces += 1;
         queue.stats.bytes += u64::from(piece.length);
+
+        let send = &mut self.sends[piece.send];
+        // Nobody polls for a copied message, so its time would say nothing of its path.
+        let prompt = sampling && !send.message.copied;
         self.scheduler.on_delivered(
             lane,
             piece.length,
-            (sampling && piece.timed).then_some(piece.posted),
+            prompt,
+            piece.timed.then_some(piece.posted),
             now,
         );
-
-        let send = &mut self.sends[piece.send];
         send.undelivered -= 1;
         if send.message.copied {
             if let Some(window) = &mut self.window {
@@ -213,6 +215,10 @@ impl Traffic {
         pieces.map(|piece| &self.sends[piece.send]).any(matches)
     }
 
+    pub fn is_lane_idle(&self, lane: usize) -> bool {
+        self.queues[lane].pieces.is_empty()
+    }
+
     /// How long the lane's oldest piece should take.
     pub fn oldest_piece_time(&self, lane: usize) -> Nanos {
         let oldest = self.queues[lane].pieces.front();
@@ -243,7 +249,6 @@ impl Traffic {
             .sum();
         self.orphans.extend(queue.pieces.drain(..));
         (queue.posted, queue.earlier) = (0, queue.stats.pieces);
-        queue.stats.fences += 1;
         queue.stats.resent_bytes += bytes;
         self.backlog.remove(lane);
         bytes
@@ -263,6 +268,10 @@ impl Traffic {
                 },
             );
         }
+    }
+
+    pub fn count_fence(&mut self, lane: usize) {
+        self.queues[lane].stats.fences += 1;
     }
 
     pub fn stats(&self, lane: usize) -> LaneStats {
