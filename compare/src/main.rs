@@ -141,7 +141,14 @@ fn run(row: &Row, options: &Options) -> Result<Outcome> {
     let mut turns = [(Side::Peer, &mut peer), (Side::Braid, &mut braid)];
     for _ in 0..rounds {
         for (side, samples) in &mut turns {
-            samples.push(sample(row, *side, time, options).context(side.name())?);
+            let mut figure = sample(row, *side, time, options);
+            // NCCL's socket transport can lose its place when a full TCP window parts a header
+            // from its inline data. Turning inline data off would slow the peer down.
+            if let (Err(error), Side::Peer, Ground::Loopback) = (&figure, *side, row.ground) {
+                eprintln!("{}: repeating the peer's round after: {error:#}", row.name);
+                figure = sample(row, *side, time, options);
+            }
+            samples.push(figure.context(side.name())?);
         }
         turns.reverse();
     }
