@@ -15,7 +15,7 @@ use crate::measure::{Amount, Flood, Latency, Work};
 use crate::ranks::{Carrier, Pair};
 use crate::units::{format_number, format_size, parse_duration, parse_size};
 
-const POLICIES: [&str; 2] = ["cast", "even"];
+const POLICIES: [&str; 3] = ["adaptive", "cast", "even"];
 const DEFAULT_MIN_SIZE: usize = 16;
 const DEFAULT_MAX_SIZE: usize = 2 << 20;
 /// The most memory that a rank's posted messages may take.
@@ -71,7 +71,7 @@ pub struct Options {
     #[arg(long)]
     check: bool,
 
-    /// Policies to run side by side: cast, even [default: NCCL_BRAID_POLICY, or braid's own]
+    /// Policies to run side by side: adaptive, cast, even [default: NCCL_BRAID_POLICY, or braid's own]
     #[arg(long, value_name = "NAME,...", value_parser = parse_policies)]
     policy: Vec<Policies>,
 

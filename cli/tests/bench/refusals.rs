@@ -22,9 +22,9 @@ fn bad_and_contradictory_flags_are_named_before_anything_is_measured() {
         ("--lanes 129", "1..=128"),
         (
             "--policy even,fast",
-            "no policy 'fast'; choose from cast, even",
+            "no policy 'fast'; choose from adaptive, cast, even",
         ),
-        ("--policy ,", "at least one of cast, even"),
+        ("--policy ,", "at least one of adaptive, cast, even"),
         ("--device 1", "no device 1; braid has 0 (lo)"),
         ("--plugin /missing/net.so", "/missing/net.so: cannot open"),
         (
