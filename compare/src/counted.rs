@@ -7,6 +7,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::thread::yield_now;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -31,7 +32,7 @@ pub fn instructions(contender: &Contender, size: usize, profile: &Path) -> Resul
     let mut valgrind = Command::new("valgrind");
     valgrind
         .args(["--quiet", "--tool=callgrind", "--separate-threads=yes"])
-        .arg("--compress-strings=no")
+        .args(["--fair-sched=yes", "--compress-strings=no"])
         // In this order: the first would otherwise turn collection off at the start.
         .args(["--toggle-collect=soft_fabric_op_*", "--collect-atstart=yes"])
         .arg(format!("--dump-before={LOOP_NAME}"))
@@ -142,6 +143,9 @@ pub fn exchange(load: impl FnOnce() -> Result<Plugin>, size: usize, runs: &[u64]
 }
 
 /// Receive, send, test, test. callgrind knows this function as [`LOOP_NAME`].
+///
+/// valgrind runs one thread at a time. Without yielding, a call that meets a plugin's own thread
+/// would be repeated, and counted, for a whole time slice.
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn compare_exchange_messages(
@@ -156,13 +160,17 @@ fn compare_exchange_messages(
             if let Some(request) = receiver.irecv(target, 0)? {
                 break request;
             }
+            yield_now();
         };
         let mut send = loop {
             if let Some(request) = sender.isend(source, 0)? {
                 break request;
             }
+            yield_now();
         };
-        while !(sender.test(&mut send)? & receiver.test(&mut receive)?) {}
+        while !(sender.test(&mut send)? & receiver.test(&mut receive)?) {
+            yield_now();
+        }
     }
     Ok(())
 }
