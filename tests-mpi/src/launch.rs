@@ -1,0 +1,124 @@
+//! MPI starts once in a process, so each case runs itself again under `mpirun`.
+
+use std::io::Write;
+use std::net::{Ipv6Addr, UdpSocket};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use braid_soft_fabric::Fabric;
+
+use crate::{Env, Ground, Rank, built, host_file, library, scaled};
+
+/// Set in the ranks.
+const MARKER: &str = "BRAID_TEST_RANK";
+/// Counted, because a test filter that matches nothing also exits with 0.
+pub(crate) const PASSED: &str = "[rank passed]";
+
+const COMMON_OPTIONS: &str = "--allow-run-as-root --oversubscribe --bind-to none \
+    --timeout 600 --mca pml ob1 --mca osc sm --mca coll basic,libnbc,self \
+    --mca mpi_yield_when_idle 1 --mca odls_base_sigkill_timeout 0";
+const LOCAL_OPTIONS: &str = "--mca plm isolated --mca btl self,vader --mca oob_tcp_if_include lo";
+const CLUSTER_OPTIONS: &str = "--map-by node --mca btl self,vader,tcp";
+
+/// Runs `body` on each of `ranks` new processes. Call it once, from the test's own thread.
+///
+/// The case fails if any rank panics or dies, if the plugin logs a warning that the body does not
+/// take, or if the soft fabric sees the verbs misused.
+pub fn on_ranks(ranks: usize, ground: Ground, env: Env, body: impl FnOnce(&Rank)) {
+    if std::env::var_os(MARKER).is_some() {
+        Rank::run(ground, body);
+    }
+    if let Some(reason) = obstacle(ground) {
+        return skip(reason);
+    }
+    let fabric = ground
+        .fabric()
+        .map(|config| Fabric::create(&config).expect("creating the soft fabric"));
+    let mut variables = ground.env();
+    if let Some(fabric) = &fabric {
+        let stand_in = built("soft-fabric/libibverbs.so.1");
+        for (name, value) in fabric.env(stand_in.parent().unwrap()) {
+            variables = variables.set(name, value.display());
+        }
+    }
+    variables.0.extend(env.0);
+
+    let output = mpirun(ranks, &variables)
+        .output()
+        .expect("starting mpirun, from Open MPI");
+    let said = [output.stdout, output.stderr].concat();
+    let said = String::from_utf8_lossy(&said);
+    let passed = said.matches(PASSED).count();
+    assert!(
+        output.status.success() && passed == ranks,
+        "{passed} of {ranks} ranks passed; mpirun ended with {}\n{variables:?}\n{said}",
+        output.status
+    );
+    let violations = fabric.map_or(0, |fabric| fabric.counters().violations);
+    assert_eq!(violations, 0, "the verbs were misused:\n{said}");
+}
+
+/// Says why the current case does not run, past the test runner's capture.
+pub fn skip(reason: &str) {
+    let line = format!("skipped {}: {reason}\n", case_name());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+fn case_name() -> String {
+    let thread = std::thread::current();
+    thread.name().expect("the test's own thread").into()
+}
+
+fn obstacle(ground: Ground) -> Option<&'static str> {
+    match (ground, host_file()) {
+        (Ground::SoftInfiniBand | Ground::SoftRoce, Some(_)) => {
+            Some("it needs the soft fabric, which does not span machines")
+        }
+        (Ground::TcpV6, Some(_)) => Some("the cluster need not have IPv6"),
+        (Ground::TcpV6, None) if UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_err() => {
+            Some("loopback has no IPv6 address")
+        }
+        _ => None,
+    }
+}
+
+fn mpirun(ranks: usize, variables: &Env) -> Command {
+    let mut command = Command::new("mpirun");
+    command.stdin(Stdio::null());
+    // A case states all its settings, so none is inherited.
+    for (name, _) in std::env::vars_os() {
+        if [b"NCCL_", b"RCCL_"].map(|prefix| name.as_encoded_bytes().starts_with(prefix))
+            != [false; 2]
+        {
+            command.env_remove(name);
+        }
+    }
+    command.args(COMMON_OPTIONS.split_whitespace());
+    match host_file() {
+        Some(file) => {
+            let file = Path::new(&file)
+                .canonicalize()
+                .unwrap_or_else(|cause| panic!("BRAID_TEST_HOSTFILE={file}: {cause}"));
+            command.arg("--hostfile").arg(&file);
+            command.args(["-x", &format!("BRAID_TEST_HOSTFILE={}", file.display())]);
+            command.args(CLUSTER_OPTIONS.split_whitespace());
+        }
+        None => {
+            command.args(LOCAL_OPTIONS.split_whitespace());
+            // Probing for accelerators is a quarter of the launch.
+            command.env("HWLOC_PLUGINS_PATH", "");
+        }
+    }
+    let variables = variables
+        .clone()
+        .set(MARKER, 1)
+        .set("BRAID_TEST_LIBRARY", library().display())
+        .set("BRAID_TEST_SMALL", scaled(0, 1));
+    for (name, value) in variables.0 {
+        command.args(["-x", &format!("{name}={value}")]);
+    }
+    command.args(["-np", &ranks.to_string()]);
+    command.arg(std::env::current_exe().expect("the test's own path"));
+    command.args(["--exact", &case_name(), "--nocapture", "--include-ignored"]);
+    command
+}

@@ -1,0 +1,67 @@
+//! Runs a test's body on several MPI ranks, against the built plugin.
+//!
+//! ```ignore
+//! on_ranks(2, Ground::Verbs, Env::default().lanes(4), |rank| {
+//!     let link = rank.link();
+//!     let region = link.register(4096);
+//!     link.one(&region, 4096);
+//! });
+//! ```
+
+mod env;
+mod ground;
+mod launch;
+mod link;
+mod rank;
+mod wait;
+
+use std::path::{Path, PathBuf};
+
+pub use env::{Env, Policy};
+pub use ground::Ground;
+pub use launch::{on_ranks, skip};
+pub use link::{BLANK, Link, Transfer};
+pub use rank::{RECEIVER, Rank, SENDER};
+pub use wait::{PATIENCE, until, until_some};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+/// A file that `make` leaves under `build/`.
+pub fn built(path: &str) -> PathBuf {
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    let path = repository.join("build").join(path);
+    assert!(path.exists(), "{} is missing: run make", path.display());
+    path
+}
+
+/// The plugin under test.
+pub fn library() -> PathBuf {
+    match option("BRAID_TEST_LIBRARY") {
+        Some(path) => Path::new(&path)
+            .canonicalize()
+            .unwrap_or_else(|cause| panic!("BRAID_TEST_LIBRARY={path}: {cause}")),
+        None => built("lib/libnccl-net-braid.so"),
+    }
+}
+
+/// `full`, or `small` where `BRAID_TEST_SMALL` says that the machine is emulated.
+pub fn scaled<T>(full: T, small: T) -> T {
+    if flag("BRAID_TEST_SMALL") {
+        small
+    } else {
+        full
+    }
+}
+
+fn option(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn flag(name: &str) -> bool {
+    option(name).is_some_and(|value| value != "0")
+}
+
+fn host_file() -> Option<String> {
+    option("BRAID_TEST_HOSTFILE")
+}

@@ -1,0 +1,7 @@
+//! Every case, in one binary to keep link time down.
+
+mod cast;
+mod collectives;
+mod conformance;
+mod harness;
+mod library;
