@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 /// Every way in which the conformance suite has messages routed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
+    Adaptive,
     Cast,
     CastSplit,
     Even,
@@ -28,6 +29,7 @@ impl Env {
 
     pub fn policy(self, policy: Policy) -> Self {
         let (name, split) = match policy {
+            Policy::Adaptive => ("adaptive", 0),
             Policy::Cast => ("cast", 0),
             Policy::CastSplit => ("cast", 1),
             Policy::Even => ("even", 0),

@@ -80,7 +80,7 @@ impl Channel {
 }
 
 fn env() -> Env {
-    Env::default().lanes(4).policy(Policy::CastSplit)
+    Env::default().lanes(4)
 }
 
 #[rstest]

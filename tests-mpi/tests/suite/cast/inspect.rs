@@ -106,7 +106,7 @@ fn a_receive_half_has_lanes_and_no_scheduler(#[values(Verbs, Tcp)] ground: Groun
 #[rstest]
 fn another_policy_shows_its_lanes_and_refuses_the_setters(
     #[values(Verbs, Tcp)] ground: Ground,
-    #[values(Policy::Even)] policy: Policy,
+    #[values(Policy::Adaptive, Policy::Even)] policy: Policy,
 ) {
     on_ranks(2, ground, Env::default().lanes(2).policy(policy), |rank| {
         let probe = Probe::new(rank, 64);
@@ -174,7 +174,11 @@ fn bad_pointers_are_refused_and_nothing_extra_is_written(#[values(Verbs, Tcp)] g
 #[case::nccl_prefix("", "0x400", 1024)]
 #[case::rccl_wins("2048", "1024", 2048)]
 #[case::out_of_range("0", "", SPLIT_MIN)]
-fn settings_take_either_prefix(#[case] rccl: &str, #[case] nccl: &str, #[case] expected: usize) {
+fn a_setting_of_either_prefix_selects_and_tunes_cast(
+    #[case] rccl: &str,
+    #[case] nccl: &str,
+    #[case] expected: usize,
+) {
     let env = Env::default()
         .set("RCCL_IB_QP_SCHED_SPLIT_DATA_MIN", rccl)
         .set("NCCL_IB_QP_SCHED_SPLIT_DATA_MIN", nccl);
@@ -182,8 +186,13 @@ fn settings_take_either_prefix(#[case] rccl: &str, #[case] nccl: &str, #[case] e
         let probe = Probe::new(rank, 64);
         probe.one(64);
         probe.inspect(|state| assert_eq!(state.parms(), (true, true, false, expected)));
-        if rccl == "0" {
-            rank.expect_warning(&["RCCL_IB_QP_SCHED_SPLIT_DATA_MIN", "65536"]);
-        }
+        let mut warnings = rank.take_warnings();
+        assert!(warnings.pop().unwrap().contains("selects the cast policy"));
+        assert_eq!(warnings.len(), usize::from(rccl == "0"), "{warnings:?}");
+        assert!(
+            warnings
+                .iter()
+                .all(|warning| warning.contains("RCCL_IB_QP_SCHED_SPLIT_DATA_MIN"))
+        );
     });
 }

@@ -20,6 +20,7 @@ const TIMED: usize = 32 * KIB;
 /// The settings that IB-CAST's tests run under.
 fn profile(lanes: usize, split: u8) -> Env {
     Env::default()
+        .set("NCCL_BRAID_POLICY", "cast")
         .set("RCCL_IB_QP_SCHED_ENABLE", 1)
         .set("RCCL_IB_QP_SCHED_WRR_ENABLE", 1)
         .set("RCCL_IB_QP_SCHED_WEIGHT", 0)

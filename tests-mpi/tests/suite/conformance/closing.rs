@@ -7,7 +7,7 @@ use braid_tests_mpi::*;
 
 use super::{failure, linger};
 
-cases!(one policy:
+cases!([Adaptive, CastSplit]:
     closing_abandons_requests_in_flight,
     data_outlives_a_sender_that_closes,
     data_outlives_a_sender_that_exits

@@ -7,7 +7,7 @@ use braid_host::Plugin;
 use braid_tests_mpi::{Ground::*, *};
 use rstest::rstest;
 
-cases!(one policy: threads_have_a_connection_each, a_hundred_connections_at_once, closing_returns_every_resource);
+cases!([Adaptive]: threads_have_a_connection_each, a_hundred_connections_at_once, closing_returns_every_resource);
 
 fn threads_have_a_connection_each(rank: &Rank, _: usize) {
     let plugin = rank.plugin();

@@ -91,7 +91,7 @@ fn a_buffer_registered_for_sending_can_also_receive(#[values(Verbs, Tcp)] ground
     });
 }
 
-cases!(one policy:
+cases!([Adaptive, CastSplit]:
     another_thread_registers_while_data_flows,
     deregistering_stops_a_receive_in_flight,
     deregistering_a_finished_request_is_harmless

@@ -3,10 +3,7 @@
 /// Makes a case of `fn name(rank, lanes)` for each transport, lane count and listed policy.
 macro_rules! cases {
     (every policy: $($name:ident),+) => {
-        cases!([Cast, CastSplit, Even, EvenSplit]: $($name),+);
-    };
-    (one policy: $($name:ident),+) => {
-        cases!([CastSplit]: $($name),+);
+        cases!([Adaptive, Cast, CastSplit, Even, EvenSplit]: $($name),+);
     };
     ($policies:tt: $($name:ident),+) => {
         $(cases!(@one $policies $name);)+
