@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use braid_host::Code;
-use braid_tests_mpi::*;
+use braid_tests_mpi::{Ground::*, *};
+use rstest::rstest;
 
 use super::{failure, linger};
 
@@ -91,5 +92,50 @@ fn data_outlives_a_sender_that_exits(rank: &Rank, _: usize) {
         Some(_) => rank.exit(),
         None if same_machine => until("the sender to exit", || !Path::new(&process).exists()),
         None => linger(),
+    });
+}
+
+/// `connect` finishes first, and on TCP so can small sends, while the receiver's host is elsewhere.
+#[rstest]
+fn a_sender_may_be_done_and_gone_before_accept_returns(
+    #[values((Verbs, 0), (Tcp, 0), (Tcp, 8))] traffic: (Ground, usize),
+    #[values(false, true)] exits: bool,
+) {
+    let (ground, messages) = traffic;
+    on_ranks(2, ground, Env::default(), |rank| {
+        let plugin = rank.plugin();
+        if rank.index == SENDER {
+            let mut handle = rank.receive_handle(RECEIVER);
+            let link = Link::from(until_some("connect", || {
+                rank.barrier();
+                let comm = plugin.connect(0, &mut handle).unwrap();
+                rank.share(SENDER, comm.is_some());
+                comm
+            }));
+            link.batch(&link.register(KIB), 0, messages, 100);
+            if exits {
+                rank.leave_mpi();
+                rank.exit();
+            }
+            link.close();
+            rank.barrier();
+        } else {
+            let (listener, handle) = plugin.listen(0).unwrap();
+            rank.send_handle(SENDER, &handle);
+            until("the sender to connect", || {
+                assert!(listener.accept().unwrap().is_none());
+                rank.barrier();
+                rank.share(SENDER, false)
+            });
+            if exits {
+                rank.leave_mpi();
+            } else {
+                rank.barrier();
+            }
+            linger();
+            let link = Link::from(until_some("accept", || listener.accept().unwrap()));
+            linger();
+            link.batch(&link.register(KIB), 0, messages, 100);
+        }
     });
 }

@@ -1,6 +1,7 @@
 //! Grouped receives, matched by tag.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use braid_host::{MAX_GROUP, Pattern, Region, Request};
 use braid_tests_mpi::{Ground::*, *};
@@ -242,9 +243,14 @@ fn early_tcp_sends_stop_at_the_window_and_resume(#[values(0, 100, 16 * KIB)] siz
         if let Some(sender) = link.sender() {
             loop {
                 region.buffer().fill(.., Pattern(early));
-                let Some(mut request) = sender.isend(region.span(..), 0).unwrap() else {
-                    break;
-                };
+                // A send is also refused, for a moment, while the monitor thread is there.
+                let start = Instant::now();
+                let posted = until_some("isend", || {
+                    let expired = start.elapsed() > Duration::from_millis(500);
+                    let request = sender.isend(region.span(..), 0).unwrap();
+                    (expired || request.is_some()).then_some(request)
+                });
+                let Some(mut request) = posted else { break };
                 link.wait(&mut request);
                 early += 1;
                 assert!(
