@@ -18,8 +18,17 @@ impl LaneSet {
     }
 
     #[inline]
+    fn word(self, lane: usize) -> u64 {
+        if lane < 64 {
+            self.0 as u64
+        } else {
+            (self.0 >> 64) as u64
+        }
+    }
+
+    #[inline]
     pub fn contains(self, lane: usize) -> bool {
-        self.0 >> (lane % MAX_LANES) & 1 != 0
+        self.word(lane) >> (lane % 64) & 1 != 0
     }
 
     #[inline]
@@ -52,9 +61,15 @@ impl LaneSet {
     }
 
     /// The first lane at or after `start`, going round.
-    #[inline]
+    #[inline(always)]
     pub fn next_from(self, start: usize) -> Option<usize> {
         let start = start % MAX_LANES;
+        // Shifts of 128 bits are slow, and most connections have few lanes.
+        if let Ok(low @ 1..) = u64::try_from(self.0)
+            && start < 64
+        {
+            return Some((start + low.rotate_right(start as u32).trailing_zeros() as usize) % 64);
+        }
         let ahead = self.0.rotate_right(start as u32).trailing_zeros() as usize;
         (!self.is_empty()).then_some((start + ahead) % MAX_LANES)
     }
@@ -86,6 +101,10 @@ mod tests {
         let set = LaneSet::from_iter([1, 5, 127]);
         assert_eq!(set.iter_from(5).collect::<Vec<_>>(), [5, 127, 1]);
         assert_eq!(set.next_from(128), Some(1));
+        assert_eq!(
+            [5, 6, 64].map(|start| LaneSet::from_iter([1, 5]).next_from(start)),
+            [5, 1, 1].map(Some)
+        );
         assert_eq!(LaneSet::EMPTY.next_from(3), None);
         assert_eq!(
             [0, 1, 128].map(|count| LaneSet::all(count).len()),

@@ -29,7 +29,7 @@ mod setup;
 #[cfg(test)]
 mod simulator;
 
-pub use connection::{Request, Sizes};
+pub use connection::Request;
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};
 pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};

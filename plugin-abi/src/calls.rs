@@ -10,8 +10,8 @@ use std::sync::{Mutex, OnceLock};
 
 use arrayvec::ArrayVec;
 use braid::{
-    Connecting, Error, ErrorKind, Handle, Listener, MAX_GROUP, Network, Properties, Result, Sizes,
-    Transfer,
+    Connecting, Connection, Error, ErrorKind, Handle, Listener, MAX_GROUP, Network, Properties,
+    Request, Result, Transfer,
 };
 use braid_abi::{HANDLE_BYTES, Logger, Status, memory};
 
@@ -223,7 +223,7 @@ pub unsafe extern "C" fn send<S: Size>(
         let comm = Comm::new(comm);
         // SAFETY: see the module.
         let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
-        *request = comm.request(connection.send(&transfer(data, size, tag, mhandle)?)?);
+        *request = comm.request(connection.send(transfer(data, size, tag, mhandle)?)?);
         Ok(())
     })
 }
@@ -260,21 +260,34 @@ pub unsafe extern "C" fn receive<S: Size>(
         if data.is_null() || sizes.is_null() || tags.is_null() || mhandles.is_null() {
             return Err(invalid("one of a receive's arrays is null"));
         }
-        let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
-        for at in 0..group_size(count)? {
-            // SAFETY: each array has `count` entries.
-            buffers.push(unsafe {
-                transfer(
-                    *data.add(at),
-                    *sizes.add(at),
-                    *tags.add(at),
-                    *mhandles.add(at),
-                )
-            }?);
-        }
-        *request = comm.request(connection.receive(&buffers)?);
+        // SAFETY: each array has `count` entries.
+        let buffer = move |at: usize| unsafe {
+            transfer(
+                *data.add(at),
+                *sizes.add(at),
+                *tags.add(at),
+                *mhandles.add(at),
+            )
+        };
+        *request = comm.request(match count {
+            1 => connection.receive(&[buffer(0)?])?,
+            _ => receive_group(connection, count, buffer)?,
+        });
         Ok(())
     })
+}
+
+#[inline(never)]
+fn receive_group(
+    connection: &Connection,
+    count: c_int,
+    buffer: impl Fn(usize) -> Result<Transfer>,
+) -> Result<Option<Request>> {
+    let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
+    for at in 0..group_size(count)? {
+        buffers.push(buffer(at)?);
+    }
+    connection.receive(&buffers)
 }
 
 /// Host memory needs no flush, and a null request says that it is finished.
@@ -303,17 +316,14 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
         let (comm, request) = Comm::of_request(request);
         // SAFETY: see the module.
         let (done, connection) = unsafe { (output(done, 0)?, comm.get()?) };
-        let mut moved = Sizes::new();
-        if connection.test(request, &mut moved)? {
-            *done = 1;
+        let report = move |buffer: usize, size: u32| {
             if !sizes.is_null() {
-                // SAFETY: the host has room for a size for each of the request's buffers. Volatile
-                // only keeps this short loop from becoming a call to `memcpy`.
-                moved
-                    .iter()
-                    .enumerate()
-                    .for_each(|(at, &size)| unsafe { sizes.add(at).write_volatile(size as c_int) });
+                // SAFETY: the host has room for a size for each of the request's buffers.
+                unsafe { sizes.add(buffer).write(size as c_int) };
             }
+        };
+        if connection.test(request, report)? {
+            *done = 1;
         }
         Ok(())
     })

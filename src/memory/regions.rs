@@ -90,7 +90,7 @@ impl Regions {
     }
 
     /// An empty buffer needs no registration.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, id: Option<RegionId>, address: u64, length: usize) -> Result<Buffer> {
         let registered = id.map(|id| self.get(id)).transpose()?;
         if length == 0 {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::build::{Builder, Site};
 use super::channel::Channel;
-use super::connection::{Connection, Role};
+use super::connection::{Connection, Kind};
 use super::door::Invitation;
 use super::link::{Peer, SetupSocket};
 use super::monitor::Ticket;
 use super::network::Device;
 use super::port_events::PortEvents;
-use super::turns::Shared;
+use super::turns::{Shared, SharedHalf};
 use super::wire::{Frame, Purpose};
 use crate::clock::{self, Nanos};
 use crate::connection::{Input, LaneOf, Link, Output};
@@ -28,14 +28,12 @@ pub struct Contacts {
 
 impl Contacts {
     /// The connection has no lanes until its set-up is advanced.
-    pub fn open<R: Role>(
+    pub fn open<H: SharedHalf>(
         self,
-        half: R,
-        builder: impl Builder<LaneOf<R>> + 'static,
-    ) -> Result<Connection>
-    where
-        LaneOf<R>: Send,
-    {
+        half: H,
+        builder: impl Builder<LaneOf<H>> + 'static,
+        kind: fn(Arc<Shared<H>>) -> Kind,
+    ) -> Result<Connection> {
         let Self {
             device,
             peer,
@@ -53,9 +51,9 @@ impl Contacts {
             _port_events: device.watch_ports()?,
             device: device.clone(),
         };
-        Ok(Connection::new(Shared::new(
+        Ok(Connection::new(kind(Shared::new(
             half, backstage, ticket, device,
-        )))
+        ))))
     }
 }
 

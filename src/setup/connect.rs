@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::backstage::Contacts;
 use super::build::{Offerer, StreamDialler};
 use super::channel::Channel;
-use super::connection::Connection;
+use super::connection::{Connection, Kind};
 use super::dial::Dial;
 use super::door::Invitation;
 use super::monitor::Ticket;
@@ -207,12 +207,12 @@ impl Connecting {
                 let members = [device.members.len(), welcome.members.into()];
                 let builder = Offerer::new(resources.clone(), LaneSettings::new(settings), members);
                 let half = Sender::new(SendQueues::new(resources), scheduler, config)?;
-                contacts.open(half, builder)
+                contacts.open(half, builder, Kind::VerbsSend)
             }
             Transport::Tcp => {
                 let builder = StreamDialler::new(contacts.peer.clone(), settings);
                 let half = Sender::new(SendStreams::new(shape.lanes), scheduler, config)?;
-                contacts.open(half, builder)
+                contacts.open(half, builder, Kind::TcpSend)
             }
         }
     }

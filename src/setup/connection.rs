@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use super::turns::Shared;
-use crate::connection::{Half, LaneOf, Receiver, Request, Sender, Sizes};
-use crate::error::{Result, error};
+use super::turns::{Shared, SharedHalf, State};
+use crate::connection::{Receiver, Request, Sender, Sizes};
+use crate::error::{Error, Result, error};
 use crate::limits::MAX_GROUP;
-use crate::memory::{RegionId, Regions, Use};
+use crate::memory::{RegionId, Use};
 use crate::schedule::{Cast, CastParameters, CastState};
 use crate::telemetry::LaneStats;
+use crate::transport::tcp::{ReceiveStreams, SendStreams};
+use crate::transport::verbs::{ReceiveQueues, SendQueues};
 use crate::transport::{ReceiveLanes, SendLanes};
 
 /// A message to send, or a buffer to receive one into.
@@ -28,18 +30,33 @@ pub struct Transfer {
 ///
 /// Dropping it closes it and ends its registrations. Unfinished requests are abandoned, and their
 /// memory is no longer touched.
-pub struct Connection(Arc<dyn End>);
+pub struct Connection(Kind);
+
+/// The half and the transport are chosen once. The data path matches on them, so that each
+/// combination is compiled into its caller, and all else goes through [`End`].
+pub(super) enum Kind {
+    VerbsSend(Arc<Shared<Sender<SendQueues>>>),
+    VerbsReceive(Arc<Shared<Receiver<ReceiveQueues>>>),
+    TcpSend(Arc<Shared<Sender<SendStreams>>>),
+    TcpReceive(Arc<Shared<Receiver<ReceiveStreams>>>),
+}
 
 impl Connection {
-    pub(super) fn new<R: Role>(shared: Arc<Shared<R>>) -> Self
-    where
-        LaneOf<R>: Send,
-    {
-        Self(shared)
+    pub(super) fn new(kind: Kind) -> Self {
+        Self(kind)
+    }
+
+    fn end(&self) -> &dyn End {
+        match &self.0 {
+            Kind::VerbsSend(half) => half,
+            Kind::VerbsReceive(half) => half,
+            Kind::TcpSend(half) => half,
+            Kind::TcpReceive(half) => half,
+        }
     }
 
     pub(super) fn advance_setup(&self) -> Result<bool> {
-        self.0.clone().advance_setup()
+        self.end().advance_setup(self.is_send_half())
     }
 
     /// Registers host memory. Registering a range again is cheap.
@@ -49,55 +66,78 @@ impl Connection {
     /// request is unfinished, nothing else writes its buffer, or reads it if it is a receive's.
     pub unsafe fn register(&self, address: u64, length: usize) -> Result<RegionId> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.register(address, length as u64) }
+        unsafe {
+            self.end().register(
+                address,
+                length as u64,
+                if self.is_send_half() {
+                    Use::Send
+                } else {
+                    Use::Receive
+                },
+            )
+        }
     }
 
     /// If a transfer still uses the region, the connection is aborted first.
     pub fn deregister(&self, region: RegionId) -> Result<()> {
-        self.0.deregister(region)
+        self.end().deregister(region)
     }
 
     /// `None` means "not yet": there is no credit for the tag, or no free request.
-    #[inline]
-    pub fn send(&self, message: &Transfer) -> Result<Option<Request>> {
-        self.0.send(message)
+    #[inline(always)]
+    pub fn send(&self, message: Transfer) -> Result<Option<Request>> {
+        match &self.0 {
+            Kind::VerbsSend(half) => half.send(message),
+            Kind::TcpSend(half) => apart(move || half.send(message)),
+            _ => Err(wrong_half("a receive half cannot send")),
+        }
     }
 
     /// Posts 1 to 8 buffers as one request. `None` means that there is no free request yet.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
-        self.0.receive(buffers)
+        match (&self.0, buffers) {
+            (Kind::VerbsReceive(half), &[one]) => half.receive_one(one),
+            (Kind::VerbsReceive(half), _) => half.receive_group(buffers),
+            (Kind::TcpReceive(half), _) => half.receive_group(buffers),
+            _ => Err(wrong_half("a send half cannot receive")),
+        }
     }
 
     /// Advances the whole connection, and returns whether the request has finished. If so it is
-    /// forgotten, and the bytes moved for each of its buffers are in `sizes`.
-    #[inline]
-    pub fn test(&self, request: Request, sizes: &mut Sizes) -> Result<bool> {
-        sizes.clear();
-        self.0.test(request, sizes)
+    /// forgotten, and `moved` is called with the index and the bytes of each of its buffers.
+    #[inline(always)]
+    pub fn test(&self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
+        match &self.0 {
+            Kind::VerbsSend(half) => half.test(request, moved),
+            Kind::VerbsReceive(half) => half.test(request, moved),
+            Kind::TcpSend(half) => Ok(apart(move || half.test(request, moved))?),
+            Kind::TcpReceive(half) => Ok(apart(move || half.test(request, moved))?),
+        }
     }
 
     pub fn is_send_half(&self) -> bool {
-        self.0.purpose() == Use::Send
+        matches!(self.0, Kind::VerbsSend(_) | Kind::TcpSend(_))
     }
 
     /// An entry for each lane.
     pub fn lane_stats(&self) -> Vec<LaneStats> {
-        self.0.lane_stats()
+        self.end().lane_stats()
     }
 
     /// A receive half, or a send half under another policy, shows zeroes.
     pub fn cast_state(&self) -> CastState {
         let mut state = None;
         let lanes = self
-            .0
+            .end()
             .with_cast(&mut |cast| state = cast.map(|cast| cast.state()));
         state.unwrap_or_else(|| CastState::idle(lanes))
     }
 
     /// Sets each lane's tokens and weight until the scheduler's next update.
     pub fn set_cast_tokens(&self, tokens: &[u32]) -> Result<()> {
-        Cast::check_tokens(tokens, self.0.with_cast(&mut |_| {}))?;
+        Cast::check_tokens(tokens, self.end().with_cast(&mut |_| {}))?;
         self.change_cast(|cast| cast.set_tokens(tokens))
     }
 
@@ -111,7 +151,8 @@ impl Connection {
     /// A receive half has no scheduler, and as in IB-CAST changing it has no effect.
     fn change_cast(&self, change: impl Fn(&mut Cast) -> Result<()>) -> Result<()> {
         let mut outcome = None;
-        self.0.with_cast(&mut |cast| outcome = cast.map(&change));
+        self.end()
+            .with_cast(&mut |cast| outcome = cast.map(&change));
         match outcome {
             None if self.is_send_half() => Err(error!(
                 InvalidUsage,
@@ -124,44 +165,97 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.0.clone().close();
+        self.end().close();
     }
 }
 
-/// What differs between the two halves.
-pub(super) trait Role: Half + Send + Sync + 'static {
-    const USE: Use;
-
-    fn start_send(&mut self, _: &Regions, _: &Transfer) -> Result<Option<Request>> {
-        Err(error!(InvalidArgument, "a receive half cannot send"))
-    }
-
-    fn start_receive(&mut self, _: &Regions, _: &[Transfer]) -> Result<Option<Request>> {
-        Err(error!(InvalidArgument, "a send half cannot receive"))
-    }
+/// Keeps TCP, whose time goes to system calls, out of the way of the verbs path.
+#[inline(never)]
+fn apart<T>(call: impl FnOnce() -> T) -> T {
+    call()
 }
 
-impl<L: SendLanes<Lane: Send + Sync> + Send + Sync + 'static> Role for Sender<L> {
-    const USE: Use = Use::Send;
+#[cold]
+fn wrong_half(what: &str) -> Error {
+    error!(InvalidArgument, "{what}")
+}
 
+impl<H: SharedHalf> Shared<H> {
+    // These take results apart and make new ones, which keeps the good case in registers.
     #[inline(always)]
-    fn start_send(&mut self, regions: &Regions, message: &Transfer) -> Result<Option<Request>> {
-        self.send(
-            regions.check(message.region, message.address, message.length)?,
-            message.tag,
-        )
-    }
-}
-
-impl<L: ReceiveLanes<Lane: Send + Sync> + Send + Sync + 'static> Role for Receiver<L> {
-    const USE: Use = Use::Receive;
-
-    #[inline(always)]
-    fn start_receive(
-        &mut self,
-        regions: &Regions,
-        transfers: &[Transfer],
+    fn started(
+        &self,
+        state: &mut State<H>,
+        outcome: Result<Option<Request>>,
     ) -> Result<Option<Request>> {
+        let request = outcome.map_err(|error| self.after_failed_call(state, error))?;
+        if request.is_none() {
+            self.after_fruitless_call(state);
+        }
+        Ok(request)
+    }
+
+    #[inline(always)]
+    fn test(&self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
+        let Some(mut state) = self.try_turn() else {
+            return Ok(false);
+        };
+        let mut sizes = Sizes::new();
+        match state.half.test(request, &mut sizes) {
+            Ok(true) => {
+                match sizes[..] {
+                    [only] => moved(0, only),
+                    _ => sizes
+                        .iter()
+                        .enumerate()
+                        .for_each(|(buffer, &size)| moved(buffer, size)),
+                }
+                self.heed_monitor(&mut state);
+                Ok(true)
+            }
+            Ok(false) => {
+                self.after_fruitless_call(&mut state);
+                Ok(false)
+            }
+            Err(error) => Err(self.after_failed_call(&mut state, error)),
+        }
+    }
+}
+
+impl<L: SendLanes> Shared<Sender<L>>
+where
+    Sender<L>: SharedHalf,
+{
+    #[inline(always)]
+    fn send(&self, message: Transfer) -> Result<Option<Request>> {
+        let Some(mut state) = self.try_turn() else {
+            return Ok(None);
+        };
+        let buffer = state
+            .regions
+            .check(message.region, message.address, message.length)?;
+        let outcome = state.half.send(buffer, message.tag);
+        self.started(&mut state, outcome)
+    }
+}
+
+/// A receive waits for the turn, because hosts written for RCCL never try one again.
+impl<L: ReceiveLanes> Shared<Receiver<L>>
+where
+    Receiver<L>: SharedHalf,
+{
+    #[inline(always)]
+    fn receive_one(&self, transfer: Transfer) -> Result<Option<Request>> {
+        let mut state = self.turn();
+        let buffer = state
+            .regions
+            .check(transfer.region, transfer.address, transfer.length)?;
+        let outcome = state.half.receive(&[(buffer, transfer.tag)]);
+        self.started(&mut state, outcome)
+    }
+
+    #[inline(never)]
+    fn receive_group(&self, transfers: &[Transfer]) -> Result<Option<Request>> {
         if !(1..=MAX_GROUP).contains(&transfers.len()) {
             return Err(error!(
                 InvalidArgument,
@@ -169,47 +263,40 @@ impl<L: ReceiveLanes<Lane: Send + Sync> + Send + Sync + 'static> Role for Receiv
                 transfers.len()
             ));
         }
+        let mut state = self.turn();
         let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
         for transfer in transfers {
             buffers.push((
-                regions.check(transfer.region, transfer.address, transfer.length)?,
+                state
+                    .regions
+                    .check(transfer.region, transfer.address, transfer.length)?,
                 transfer.tag,
             ));
         }
-        self.receive(&buffers)
+        let outcome = state.half.receive(&buffers);
+        self.started(&mut state, outcome)
     }
 }
 
-/// Hides the half and the transport, which are chosen once, behind one indirect call.
-trait End: Send + Sync {
-    fn purpose(&self) -> Use;
-    fn advance_setup(self: Arc<Self>) -> Result<bool>;
-    unsafe fn register(&self, address: u64, length: u64) -> Result<RegionId>;
+/// What is the same for every half and transport.
+trait End {
+    fn advance_setup(&self, leads: bool) -> Result<bool>;
+    unsafe fn register(&self, address: u64, length: u64, purpose: Use) -> Result<RegionId>;
     fn deregister(&self, region: RegionId) -> Result<()>;
-    fn send(&self, message: &Transfer) -> Result<Option<Request>>;
-    fn receive(&self, buffers: &[Transfer]) -> Result<Option<Request>>;
-    fn test(&self, request: Request, sizes: &mut Sizes) -> Result<bool>;
     fn lane_stats(&self) -> Vec<LaneStats>;
     /// Returns the number of lanes.
     fn with_cast(&self, visit: &mut dyn FnMut(Option<&mut Cast>)) -> usize;
-    fn close(self: Arc<Self>);
+    fn close(&self);
 }
 
-impl<R: Role> End for Shared<R>
-where
-    LaneOf<R>: Send,
-{
-    fn purpose(&self) -> Use {
-        R::USE
+impl<H: SharedHalf> End for Arc<Shared<H>> {
+    fn advance_setup(&self, leads: bool) -> Result<bool> {
+        Shared::advance_setup(self, leads)
     }
 
-    fn advance_setup(self: Arc<Self>) -> Result<bool> {
-        Shared::advance_setup(&self, R::USE == Use::Send)
-    }
-
-    unsafe fn register(&self, address: u64, length: u64) -> Result<RegionId> {
+    unsafe fn register(&self, address: u64, length: u64, purpose: Use) -> Result<RegionId> {
         // SAFETY: the promise of `Connection::register`. It is slow, so the turn is taken after.
-        let registered = unsafe { self.device.register(address, length, R::USE) }?;
+        let registered = unsafe { self.device.register(address, length, purpose) }?;
         Ok(self.turn().regions.insert(registered))
     }
 
@@ -217,38 +304,12 @@ where
         let mut state = self.turn();
         let registered = state.regions.remove(region)?;
         state.half.release(region);
-        let progress = state.half.common().check().ok().map(|()| true);
-        self.after_call(&mut state, progress);
+        if state.half.common().check().is_err() {
+            self.host_upkeep(&mut state);
+        }
         drop(state);
         drop(registered);
         Ok(())
-    }
-
-    fn send(&self, message: &Transfer) -> Result<Option<Request>> {
-        let Some(mut state) = self.try_turn() else {
-            return Ok(None);
-        };
-        let state = &mut *state;
-        let outcome = state.half.start_send(&state.regions, message);
-        self.after_call(state, outcome.as_ref().ok().map(Option::is_some));
-        outcome
-    }
-
-    fn receive(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
-        // Hosts written for RCCL never try a receive again.
-        let state = &mut *self.turn();
-        let outcome = state.half.start_receive(&state.regions, buffers);
-        self.after_call(state, outcome.as_ref().ok().map(Option::is_some));
-        outcome
-    }
-
-    fn test(&self, request: Request, sizes: &mut Sizes) -> Result<bool> {
-        let Some(mut state) = self.try_turn() else {
-            return Ok(false);
-        };
-        let outcome = state.half.test(request, sizes);
-        self.after_call(&mut state, outcome.as_ref().ok().copied());
-        outcome
     }
 
     fn lane_stats(&self) -> Vec<LaneStats> {
@@ -264,7 +325,7 @@ where
         half.common().lane_count()
     }
 
-    fn close(self: Arc<Self>) {
+    fn close(&self) {
         Shared::close(self);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::backstage::Contacts;
 use super::build::{Answerer, StreamTaker};
 use super::channel::Channel;
-use super::connection::Connection;
+use super::connection::{Connection, Kind};
 use super::door::Invitation;
 use super::monitor::Ticket;
 use super::network::Device;
@@ -142,11 +142,13 @@ impl Listener {
                 contacts.open(
                     Receiver::new(ReceiveQueues::new(resources), config)?,
                     builder,
+                    Kind::VerbsReceive,
                 )
             }
             None => contacts.open(
                 Receiver::new(ReceiveStreams::new(shape.lanes), config)?,
                 StreamTaker::new(settings),
+                Kind::TcpReceive,
             ),
         }
     }

@@ -1,7 +1,8 @@
 //! The host and the monitor take turns on a half's state.
 //!
-//! Whoever has the turn does the half's upkeep. If the monitor finds the host there, it leaves its
-//! news in the mail and raises a flag, and the host does the work at the end of its call.
+//! Whoever has the turn does the half's upkeep. The monitor leaves a flag raised after each visit,
+//! and a host that sees it does the upkeep itself. So the monitor takes the turn only from a host
+//! that has stopped calling, or to bring news, and a busy host is not kept waiting for its thread.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use super::network::Device;
 use super::{lock, try_lock};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::connection::{Half, Input, LaneOf, Output};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Regions;
 use crate::transport::Lanes;
 
@@ -22,7 +23,12 @@ use crate::transport::Lanes;
 const CALLS_PER_LOOK: u32 = 32;
 
 /// The monitor's pace while the host is doing the upkeep.
-const STANDBY_PACE: Nanos = 40 * MILLISECOND;
+const STANDBY_PACE: Nanos = 25 * MILLISECOND;
+
+/// A half that two threads can take turns on.
+pub trait SharedHalf: Half<Lanes: Lanes<Lane: Send>> + Send + Sync + 'static {}
+
+impl<H: Half<Lanes: Lanes<Lane: Send>> + Send + Sync + 'static> SharedHalf for H {}
 
 pub struct State<H> {
     // First, so that the lanes stop before their memory is deregistered.
@@ -42,11 +48,10 @@ struct Mail<Lane> {
 
 pub struct Shared<H: Half> {
     state: AtomicRefCell<State<H>>,
-    /// The monitor wanted the turn and could not have it. The mail's lock orders what it left.
+    /// Asks the host for an upkeep, and is lowered by one. The mail's lock orders all else.
     attention: AtomicBool,
-    /// When the next upkeep is due, and whether the host did the last.
+    /// When the next upkeep is due.
     due: AtomicU64,
-    host_is_active: AtomicBool,
     mail: Mutex<Mail<LaneOf<H>>>,
     /// `None` once the half has finished.
     backstage: Mutex<Option<Backstage<LaneOf<H>>>>,
@@ -56,11 +61,7 @@ pub struct Shared<H: Half> {
     pub device: Arc<Device>,
 }
 
-impl<H> Shared<H>
-where
-    H: Half + Send + Sync + 'static,
-    LaneOf<H>: Send,
-{
+impl<H: SharedHalf> Shared<H> {
     pub fn new(
         half: H,
         backstage: Backstage<LaneOf<H>>,
@@ -76,7 +77,7 @@ where
             }),
             attention: AtomicBool::new(false),
             due: AtomicU64::new(0),
-            host_is_active: AtomicBool::new(false),
+
             mail: Mutex::new(Mail {
                 inputs: Vec::new(),
                 outputs: Vec::new(),
@@ -105,19 +106,28 @@ where
         }
     }
 
-    /// Ends a call on the data path. `progress` says whether it got anywhere, if it did not fail.
+    #[inline]
+    pub fn after_fruitless_call(&self, state: &mut State<H>) {
+        state.fruitless_calls = state.fruitless_calls.wrapping_add(1);
+        let looks = state.fruitless_calls.is_multiple_of(CALLS_PER_LOOK);
+        if state.half.needs_upkeep() || looks && clock::now() >= state.host_due {
+            self.host_upkeep(state);
+        } else {
+            self.heed_monitor(state);
+        }
+    }
+
+    /// The half may have a goodbye to say.
+    #[cold]
+    pub fn after_failed_call(&self, state: &mut State<H>, error: Error) -> Error {
+        self.host_upkeep(state);
+        error
+    }
+
+    /// Every request ends in a test, so that is where a host which never waits does its share.
     #[inline(always)]
-    pub fn after_call(&self, state: &mut State<H>, progress: Option<bool>) {
-        let look = match progress {
-            Some(true) => false,
-            Some(false) => {
-                state.fruitless_calls = state.fruitless_calls.wrapping_add(1);
-                state.fruitless_calls.is_multiple_of(CALLS_PER_LOOK)
-                    && clock::now() >= state.host_due
-            }
-            None => true,
-        };
-        if look || self.attention.load(Ordering::Relaxed) || state.half.needs_upkeep() {
+    pub fn heed_monitor(&self, state: &mut State<H>) {
+        if self.attention.load(Ordering::Relaxed) {
             self.host_upkeep(state);
         }
     }
@@ -125,18 +135,14 @@ where
     #[cold]
     #[inline(never)]
     pub fn host_upkeep(&self, state: &mut State<H>) {
-        self.host_is_active.store(true, Ordering::Relaxed);
-        if self.upkeep(state) {
+        if self.upkeep(state) == Some(true) {
             self.ticket.wake();
         }
     }
 
-    /// Returns whether it has left mail for the backstage.
-    fn upkeep(&self, state: &mut State<H>) -> bool {
-        let Some(mut mail) = try_lock(&self.mail) else {
-            self.attention.store(true, Ordering::Relaxed);
-            return false;
-        };
+    /// Returns whether it has left mail for the backstage, or `None` if it must be tried again.
+    fn upkeep(&self, state: &mut State<H>) -> Option<bool> {
+        let mut mail = try_lock(&self.mail)?;
         self.attention.store(false, Ordering::Relaxed);
         mail.inputs
             .drain(..)
@@ -148,7 +154,7 @@ where
         mail.outputs.append(&mut common.outputs);
         let newly_finished =
             !std::mem::replace(&mut mail.finished, common.is_finished()) && mail.finished;
-        newly_finished || !mail.outputs.is_empty()
+        Some(newly_finished || !mail.outputs.is_empty())
     }
 
     /// Passes mail between the half and its backstage until there is none.
@@ -174,29 +180,28 @@ where
             let has_news = !inputs.is_empty();
             lock(&self.mail).inputs.append(&mut inputs);
             let is_first = !std::mem::replace(&mut tended, true);
-            if !((has_news || is_first) && self.try_upkeep()) {
-                return Some(self.next_visit().min(backstage.timer));
+            let left_mail = if has_news || is_first {
+                self.try_upkeep()
+            } else {
+                Some(false)
+            };
+            if left_mail != Some(true) {
+                return Some(self.next_visit(left_mail.is_some()).min(backstage.timer));
             }
         }
     }
 
-    /// As `upkeep`, for a caller that does not have the turn.
-    fn try_upkeep(&self) -> bool {
-        self.try_turn()
-            .map(|mut state| self.upkeep(&mut state))
-            .unwrap_or_else(|| {
-                self.attention.store(true, Ordering::Relaxed);
-                false
-            })
+    fn try_upkeep(&self) -> Option<bool> {
+        self.upkeep(&mut *self.try_turn()?)
     }
 
-    fn next_visit(&self) -> Nanos {
-        if self.attention.load(Ordering::Relaxed) {
+    /// Ends a visit, which has `tended` the half or could not get the turn.
+    fn next_visit(&self, tended: bool) -> Nanos {
+        self.attention.store(true, Ordering::Relaxed);
+        let (now, due) = (clock::now(), self.due.load(Ordering::Relaxed));
+        match due.saturating_sub(now) {
             // The host's call may have been its last.
-            return clock::now() + MILLISECOND;
-        }
-        let due = self.due.load(Ordering::Relaxed);
-        match due.saturating_sub(clock::now()) {
+            _ if !tended => now + MILLISECOND,
             // On a grid, so that one wake-up serves all idle connections.
             far if far > STANDBY_PACE => due - due % STANDBY_PACE,
             _ => due,
@@ -225,7 +230,7 @@ where
     }
 
     /// Lets go of the host's memory at once, and leaves the goodbye to the monitor.
-    pub fn close(self: Arc<Self>) {
+    pub fn close(self: &Arc<Self>) {
         let mut state = self.turn();
         state.half.close();
         let regions = std::mem::take(&mut state.regions);
@@ -238,15 +243,11 @@ where
             return;
         }
         *lock(&self.lingering) = Some(self.clone());
-        self.ticket.start(Arc::<Self>::downgrade(&self));
+        self.ticket.start(Arc::<Self>::downgrade(self));
     }
 }
 
-impl<H> Watched for Shared<H>
-where
-    H: Half + Send + Sync + 'static,
-    LaneOf<H>: Send,
-{
+impl<H: SharedHalf> Watched for Shared<H> {
     fn attend(&self, signalled: bool) -> Option<Nanos> {
         let mut slot = lock(&self.backstage);
         let now = clock::now();
@@ -256,12 +257,12 @@ where
             .map(|backstage| backstage.timer)
             .filter(|&timer| !signalled && now < timer)
         {
-            if self.host_is_active.swap(false, Ordering::Relaxed)
-                && !self.attention.load(Ordering::Relaxed)
-            {
-                return Some(timer.min(now + STANDBY_PACE));
-            } else if !self.try_upkeep() {
-                return Some(timer.min(self.next_visit()));
+            if !self.attention.swap(true, Ordering::Relaxed) {
+                return Some(timer.min(now + 2 * STANDBY_PACE - now % STANDBY_PACE));
+            }
+            let left_mail = self.try_upkeep();
+            if left_mail != Some(true) {
+                return Some(timer.min(self.next_visit(left_mail.is_some())));
             }
         }
         let next = self.serve(&mut slot);

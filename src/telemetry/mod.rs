@@ -19,6 +19,11 @@ pub struct LaneStats {
     pub fences: u32,
     /// Payload bytes that were sent again on other lanes after those fences.
     pub resent_bytes: u64,
+    pub resent_pieces: u64,
+    /// While the lane is being fenced for a fault: the pieces that wait for the receiver's count.
+    pub stranded: Option<u32>,
+    /// Replacements that came up after a fault.
+    pub recoveries: u32,
 }
 
 pub fn host_name() -> String {

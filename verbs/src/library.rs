@@ -103,10 +103,17 @@ impl Library {
 /// For calls that return an errno, or -1 with `errno` set; providers differ.
 #[inline]
 pub(crate) fn check(code: c_int) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+    #[cold]
+    fn failure(code: c_int) -> io::Error {
+        match code {
+            -1 => io::Error::last_os_error(),
+            errno => io::Error::from_raw_os_error(errno.saturating_abs()),
+        }
+    }
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(failure(code))
     }
 }
 

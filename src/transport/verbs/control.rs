@@ -102,7 +102,7 @@ impl Control {
         unsafe { &*start.add(Self::credit_at(number)).cast() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn store_credit(&self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
         let slot = self.credit_slot(number);
         let header = u64::from(number) | (targets.len() as u64) << 32;
@@ -135,7 +135,7 @@ impl Control {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_credit(&self, number: u32, into: &mut Credit) -> bool {
         let slot = self.credit_slot(number);
         let header = load(&slot[0]);

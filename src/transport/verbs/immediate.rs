@@ -11,7 +11,7 @@
 use crate::transport::Announcement;
 
 pub const APART: u32 = 1 << 26;
-const RESERVED: u32 = !0 << 27;
+pub const RESERVED: u32 = !0 << 27;
 
 #[inline]
 pub fn encode(credit: u32, buffer: u8, pieces: u8) -> u32 {
@@ -19,13 +19,13 @@ pub fn encode(credit: u32, buffer: u8, pieces: u8) -> u32 {
 }
 
 #[inline]
-pub fn decode(immediate: u32, length: u32) -> Option<Announcement> {
-    (immediate & RESERVED == 0).then_some(Announcement {
+pub fn decode(immediate: u32, length: u32) -> Announcement {
+    Announcement {
         credit: immediate as u16,
         buffer: (immediate >> 16 & 7) as u8,
         pieces: (immediate >> 19 & 127) as u8 + 1,
         length,
-    })
+    }
 }
 
 #[cfg(test)]
@@ -34,7 +34,7 @@ mod tests {
 
     #[test]
     fn the_largest_fields_do_not_meet() {
-        let piece = decode(encode(u32::MAX, 7, 128), 9).unwrap();
+        let piece = decode(encode(u32::MAX, 7, 128), 9);
         assert_eq!(
             piece,
             Announcement {
@@ -44,7 +44,6 @@ mod tests {
                 length: 9
             }
         );
-        assert_eq!(encode(u32::MAX, 7, 128) & APART, 0);
-        assert_eq!(decode(1 << 27, 0), None);
+        assert_eq!(encode(u32::MAX, 7, 128) & (APART | RESERVED), 0);
     }
 }

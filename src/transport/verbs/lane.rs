@@ -9,6 +9,7 @@ use braid_verbs::sys::*;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::control::Control;
 use super::resources::Resources;
 use crate::clock::Nanos;
 use crate::device::{LinkLayer, PortAddress};
@@ -137,14 +138,17 @@ pub struct Lane {
     pub(super) inline_limit: u32,
     /// A write longer than this goes apart from its immediate.
     pub(super) apart_above: u32,
-    pub(super) control_key: u32,
+    /// The address of our control memory with its local key, and of the peer's with its remote key.
+    pub(super) control: (u64, u32),
     pub(super) peer_control: (u64, u32),
 
     /// Send requests that may be outstanding; one more slot is kept for the marker.
-    pub(super) capacity: u32,
+    capacity: u32,
+    /// One less than how many credits share a completion, and how many receives a doorbell.
+    pub(super) batch_mask: u32,
     pub(super) posted: u32,
     pub(super) retired: u32,
-    pub(super) last_signalled: u32,
+
     /// Immediates sent or received, and how many the receiver has posted receives for.
     pub(super) immediates: u32,
     pub(super) granted: u32,
@@ -273,12 +277,13 @@ impl Lane {
             } else {
                 u32::MAX
             },
-            control_key: own.control.local_key(),
+            control: (resources.control.span().address(), own.control.local_key()),
             peer_control: (0, 0),
             capacity: sends - 1,
+            batch_mask: (resources.shape.depth as u32 / 4).min(32) - 1,
             posted: 0,
             retired: 0,
-            last_signalled: 0,
+
             immediates: 0,
             granted: resources.shape.depth as u32 - 1,
             probed_at: None,
@@ -364,11 +369,23 @@ impl Lane {
         )
     }
 
-    /// Free slots in the send queue.
+    /// Whether the lane is working and its send queue has this many free slots.
     #[inline]
-    pub(super) fn room(&self) -> u32 {
-        self.capacity
-            .saturating_sub(self.posted.wrapping_sub(self.retired))
+    pub(super) fn has_room(&self, slots: u32) -> bool {
+        self.posted.wrapping_sub(self.retired) + slots <= self.capacity
+    }
+
+    pub(super) fn leave_work(&mut self, state: State) {
+        (self.state, self.capacity) = (state, 0);
+    }
+
+    pub(super) fn control_memory(&self) -> &Control {
+        &self.resources.control
+    }
+
+    #[inline]
+    pub(super) fn made(&self, id: RequestId, purpose: Purpose) -> bool {
+        id.0 as u32 == self.id_bits | purpose as u32
     }
 
     #[inline]

@@ -5,13 +5,15 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use braid_verbs::status_text;
+use arrayvec::ArrayVec;
 use braid_verbs::sys::*;
+use braid_verbs::{CompletionQueue, status_text};
 
 use super::control::Transfer;
 use super::lane::{Lane, Purpose, RequestId, State};
 use super::resources::Resources;
 use crate::clock::{self, MILLISECOND, Nanos};
+use crate::limits::MAX_MEMBERS;
 use crate::transport::{LaneEvent, LaneId, Lanes, Note, Pulse};
 
 const POLL_BATCH: usize = 16;
@@ -56,7 +58,6 @@ impl Chain {
         request.send_flags = if inline { IBV_SEND_INLINE } else { 0 };
         if write.signalled {
             request.send_flags |= IBV_SEND_SIGNALED;
-            lane.last_signalled = lane.posted;
         }
     }
 
@@ -89,18 +90,13 @@ impl Chain {
 
 impl Write {
     #[inline]
-    pub fn of_control(
-        resources: &Resources,
-        lane: &Lane,
-        transfer: Transfer,
-        signalled: bool,
-    ) -> Self {
-        let addr = resources.control.span().address() + u64::from(transfer.from);
+    pub fn of_control(lane: &Lane, transfer: Transfer, signalled: bool) -> Self {
+        let addr = lane.control.0 + u64::from(transfer.from);
         Self {
             source: ibv_sge {
                 addr,
                 length: transfer.length,
-                lkey: lane.control_key,
+                lkey: lane.control.1,
             },
             target: (
                 lane.peer_control.0.wrapping_add(transfer.to.into()),
@@ -118,6 +114,8 @@ pub struct QueuePairs<Half> {
     pub(super) resources: Arc<Resources>,
     pub(super) chain: Chain,
     pub(super) events: VecDeque<LaneEvent>,
+    /// One for each member.
+    queues: ArrayVec<Arc<CompletionQueue>, MAX_MEMBERS>,
     completions: [ibv_wc; POLL_BATCH],
     notes_sent: u64,
     notes_seen: Box<[u64]>,
@@ -132,6 +130,11 @@ impl<Half> QueuePairs<Half> {
         let count = resources.shape.lanes;
         Self {
             lanes: (0..count).map(|_| None).collect(),
+            queues: resources
+                .members
+                .iter()
+                .map(|member| member.completions.clone())
+                .collect(),
             resources,
             chain: Chain {
                 requests: Default::default(),
@@ -146,7 +149,7 @@ impl<Half> QueuePairs<Half> {
     }
 
     /// `false` if the lane has no room, or is not working.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_control(
         &mut self,
         index: usize,
@@ -158,13 +161,12 @@ impl<Half> QueuePairs<Half> {
             return false;
         };
         // Credits leave a slot, so that a lane full of them can still be probed.
-        if lane.state != State::Working || lane.room() <= u32::from(!signalled) {
+        if !lane.has_room(1 + u32::from(!signalled)) {
             return false;
         }
         // Only a completion frees slots, so now and then one is asked for.
-        let unsignalled = lane.posted.wrapping_sub(lane.last_signalled);
-        let signalled = signalled || unsignalled >= (lane.capacity / 4).min(31);
-        let write = Write::of_control(&self.resources, lane, transfer, signalled);
+        let signalled = signalled || lane.posted & lane.batch_mask == 0;
+        let write = Write::of_control(lane, transfer, signalled);
         if let Err(cause) = self.chain.post(lane, purpose, None, write) {
             refused(lane, index, cause, &mut self.events);
         }
@@ -176,30 +178,24 @@ impl<Half> QueuePairs<Half> {
     pub(super) fn poll_for(
         &mut self,
         wanted: Purpose,
-        mut on_success: impl FnMut(usize, &mut Lane, &ibv_wc, &Resources),
+        mut on_success: impl FnMut(usize, &mut Lane, &ibv_wc, &mut Half),
     ) {
-        for member in &self.resources.members {
-            loop {
-                let completions = match member.completions.poll(&mut self.completions) {
-                    Ok(completions) => completions,
-                    Err(cause) => break queue_broken(cause, &mut self.events),
+        let mut member = 0;
+        while let Some(queue) = self.queues.get(member) {
+            let completions = match queue.poll(&mut self.completions) {
+                Ok(completions) => completions,
+                Err(cause) => return queue_broken(cause, &mut self.events),
+            };
+            member += usize::from(completions.len() < POLL_BATCH);
+            for completion in completions {
+                let id = RequestId(completion.wr_id);
+                let Some(Some(lane)) = self.lanes.get_mut(id.lane()) else {
+                    continue;
                 };
-                for completion in completions {
-                    let id = RequestId(completion.wr_id);
-                    let Some(Some(lane)) = self.lanes.get_mut(id.lane()) else {
-                        continue;
-                    };
-                    if !lane.owns(id) {
-                        continue;
-                    }
-                    if completion.status == IBV_WC_SUCCESS && id.is_for(wanted) {
-                        on_success(id.lane(), lane, completion, &self.resources);
-                    } else {
-                        other_completion(lane, id, completion, &mut self.events);
-                    }
-                }
-                if completions.len() < POLL_BATCH {
-                    break;
+                if completion.status == IBV_WC_SUCCESS && lane.made(id, wanted) {
+                    on_success(id.lane(), lane, completion, &mut self.half);
+                } else if lane.owns(id) {
+                    other_completion(lane, id, completion, &mut self.events);
                 }
             }
         }
@@ -259,7 +255,7 @@ fn fail(
     events: &mut VecDeque<LaneEvent>,
 ) {
     if lane.state == State::Working {
-        lane.state = State::Failed;
+        lane.leave_work(State::Failed);
     }
     events.push_back(LaneEvent::Failed {
         lane: index,
@@ -325,12 +321,12 @@ impl<Half> Lanes for QueuePairs<Half> {
         let Some(lane) = &mut self.lanes[index] else {
             return self.events.push_back(LaneEvent::Drained { lane: index });
         };
-        lane.state = State::Draining { markers: 2 };
+        lane.leave_work(State::Draining { markers: 2 });
         let error_state = ibv_qp_attr {
             qp_state: IBV_QPS_ERR,
             ..Default::default()
         };
-        let marker = Write::of_control(&self.resources, lane, Transfer::EMPTY, true);
+        let marker = Write::of_control(lane, Transfer::EMPTY, true);
         let marked = lane
             .queue_pair
             .modify(error_state, IBV_QP_STATE)

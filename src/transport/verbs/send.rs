@@ -3,7 +3,7 @@
 use braid_verbs::sys::ibv_sge;
 
 use super::immediate;
-use super::lane::{Purpose, RequestId, State};
+use super::lane::{Purpose, RequestId};
 use super::lanes::{QueuePairs, Write, refused};
 use crate::clock::{self, Nanos};
 use crate::limits::MAX_MEMBERS;
@@ -18,7 +18,7 @@ pub struct Sending;
 pub type SendQueues = QueuePairs<Sending>;
 
 impl SendLanes for SendQueues {
-    #[inline]
+    #[inline(always)]
     fn credit(&self, number: u32, into: &mut Credit) -> bool {
         self.resources.control.read_credit(number, into)
     }
@@ -46,7 +46,7 @@ impl SendLanes for SendQueues {
                 _ => return false,
             }
         }
-        if lane.state != State::Working || lane.room() < ROOM_FOR_A_PIECE {
+        if !lane.has_room(ROOM_FOR_A_PIECE) {
             return false;
         }
 
@@ -72,7 +72,7 @@ impl SendLanes for SendQueues {
             let record = control.store_length(index, lane.immediates, length);
             let announcement = Write {
                 immediate: Some(immediate | immediate::APART),
-                ..Write::of_control(&self.resources, lane, record, true)
+                ..Write::of_control(lane, record, true)
             };
             let payload = Write {
                 immediate: None,
@@ -89,7 +89,7 @@ impl SendLanes for SendQueues {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, mut delivered: impl FnMut(usize, Nanos)) {
         let mut now = None;
         self.poll_for(Purpose::Piece, |index, lane, completion, _| {
