@@ -70,11 +70,13 @@ impl Comm {
             }
         };
         let id = last.checked_add(1 << 16).unwrap_or(last & 0xffff | 1 << 16);
+        let comm = COMM_MARK << 32 | u64::from(id);
+        connection.set_label(comm);
         let slot = Self(id).slot();
         // SAFETY: the slot was vacant, so nobody else looks inside it.
         unsafe { (*slot.connection.get()).write(connection) };
         slot.id.store(id, Ordering::Release);
-        Ok(opaque(COMM_MARK << 32 | u64::from(id)))
+        Ok(opaque(comm))
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! One end of a connection, as its host uses it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrayvec::ArrayVec;
 
@@ -115,6 +116,11 @@ impl Connection {
             Kind::TcpSend(half) => Ok(apart(move || half.test(request, moved))?),
             Kind::TcpReceive(half) => Ok(apart(move || half.test(request, moved))?),
         }
+    }
+
+    /// Sets the number by which the weight log names this connection.
+    pub fn set_label(&self, label: u64) {
+        self.end().set_label(label);
     }
 
     pub fn is_send_half(&self) -> bool {
@@ -286,6 +292,7 @@ trait End {
     fn lane_stats(&self) -> Vec<LaneStats>;
     /// Returns the number of lanes.
     fn with_cast(&self, visit: &mut dyn FnMut(Option<&mut Cast>)) -> usize;
+    fn set_label(&self, label: u64);
     fn close(&self);
 }
 
@@ -323,6 +330,10 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
         let half = &mut self.turn().half;
         visit(half.scheduler().and_then(|scheduler| scheduler.cast()));
         half.common().lane_count()
+    }
+
+    fn set_label(&self, label: u64) {
+        self.label.store(label, Ordering::Relaxed);
     }
 
     fn close(&self) {

@@ -44,6 +44,8 @@ struct Mail<Lane> {
     outputs: Vec<Output<Lane>>,
     /// The half has nothing more to say than `outputs`.
     finished: bool,
+    /// The sender's set-up is over. The backstage, which heard so, may be gone by now.
+    established: bool,
 }
 
 pub struct Shared<H: Half> {
@@ -59,6 +61,8 @@ pub struct Shared<H: Half> {
     lingering: Mutex<Option<Arc<dyn Watched>>>,
     ticket: Arc<Ticket>,
     pub device: Arc<Device>,
+    /// What the weight log calls this half.
+    pub label: AtomicU64,
 }
 
 impl<H: SharedHalf> Shared<H> {
@@ -82,11 +86,13 @@ impl<H: SharedHalf> Shared<H> {
                 inputs: Vec::new(),
                 outputs: Vec::new(),
                 finished: false,
+                established: false,
             }),
             backstage: Mutex::new(Some(backstage)),
             lingering: Mutex::new(None),
             ticket,
             device,
+            label: AtomicU64::new(0),
         })
     }
 
@@ -171,8 +177,9 @@ impl<H: SharedHalf> Shared<H> {
                 outputs,
                 &mut inputs,
                 &self.ticket,
-                std::ptr::from_ref(self).addr() as u64,
+                self.label.load(Ordering::Relaxed),
             );
+            lock(&self.mail).established = backstage.established;
             if finished {
                 *slot = None;
                 return None;
@@ -215,15 +222,14 @@ impl<H: SharedHalf> Shared<H> {
         slot.iter()
             .for_each(|backstage| backstage.invitation.hurry());
         self.serve(&mut slot);
-        let ready = self.turn().half.is_ready()?;
-        let Some(backstage) = slot
-            .as_mut()
-            .filter(|backstage| ready && (leads || backstage.established))
-        else {
-            return Ok(false);
-        };
-        if leads {
-            backstage.establish();
+        // A sender may since have sent and gone. That is no failure of set-up, and what it sent
+        // is still to be delivered.
+        if !lock(&self.mail).established {
+            let ready = self.turn().half.is_ready()?;
+            match slot.as_mut() {
+                Some(backstage) if ready && leads => backstage.establish(),
+                _ => return Ok(false),
+            }
         }
         self.ticket.start(Arc::<Self>::downgrade(self));
         Ok(true)
