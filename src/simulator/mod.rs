@@ -1,1 +1,37 @@
-//! Runs both halves over modelled lanes on a virtual clock.
+//! A deterministic simulator: the real halves and policies over modelled lanes, on a virtual
+//! clock. `docs/simulator.md` says how to run it.
+
+// The model.
+mod backstage;
+mod dice;
+mod loans;
+mod network;
+mod socket;
+mod station;
+mod tcp;
+mod trace;
+mod verbs;
+mod world;
+
+// Fault schedules.
+mod faults;
+mod hosts;
+mod plan;
+
+// Policies.
+mod flood;
+mod scenarios;
+
+use std::sync::Arc;
+
+use crate::connection::{Config, RebuildBudget};
+use crate::settings::{Settings, Transport};
+
+fn config(settings: &Settings, rebuilds: Arc<RebuildBudget>) -> Config {
+    Config {
+        name: "simulated".into(),
+        failover: settings.failover,
+        outage_timeout: settings.outage_timeout(Transport::Verbs),
+        rebuilds,
+    }
+}

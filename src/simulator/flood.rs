@@ -1,0 +1,206 @@
+//! Connections that stream equal messages without end, for measuring a policy. Only sizes travel.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::config;
+use super::dice::Dice;
+use super::network::{Fabric, Path};
+use super::station::{Activity, Host, Model, Simulation};
+use super::world::{Polling, Shared, World};
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
+use crate::connection::{Half, RebuildBudget, Receiver, Request, Sender, Sizes};
+use crate::error::Result;
+use crate::memory::{Buffer, Span};
+use crate::settings::Settings;
+
+/// Calls as NCCL's proxy does: it posts before it tests, and tests only its oldest request.
+pub struct Pump {
+    buffer: Buffer,
+    in_flight: usize,
+    open: VecDeque<Request>,
+    last_finish: Nanos,
+    longest_stall: Nanos,
+}
+
+impl Pump {
+    fn new(size: u32, in_flight: usize) -> Self {
+        Self {
+            buffer: Buffer {
+                // SAFETY: without loans no lane touches it, and `Load::start` sees that none is copied.
+                span: unsafe { Span::new(1 << 20, size) },
+                ..Buffer::default()
+            },
+            in_flight,
+            open: VecDeque::new(),
+            last_finish: Nanos::MAX,
+            longest_stall: 0,
+        }
+    }
+
+    fn work<H: Half>(
+        &mut self,
+        half: &mut H,
+        now: Nanos,
+        post: impl Fn(&mut H, Buffer) -> Result<Option<Request>>,
+    ) -> Result<Activity> {
+        let mut fruitless = 0;
+        while fruitless < 1 + usize::from(<H::Lanes as crate::transport::Lanes>::COPIES) {
+            if self.open.len() < self.in_flight
+                && let Some(request) = post(half, self.buffer)?
+            {
+                self.open.push_back(request);
+            } else if let Some(&oldest) = self.open.front()
+                && half.test(oldest, &mut Sizes::new())?
+            {
+                self.open.pop_front();
+                let stall = now.saturating_sub(std::mem::replace(&mut self.last_finish, now));
+                self.longest_stall = self.longest_stall.max(stall);
+            } else {
+                fruitless += 1;
+            }
+        }
+        Ok(Activity::Waiting)
+    }
+}
+
+impl<M: Model> Host<Sender<M>> for Pump {
+    fn run(&mut self, half: &mut Sender<M>, world: &Shared) -> Result<Activity> {
+        let now = world.borrow().now;
+        self.work(half, now, |half, buffer| half.send(buffer, 0))
+    }
+}
+
+impl<M: Model> Host<Receiver<M>> for Pump {
+    fn run(&mut self, half: &mut Receiver<M>, world: &Shared) -> Result<Activity> {
+        let now = world.borrow().now;
+        self.work(half, now, |half, buffer| half.receive(&[(buffer, 0)]))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Load {
+    pub fabric: Fabric,
+    pub polling: Polling,
+    pub settings: &'static [(&'static str, &'static str)],
+    pub connections: usize,
+    pub lanes: usize,
+    pub size: u32,
+    pub in_flight: usize,
+    pub seed: u64,
+}
+
+impl Load {
+    /// One connection with default settings, over paths with these MB/s and 5 µs of round trip.
+    pub fn new(rates: &[f64], size: u32) -> Self {
+        let path = |&rate: &f64| Path::new(rate, 5 * MICROSECOND / 2);
+        Self {
+            fabric: Fabric {
+                paths: rates.iter().map(path).collect(),
+                funnel: None,
+                hashed: false,
+                burst: 32 << 10,
+                retry_time: 4295 * MILLISECOND,
+                flush_delay: 200 * MICROSECOND,
+                socket_buffer: 1 << 20,
+                failing_builds: 0,
+            },
+            polling: Polling::STEADY,
+            settings: &[],
+            connections: 1,
+            lanes: 4,
+            size,
+            in_flight: 8,
+            seed: 1,
+        }
+    }
+
+    pub fn with(&self, settings: &'static [(&'static str, &'static str)]) -> Self {
+        Self {
+            settings,
+            ..self.clone()
+        }
+    }
+
+    /// The connections belong to one process. It returns when they are set up.
+    pub fn start<M: Model>(&self) -> Flood<M> {
+        assert!(!M::COPIES || self.size > crate::transport::COPY_LIMIT);
+        let mut world = World::new(Dice::new(self.seed), self.fabric.clone());
+        world.polling = self.polling;
+        let fastest = self.fabric.paths.iter().map(|path| path.rate);
+        let megabits = (8.0 * fastest.fold(12_500.0, f64::max)) as u32;
+        let settings = Settings::with(self.settings).0;
+        let config = config(&settings, Arc::<RebuildBudget>::default());
+        let mut simulation = Simulation::new(world);
+        for _ in 0..self.connections {
+            let pump = || Pump::new(self.size, self.in_flight);
+            let megabits = vec![megabits; self.lanes];
+            simulation.connect(&settings, &megabits, config.clone(), (pump(), pump()));
+        }
+        while !simulation.senders.iter().all(|sender| sender.is_ready) {
+            simulation.run_for(100 * MICROSECOND);
+        }
+        Flood { simulation }
+    }
+}
+
+pub struct Flood<M: Model> {
+    pub simulation: Simulation<M, Pump, Pump>,
+}
+
+impl<M: Model> Flood<M> {
+    fn delivered(&mut self) -> Vec<Vec<u64>> {
+        let receivers = self.simulation.receivers.iter_mut();
+        let lanes = receivers.map(|receiver| {
+            assert!(receiver.failure.is_none(), "{:?}", receiver.failure);
+            receiver.lane_stats()
+        });
+        lanes
+            .map(|lanes| lanes.iter().map(|lane| lane.bytes).collect())
+            .collect()
+    }
+
+    /// Runs on, and returns the MB/s of each lane of each connection.
+    pub fn lane_rates(&mut self, duration: Nanos) -> Vec<Vec<f64>> {
+        let before = self.delivered();
+        self.simulation.run_for(duration);
+        let rate = |(after, before): (u64, u64)| (after - before) as f64 * 1e3 / duration as f64;
+        let connections = self.delivered().into_iter().zip(before);
+        connections
+            .map(|(after, before)| after.into_iter().zip(before).map(rate).collect())
+            .collect()
+    }
+
+    /// Runs on, and returns the MB/s of all connections together.
+    pub fn rate(&mut self, duration: Nanos) -> f64 {
+        self.lane_rates(duration).iter().flatten().sum()
+    }
+
+    pub fn change_path(&mut self, path: usize, change: impl FnOnce(&mut Path)) {
+        change(&mut self.simulation.world.borrow_mut().fabric.paths[path]);
+    }
+
+    /// The longest that any receiver has waited between two messages.
+    pub fn longest_stall(&self) -> Nanos {
+        let (now, receivers) = (self.simulation.now(), self.simulation.receivers.iter());
+        let stall = |pump: &Pump| pump.longest_stall.max(now.saturating_sub(pump.last_finish));
+        receivers
+            .map(|receiver| stall(&receiver.host))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Lanes that have been built after the first ones.
+    pub fn rebuilds(&self) -> usize {
+        let world = self.simulation.world.borrow();
+        world.wires.iter().filter(|wire| wire.id.epoch > 1).count()
+    }
+
+    pub fn fences(&mut self) -> u32 {
+        let senders = self.simulation.senders.iter_mut();
+        senders
+            .flat_map(|sender| sender.lane_stats())
+            .map(|lane| lane.fences)
+            .sum()
+    }
+}

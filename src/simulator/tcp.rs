@@ -1,0 +1,394 @@
+//! Lanes that behave as TCP streams do. Bytes move between the host's memory and the kernel only
+//! during a call, a piece may be half read, and only the receiving process acknowledges it.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, VecDeque};
+
+use super::loans::copy_of;
+use super::network::{Cargo, Chunk, Fault, Lane, Packet};
+use super::station::Model;
+use super::verbs::announcement;
+use super::world::{Place, Shared, Thread, World};
+use crate::clock::{MICROSECOND, Nanos};
+use crate::error::Result;
+use crate::lane_set::LaneSet;
+use crate::memory::Span;
+use crate::transport::tcp::SendStreams;
+use crate::transport::{
+    COPY_LIMIT, CREDIT_SPAN, Credit, Destination, Inbox, LaneEvent, LaneId, Lanes, Message, Note,
+    Pulse, ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,
+};
+
+const CREDIT_DELAY: Nanos = 200 * MICROSECOND;
+
+struct Stream {
+    lane: Lane,
+    /// A piece that the kernel has not wholly taken, and the frames behind it.
+    writing: Option<Chunk>,
+    queued: Vec<Cargo>,
+    /// Where the piece that is being read goes, and the loan that this was.
+    landing: (Span, Option<u32>),
+    has_failed: bool,
+}
+
+/// Pieces of one life of a lane.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    epoch: u32,
+    arrived: u64,
+    reported: u64,
+}
+
+/// What the sender has not been told.
+#[derive(Default)]
+struct Debt {
+    urgent: bool,
+    frames: usize,
+    bytes: u32,
+    credits: Option<(usize, Nanos)>,
+    unacknowledged: LaneSet,
+}
+
+pub struct Streams {
+    world: Shared,
+    place: Place,
+    streams: Vec<Option<Stream>>,
+    tallies: Vec<Tally>,
+    debt: Debt,
+    credits: BTreeMap<usize, (u32, Credit)>,
+    notes: Vec<Note>,
+    events: VecDeque<LaneEvent>,
+}
+
+impl Model for Streams {
+    const CUTTING: (Nanos, u32) = (15 * MICROSECOND, COPY_LIMIT + 1);
+
+    fn new(world: Shared, place: Place, lanes: usize) -> Self {
+        Self {
+            world,
+            place,
+            streams: (0..lanes).map(|_| None).collect(),
+            tallies: vec![Tally::default(); lanes],
+            debt: Debt::default(),
+            credits: BTreeMap::new(),
+            notes: Vec::new(),
+            events: VecDeque::new(),
+        }
+    }
+}
+
+impl Stream {
+    fn flush(&mut self, world: &mut World) {
+        let Lane { wire, side, .. } = self.lane;
+        let packet = |cargo, length| Packet {
+            cargo,
+            length,
+            signal: None,
+        };
+        while let Some(rest) = &mut self.writing {
+            let limit = world.fabric.socket_buffer;
+            let end = world.end(wire, side);
+            if end.closed || end.unacknowledged_bytes >= limit {
+                return;
+            }
+            let length = world.fabric.burst.min(rest.piece.1 - rest.offset);
+            let chunk = Chunk {
+                bytes: OnceCell::new(),
+                ..*rest
+            };
+            if let Some(loans) = &world.loans {
+                let source = rest.message.source.part(rest.piece.0 + rest.offset, length);
+                let source = source.expect("a piece lies within its message");
+                if !rest.message.copied {
+                    loans.claim(source.address(), length, rest.message.keys[0], "read");
+                }
+                chunk.bytes.get_or_init(|| copy_of(source));
+            }
+            world.send(wire, side, packet(Cargo::Chunk(chunk), length));
+            rest.offset += length;
+            self.writing.take_if(|rest| rest.offset == rest.piece.1);
+        }
+        for cargo in self.queued.drain(..) {
+            world.send(wire, side, packet(cargo, 0));
+        }
+    }
+
+    /// Returns whether that was the end of the piece.
+    fn read_chunk(
+        &mut self,
+        world: &World,
+        chunk: &Chunk,
+        length: u32,
+        inbox: &mut dyn Inbox,
+    ) -> Result<bool> {
+        let (loans, (offset, whole)) = (world.loans.as_ref(), chunk.piece);
+        if chunk.offset == 0 {
+            self.landing = match chunk.message.destination {
+                Destination::Early(early) => (inbox.locate_early(early, whole)?, None),
+                Destination::Posted { .. } => {
+                    let span = inbox.locate(announcement(chunk), offset)?;
+                    let serial = loans.and_then(|loans| loans.serial(span.address(), whole));
+                    (span, Some(serial.unwrap_or(0)))
+                }
+            };
+        }
+        if let (Some(bytes), Some(loans)) = (chunk.bytes.get(), loans) {
+            let target = self.landing.0.after(chunk.offset as usize);
+            if let Some(serial) = self.landing.1 {
+                loans.claim(target.address(), length, serial, "wrote");
+            }
+            target.fill_from(bytes);
+        }
+        Ok(chunk.offset + length == whole)
+    }
+}
+
+impl Streams {
+    fn flush(&mut self, lane: usize) {
+        if let Some(stream) = &mut self.streams[lane] {
+            stream.flush(&mut self.world.borrow_mut());
+        }
+    }
+
+    fn queue(&mut self, lane: usize, cargo: Cargo) -> bool {
+        let stream = self.streams[lane].as_mut();
+        stream.map(|stream| stream.queued.push(cargo)).is_some()
+    }
+
+    fn advance(&mut self, mut inbox: Option<&mut dyn Inbox>) -> Result<()> {
+        let world = &mut *self.world.borrow_mut();
+        for (lane, stream) in self.streams.iter_mut().enumerate() {
+            let Some(stream) = stream.as_mut().filter(|stream| !stream.has_failed) else {
+                continue;
+            };
+            if stream.writing.is_some() {
+                stream.flush(world);
+            }
+            let Lane { wire, side, .. } = stream.lane;
+            let mut has_ended = world.end(wire, side).was_reset;
+            while let Some(packet) = world.end(wire, side).unread.pop_front() {
+                world.end(wire, side).unread_bytes -= packet.length;
+                world.transmit(wire, 1 - side);
+                match &packet.cargo {
+                    Cargo::Chunk(chunk) => {
+                        let inbox = inbox.as_deref_mut().expect("a receiver sends no piece");
+                        if !stream.read_chunk(world, chunk, packet.length, inbox)? {
+                            continue;
+                        }
+                        match chunk.message.destination {
+                            Destination::Early(early) => {
+                                inbox.arrived_early(lane, early, chunk.piece.1)?
+                            }
+                            _ => inbox.arrived(lane, announcement(chunk))?,
+                        }
+                        self.tallies[lane].arrived += 1;
+                        self.debt.unacknowledged.insert(lane);
+                        self.debt.urgent |= !chunk.message.copied;
+                        self.debt.frames += 1;
+                        self.debt.bytes = self.debt.bytes.saturating_add(chunk.piece.1);
+                    }
+                    Cargo::Credit(number, credit) => {
+                        let slot = *number as usize % CREDIT_SPAN;
+                        self.credits.insert(slot, (*number, (**credit).clone()));
+                    }
+                    Cargo::Acknowledgements(list) => {
+                        for &(id, pieces) in list {
+                            let tally = &mut self.tallies[id.lane];
+                            if tally.epoch == id.epoch {
+                                tally.arrived = tally.arrived.max(pieces);
+                            }
+                        }
+                    }
+                    Cargo::Note(note) => self.notes.push(*note),
+                    Cargo::EndOfStream => has_ended = true,
+                    Cargo::Probe | Cargo::Grant(_) => {}
+                }
+            }
+            if has_ended {
+                stream.has_failed = true;
+                self.events.push_back(LaneEvent::Failed {
+                    lane,
+                    evidence: "the stream has ended".into(),
+                    fatal: false,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Lanes for Streams {
+    type Lane = Lane;
+
+    const COPIES: bool = true;
+    const PATIENCE: Nanos = SendStreams::PATIENCE;
+
+    fn now(&self) -> Nanos {
+        self.world.borrow().now
+    }
+
+    fn count(&self) -> usize {
+        self.streams.len()
+    }
+
+    fn install(&mut self, id: LaneId, lane: Lane) {
+        self.streams[id.lane] = Some(Stream {
+            lane,
+            writing: None,
+            queued: Vec::new(),
+            landing: Default::default(),
+            has_failed: false,
+        });
+        self.tallies[id.lane] = Tally {
+            epoch: id.epoch,
+            ..Tally::default()
+        };
+    }
+
+    fn remove(&mut self, lane: usize) -> Option<Lane> {
+        self.streams[lane].take().map(|stream| stream.lane)
+    }
+
+    fn stop(&mut self, lane: usize) {
+        if let Some(lane) = self.remove(lane) {
+            self.world.borrow_mut().reset(lane.wire, lane.side);
+        }
+        (self.debt.unacknowledged, self.debt.urgent) = (LaneSet::all(self.count()), true);
+        self.events.push_back(LaneEvent::Drained { lane });
+    }
+
+    fn probe(&mut self, lane: usize, _full: bool) {
+        let is_clear = |stream: &Stream| stream.writing.is_none();
+        if self.streams[lane].as_ref().is_some_and(is_clear) {
+            self.queue(lane, Cargo::Probe);
+            self.flush(lane);
+        }
+    }
+
+    fn pulse(&mut self, lane: usize) -> Pulse {
+        let Some(Stream { lane, .. }) = &self.streams[lane] else {
+            return Pulse::default();
+        };
+        let mut world = self.world.borrow_mut();
+        let path = world.path_of(lane.wire);
+        let (round_trip, answers_probes) = (2 * path.delay, path.fault == Fault::None);
+        let is_excused = world.window_is_full(lane.wire, lane.side) && answers_probes;
+        let end = world.end(lane.wire, lane.side);
+        Pulse {
+            heard: end.acknowledged,
+            waiting: !end.unacknowledged.is_empty() && !is_excused,
+            round_trip,
+        }
+    }
+
+    fn send_note(&mut self, lane: usize, note: &Note) {
+        self.queue(lane, Cargo::Note(*note));
+        self.flush(lane);
+    }
+
+    fn take_notes(&mut self, into: &mut Vec<Note>) {
+        into.append(&mut self.notes);
+    }
+
+    fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    fn take_event(&mut self) -> Option<LaneEvent> {
+        self.events.pop_front()
+    }
+}
+
+impl SendLanes for Streams {
+    fn credit(&self, number: u32, into: &mut Credit) -> bool {
+        let slot = self.credits.get(&(number as usize % CREDIT_SPAN));
+        let credit = slot.filter(|(held, _)| *held == number);
+        credit.map(|(_, credit)| into.clone_from(credit)).is_some()
+    }
+
+    fn fetch_credits(&mut self) {
+        self.advance(None).expect("only an inbox refuses anything");
+    }
+
+    fn post(&mut self, lane: usize, message: &Message, offset: u32, length: u32) -> bool {
+        let stream = self.streams[lane].as_mut();
+        let Some(stream) = stream.filter(|stream| stream.writing.is_none()) else {
+            return false;
+        };
+        stream.writing = Some(Chunk {
+            message: *message,
+            piece: (offset, length),
+            offset: 0,
+            bytes: OnceCell::new(),
+        });
+        self.flush(lane);
+        true
+    }
+
+    fn poll(&mut self, mut delivered: impl FnMut(usize, Nanos)) {
+        self.fetch_credits();
+        let now = self.now();
+        for (lane, tally) in self.tallies.iter_mut().enumerate() {
+            if self.streams[lane].is_some() {
+                (tally.reported..tally.arrived).for_each(|_| delivered(lane, now));
+                tally.reported = tally.arrived;
+            }
+        }
+    }
+
+    fn is_flushed(&self) -> bool {
+        let mut streams = self.streams.iter().flatten();
+        streams.all(|stream| stream.writing.is_none())
+    }
+}
+
+impl ReceiveLanes for Streams {
+    fn store_credit(&mut self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
+        let slot = number as usize % CREDIT_SPAN;
+        self.credits.insert(slot, (number, targets.collect()));
+    }
+
+    fn post_credit(&mut self, lane: usize, number: u32, urgent: bool) -> bool {
+        let (_, credit) = self.credits[&(number as usize % CREDIT_SPAN)].clone();
+        if !self.queue(lane, Cargo::Credit(number, credit.into())) {
+            return false;
+        }
+        let now = self.now();
+        let (waiting_on, _) = self.debt.credits.get_or_insert((lane, now));
+        let earlier = std::mem::replace(waiting_on, lane);
+        if earlier != lane {
+            self.flush(earlier);
+        }
+        self.debt.urgent |= urgent;
+        self.debt.frames += 1;
+        true
+    }
+
+    fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()> {
+        self.advance(Some(inbox))
+    }
+
+    fn reply(&mut self, lane: usize, all: bool) {
+        let debt = &self.debt;
+        let deadline = debt.credits.map(|(_, since)| since + CREDIT_DELAY);
+        let is_due = debt.urgent
+            || debt.frames >= WINDOW_MESSAGES / 2
+            || debt.bytes >= WINDOW_BYTES / 4
+            || deadline.is_some_and(|deadline| self.now() >= deadline);
+        if !all && !is_due {
+            let mut world = self.world.borrow_mut();
+            deadline.inspect(|&deadline| world.wake(self.place, Thread::Host, deadline));
+        } else if self.streams[lane].is_some() {
+            let debt = std::mem::take(&mut self.debt);
+            let list = debt.unacknowledged.iter().map(|lane| {
+                let Tally { epoch, arrived, .. } = self.tallies[lane];
+                (LaneId { lane, epoch }, arrived)
+            });
+            if !debt.unacknowledged.is_empty() {
+                self.queue(lane, Cargo::Acknowledgements(list.collect()));
+            }
+            self.flush(lane);
+            debt.credits.inspect(|&(other, _)| self.flush(other));
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The virtual clock, what is due on it, and all that lies outside the two halves.
+
+use std::cell::RefCell;
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::rc::Rc;
+
+use super::dice::Dice;
+use super::loans::Loans;
+use super::network::{Fabric, Signal, Wire};
+use super::socket::Socket;
+use super::verbs::Nic;
+use crate::clock::{MICROSECOND, Nanos, SECOND};
+
+pub const SENDER: usize = 0;
+pub const RECEIVER: usize = 1;
+
+/// A real clock never reads 0.
+pub const DAWN: Nanos = 1000 * SECOND;
+
+pub type Shared = Rc<RefCell<World>>;
+
+/// One half of one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub connection: usize,
+    pub side: usize,
+}
+
+impl Place {
+    pub fn peer(self) -> Self {
+        Self {
+            side: 1 - self.side,
+            ..self
+        }
+    }
+}
+
+/// The two threads that call a half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thread {
+    Host,
+    Monitor,
+}
+
+enum Event {
+    Wire(usize, usize, Signal),
+    Wake(Place, Thread),
+}
+
+struct Due {
+    time: Nanos,
+    serial: u64,
+    event: Event,
+}
+
+impl Ord for Due {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (other.time, other.serial).cmp(&(self.time, self.serial))
+    }
+}
+
+impl PartialOrd for Due {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Due {
+    fn eq(&self, other: &Self) -> bool {
+        self.serial == other.serial
+    }
+}
+
+impl Eq for Due {}
+
+/// How promptly a waiting host sees what has happened.
+#[derive(Clone, Copy, Debug)]
+pub struct Polling {
+    pub latency: Nanos,
+    /// The longest that it looks away, which it does for about half of the time. 0 is never.
+    pub absence: Nanos,
+}
+
+impl Polling {
+    pub const STEADY: Self = Self {
+        latency: MICROSECOND / 4,
+        absence: 0,
+    };
+}
+
+/// What the world keeps for a half.
+#[derive(Default)]
+pub struct Node {
+    pub nic: Nic,
+    pub port_changes: u64,
+    /// The monitor has more than a timer to wake for.
+    pub signalled: bool,
+    alarms: [Option<Nanos>; 2],
+    away_until: Nanos,
+    present_until: Nanos,
+}
+
+pub struct World {
+    pub now: Nanos,
+    pub dice: Dice,
+    pub fabric: Fabric,
+    pub wires: Vec<Wire>,
+    pub sockets: Vec<Socket>,
+    /// `None` if only sizes travel, and no bytes.
+    pub loans: Option<Loans>,
+    pub polling: Polling,
+    nodes: Vec<[Node; 2]>,
+    agenda: BinaryHeap<Due>,
+    serial: u64,
+}
+
+impl World {
+    pub fn new(dice: Dice, fabric: Fabric) -> Self {
+        Self {
+            now: DAWN,
+            dice,
+            fabric,
+            wires: Vec::new(),
+            sockets: Vec::new(),
+            loans: None,
+            polling: Polling::STEADY,
+            nodes: Vec::new(),
+            agenda: BinaryHeap::new(),
+            serial: 0,
+        }
+    }
+
+    pub fn add_connection(&mut self) -> usize {
+        self.nodes.push(Default::default());
+        let delay = self.dice.spread(20 * MICROSECOND, 500 * MICROSECOND);
+        self.sockets.push(Socket::new(delay));
+        self.nodes.len() - 1
+    }
+
+    pub fn node(&mut self, place: Place) -> &mut Node {
+        &mut self.nodes[place.connection][place.side]
+    }
+
+    fn schedule(&mut self, time: Nanos, event: Event) {
+        self.serial += 1;
+        self.agenda.push(Due {
+            time,
+            serial: self.serial,
+            event,
+        });
+    }
+
+    pub fn signal(&mut self, time: Nanos, wire: usize, side: usize, signal: Signal) {
+        self.schedule(time, Event::Wire(wire, side, signal));
+    }
+
+    /// Only a thread's earliest alarm is kept, so it sets the next each time it runs.
+    pub fn wake(&mut self, place: Place, thread: Thread, time: Nanos) {
+        let time = time.max(self.now);
+        let alarm = &mut self.node(place).alarms[thread as usize];
+        if alarm.is_none_or(|alarm| time < alarm) {
+            *alarm = Some(time);
+            self.schedule(time, Event::Wake(place, thread));
+        }
+    }
+
+    /// There is something for the host to find when it next polls.
+    pub fn stir_host(&mut self, place: Place) {
+        self.wake(place, Thread::Host, self.now + self.polling.latency);
+    }
+
+    pub fn stir_monitor(&mut self, place: Place) {
+        self.node(place).signalled = true;
+        let latency = self.dice.spread(10 * MICROSECOND, 200 * MICROSECOND);
+        self.wake(place, Thread::Monitor, self.now + latency);
+    }
+
+    /// When a host that is looking away comes back.
+    fn host_return(&mut self, place: Place) -> Option<Nanos> {
+        let (now, longest) = (self.now, self.polling.absence);
+        if longest > 0 && now >= self.node(place).present_until {
+            let [away, present] = [(); 2].map(|()| self.dice.below(longest as usize) as Nanos);
+            let node = self.node(place);
+            (node.away_until, node.present_until) = (now + away, now + away + present + 1);
+        }
+        Some(self.node(place).away_until).filter(|&back| back > now)
+    }
+
+    /// Runs the network until a thread is due, or else to `limit`.
+    pub fn next_thread(&mut self, limit: Nanos) -> Option<(Place, Thread)> {
+        while self.agenda.peek().is_some_and(|due| due.time <= limit) {
+            let Due { time, event, .. } = self.agenda.pop()?;
+            self.now = time;
+            match event {
+                Event::Wire(wire, side, signal) => self.on_signal(wire, side, signal),
+                Event::Wake(place, thread) => {
+                    let alarm = &mut self.node(place).alarms[thread as usize];
+                    if alarm.take_if(|alarm| *alarm == time).is_none() {
+                        continue;
+                    }
+                    match (thread == Thread::Host).then(|| self.host_return(place)) {
+                        Some(Some(back)) => self.wake(place, thread, back),
+                        _ => return Some((place, thread)),
+                    }
+                }
+            }
+        }
+        self.now = self.now.max(limit);
+        None
+    }
+}
