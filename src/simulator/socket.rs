@@ -26,6 +26,8 @@ pub struct Socket {
     /// For each side: what is on its way there, and what it has yet to learn.
     frames: [VecDeque<(Nanos, Frame)>; 2],
     renewed: [bool; 2],
+    /// The sender's set-up is over.
+    pub established: bool,
     pub gone: [bool; 2],
     /// Streams that wait at the receiver's door.
     pub callers: Vec<usize>,
@@ -49,6 +51,7 @@ impl Socket {
             next_dial: 0,
             frames: Default::default(),
             renewed: [false; 2],
+            established: false,
             gone: [false; 2],
             callers: Vec::new(),
         }

@@ -14,7 +14,7 @@ use crate::settings::Settings;
 use crate::telemetry::LaneStats;
 use crate::transport::{Lanes, ReceiveLanes, SendLanes};
 
-const STANDBY_PACE: Nanos = 40 * MILLISECOND;
+const STANDBY_PACE: Nanos = 25 * MILLISECOND;
 
 pub trait Model: SendLanes<Lane = Lane> + ReceiveLanes {
     /// The cost of a piece, and the smallest message to cut.
@@ -54,7 +54,8 @@ pub struct Station<H, T> {
     outputs: Vec<Output<Lane>>,
     due: Nanos,
     host_due: Nanos,
-    host_is_active: bool,
+    /// Raised by each visit of the monitor, and lowered by an upkeep.
+    attention: bool,
 }
 
 impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
@@ -73,7 +74,7 @@ impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
             outputs: Vec::new(),
             due: 0,
             host_due: 0,
-            host_is_active: false,
+            attention: false,
         }
     }
 
@@ -103,7 +104,7 @@ impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
     fn upkeep(&mut self, inputs: Vec<Input<Lane>>, now: Nanos) {
         if let Some(half) = &mut self.half {
             inputs.into_iter().for_each(|input| half.handle(input));
-            self.due = half.upkeep();
+            (self.due, self.attention) = (half.upkeep(), false);
             self.host_due = self.due.min(now + H::Lanes::PATIENCE / 16).max(now + 1000);
             self.outputs.append(&mut half.common().outputs);
         }
@@ -111,19 +112,24 @@ impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
 
     fn run_host(&mut self, now: Nanos) {
         let Some(half) = &mut self.half else { return };
-        let outcome = match self.is_ready {
-            true => Ok(true),
-            false => half.is_ready(),
+        let connection = self.place.connection;
+        let outcome = match self.world.borrow().sockets[connection].established {
+            false if self.place.side == RECEIVER => Some(Ok(false)),
+            established => established.then_some(Ok(true)),
         };
-        self.is_ready = matches!(outcome, Ok(true));
+        let outcome = outcome.unwrap_or_else(|| half.is_ready());
+        if matches!(outcome, Ok(true)) && !std::mem::replace(&mut self.is_ready, true) {
+            let mut world = self.world.borrow_mut();
+            world.sockets[connection].established = true;
+            world.stir_host(self.place.peer());
+        }
         let outcome = outcome.and_then(|ready| match ready {
             true => self.host.run(half, &self.world),
             false => Ok(Activity::Waiting),
         });
         match outcome {
             Ok(Activity::Waiting) => {
-                if now >= self.host_due || half.needs_upkeep() {
-                    self.host_is_active = true;
+                if self.attention || now >= self.host_due || half.needs_upkeep() {
                     self.upkeep(Vec::new(), now);
                     if !self.outputs.is_empty() {
                         self.world.borrow_mut().stir_monitor(self.place);
@@ -145,8 +151,11 @@ impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
     fn run_monitor(&mut self, now: Nanos) {
         let signalled = std::mem::take(&mut self.world.borrow_mut().node(self.place).signalled);
         let is_quiet = !signalled && now < self.backstage.timer;
-        if is_quiet && std::mem::take(&mut self.host_is_active) {
-            let next = self.backstage.timer.min(now + STANDBY_PACE);
+        if is_quiet && !std::mem::replace(&mut self.attention, true) {
+            let next = self
+                .backstage
+                .timer
+                .min(now + 2 * STANDBY_PACE - now % STANDBY_PACE);
             return self.wake(Thread::Monitor, next);
         }
         for round in 0.. {
@@ -158,6 +167,7 @@ impl<H: Half<Lanes: Lanes<Lane = Lane>>, T: Host<H>> Station<H, T> {
             }
             self.upkeep(inputs, now);
         }
+        self.attention = true;
         let next = match self.due.saturating_sub(now) {
             far if far > STANDBY_PACE => self.due - self.due % STANDBY_PACE,
             near => now + near.max(1).next_multiple_of(MILLISECOND),
