@@ -133,7 +133,9 @@ fn run(row: &Row, options: &Options) -> Result<Outcome> {
         .duration
         .unwrap_or(Duration::from_millis(milliseconds));
     let rounds = match row.measure {
-        Measure::Bandwidth(_) | Measure::Latency(_) => options.rounds.unwrap_or(rounds),
+        Measure::Bandwidth(_) | Measure::BandwidthAfterSmall(_) | Measure::Latency(_) => {
+            options.rounds.unwrap_or(rounds)
+        }
         Measure::CheckedBandwidth(_) => options.rounds.unwrap_or(1),
         Measure::Instructions(_) | Measure::Doorbells(_) => 1,
     };
@@ -159,6 +161,7 @@ fn sample(row: &Row, side: Side, time: Duration, options: &Options) -> Result<f6
     let contender = options.setup.enter(row, side)?;
     let figure = match row.measure {
         Measure::Bandwidth(size) => timed::bandwidth(&contender, size, false, time),
+        Measure::BandwidthAfterSmall(size) => timed::bandwidth_after_small(&contender, size, time),
         Measure::CheckedBandwidth(size) => timed::bandwidth(&contender, size, true, time),
         Measure::Latency(size) => timed::latency(&contender, size, time),
         Measure::Instructions(size) => {

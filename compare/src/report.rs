@@ -72,6 +72,7 @@ pub fn describe(row: &Row) -> String {
     };
     let (unit, size) = match row.measure {
         Measure::Bandwidth(size) => ("MB/s", size),
+        Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),
         Measure::CheckedBandwidth(size) => ("MB/s checked", size),
         Measure::Latency(size) => ("µs one way", size),
         Measure::Instructions(size) => ("instructions", size),

@@ -22,6 +22,8 @@ pub enum Measure {
     Bandwidth(usize),
     /// The same, while every byte is verified.
     CheckedBandwidth(usize),
+    /// The same, unverified, on a connection that has carried some small messages.
+    BandwidthAfterSmall(usize),
     /// The median half round trip.
     Latency(usize),
     /// For one message, both ends together.
@@ -90,6 +92,7 @@ pub const ROWS: &[Row] = {
         row("equal-split-512k",     EQUAL,    Bandwidth(512 * KIB),        NET_IB,      SPLIT,    Some(AtLeast(0.98))),
         row("equal-tokens-64k",     EQUAL,    Bandwidth(64 * KIB),         NET_IB,      TOKENS,   Some(AtLeast(0.98))),
         row("equal-tokens-512k",    EQUAL,    Bandwidth(512 * KIB),        NET_IB,      TOKENS,   Some(AtLeast(0.98))),
+        row("equal-mixed-512k",     EQUAL,    BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   None),
         row("instructions-2.32-64", INSTANT,  Instructions(64),            NET_IB,      DEFAULTS, Some(AtMost(1.0))),
         row("instructions-2.21-64", INSTANT,  Instructions(64),            NET_IB_2_21, DEFAULTS, None),
         row("doorbells-64",         INSTANT,  Doorbells(64),               NET_IB,      DEFAULTS, None),

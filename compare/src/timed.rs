@@ -23,6 +23,18 @@ pub fn bandwidth(contender: &Contender, size: usize, check: bool, time: Duration
     })
 }
 
+/// In MB/s.
+pub fn bandwidth_after_small(contender: &Contender, size: usize, time: Duration) -> Result<f64> {
+    on_fresh_ranks(contender, |pair| {
+        pair.flood(Work {
+            warm_up: Amount::Messages(1),
+            amount: Amount::Messages(16),
+            ..work(64, time)
+        })?;
+        Ok(pair.flood(work(size, time))?.megabytes_per_second())
+    })
+}
+
 /// In microseconds.
 pub fn latency(contender: &Contender, size: usize, time: Duration) -> Result<f64> {
     on_fresh_ranks(contender, |pair| {

@@ -2,7 +2,7 @@
 //! window of slots, of which only the oldest is tested.
 //!
 //! The sender alone decides when a run ends. By then the receiver has a window of receives
-//! posted, which cannot be cancelled, so the end is marked by a window of empty messages.
+//! posted, which cannot be cancelled, so the end is marked by a window of short messages.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -117,6 +117,7 @@ pub(super) struct Outflow<'a> {
     window: Window<'a>,
     /// The next slot holds its pattern, so a refused send need not fill it again.
     filled: bool,
+    mark_size: usize,
 }
 
 impl<'a> Outflow<'a> {
@@ -125,6 +126,16 @@ impl<'a> Outflow<'a> {
             comm,
             window: Window::new(slots, seed),
             filled: false,
+            mark_size: 0,
+        }
+    }
+
+    /// Marks the end with messages one byte short instead of empty ones, for a run whose time does not
+    /// count. A policy that learns from what it carries then meets only the size being measured.
+    pub fn with_long_marks(self) -> Self {
+        Self {
+            mark_size: self.window.slots.size - 1,
+            ..self
         }
     }
 
@@ -149,7 +160,11 @@ impl<'a> Outflow<'a> {
             return Ok(false);
         }
         let Slots { region, size, .. } = window.slots;
-        let slot = window.next_slot(if window.end.is_some() { 0 } else { *size });
+        let slot = window.next_slot(if window.end.is_some() {
+            self.mark_size
+        } else {
+            *size
+        });
         if let (Some(seed), false) = (window.seed, self.filled) {
             let pattern = Pattern(seed + window.posted);
             region.buffer().fill(slot.clone(), pattern);
@@ -211,14 +226,14 @@ impl<'a> Inflow<'a> {
             return Ok(false);
         };
         let index = self.messages;
-        if arrived == 0 {
+        let Slots { region, size, .. } = self.window.slots;
+        if arrived == 0 || usize::try_from(arrived) == Ok(size - 1) {
             self.window.end = Some(index);
             return Ok(true);
         }
-        let Slots { region, size, .. } = self.window.slots;
         ensure!(
             !self.has_ended(),
-            "message {index} arrived empty or out of order"
+            "message {index} arrived short or out of order"
         );
         ensure!(
             usize::try_from(arrived) == Ok(*size),

@@ -71,14 +71,20 @@ impl Link {
             Role::Follower => &self.receiver,
         };
         let slots = Slots::new(comm, work.size, work.in_flight)?;
-        let run = |amount, seed| match self.role {
-            Role::Leader => send_flood(Outflow::new(&self.sender, &slots, seed), amount, work.size),
+        let outflow = |seed| Outflow::new(&self.sender, &slots, seed);
+        let run = |outflow, amount, seed| match self.role {
+            Role::Leader => send_flood(outflow, amount, work.size),
             Role::Follower => receive_flood(Inflow::new(&self.receiver, &slots, seed)),
         };
-        run(work.warm_up, warm_up_seed)?;
+        // Its end is also the ranks' barrier.
+        run(
+            outflow(warm_up_seed).with_long_marks(),
+            work.warm_up,
+            warm_up_seed,
+        )?;
         let before = lane_bytes(comm)?;
-        self.barrier()?;
-        let (messages, elapsed) = run(work.amount, seed)?;
+
+        let (messages, elapsed) = run(outflow(seed), work.amount, seed)?;
         let after = lane_bytes(comm)?;
         slots.release()?;
         Ok(Flood {
@@ -109,16 +115,6 @@ impl Link {
         out_slots.release()?;
         in_slots.release()?;
         Ok(latency)
-    }
-
-    /// Returns once the other rank is here too: an empty run in each direction.
-    fn barrier(&self) -> Result<()> {
-        let out_slots = Slots::new(&self.sender, 1, 1)?;
-        let in_slots = Slots::new(&self.receiver, 1, 1)?;
-        finish(
-            Outflow::new(&self.sender, &out_slots, None),
-            Inflow::new(&self.receiver, &in_slots, None),
-        )
     }
 
     /// Each run has its own range of seeds, so that bytes left by an earlier one never pass.
