@@ -186,7 +186,14 @@ fn small_tcp_sends_finish_before_their_receives_are_posted(#[values(1, 2, 4, 128
             let link = rank.link();
             let region = link.register(2 * MAX_GROUP * SLOT);
             let mut rng = Rng::with_seed(lanes as u64);
-            for _ in 0..20 {
+            let arrived = || {
+                link.lane_stats()
+                    .unwrap()
+                    .iter()
+                    .map(|lane| lane.pieces)
+                    .sum::<u64>()
+            };
+            for round in 0..20 {
                 // Tags 0 to 2 are small and go early. Tag 3 is large, and tag 0 ends with a large one.
                 let members: Vec<_> = (0..2 * MAX_GROUP)
                     .map(|slot| match slot {
@@ -205,6 +212,8 @@ fn small_tcp_sends_finish_before_their_receives_are_posted(#[values(1, 2, 4, 128
                     .cloned()
                     .partition(|member| member.size < 16 * KIB);
                 let small = sending_order(&small, &mut rng);
+                let earlier = arrived();
+                rank.barrier();
                 if link.sends() {
                     for member in small {
                         link.wait(&mut member.send(&link, &region));
@@ -220,6 +229,12 @@ fn small_tcp_sends_finish_before_their_receives_are_posted(#[values(1, 2, 4, 128
                         .for_each(|mut request| link.wait(&mut request));
                 } else {
                     rank.barrier();
+                    // Sometimes they are already held when their receives come, and sometimes not.
+                    if round % 5 == 0 {
+                        until("the early messages", || {
+                            arrived() >= earlier + small.len() as u64
+                        });
+                    }
                     let groups = members.chunks(MAX_GROUP);
                     let requests: Vec<_> = groups
                         .clone()

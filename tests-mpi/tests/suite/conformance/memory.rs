@@ -126,6 +126,8 @@ fn another_thread_registers_while_data_flows(rank: &Rank, _: usize) {
 fn deregistering_stops_a_receive_in_flight(rank: &Rank, _: usize) {
     let link = rank.link();
     let region = link.register(MIB);
+    // With another registration alive the memory key stays good, so only the abort protects it.
+    let _other = Comm::register(&link, region.buffer()).unwrap();
     if link.sends() {
         region.buffer().set(.., 1);
         rank.barrier();
@@ -159,6 +161,8 @@ fn deregistering_stops_a_message_on_the_wire(#[values(SENDER, RECEIVER)] abortin
         |rank| {
             let link = rank.link();
             let region = link.register(MIB);
+            // With another registration alive the memory key stays good, so only the abort protects it.
+            let _other = Comm::register(&link, region.buffer()).unwrap();
             let buffer = region.buffer().clone();
             let fabric = rank.fabric();
             rank.barrier();
