@@ -76,13 +76,14 @@ impl Link {
             Role::Leader => send_flood(outflow, amount, work.size),
             Role::Follower => receive_flood(Inflow::new(&self.receiver, &slots, seed)),
         };
-        // Its end is also the ranks' barrier.
+
         run(
             outflow(warm_up_seed).with_long_marks(),
             work.warm_up,
             warm_up_seed,
         )?;
         let before = lane_bytes(comm)?;
+        self.await_follower()?;
 
         let (messages, elapsed) = run(outflow(seed), work.amount, seed)?;
         let after = lane_bytes(comm)?;
@@ -115,6 +116,23 @@ impl Link {
         out_slots.release()?;
         in_slots.release()?;
         Ok(latency)
+    }
+
+    /// A short run from the follower, so that the connection being measured carries nothing else.
+    fn await_follower(&self) -> Result<()> {
+        match self.role {
+            Role::Leader => receive_flood(Inflow::new(
+                &self.receiver,
+                &Slots::new(&self.receiver, 1, 1)?,
+                None,
+            )),
+            Role::Follower => send_flood(
+                Outflow::new(&self.sender, &Slots::new(&self.sender, 1, 1)?, None),
+                Amount::Messages(1),
+                1,
+            ),
+        }
+        .map(drop)
     }
 
     /// Each run has its own range of seeds, so that bytes left by an earlier one never pass.
