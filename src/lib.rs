@@ -33,7 +33,7 @@ pub use connection::Request;
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};
 pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
-pub use memory::RegionId;
+pub use memory::{RegionId, gpu};
 pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;
 pub use setup::{Connecting, Connection, Handle, Listener, Network, Transfer};

@@ -1,6 +1,7 @@
 //! The host's memory: what is registered, and checked ranges within it.
 
 mod cache;
+pub mod gpu;
 mod regions;
 mod span;
 
