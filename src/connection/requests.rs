@@ -16,13 +16,16 @@ const MAX_SLOTS: usize = 1 << SLOT_BITS;
 struct Entry<T> {
     /// The slot, under a generation that is odd while the host holds the request.
     name: u32,
+    /// While it is free, the slot that was freed before it.
+    next_free: u16,
     value: T,
 }
 
 /// The slot that was freed last is used first, so a few stay in the cache and the rest untouched.
 pub struct Pool<T> {
     entries: Vec<Entry<T>>,
-    free: Vec<u16>,
+    /// No slot at all, if none is free.
+    free: u16,
     outstanding: usize,
 }
 
@@ -31,7 +34,7 @@ impl<T: Default> Pool<T> {
         assert!(slots <= MAX_SLOTS);
         Self {
             entries: Vec::with_capacity(slots),
-            free: Vec::with_capacity(slots),
+            free: u16::MAX,
             outstanding: 0,
         }
     }
@@ -44,8 +47,12 @@ impl<T: Default> Pool<T> {
     /// The value is as the slot's last user left it.
     #[inline(always)]
     pub fn open(&mut self) -> (u16, Request, &mut T) {
-        let slot = self.free.pop().unwrap_or_else(|| self.grow());
+        let mut slot = self.free;
+        if usize::from(slot) >= self.entries.len() {
+            slot = self.grow();
+        }
         let entry = &mut self.entries[usize::from(slot)];
+        self.free = entry.next_free;
         entry.name = entry.name.wrapping_add(1 << SLOT_BITS);
         self.outstanding += 1;
         (slot, Request(entry.name), &mut entry.value)
@@ -56,6 +63,7 @@ impl<T: Default> Pool<T> {
         let slot = self.entries.len() as u16;
         self.entries.push(Entry {
             name: slot.into(),
+            next_free: u16::MAX,
             value: T::default(),
         });
         slot
@@ -70,11 +78,14 @@ impl<T: Default> Pool<T> {
         }
     }
 
-    /// The host has been told that the request finished.
+    /// The host has been told that the request finished. Unless it `frees` the slot, `free` does.
     #[inline]
-    pub fn report(&mut self, slot: u16) {
+    pub fn report(&mut self, slot: u16, frees: bool) {
         let entry = &mut self.entries[usize::from(slot)];
         entry.name = entry.name.wrapping_add(1 << SLOT_BITS);
+        if frees {
+            entry.next_free = std::mem::replace(&mut self.free, slot);
+        }
         self.outstanding -= 1;
     }
 
@@ -86,7 +97,7 @@ impl<T: Default> Pool<T> {
     /// For a slot that is reported.
     #[inline]
     pub fn free(&mut self, slot: u16) {
-        self.free.push(slot);
+        self.entries[usize::from(slot)].next_free = std::mem::replace(&mut self.free, slot);
     }
 
     /// The requests that the host holds.

@@ -6,7 +6,7 @@ use super::meter::{Meter, RATE_SAMPLE_BYTES};
 use super::{Cut, Rotation};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
-use crate::limits::CUT_ALIGNMENT;
+use crate::limits::{CUT_ALIGNMENT, MAX_LANES};
 
 /// Lanes weighed for one message, so that its cost does not grow with the lanes.
 const CANDIDATES: usize = 8;
@@ -16,6 +16,9 @@ const ALIKE: f64 = 1.25;
 
 /// Between reviews of which lanes are quick enough for small messages.
 const REVIEW_PACE: Nanos = MILLISECOND;
+
+/// Small messages between two that are timed. Timing one costs about as much as placing it.
+const UNTIMED: u32 = 24;
 
 /// A lane that has had nothing for this long gets a cheap sample, in case it has recovered.
 const RESAMPLE_AFTER: Nanos = 20 * MILLISECOND;
@@ -72,6 +75,11 @@ pub struct Adaptive {
     /// Lanes that take small messages in turn, until the next review.
     quick: LaneSet,
     next_review: Nanos,
+    /// The quick lane after each lane, and the one whose turn it is.
+    successors: [u8; MAX_LANES],
+    turn: u8,
+    /// Small messages before the next that is timed.
+    untimed: u32,
 }
 
 impl Adaptive {
@@ -83,11 +91,34 @@ impl Adaptive {
             rotation: Rotation::default(),
             quick: LaneSet::EMPTY,
             next_review: 0,
+            successors: [0; MAX_LANES],
+            turn: 0,
+            untimed: 0,
         }
     }
 
     pub fn on_lanes_changed(&mut self) {
-        self.next_review = 0;
+        (self.next_review, self.untimed) = (0, 0);
+    }
+
+    pub fn time_next(&mut self) {
+        self.untimed = 0;
+    }
+
+    #[inline(always)]
+    fn take_turn(&mut self) -> usize {
+        let lane = usize::from(self.turn) % MAX_LANES;
+        self.turn = self.successors[lane];
+        lane
+    }
+
+    /// The lane for a small message that need not be timed.
+    #[inline(always)]
+    pub fn place_untimed(&mut self, size: u32) -> Option<usize> {
+        (size < RATE_SAMPLE_BYTES && self.untimed > 0).then(|| {
+            self.untimed -= 1;
+            self.take_turn()
+        })
     }
 
     pub fn may_cut(&self, size: u32) -> bool {
@@ -110,7 +141,9 @@ impl Adaptive {
         if now >= self.next_review {
             self.review(meters, usable, now);
         }
-        Some(self.rotation.next(self.quick).into())
+        // Whole rounds, so that the next to be timed is on the next lane.
+        self.untimed = UNTIMED.next_multiple_of(self.quick.len() as u32);
+        Some(self.take_turn())
     }
 
     #[inline(never)]
@@ -119,10 +152,17 @@ impl Adaptive {
             |lane: usize| Forecast::of(lane, &meters[lane], self.nominal_nanos_per_byte, now).ready;
         let best = usable.iter().map(ready).fold(f64::INFINITY, f64::min);
         let limit = 2.0 * best + 10.0 * self.piece_cost;
-        self.quick = usable
+        let quick: LaneSet = usable
             .iter()
             .filter(|&lane| ready(lane) <= limit || wants_sample(&meters[lane], now))
             .collect();
+        if std::mem::replace(&mut self.quick, quick) != quick {
+            let from = |lane: usize| quick.next_from(lane).unwrap_or(0) as u8;
+            quick
+                .iter()
+                .for_each(|lane| self.successors[lane] = from(lane + 1));
+            self.turn = from(self.turn.into());
+        }
         self.next_review = now + REVIEW_PACE;
     }
 

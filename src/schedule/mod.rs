@@ -57,8 +57,20 @@ impl Route {
 pub struct Placement {
     /// `None` if the message is cut; [`Scheduler::cuts`] then says how.
     pub whole_on: Option<usize>,
-    /// Whether the policy wants its pieces' times.
-    pub timed: bool,
+    pub timing: Timing,
+    /// 0 if its pieces are not timed.
+    pub now: Nanos,
+}
+
+/// What the scheduler is to be told of a piece.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timing {
+    #[default]
+    None,
+    /// When it is queued and when it is delivered.
+    Metered,
+    /// With its delivery, also when it was queued.
+    RoundTrip,
 }
 
 /// Takes the usable lanes in turn.
@@ -157,6 +169,13 @@ impl Scheduler {
         }
     }
 
+    /// Time has passed, so even sparse small messages are timed.
+    pub fn on_upkeep(&mut self) {
+        if let Rule::Adaptive(adaptive) = &mut self.rule {
+            adaptive.time_next();
+        }
+    }
+
     /// Whether a message of its own receive might be cut. It changes nothing.
     pub fn would_cut(&self, size: u32) -> bool {
         let splits = match &self.rule {
@@ -169,7 +188,39 @@ impl Scheduler {
 
     /// Places one of the `group` messages of a receive. Some lane must be usable.
     #[inline(always)]
-    pub fn place(&mut self, route: &mut Route, size: u32, group: usize, now: Nanos) -> Placement {
+    pub fn place(
+        &mut self,
+        route: &mut Route,
+        size: u32,
+        group: usize,
+        clock: impl FnOnce() -> Nanos,
+    ) -> Placement {
+        if let Rule::Adaptive(adaptive) = &mut self.rule
+            && let Some(lane) = adaptive.place_untimed(size)
+        {
+            return Placement {
+                whole_on: Some(lane),
+                timing: Timing::None,
+                now: 0,
+            };
+        }
+        let now = clock();
+        let (whole_on, timing) = self.place_timed(route, size, group, now);
+        Placement {
+            whole_on,
+            timing,
+            now,
+        }
+    }
+
+    #[inline(never)]
+    fn place_timed(
+        &mut self,
+        route: &mut Route,
+        size: u32,
+        group: usize,
+        now: Nanos,
+    ) -> (Option<usize>, Timing) {
         let Self {
             rule,
             usable,
@@ -184,18 +235,18 @@ impl Scheduler {
             Route::Equal { .. } | Route::Weighted => false,
         };
         match rule {
-            Rule::Adaptive(adaptive) => Placement {
-                whole_on: adaptive.place(size, meters, usable, now, cuts),
-                timed: false,
-            },
+            Rule::Adaptive(adaptive) => (
+                adaptive.place(size, meters, usable, now, cuts),
+                Timing::Metered,
+            ),
             Rule::Cast(cast) => {
                 if undecided(*route) {
                     *route = cast.route(size, group, usable);
                 }
                 let whole_on = route.apply(size, usable, |lane| cast.weight(lane), cuts);
-                Placement {
-                    whole_on,
-                    timed: cast.after_post(*route, usable, now),
+                match cast.after_post(*route, usable, now) {
+                    true => (whole_on, Timing::RoundTrip),
+                    false => (whole_on, Timing::Metered),
                 }
             }
             Rule::Even { split, rotation } => {
@@ -207,10 +258,7 @@ impl Scheduler {
                         Route::Lane(first)
                     };
                 }
-                Placement {
-                    whole_on: route.apply(size, usable, |_| 1.0, cuts),
-                    timed: false,
-                }
+                (route.apply(size, usable, |_| 1.0, cuts), Timing::Metered)
             }
         }
     }

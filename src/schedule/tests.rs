@@ -23,7 +23,7 @@ fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
 
 fn pieces(scheduler: &mut Scheduler, size: u32, group: usize, now: Nanos) -> Vec<Cut> {
     match scheduler
-        .place(&mut Route::Undecided, size, group, now)
+        .place(&mut Route::Undecided, size, group, || now)
         .whole_on
     {
         Some(lane) => vec![Cut { lane, length: size }],
@@ -135,7 +135,7 @@ fn a_group_is_judged_by_its_first_size_times_its_count_and_costs_one_token() {
     );
     let mut route = Route::Undecided;
     for size in [16_383, 1 << 20] {
-        assert_eq!(scheduler.place(&mut route, size, 8, 1).whole_on, Some(0));
+        assert_eq!(scheduler.place(&mut route, size, 8, || 1).whole_on, Some(0));
     }
     assert_eq!(scheduler.cast().unwrap().state().active_tokens, [74, 25]);
 }

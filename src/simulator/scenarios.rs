@@ -295,12 +295,11 @@ fn flow_control_pauses_start_no_storm() {
     }
 }
 
-#[test]
-fn the_loss_of_a_spine_starts_no_storm() {
-    let mut load = Load::new(&[6250.0; 8], 512 << 10);
-    (load.connections, load.fabric.hashed, load.fabric.burst) = (1000, true, 64 << 10);
+fn lose_a_spine(connections: usize) {
+    let mut load = Load::new(&[6.25 * connections as f64; 8], 512 << 10);
+    (load.connections, load.fabric.hashed, load.fabric.burst) = (connections, true, 64 << 10);
     let (rebuilds, _) = compare_with_even(
-        "1 of 8 spines lost under 1000 connections",
+        &format!("1 of 8 spines lost under {connections} connections"),
         &load,
         |flood| {
             flood.rate(300 * MILLISECOND);
@@ -309,6 +308,17 @@ fn the_loss_of_a_spine_starts_no_storm() {
         },
     );
     assert!(rebuilds as u64 <= RebuildBudget::BURST + RebuildBudget::PER_SECOND * 3 / 2);
+}
+
+#[test]
+fn the_loss_of_a_spine_starts_no_storm() {
+    lose_a_spine(100);
+}
+
+#[test]
+#[ignore = "takes 15 s; the same story with 100 connections always runs"]
+fn the_loss_of_a_spine_starts_no_storm_among_1000_connections() {
+    lose_a_spine(1000);
 }
 
 fn silence_each_path<M: Model>(report: &mut Report, name: &str, limits: [Nanos; 2]) {

@@ -197,12 +197,10 @@ impl Ledger {
         stats.bytes += u64::from(length);
     }
 
-    #[cold]
+    #[inline(always)]
     fn unexpected(&self, piece: Announcement) -> Error {
-        error!(
-            Remote,
-            "{}: the peer sent a piece that fits no open receive: {piece:?}", self.name
-        )
+        // Apart, or the data path would pack the announcement for this call.
+        unexpected(&self.name, piece.credit, piece.buffer, piece.length)
     }
 
     /// Whether a buffer in `region`, or any buffer if it is `None`, still awaits its message.
@@ -216,6 +214,15 @@ impl Ledger {
             .as_mut()
             .ok_or_else(|| error!(Internal, "this transport has no early messages"))
     }
+}
+
+#[cold]
+fn unexpected(name: &str, credit: u16, buffer: u8, length: u32) -> Error {
+    error!(
+        Remote,
+        "{name}: the peer sent a piece that fits no open receive: {length} bytes for buffer {buffer} \
+         of credit {credit}"
+    )
 }
 
 impl Inbox for Ledger {

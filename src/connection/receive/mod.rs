@@ -118,11 +118,11 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
                 return Ok(false);
             }
         }
-        for slot in self.ledger.receives[slot].slots() {
-            sizes.push(slot.received);
+        match self.ledger.receives[slot].slots() {
+            [only] => sizes.push(only.received),
+            slots => sizes.extend(slots.iter().map(|slot| slot.received)),
         }
-        self.ledger.receives.report(slot);
-        self.ledger.receives.free(slot);
+        self.ledger.receives.report(slot, true);
         Ok(true)
     }
 

@@ -89,6 +89,8 @@ impl<L: ReceiveLanes> Receiver<L> {
                     && self.lives[id.lane].phase == Phase::Fresh =>
             {
                 self.lives[id.lane].phase = Phase::Open;
+                let stats = &mut self.ledger.lanes[id.lane];
+                stats.recoveries += u32::from(stats.recoveries < stats.fences);
                 self.common.up.insert(id.lane);
                 self.common.watchdog.admit(id.lane, now);
             }

@@ -13,29 +13,45 @@ pub struct Group {
     unfilled: u8,
 }
 
-/// A buffer that a send has taken.
-pub struct Claim<'a> {
-    pub number: u32,
-    pub buffer: usize,
-    pub group: &'a mut Group,
+impl Group {
+    #[inline(always)]
+    fn open(&mut self) {
+        self.unfilled = ((1u32 << self.credit.len()) - 1) as u8;
+    }
+
+    /// Takes the first unfilled buffer with this tag.
+    #[inline(always)]
+    fn take(&mut self, tag: i32) -> Option<usize> {
+        let is_unfilled = |buffer: usize| self.unfilled >> buffer & 1 != 0;
+        let mut targets = self.credit.iter().enumerate();
+        let (buffer, _) =
+            targets.find(|&(buffer, target)| target.tag == tag && is_unfilled(buffer))?;
+        self.unfilled &= !(1 << buffer);
+        Some(buffer)
+    }
 }
 
-/// Credits from `oldest` up to `next` have been read, and `oldest` has an unfilled buffer.
+/// A buffer that a send has taken.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    pub number: u32,
+    pub buffer: usize,
+}
+
 pub struct Matcher {
+    /// Where a send never goes before its credit, only the oldest unfilled group is ever read.
+    only: Group,
+    /// Elsewhere, those from `oldest` up to `next` have been read, and `oldest` is unfilled.
     groups: Box<[Group]>,
     oldest: u32,
     next: u32,
 }
 
-/// Where a send never goes before its credit, only the oldest unfilled group is ever read.
-const fn open_groups<L: SendLanes>() -> usize {
-    if L::COPIES { MAX_REQUESTS } else { 1 }
-}
-
 impl Matcher {
     pub fn new<L: SendLanes>() -> Self {
         Self {
-            groups: vec![Group::default(); open_groups::<L>()].into(),
+            only: Group::default(),
+            groups: vec![Group::default(); if L::COPIES { MAX_REQUESTS } else { 0 }].into(),
             oldest: FIRST_CREDIT,
             next: FIRST_CREDIT,
         }
@@ -46,27 +62,27 @@ impl Matcher {
         self.next
     }
 
+    /// A group stays as it is until another credit is read.
     #[inline(always)]
-    fn group<L: SendLanes>(&mut self, number: u32) -> &mut Group {
-        &mut self.groups[number as usize % open_groups::<L>()]
+    pub fn group<L: SendLanes>(&mut self, number: u32) -> &mut Group {
+        match L::COPIES {
+            true => &mut self.groups[number as usize % MAX_REQUESTS],
+            false => &mut self.only,
+        }
     }
 
     #[inline(always)]
     fn read_next<L: SendLanes>(&mut self, lanes: &L) -> Option<&mut Group> {
         let number = self.next;
-        if number.wrapping_sub(self.oldest) as usize == open_groups::<L>()
-            || !lanes.credit(number, &mut self.group::<L>(number).credit)
-        {
+        if !lanes.credit(number, &mut self.group::<L>(number).credit) {
             return None;
         }
         self.next = number.wrapping_add(1);
         let group = self.group::<L>(number);
-        group.unfilled = ((1u32 << group.credit.len()) - 1) as u8;
         group.route = Route::Undecided;
         Some(group)
     }
 
-    #[inline(always)]
     fn skip_filled<L: SendLanes>(&mut self) {
         while self.oldest != self.next && self.group::<L>(self.oldest).unfilled == 0 {
             self.oldest = self.oldest.wrapping_add(1);
@@ -76,7 +92,10 @@ impl Matcher {
     /// Reads the credits that have come, and gives early messages their buffers, as the receiver
     /// does. The error has the sizes of a message and of a buffer that is too short for it.
     pub fn absorb<L: SendLanes>(&mut self, lanes: &L, window: &mut Window) -> Result<(), [u32; 2]> {
-        while let Some(group) = self.read_next(lanes) {
+        while (self.next.wrapping_sub(self.oldest) as usize) < MAX_REQUESTS
+            && let Some(group) = self.read_next(lanes)
+        {
+            group.open();
             for (buffer, target) in group.credit.iter().enumerate() {
                 match window.match_early(target.tag) {
                     Some(size) if size > target.size => return Err([size, target.size]),
@@ -89,35 +108,28 @@ impl Matcher {
         Ok(())
     }
 
-    /// Finds the buffer for a send, without taking it.
+    /// Takes the buffer for a send, if its credit is here.
     #[inline(always)]
-    pub fn find<L: SendLanes>(&mut self, lanes: &L, tag: i32) -> Option<(u32, usize)> {
-        if !L::COPIES && self.oldest == self.next {
-            self.read_next(lanes)?;
+    pub fn claim<L: SendLanes>(&mut self, lanes: &L, tag: i32) -> Option<Claim> {
+        if L::COPIES {
+            let oldest = self.oldest;
+            let claim = (0..self.next.wrapping_sub(oldest)).find_map(|ahead| {
+                let number = oldest.wrapping_add(ahead);
+                let buffer = self.group::<L>(number).take(tag)?;
+                Some(Claim { number, buffer })
+            });
+            self.skip_filled::<L>();
+            return claim;
         }
-        let mut number = self.oldest;
-        while number != self.next {
-            let group = self.group::<L>(number);
-            let mut targets = group.credit.iter().enumerate();
-            if let Some((buffer, _)) =
-                targets.find(|(buffer, t)| t.tag == tag && group.unfilled >> buffer & 1 != 0)
-            {
-                return Some((number, buffer));
+        if self.only.unfilled == 0 {
+            let number = self.next;
+            let group = self.read_next(lanes)?;
+            if matches!(group.credit[..], [target] if target.tag == tag) {
+                return Some(Claim { number, buffer: 0 });
             }
-            number = number.wrapping_add(1);
+            group.open();
         }
-        None
-    }
-
-    /// Takes what `find` found.
-    #[inline(always)]
-    pub fn claim<L: SendLanes>(&mut self, (number, buffer): (u32, usize)) -> Claim<'_> {
-        self.group::<L>(number).unfilled &= !(1 << buffer);
-        self.skip_filled::<L>();
-        Claim {
-            number,
-            buffer,
-            group: self.group::<L>(number),
-        }
+        let (number, buffer) = (self.next.wrapping_sub(1), self.only.take(tag)?);
+        Some(Claim { number, buffer })
     }
 }

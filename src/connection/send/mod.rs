@@ -1,11 +1,12 @@
 //! The send half. This file is its data path; `recovery` looks after its lanes.
 
 mod matching;
+mod queue;
 mod recovery;
 mod traffic;
 mod window;
 
-use matching::Matcher;
+use matching::{Claim, Matcher};
 use recovery::Recovery;
 use traffic::{Send, Traffic};
 
@@ -46,7 +47,7 @@ impl<L: SendLanes> Sender<L> {
         if self.traffic.sends.is_full() || self.traffic.scheduler.usable().is_empty() {
             return Ok(None);
         }
-        let mut found = self.matcher.find(&self.common.lanes, tag);
+        let mut found = self.matcher.claim(&self.common.lanes, tag);
         if L::COPIES && found.is_none() {
             let size = buffer.span.len();
             let may_go_early = size <= COPY_LIMIT && !self.traffic.scheduler.would_cut(size);
@@ -62,7 +63,7 @@ impl<L: SendLanes> Sender<L> {
                 self.traffic.advance(&mut self.common.lanes, true);
             }
             self.absorb_credits()?;
-            found = self.matcher.find(&self.common.lanes, tag);
+            found = self.matcher.claim(&self.common.lanes, tag);
             if found.is_none() && may_go_early {
                 return Ok(self.send_early(buffer, tag));
             }
@@ -84,9 +85,9 @@ impl<L: SendLanes> Sender<L> {
     }
 
     #[inline(always)]
-    fn send_credited(&mut self, buffer: Buffer, found: (u32, usize)) -> Result<Request> {
-        let claim = self.matcher.claim::<L>(found);
-        let target = claim.group.credit[claim.buffer];
+    fn send_credited(&mut self, buffer: Buffer, claim: Claim) -> Result<Request> {
+        let group = self.matcher.group::<L>(claim.number);
+        let target = group.credit[claim.buffer];
         let size = buffer.span.len();
         // Each transport does as the one in NCCL that it replaces.
         if size > target.size {
@@ -98,13 +99,10 @@ impl<L: SendLanes> Sender<L> {
             }
         }
         let source = buffer.span.prefix(target.size);
-        let now = self.common.lanes.now();
-        let placement = self.traffic.scheduler.place(
-            &mut claim.group.route,
-            source.len(),
-            claim.group.credit.len(),
-            now,
-        );
+        let (lanes, scheduler) = (&self.common.lanes, &mut self.traffic.scheduler);
+        let placement = scheduler.place(&mut group.route, source.len(), group.credit.len(), || {
+            lanes.now()
+        });
         let destination = Destination::Posted {
             credit: claim.number,
             buffer: claim.buffer as u8,
@@ -143,9 +141,7 @@ impl<L: SendLanes> Sender<L> {
                 ..Send::default()
             };
         }
-        Ok(self
-            .traffic
-            .launch(&mut self.common.lanes, send, placement, now))
+        Ok(self.traffic.launch(&mut self.common.lanes, send, placement))
     }
 
     fn send_early(&mut self, buffer: Buffer, tag: i32) -> Option<Request> {
@@ -154,11 +150,8 @@ impl<L: SendLanes> Sender<L> {
                 .window
                 .as_mut()?
                 .copy_early(buffer.span, tag, self.matcher.next())?;
-        let now = self.common.lanes.now();
-        let placement =
-            self.traffic
-                .scheduler
-                .place(&mut Route::Undecided, copy.span.len(), 1, now);
+        let (lanes, scheduler) = (&self.common.lanes, &mut self.traffic.scheduler);
+        let placement = scheduler.place(&mut Route::Undecided, copy.span.len(), 1, || lanes.now());
         let message = Message {
             source: copy.span,
             destination: Destination::Early(early),
@@ -170,10 +163,7 @@ impl<L: SendLanes> Sender<L> {
             window_entry: copy.entry,
             ..Send::default()
         };
-        Some(
-            self.traffic
-                .launch(&mut self.common.lanes, send, placement, now),
-        )
+        Some(self.traffic.launch(&mut self.common.lanes, send, placement))
     }
 
     /// A copy is done once it needs no more of the host's calls to leave.
@@ -213,11 +203,8 @@ impl<L: SendLanes> Half for Sender<L> {
         }
         let send = &self.traffic.sends[slot];
         sizes.push(send.message.source.len());
-        let delivered = send.undelivered == 0;
-        self.traffic.sends.report(slot);
-        if delivered {
-            self.traffic.sends.free(slot);
-        }
+        let is_delivered = !L::COPIES || send.undelivered == 0;
+        self.traffic.sends.report(slot, is_delivered);
         Ok(true)
     }
 
@@ -255,6 +242,7 @@ impl<L: SendLanes> Half for Sender<L> {
     fn upkeep(&mut self) -> Nanos {
         let now = self.common.begin_upkeep();
         self.traffic.advance(&mut self.common.lanes, false);
+        self.traffic.scheduler.on_upkeep();
         for note in self.common.take_lane_notes() {
             self.handle(Input::Note(note));
         }
@@ -283,8 +271,10 @@ impl<L: SendLanes> Half for Sender<L> {
     }
 
     fn lane_stats(&self, lane: usize) -> LaneStats {
+        let pieces = self.traffic.pieces_on(lane) as u32;
         LaneStats {
             up: self.common.up.contains(lane),
+            stranded: self.recovery.is_stranded(lane).then_some(pieces),
             ..self.traffic.stats(lane)
         }
     }

@@ -154,6 +154,12 @@ impl Recovery {
         }
     }
 
+    /// Whether the lane is being fenced for a fault.
+    pub fn is_stranded(&self, lane: usize) -> bool {
+        let life = &self.lanes[lane];
+        matches!(life.phase, Phase::Draining | Phase::Fencing(_)) && !life.retiring
+    }
+
     fn is_building(&self, id: LaneId) -> bool {
         self.lanes
             .get(id.lane)
@@ -252,7 +258,7 @@ impl Recovery {
             };
             return;
         }
-        traffic.count_fence(lane);
+        traffic.stats_mut(lane).fences += 1;
         let level = match life.warned {
             Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
             _ => {
@@ -297,7 +303,7 @@ impl Recovery {
                     common.break_down(error);
                     return;
                 }
-                life.retiring &= traffic.is_lane_idle(lane);
+                life.retiring &= traffic.pieces_on(lane) == 0;
                 let flapped = life.follows_fault && !life.retiring && now < since + STABLE;
                 life.flaps = if flapped { life.flaps + 1 } else { 0 };
                 (life.phase, life.evidence) = (Phase::Draining, evidence);
@@ -451,6 +457,7 @@ impl Recovery {
                         log::info!("{}: lane {lane} is back", common.config.name);
                     }
                     (life.phase, life.failures) = (Phase::Up { since: now }, 0);
+                    traffic.stats_mut(lane).recoveries += u32::from(life.follows_fault);
                     common.say(Note::Open(id));
                     common.up.insert(lane);
                     common.watchdog.admit(lane, now);
@@ -458,7 +465,7 @@ impl Recovery {
                 }
                 false => {}
             },
-            Phase::Up { .. } if life.retiring && traffic.is_lane_idle(lane) => {
+            Phase::Up { .. } if life.retiring && traffic.pieces_on(lane) == 0 => {
                 self.give_up(lane, String::new(), common, traffic, now);
                 common.wake_by(now);
             }
