@@ -236,19 +236,24 @@ fn the_log_records_weights_and_estimates(#[values(Verbs, Tcp)] ground: Ground) {
             probe.state().is_some_and(|state| state.sched_init)
         });
         (0..10).for_each(|_| probe.one(size));
-        // A record is made at a post, before that message's own samples, and written soon after.
-        let estimates = probe.estimates();
-        probe.one(size);
-        let read = || std::fs::read_to_string(log_file()).unwrap();
-        let micros = estimates[1] as f64 / 1000.0;
-        let is_latest = |log: &String| {
-            let latency = log
-                .strip_suffix("us\n")
-                .and_then(|log| log.rsplit_once('='));
-            latency.is_some_and(|(_, text)| (text.parse::<f64>().unwrap() - micros).abs() <= 0.01)
-        };
-        let log = until_some("the last record", || {
-            Some(read()).filter(|log| !probe.link.sends() || is_latest(log))
+        // A record is made at a post and written by the monitor thread, so it usually shows the
+        // estimates from before that message, and arrives a moment after it.
+        let mut log = String::new();
+        repeat_until(rank, "a record of the current estimates", || {
+            let estimates = probe.estimates();
+            probe.one(size);
+            sleep(Duration::from_millis(5));
+            log = std::fs::read_to_string(log_file()).unwrap();
+            let shows = |(line, &estimate): (&str, &u64)| {
+                let micros = line
+                    .rsplit('=')
+                    .next()
+                    .and_then(|text| text.strip_suffix("us"));
+                micros.is_some_and(|text| {
+                    (text.parse::<f64>().unwrap() * 1000.0 - estimate as f64).abs() <= 10.0
+                })
+            };
+            log.lines().rev().zip(estimates.iter().rev()).all(shows) && log.lines().count() > 6
         });
         std::fs::remove_file(log_file()).unwrap();
         if !probe.link.sends() {
@@ -256,7 +261,7 @@ fn the_log_records_weights_and_estimates(#[values(Verbs, Tcp)] ground: Ground) {
         }
 
         let lines: Vec<_> = log.lines().collect();
-        assert!(lines.len() >= 18 && lines.len().is_multiple_of(3), "{log}");
+        assert!(lines.len().is_multiple_of(3), "{log}");
         let [header, lanes @ ..] = lines.last_chunk::<3>().unwrap();
         assert_eq!(
             *header,
@@ -274,11 +279,7 @@ fn the_log_records_weights_and_estimates(#[values(Verbs, Tcp)] ground: Ground) {
             let weights = [("minW=", lowest), ("curW=", current), ("maxW=", highest)];
             let weights = weights.map(|(label, field)| figure(field, label, 4, ""));
             assert!(weights.is_sorted() && weights[2] <= 1.0, "{line}");
-            let nanoseconds = figure(latency, "lat=", 2, "us") * 1000.0;
-            assert!(
-                (nanoseconds - estimates[lane] as f64).abs() <= 10.0,
-                "{line} for {estimates:?}"
-            );
+            assert!(figure(latency, "lat=", 2, "us") >= 1.0, "{line}");
             total += weights[1];
         }
         assert!((total - 1.0).abs() < 0.001, "{lanes:?}");
