@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::config::invalid;
-use crate::shared::{Device, Mapping, PortEvent, Shared};
+use crate::shared::{Device, GID_TABLE_LEN, Mapping, PortEvent, Shared};
 use crate::{Config, Fault, Gid, GidType, Limits, LinkLayer, Placement, Rate};
 
 /// The environment variable that names a fabric's file.
@@ -45,9 +45,7 @@ impl Fabric {
         };
         let shared = &fabric.shared;
         shared.creator_pid.set(std::process::id());
-        shared
-            .is_roce
-            .set((config.link_layer == LinkLayer::Roce).into());
+        fabric.set_locked_memory_limit(None);
         if let Placement::Hash { seed } = config.placement {
             shared.places_by_hash.set(1);
             shared.hash_seed.set(seed);
@@ -56,12 +54,13 @@ impl Fabric {
         for (index, path) in config.paths.iter().enumerate() {
             fabric.set_rate(index, path.rate);
             fabric.set_delay(index, path.delay);
+            fabric.set_largest_packet(index, None);
         }
         shared.device_count.set(config.devices as u32);
-        for (index, device) in shared.devices().iter().enumerate() {
-            for (slot, gid) in first_gids(index, config.link_layer).into_iter().enumerate() {
-                device.set_gid(slot, Some(gid));
-            }
+        for device in 0..config.devices {
+            fabric.set_link_layer(device, config.link_layer);
+            fabric.set_mtu(device, 4096);
+            fabric.set_dma_buf(device, true);
         }
         fabric.set_limits(config.limits);
         fabric.set_flush_delay(config.flush_delay);
@@ -154,6 +153,60 @@ impl Fabric {
     pub fn set_gid(&self, device: usize, index: usize, gid: Option<Gid>) {
         self.shared.devices()[device].set_gid(index, gid);
         self.shared.announce(device, PortEvent::GidChange);
+    }
+
+    /// Also starts the device's GID table afresh. Call it before any process looks at the device.
+    pub fn set_link_layer(&self, device: usize, link_layer: LinkLayer) {
+        let gids = first_gids(device, link_layer);
+        let device = &self.shared.devices()[device];
+        device.is_roce.set((link_layer == LinkLayer::Roce).into());
+        for slot in 0..GID_TABLE_LEN {
+            device.set_gid(slot, gids.get(slot).copied());
+        }
+    }
+
+    /// Sets a port's active MTU: 256, 512, 1024, 2048 or, as at first, 4096 bytes.
+    pub fn set_mtu(&self, device: usize, bytes: u32) {
+        let code = (1..=5).find(|code| 128 << code == bytes);
+        let code = code.unwrap_or_else(|| panic!("{bytes} bytes is not an MTU"));
+        self.shared.devices()[device].mtu.set(code);
+    }
+
+    /// Without it, `ibv_reg_dmabuf_mr` fails with `EOPNOTSUPP`. Devices start with it.
+    pub fn set_dma_buf(&self, device: usize, supported: bool) {
+        self.shared.devices()[device]
+            .has_dma_buf
+            .set(supported.into());
+    }
+
+    /// The ECE option bits that a device supports. With none, as at first, `ibv_query_ece` and
+    /// `ibv_set_ece` fail with `EOPNOTSUPP`.
+    pub fn set_ece(&self, device: usize, options: u32) {
+        self.shared.devices()[device].ece_options.set(options);
+    }
+
+    /// The next `count` moves to RTR, in any process, fail with `errno` and change nothing.
+    pub fn fail_next_connects(&self, count: u32, errno: i32) {
+        self.shared.connect_errno.set(errno as u32);
+        self.shared.failing_connects.set(count);
+    }
+
+    /// The next `count` RDMA reads that a device issues complete with `REM_OP_ERR`.
+    pub fn fail_next_reads(&self, device: usize, count: u32) {
+        self.shared.devices()[device].failing_reads.set(count);
+    }
+
+    /// A registration that takes its process's total above `bytes` fails with `ENOMEM`. As in the
+    /// kernel, memory counts each time it is registered, and dma-bufs do not count.
+    pub fn set_locked_memory_limit(&self, bytes: Option<u64>) {
+        self.shared.locked_bytes.set(bytes.unwrap_or(u64::MAX));
+    }
+
+    /// Has a path drop packets with more payload than `bytes`, as a switch with a small MTU does.
+    pub fn set_largest_packet(&self, path: usize, bytes: Option<u32>) {
+        self.shared.paths()[path]
+            .largest_packet
+            .set(bytes.unwrap_or(u32::MAX));
     }
 
     /// Applies to objects created from now on.

@@ -8,6 +8,8 @@ use crate::shared::{MrSlot, Totals, U64};
 #[non_exhaustive]
 pub struct Counters {
     pub paths: Vec<PathCounters>,
+    /// RDMA reads that each device has issued and that were served.
+    pub reads: Vec<u64>,
     /// Send and receive requests.
     pub work_requests: u64,
     /// The receives among them.
@@ -63,6 +65,8 @@ pub struct QueuePair {
     pub flow_label: u32,
     pub timeout: u8,
     pub retry_count: u8,
+    /// The options that `ibv_set_ece` accepted, if it was called.
+    pub ece: Option<u32>,
     /// Payload of its requests that has landed.
     pub bytes_sent: u64,
     pub messages_sent: u64,
@@ -74,7 +78,9 @@ pub struct QueuePair {
 pub struct MemoryRegion {
     pub pid: u32,
     pub device: usize,
+    /// The address by which requests name its first byte.
     pub address: u64,
+    pub is_dma_buf: bool,
     pub length: u64,
     /// `IBV_ACCESS_*` flags.
     pub access: u32,
@@ -101,6 +107,11 @@ impl Fabric {
         });
         Counters {
             paths: paths.collect(),
+            reads: shared
+                .devices()
+                .iter()
+                .map(|device| device.reads.get())
+                .collect(),
             work_requests: total(|totals| &totals.send_requests) + receive_requests,
             receive_requests,
             doorbells: total(|totals| &totals.doorbells),
@@ -137,6 +148,7 @@ impl Fabric {
                 flow_label: qp.flow_label.get(),
                 timeout: qp.timeout.get() as u8,
                 retry_count: qp.retry_count.get() as u8,
+                ece: qp.ece.get().checked_sub(1).map(|options| options as u32),
                 bytes_sent: qp.bytes_sent.get(),
                 messages_sent: qp.messages_sent.get(),
             }));
@@ -150,7 +162,8 @@ impl Fabric {
             all.extend(process.live_mrs().map(|mr| MemoryRegion {
                 pid: process.pid.get(),
                 device: mr.device.get() as usize,
-                address: mr.address.get(),
+                address: mr.iova.get(),
+                is_dma_buf: mr.is_dma_buf.get() != 0,
                 length: mr.length.get(),
                 access: mr.access.get(),
                 rkey: mr.lkey.get() | MrSlot::REMOTE,

@@ -71,18 +71,31 @@ macro_rules! word {
 word!(U32, AtomicU32, u32);
 word!(U64, AtomicU64, u64);
 
+impl U32 {
+    /// Counts down, and says whether there was anything left.
+    pub fn take_one(&self) -> bool {
+        self.0
+            .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+            .is_ok()
+    }
+}
+
 #[repr(C)]
 pub struct Shared {
     /// Written last, and different for every layout.
     pub magic: U64,
     pub creator_pid: U32,
-    pub is_roce: U32,
     pub places_by_hash: U32,
     pub hash_seed: U64,
     pub path_count: U32,
     pub device_count: U32,
     pub flush_delay_ns: U64,
     limits: [U32; 7],
+    /// What each process may pin.
+    pub locked_bytes: U64,
+    /// The next moves to RTR that fail, and their errno.
+    pub failing_connects: U32,
+    pub connect_errno: U32,
     pub violations: U64,
     /// Set while a process chooses a path.
     pub placing: U32,

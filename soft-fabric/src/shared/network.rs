@@ -31,6 +31,14 @@ struct GidSlot {
 #[repr(C)]
 pub struct Device {
     pub is_down: U32,
+    pub is_roce: U32,
+    /// An `IBV_MTU_*` value.
+    pub mtu: U32,
+    pub has_dma_buf: U32,
+    /// The ECE options that it supports; zero for a device without ECE.
+    pub ece_options: U32,
+    pub failing_reads: U32,
+    pub reads: U64,
     gids: [GidSlot; GID_TABLE_LEN],
 }
 
@@ -82,6 +90,8 @@ pub struct Path {
     pub pairs: U32,
     /// One more than the bytes of the next longer write that will land; zero for no cut.
     pub cut: U64,
+    /// Packets with more payload than this are dropped.
+    pub largest_packet: U32,
     pub directions: [Direction; 2],
 }
 

@@ -43,6 +43,8 @@ pub struct QpSlot {
     pub timeout: U32,
     pub retry_count: U32,
     pub expected_psn: U32,
+    /// One more than the options that `ibv_set_ece` accepted; zero if it was not called.
+    pub ece: U64,
     pub bytes_sent: U64,
     pub messages_sent: U64,
 }
@@ -54,6 +56,7 @@ pub struct MrSlot {
     pub access: U32,
     pub pd: U32,
     pub device: U32,
+    pub is_dma_buf: U32,
     pub address: U64,
     pub iova: U64,
     pub length: U64,

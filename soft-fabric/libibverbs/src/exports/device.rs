@@ -58,6 +58,17 @@ fn device_object(index: usize) -> DeviceObject {
 }
 
 impl Context {
+    fn is_roce(&self) -> bool {
+        Station::get().site.shared.devices[self.device]
+            .is_roce
+            .get()
+            != 0
+    }
+
+    fn pkeys(&self) -> &'static [u16] {
+        if self.is_roce() { &PKEYS[..1] } else { &PKEYS }
+    }
+
     fn port(&self, port: u32) -> Result<&'static Device> {
         if port == 1 {
             Ok(&Station::get().site.shared.devices[self.device])
@@ -82,14 +93,6 @@ impl Context {
             ndev_ifindex: gid.interface,
         })
     }
-}
-
-fn is_roce() -> bool {
-    Station::get().site.shared.is_roce.get() != 0
-}
-
-fn pkeys() -> &'static [u16] {
-    if is_roce() { &PKEYS[..1] } else { &PKEYS }
 }
 
 extern "C" fn ibv_fork_init() -> c_int {
@@ -190,7 +193,7 @@ unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_at
         } else {
             MAX_SGE as c_int
         },
-        max_pkeys: pkeys().len() as u16,
+        max_pkeys: context.pkeys().len() as u16,
         phys_port_cnt: 1,
         ..Default::default()
     };
@@ -214,23 +217,27 @@ unsafe extern "C" fn ibv_query_port(context: &Context, port: u8, out: *mut ibv_p
             },
             phys_state: if is_up { LINK_UP } else { DISABLED },
             max_mtu: IBV_MTU_4096,
-            active_mtu: IBV_MTU_4096,
+            active_mtu: device.mtu.get(),
             gid_tbl_len: GID_TABLE_LEN as c_int,
             max_msg_sz: MAX_MESSAGE,
-            pkey_tbl_len: pkeys().len() as u16,
-            lid: if is_roce() {
+            pkey_tbl_len: context.pkeys().len() as u16,
+            lid: if context.is_roce() {
                 0
             } else {
                 Device::lid(context.device)
             },
             active_width: WIDTH_4X,
             active_speed: SPEED_EDR,
-            link_layer: if is_roce() {
+            link_layer: if context.is_roce() {
                 IBV_LINK_LAYER_ETHERNET
             } else {
                 IBV_LINK_LAYER_INFINIBAND
             },
-            flags: if is_roce() { IBV_QPF_GRH_REQUIRED } else { 0 },
+            flags: if context.is_roce() {
+                IBV_QPF_GRH_REQUIRED
+            } else {
+                0
+            },
             ..Default::default()
         };
         // The exported function fills only the old, shorter struct.
@@ -284,7 +291,7 @@ unsafe extern "C" fn ibv_query_pkey(
 ) -> c_int {
     let pkey = context
         .port(port.into())
-        .and(pkeys().get(index as usize).ok_or(libc::EINVAL));
+        .and(context.pkeys().get(index as usize).ok_or(libc::EINVAL));
     // SAFETY: the caller's pointer.
     status_of(pkey.map(|pkey| unsafe { out.write(pkey.to_be()) }))
 }

@@ -10,7 +10,7 @@ use braid_verbs::sys::*;
 use super::device::Context;
 use super::events::Channel;
 use super::{create, destroy, errno_of, export};
-use crate::nic::QpRequest;
+use crate::nic::{DmaBuf, QpRequest, Result};
 use crate::station::Station;
 
 export!(
@@ -81,15 +81,49 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     access: u32,
 ) -> *mut ibv_mr {
+    // SAFETY: the caller's object.
+    unsafe { register(pd, addr, length, iova, access, || Ok(None)) }
+}
+
+unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    access: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the caller's object.
+    let handle = unsafe { (*pd).handle };
+    let attach = || {
+        if !Station::get().with(|nic| nic.has_dma_buf(handle)) {
+            return Err(libc::EOPNOTSUPP);
+        }
+        DmaBuf::attach(fd, offset, length, iova).map(Some)
+    };
+    // SAFETY: as above. libibverbs too leaves the offset in `addr`.
+    unsafe { register(pd, offset as *mut c_void, length, iova, access, attach) }
+}
+
+unsafe fn register(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: u32,
+    attach: impl FnOnce() -> Result<Option<DmaBuf>>,
+) -> *mut ibv_mr {
     let station = Station::get();
     // SAFETY: the caller's object.
     let ibv_pd { context, handle } = unsafe { *pd };
     create(|mr, _| {
+        let dma_buf = attach()?;
+        let address = dma_buf.as_ref().map_or(addr as u64, DmaBuf::address);
         station
             .site
-            .check_registration(addr as u64, length as u64, access)?;
-        let lkey =
-            station.with(|nic| nic.register(handle, addr as u64, length as u64, iova, access))?;
+            .check_registration(address, length as u64, access)?;
+        let lkey = station
+            .with(|nic| nic.register(handle, address, length as u64, iova, access, dma_buf))?;
         *mr = ibv_mr {
             context,
             pd,
@@ -101,17 +135,6 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         };
         Ok(())
     })
-}
-
-extern "C" fn ibv_reg_dmabuf_mr(
-    _: *mut ibv_pd,
-    _: u64,
-    _: usize,
-    _: u64,
-    _: c_int,
-    _: c_int,
-) -> *mut ibv_mr {
-    create(|_, _| Err(libc::EOPNOTSUPP))
 }
 
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
@@ -316,10 +339,32 @@ unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     unsafe { destroy(qp, result) }
 }
 
-extern "C" fn ibv_query_ece(_: *mut ibv_qp, _: *mut ibv_ece) -> c_int {
-    errno_of(Err(libc::EOPNOTSUPP))
+/// Above 24 bits, so that it is nobody's real one.
+const ECE_VENDOR: u32 = 0x0100_50f7;
+
+unsafe extern "C" fn ibv_query_ece(qp: *mut ibv_qp, out: *mut ibv_ece) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe {
+        let options = Station::get().with(|nic| nic.query_ece((*qp).handle));
+        errno_of(options.map(|options| {
+            out.write(ibv_ece {
+                vendor_id: ECE_VENDOR,
+                options,
+                comp_mask: 0,
+            })
+        }))
+    }
 }
 
-extern "C" fn ibv_set_ece(_: *mut ibv_qp, _: *mut ibv_ece) -> c_int {
-    errno_of(Err(libc::EOPNOTSUPP))
+unsafe extern "C" fn ibv_set_ece(qp: *mut ibv_qp, ece: &mut ibv_ece) -> c_int {
+    // SAFETY: the caller's object.
+    let handle = unsafe { (*qp).handle };
+    errno_of(Station::get().with(|nic| {
+        nic.query_ece(handle)?;
+        if (ece.vendor_id, ece.comp_mask) != (ECE_VENDOR, 0) {
+            return Err(libc::EINVAL);
+        }
+        ece.options = nic.set_ece(handle, ece.options)?;
+        Ok(())
+    }))
 }

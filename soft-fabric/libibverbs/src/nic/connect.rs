@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use braid_soft_fabric::shared::{MAX_OBJECTS, QpSlot, Shared};
+use braid_soft_fabric::shared::{Device, MAX_OBJECTS, QpSlot, Shared};
 use braid_verbs::sys::*;
 
 use super::qp::Qp;
@@ -46,7 +46,8 @@ fn state_name(state: u32) -> &'static str {
 }
 
 /// The first attribute in `mask` whose value a NIC would not take.
-fn bad_value(new: &ibv_qp_attr, mask: u32, is_roce: bool) -> Option<&'static str> {
+fn bad_value(new: &ibv_qp_attr, mask: u32, device: &Device) -> Option<&'static str> {
+    let is_roce = device.is_roce.get() != 0;
     let address = &new.ah_attr;
     let pkeys = if is_roce { 1 } else { PKEYS.len() };
     let checks = [
@@ -76,6 +77,11 @@ fn bad_value(new: &ibv_qp_attr, mask: u32, is_roce: bool) -> Option<&'static str
             IBV_QP_PATH_MTU,
             !(IBV_MTU_256..=IBV_MTU_4096).contains(&new.path_mtu),
             "path_mtu is not an IBV_MTU value",
+        ),
+        (
+            IBV_QP_PATH_MTU,
+            new.path_mtu > device.mtu.get(),
+            "path_mtu is above the port's active MTU",
         ),
         (
             IBV_QP_DEST_QPN,
@@ -161,11 +167,36 @@ impl Qp {
         self.slot.state.set(IBV_QPS_RESET);
         self.slot.peer.set(0);
         self.slot.path.set(0);
+        self.slot.ece.set(0);
         self.publish();
     }
 }
 
 impl Nic {
+    /// The options in force: the device's, until some are set.
+    pub fn query_ece(&self, handle: u32) -> Result<u32> {
+        let slot = self.qps[handle].slot;
+        match self.site.device_of(slot).ece_options.get() {
+            0 => Err(libc::EOPNOTSUPP),
+            all => Ok(slot.ece.get().checked_sub(1).map_or(all, |set| set as u32)),
+        }
+    }
+
+    /// Returns the options that the device accepts.
+    pub fn set_ece(&mut self, handle: u32, options: u32) -> Result<u32> {
+        self.query_ece(handle)?;
+        let slot = self.qps[handle].slot;
+        if !matches!(slot.state.get(), IBV_QPS_RESET | IBV_QPS_INIT) {
+            return self.site.refuse(
+                libc::EINVAL,
+                "ibv_set_ece comes too late once a queue pair has reached RTR",
+            );
+        }
+        let accepted = options & self.site.device_of(slot).ece_options.get();
+        slot.ece.set(u64::from(accepted) + 1);
+        Ok(accepted)
+    }
+
     /// Returns the new state. RESET is only begun; see [`Self::withdraw_qp`].
     pub fn modify_qp(&mut self, handle: u32, new: &ibv_qp_attr, mask: u32) -> Result<u32> {
         let site = self.site;
@@ -201,11 +232,14 @@ impl Nic {
                 "the attribute mask lacks {missing:#x} and has {extra:#x} too many"
             ));
         }
-        if let Some(why) = bad_value(new, mask, site.shared.is_roce.get() != 0) {
+        let device = site.device_of(slot);
+        if let Some(why) = bad_value(new, mask, device) {
             return refuse(why);
         }
+        if to == IBV_QPS_RTR && site.shared.failing_connects.take_one() {
+            return Err(site.shared.connect_errno.get() as i32);
+        }
         if mask & IBV_QP_AV != 0 && new.ah_attr.is_global != 0 {
-            let device = &site.shared.devices[slot.device.get() as usize];
             slot.gid.set(
                 device
                     .gid(new.ah_attr.grh.sgid_index.into())

@@ -49,6 +49,13 @@ impl Site {
         let Some(spans) = self.local_spans(qp, request) else {
             return Verdict::Failed(IBV_WC_LOC_PROT_ERR);
         };
+        let packet = length.min(qp.mtu.get().into());
+        if self
+            .path_of(qp)
+            .is_some_and(|path| packet > path.largest_packet.get().into())
+        {
+            return Verdict::Lost(Loss::Silence);
+        }
         let visit = |responder: Responder| {
             let (peer, answer_lost) = (responder.qp, responder.answers_lost);
             match (
@@ -129,8 +136,13 @@ impl Delivery<'_> {
                 notice = Some(self.send()?);
             }
         } else if request.opcode == IBV_WR_RDMA_READ {
+            let device = site.device_of(self.qp);
+            if device.failing_reads.take_one() {
+                return Err(Verdict::Failed(IBV_WC_REM_OP_ERR));
+            }
             let address = self.target(IBV_ACCESS_REMOTE_READ)?;
             self.copy(offset, address + offset, length, Towards::Requester)?;
+            device.reads.add(is_last.into());
         } else if request.fetches() {
             self.atomic()?;
         } else {

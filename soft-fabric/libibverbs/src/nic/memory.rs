@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use braid_soft_fabric::shared::{MAX_OBJECTS, MrSlot, Process};
 use braid_verbs::sys::*;
 
-use super::{Nic, Result, Site};
+use super::{DmaBuf, Nic, Result, Site};
 
 pub struct Pd {
     pub context: u32,
@@ -14,6 +14,8 @@ pub struct Pd {
 
 pub struct Mr {
     pd: u32,
+    locked_bytes: u64,
+    _dma_buf: Option<DmaBuf>,
 }
 
 impl Nic {
@@ -29,7 +31,12 @@ impl Nic {
         Ok(())
     }
 
-    /// Returns the lkey.
+    pub fn has_dma_buf(&self, pd: u32) -> bool {
+        let device = self.contexts[self.pds[pd].context].device;
+        self.site.shared.devices[device].has_dma_buf.get() != 0
+    }
+
+    /// Returns the lkey. `address` is where the fabric reaches the bytes: within `dma_buf`, if any.
     pub fn register(
         &mut self,
         pd: u32,
@@ -37,10 +44,21 @@ impl Nic {
         length: u64,
         iova: u64,
         access: u32,
+        dma_buf: Option<DmaBuf>,
     ) -> Result<u32> {
         let Site { shared, me, index } = self.site;
         self.mrs.check_room(shared.limits().max_mr)?;
-        let handle = self.mrs.insert(|_| Mr { pd });
+        let is_dma_buf = dma_buf.is_some();
+        let locked_bytes = if is_dma_buf { 0 } else { length };
+        if self.locked_bytes + locked_bytes > shared.locked_bytes.get() {
+            return Err(libc::ENOMEM);
+        }
+        self.locked_bytes += locked_bytes;
+        let handle = self.mrs.insert(|_| Mr {
+            pd,
+            locked_bytes,
+            _dma_buf: dma_buf,
+        });
         self.pds[pd].users += 1;
         self.registrations = self.registrations % 511 + 1;
         // Neither another process's key nor a stale one matches.
@@ -50,6 +68,7 @@ impl Nic {
         slot.pd.set(pd);
         slot.device
             .set(self.contexts[self.pds[pd].context].device as u32);
+        slot.is_dma_buf.set(is_dma_buf.into());
         slot.address.set(address);
         slot.iova.set(iova);
         slot.length.set(length);
@@ -64,7 +83,9 @@ impl Nic {
     }
 
     pub fn free_mr(&mut self, lkey: u32) {
-        self.pds[self.mrs.remove(lkey % MAX_OBJECTS as u32).pd].users -= 1;
+        let mr = self.mrs.remove(lkey % MAX_OBJECTS as u32);
+        self.pds[mr.pd].users -= 1;
+        self.locked_bytes -= mr.locked_bytes;
     }
 }
 

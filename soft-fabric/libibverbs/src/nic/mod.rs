@@ -3,6 +3,7 @@
 mod completion;
 mod connect;
 mod deliver;
+mod dma_buf;
 mod events;
 mod memory;
 mod notice;
@@ -22,6 +23,7 @@ use braid_soft_fabric::shared::{Process, Shared, U32};
 
 pub use completion::may_have_completions;
 pub use connect::{MAX_READS, PKEYS};
+pub use dma_buf::DmaBuf;
 pub use events::About;
 pub use qp::QpRequest;
 pub use send::{MAX_MESSAGE, MAX_SGE, Payload, Request};
@@ -119,6 +121,7 @@ pub struct Nic {
     receive_space: receive::Space,
     srq_count: u32,
     registrations: u32,
+    locked_bytes: u64,
     port_log_read: u64,
     /// Only the queue pairs that have work, by when it is due.
     agenda: BTreeSet<(u64, u32)>,
@@ -139,6 +142,7 @@ impl Nic {
             receive_space: receive::Space::default(),
             srq_count: 0,
             registrations: 0,
+            locked_bytes: 0,
             port_log_read: site.shared.port_log_end.get(),
             agenda: BTreeSet::new(),
         }

@@ -78,13 +78,17 @@ impl Site {
         })
     }
 
-    fn device_of(&self, qp: &QpSlot) -> &Device {
+    pub(super) fn device_of(&self, qp: &QpSlot) -> &Device {
         &self.shared.devices[qp.device.get() as usize]
     }
 
     fn check_address(&self, from: &QpSlot, to: &QpSlot) -> Result<(), Loss> {
         let lid = Device::lid(to.device.get() as usize);
-        if self.shared.is_roce.get() == 0 && from.peer_lid.get() != u32::from(lid) {
+        let is_roce = self.device_of(from).is_roce.get();
+        if is_roce != self.device_of(to).is_roce.get() {
+            return Err(Loss::Mismatch("one end is InfiniBand and the other RoCE"));
+        }
+        if is_roce == 0 && from.peer_lid.get() != u32::from(lid) {
             return Err(Loss::Mismatch(
                 "one end's dlid is not the LID of the other's port",
             ));

@@ -50,6 +50,9 @@ functions! {
     "1.1" ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     "1.1" ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int;
     "1.8" ibv_reg_mr_iova2(pd: *mut ibv_pd, address: *mut c_void, length: usize, iova: u64, access: u32) -> *mut ibv_mr;
+    "1.12" ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, length: usize, iova: u64, fd: c_int, access: u32) -> *mut ibv_mr;
+    "1.10" ibv_query_ece(qp: *mut ibv_qp, out: &mut ibv_ece) -> c_int;
+    "1.10" ibv_set_ece(qp: *mut ibv_qp, ece: &mut ibv_ece) -> c_int;
     "1.1" ibv_dereg_mr(mr: *mut ibv_mr) -> c_int;
     "1.0" ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
     "1.0" ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int;

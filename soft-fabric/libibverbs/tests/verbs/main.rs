@@ -1,6 +1,7 @@
 //! Tests the built library through its C surface. Each test runs in a process and on a fabric
 //! of its own. Times are only ever checked from below, so load cannot fail a test.
 
+mod devices;
 mod end;
 mod events;
 mod faults;
