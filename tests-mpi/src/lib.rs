@@ -27,11 +27,15 @@ pub use wait::{PATIENCE, until, until_some};
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
-/// A file that `make` leaves under `build/`.
+/// A file that `make all soft-fabric` leaves under `build/`.
 pub fn built(path: &str) -> PathBuf {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let path = repository.join("build").join(path);
-    assert!(path.exists(), "{} is missing: run make", path.display());
+    assert!(
+        path.exists(),
+        "{} is missing: run make all soft-fabric",
+        path.display()
+    );
     path
 }
 
