@@ -1,10 +1,11 @@
 //! Memory for messages, and the byte patterns that fill it.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
+use std::fs::File;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-const PAGE: usize = 4096;
+use crate::backing::Backing;
+
 const WORD: usize = size_of::<u64>();
 
 /// An endless run of bytes, fixed by a seed. A shifted copy, or another seed's, does not match.
@@ -43,32 +44,59 @@ pub struct Mismatch {
 pub struct Buffer(Arc<Allocation>);
 
 struct Allocation {
-    start: *mut u8,
+    address: usize,
     len: usize,
-    layout: Layout,
-}
-
-// SAFETY: the memory holds plain bytes and is reached only through raw pointers.
-unsafe impl Send for Allocation {}
-// SAFETY: as above.
-unsafe impl Sync for Allocation {}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { dealloc(self.start, self.layout) }
-    }
+    backing: Backing,
 }
 
 impl Buffer {
     pub fn new(len: usize) -> Self {
-        let layout = Layout::from_size_align(len.max(1), PAGE).expect("a buffer fits in memory");
-        // SAFETY: the size is not zero.
-        let start = unsafe { alloc_zeroed(layout) };
-        if start.is_null() {
-            handle_alloc_error(layout);
+        Self::on(Backing::heap(len), len)
+    }
+
+    /// Stands in for GPU memory on the soft fabric. It is registered as a dma-buf, and any access
+    /// through [`Buffer::as_ptr`] faults; the other methods work as usual.
+    pub fn dma_buf(len: usize) -> Self {
+        Self::on(Backing::dma_buf(len, None).expect("making a memfd"), len)
+    }
+
+    /// Another dma-buf at this one's address, as when GPU memory is freed and allocated again.
+    pub fn dma_buf_at_same_address(&self) -> Self {
+        let Backing::DmaBuf { fence, .. } = &self.0.backing else {
+            panic!("the buffer is not a dma-buf");
+        };
+        let backing = Backing::dma_buf(self.len(), Some(fence.clone()));
+        Self::on(backing.expect("making a memfd"), self.len())
+    }
+
+    /// Memory that is only registered and sent, such as a GPU's. Reading or writing it here panics.
+    ///
+    /// # Safety
+    /// The range must stay allocated, and fit for a plugin to write, while `owner` lives.
+    pub unsafe fn foreign(address: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Self {
+        Self::on(
+            Backing::Foreign {
+                address,
+                _owner: Box::new(owner),
+            },
+            len,
+        )
+    }
+
+    fn on(backing: Backing, len: usize) -> Self {
+        let address = backing.address() as usize;
+        Self(Arc::new(Allocation {
+            address,
+            len,
+            backing,
+        }))
+    }
+
+    pub(crate) fn file(&self) -> Option<&File> {
+        match &self.0.backing {
+            Backing::DmaBuf { file, .. } => Some(file),
+            _ => None,
         }
-        Self(Arc::new(Allocation { start, len, layout }))
     }
 
     pub fn len(&self) -> usize {
@@ -81,7 +109,7 @@ impl Buffer {
 
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.start
+        self.0.address as *mut u8
     }
 
     pub fn read(&self, range: impl RangeBounds<usize>) -> Vec<u8> {
@@ -161,7 +189,7 @@ impl Buffer {
 
     fn locate(&self, range: impl RangeBounds<usize>) -> (*mut u8, usize) {
         let range = self.resolve(range);
-        (self.as_ptr().wrapping_add(range.start), range.len())
+        (self.0.backing.view().wrapping_add(range.start), range.len())
     }
 }
 

@@ -32,6 +32,7 @@
 //! # Ok(()) }
 //! ```
 
+mod backing;
 mod buffer;
 mod comm;
 mod error;
@@ -49,7 +50,7 @@ pub use comm::{Comm, RecvComm, SendComm};
 pub use error::{Code, Error, Result};
 pub use inspect::{Inspect, SchedParms};
 pub use plugin::{Plugin, Properties, Table};
-pub use region::{Region, Registrar, Span};
+pub use region::{Region, Registrar, Registration, Span};
 pub use request::{MAX_GROUP, Request};
 pub use retry::retry;
 pub use setup::{Handle, Listener};

@@ -149,6 +149,33 @@ impl Plugin {
         Ok(count)
     }
 
+    /// Makes one device of up to eight, and returns its number.
+    pub fn fuse(&self, devices: &[c_int]) -> Result<c_int> {
+        let call = "makeVDevice";
+        let Table::V12(v12::Table {
+            make_v_device: Some(make),
+            ..
+        }) = self.table
+        else {
+            return Err(Error::Missing(call));
+        };
+        let mut members = v12::Members {
+            count: devices.len() as c_int,
+            devices: [0; 8],
+        };
+        members.devices[..devices.len()].copy_from_slice(devices);
+        let mut device = STALE_INT;
+        // SAFETY: both pointers are valid.
+        check(call, unsafe { make(&mut device, &mut members) })?;
+        if device == STALE_INT {
+            return Err(Error::Contract {
+                call,
+                output: "the device",
+            });
+        }
+        Ok(device)
+    }
+
     /// Numbers that the plugin does not write come back as `0xa5` bytes.
     pub fn properties(&self, device: c_int) -> Result<Properties> {
         let call = "getProperties";

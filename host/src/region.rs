@@ -3,32 +3,82 @@
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use braid_abi::memory;
 
+use crate::backing::page_size;
 use crate::comm::Owner;
 use crate::error::check;
 use crate::plugin::on_table;
-use crate::{Buffer, Result};
+use crate::{Buffer, Error, Result};
 
 /// Registers memory with a comm, from any thread.
 #[derive(Clone)]
 pub struct Registrar(pub(crate) Arc<Owner>);
 
+/// How memory is presented to the plugin.
+#[derive(Debug)]
+pub enum Registration {
+    Host,
+    /// By its address alone, for a peer-memory module.
+    Gpu,
+    /// `offset` is where the buffer starts in the dma-buf. As in NCCL, the descriptor is closed as
+    /// soon as the call returns.
+    DmaBuf {
+        fd: OwnedFd,
+        offset: u64,
+    },
+}
+
 impl Registrar {
+    /// As host memory, unless the buffer is from [`Buffer::dma_buf`].
     pub fn register(&self, buffer: &Buffer, range: impl RangeBounds<usize>) -> Result<Region> {
+        let how = buffer
+            .file()
+            .map_or(Registration::Host, |file| Registration::DmaBuf {
+                fd: file.try_clone().expect("a free descriptor").into(),
+                offset: 0,
+            });
+        self.register_as(buffer, range, how)
+    }
+
+    pub fn register_as(
+        &self,
+        buffer: &Buffer,
+        range: impl RangeBounds<usize>,
+        how: Registration,
+    ) -> Result<Region> {
         let range = buffer.resolve(range);
-        let data = buffer.as_ptr().wrapping_add(range.start).cast();
+        let (comm, table) = (self.0.raw, self.0.plugin.table);
+        let (data, len) = (
+            buffer.as_ptr().wrapping_add(range.start).cast(),
+            range.len(),
+        );
         // Null, as in the proxy: NCCL's socket transport writes no handle.
         let mut mhandle = std::ptr::null_mut();
-        // SAFETY: the comm is open, and the region keeps the buffer until it is deregistered.
-        let status = unsafe {
-            on_table!(self.0.plugin.table, table => {
-                (table.reg_mr)(self.0.raw, data, range.len(), memory::HOST, &mut mhandle)
-            })
+        let kind = match how {
+            Registration::Host => memory::HOST,
+            _ => memory::GPU,
         };
-        check("regMr", status)?;
+        if let Registration::DmaBuf { fd, offset } = how {
+            let call = "regMrDmaBuf";
+            let register =
+                on_table!(table, table => table.reg_mr_dma_buf).ok_or(Error::Missing(call))?;
+            // NCCL's own transport takes the offset as that of the page which holds `data`.
+            let offset = (offset + range.start as u64) & !(page_size() as u64 - 1);
+            // SAFETY: the comm is open, and the region keeps the buffer until it is deregistered.
+            check(call, unsafe {
+                register(comm, data, len, kind, offset, fd.as_raw_fd(), &mut mhandle)
+            })?;
+        } else {
+            // SAFETY: as above.
+            let status = unsafe {
+                on_table!(table, table => (table.reg_mr)(comm, data, len, kind, &mut mhandle))
+            };
+            check("regMr", status)?;
+        }
         Ok(Region {
             mhandle,
             comm: self.0.id,
