@@ -20,6 +20,9 @@ const SWEEP: Nanos = SECOND;
 /// How long a goodbye is repeated.
 const LINGER: Nanos = 10 * SECOND;
 
+/// How long the set-up socket takes to notice that its path is dead.
+const SOCKET_SILENCE: Nanos = 10 * SECOND;
+
 struct Goodbye {
     parting: Parting,
     repeat: Repeat,
@@ -238,12 +241,18 @@ impl<L: Lanes> Common<L> {
     /// The error, if no lane works and there is no more hope of one. A peer that merely does not
     /// answer may be stopped in a debugger, so `attempts_fail` must show that the paths are dead.
     pub(super) fn hopeless(
-        &self,
+        &mut self,
         now: Nanos,
         attempts_fail: bool,
         evidence: &str,
     ) -> Option<Error> {
-        let lasted = now.saturating_sub(self.outage_since?);
+        let since = self.outage_since.as_mut()?;
+        if self.link == Link::Up && !attempts_fail {
+            // Waiting for the peer is no outage, but the socket may be dead and not yet know it.
+            let doubt = SOCKET_SILENCE.min(self.config.outage_timeout / 2);
+            *since = now.saturating_sub(doubt).max(*since);
+        }
+        let lasted = now.saturating_sub(*since);
         let (name, seconds) = (&self.config.name, lasted / SECOND);
         match self.link {
             Link::Refused => Some(error!(
