@@ -247,6 +247,11 @@ impl<L: Lanes> Common<L> {
         evidence: &str,
     ) -> Option<Error> {
         let since = self.outage_since.as_mut()?;
+        // Without failover nothing is attempted, and only silence makes an outage.
+        let (attempts_fail, evidence) = match self.config.failover {
+            true => (attempts_fail, evidence),
+            false => (true, "nothing is acknowledged"),
+        };
         if self.link == Link::Up && !attempts_fail {
             // Waiting for the peer is no outage, but the socket may be dead and not yet know it.
             let doubt = SOCKET_SILENCE.min(self.config.outage_timeout / 2);
