@@ -40,10 +40,18 @@ impl RebuildBudget {
     pub const BURST: u64 = 100;
 
     pub fn try_spend(&self, now: Nanos) -> bool {
+        self.spend_within(Self::BURST, now)
+    }
+
+    /// For a lane that still works. It leaves most of the burst to those that do not.
+    pub fn try_spend_spare(&self, now: Nanos) -> bool {
+        self.spend_within(Self::BURST / 4, now)
+    }
+
+    fn spend_within(&self, burst: u64, now: Nanos) -> bool {
         let cost = SECOND / Self::PER_SECOND;
-        let spend = |until: Nanos| {
-            Some(until.max(now) + cost).filter(|&until| until <= now + Self::BURST * cost)
-        };
+        let spend =
+            |until: Nanos| Some(until.max(now) + cost).filter(|&until| until <= now + burst * cost);
         self.spent_until
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend)
             .is_ok()

@@ -45,7 +45,9 @@ impl Forecast {
             let oldest = backlog / f64::from(meter.queued_pieces);
             let served = now.saturating_sub(meter.serving_since) as f64;
             // An overdue piece counts against its lane, so a silent one loses its share.
-            let slowdown = (served / (2.0 * oldest + ready + MICROSECOND as f64)).max(1.0);
+            let slowdown = (served
+                / (2.0 * oldest + meter.latency.max(meter.quickest) as f64 + MICROSECOND as f64))
+                .max(1.0);
             nanos_per_byte *= slowdown;
             ready += if slowdown > 1.0 {
                 served + backlog * slowdown
@@ -80,6 +82,8 @@ pub struct Adaptive {
     turn: u8,
     /// Small messages before the next that is timed.
     untimed: u32,
+    /// Small messages to time in a row first.
+    timed: usize,
 }
 
 impl Adaptive {
@@ -94,6 +98,7 @@ impl Adaptive {
             successors: [0; MAX_LANES],
             turn: 0,
             untimed: 0,
+            timed: 0,
         }
     }
 
@@ -101,8 +106,8 @@ impl Adaptive {
         (self.next_review, self.untimed) = (0, 0);
     }
 
-    pub fn time_next(&mut self) {
-        self.untimed = 0;
+    pub fn time_next_round(&mut self) {
+        (self.untimed, self.timed) = (0, self.quick.len());
     }
 
     #[inline(always)]
@@ -140,9 +145,16 @@ impl Adaptive {
         }
         if now >= self.next_review {
             self.review(meters, usable, now);
+            let mut slow = usable.without(self.quick).iter();
+            if let Some(lane) = slow.find(|&lane| wants_sample(&meters[lane], now)) {
+                return Some(lane);
+            }
         }
-        // Whole rounds, so that the next to be timed is on the next lane.
-        self.untimed = UNTIMED.next_multiple_of(self.quick.len() as u32);
+        self.timed = self.timed.saturating_sub(1);
+        if self.timed == 0 {
+            // Whole rounds, so that the next to be timed is on the next lane.
+            self.untimed = UNTIMED.next_multiple_of(self.quick.len() as u32);
+        }
         Some(self.take_turn())
     }
 
@@ -152,10 +164,7 @@ impl Adaptive {
             |lane: usize| Forecast::of(lane, &meters[lane], self.nominal_nanos_per_byte, now).ready;
         let best = usable.iter().map(ready).fold(f64::INFINITY, f64::min);
         let limit = 2.0 * best + 10.0 * self.piece_cost;
-        let quick: LaneSet = usable
-            .iter()
-            .filter(|&lane| ready(lane) <= limit || wants_sample(&meters[lane], now))
-            .collect();
+        let quick: LaneSet = usable.iter().filter(|&lane| ready(lane) <= limit).collect();
         if std::mem::replace(&mut self.quick, quick) != quick {
             let from = |lane: usize| quick.next_from(lane).unwrap_or(0) as u8;
             quick
@@ -205,7 +214,8 @@ impl Adaptive {
             .iter()
             .all(|forecast| forecast.nanos_per_byte <= ALIKE * assumed);
         if alike && 2 * queued >= 3 * u64::from(size) * forecasts.len() as u64 {
-            return Some(best.lane);
+            let lanes = forecasts.iter().map(|forecast| forecast.lane);
+            return lanes.min_by_key(|&lane| meters[lane].queued_bytes);
         }
 
         cuts.clear();

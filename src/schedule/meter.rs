@@ -11,6 +11,14 @@ const UNKNOWN_NANOS_PER_BYTE: f64 = 250.0;
 /// What is left of the past after each sample.
 const MEMORY: f64 = 0.875;
 
+/// Of the pieces that have been samples of the lane's rate since it was admitted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub pieces: u64,
+    pub bytes: u64,
+    pub busy: Nanos,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
     pub queued_bytes: u64,
@@ -21,12 +29,13 @@ pub struct Meter {
     pub serving_since: Nanos,
     /// The round trip of a small piece; 0 until there has been one.
     pub latency: Nanos,
+    /// The shortest that a piece of any size has taken on the idle lane; 0 until there has been one.
+    pub quickest: Nanos,
     /// The rate is a ratio of sums, because completions that are polled together all but the first
     /// seem to take no time.
     bytes: f64,
     busy: f64,
-    /// Since the lane was admitted: bytes that were timed, and the time that they took.
-    pub totals: (u64, Nanos),
+    pub totals: Totals,
 }
 
 impl Meter {
@@ -43,6 +52,9 @@ impl Meter {
     #[inline]
     pub fn on_delivered(&mut self, length: u32, prompt: bool, now: Nanos) {
         let took = now.saturating_sub(self.serving_since);
+        if prompt && self.started_idle && (self.quickest == 0 || took < self.quickest) {
+            self.quickest = took;
+        }
         if prompt && length >= RATE_SAMPLE_BYTES {
             let took = if self.started_idle {
                 took - self.latency.min(took / 2)
@@ -51,7 +63,9 @@ impl Meter {
             };
             self.bytes = self.bytes * MEMORY + f64::from(length);
             self.busy = self.busy * MEMORY + took as i64 as f64;
-            self.totals = (self.totals.0 + u64::from(length), self.totals.1 + took);
+            self.totals.pieces += 1;
+            self.totals.bytes += u64::from(length);
+            self.totals.busy += took;
         } else if prompt && self.started_idle {
             // Quick to fall and slow to rise: a late poll can only add to a sample.
             let rises = self.latency != 0 && took > self.latency;

@@ -14,7 +14,7 @@ use adaptive::Adaptive;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
 use meter::Meter;
-use rehash::Rehash;
+use rehash::{Advice, Rehash};
 
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
@@ -107,6 +107,8 @@ enum Rule {
 
 pub struct Scheduler {
     rule: Rule,
+    admitted: LaneSet,
+    /// Those of them that are not resting.
     usable: LaneSet,
     meters: Box<[Meter]>,
     cuts: Vec<Cut>,
@@ -136,6 +138,7 @@ impl Scheduler {
             && settings.failover;
         Self {
             rule,
+            admitted: LaneSet::EMPTY,
             usable: LaneSet::EMPTY,
             meters: vec![Meter::default(); lanes].into(),
             cuts: Vec::with_capacity(lanes),
@@ -149,22 +152,31 @@ impl Scheduler {
     }
 
     /// A fresh lane, of which nothing is known, takes this place.
-    pub fn admit(&mut self, lane: usize, now: Nanos) {
-        self.usable.insert(lane);
+    pub fn admit(&mut self, lane: usize) {
+        self.admitted.insert(lane);
         self.meters[lane] = Meter::default();
-        self.rehash
-            .iter_mut()
-            .for_each(|rehash| rehash.restart(&self.meters, now));
-        match &mut self.rule {
-            Rule::Adaptive(adaptive) => adaptive.on_lanes_changed(),
-            Rule::Cast(cast) => cast.forget(lane),
-            Rule::Even { .. } => {}
+        if let Rule::Cast(cast) = &mut self.rule {
+            cast.forget(lane);
         }
+        self.on_change(lane);
     }
 
     pub fn exclude(&mut self, lane: usize) {
-        self.usable.remove(lane);
-        if let Rule::Adaptive(adaptive) = &mut self.rule {
+        self.admitted.remove(lane);
+        self.on_change(lane);
+    }
+
+    fn on_change(&mut self, lane: usize) {
+        if let Some(rehash) = &mut self.rehash {
+            rehash.on_change(lane, &self.meters);
+        }
+        self.set_usable(self.admitted);
+    }
+
+    fn set_usable(&mut self, usable: LaneSet) {
+        if std::mem::replace(&mut self.usable, usable) != usable
+            && let Rule::Adaptive(adaptive) = &mut self.rule
+        {
             adaptive.on_lanes_changed();
         }
     }
@@ -172,7 +184,7 @@ impl Scheduler {
     /// Time has passed, so even sparse small messages are timed.
     pub fn on_upkeep(&mut self) {
         if let Rule::Adaptive(adaptive) = &mut self.rule {
-            adaptive.time_next();
+            adaptive.time_next_round();
         }
     }
 
@@ -276,13 +288,21 @@ impl Scheduler {
             .min_by_key(|&lane| self.meters[lane].backlog_time())
     }
 
-    /// A lane that would probably be faster on another path.
-    pub fn lane_to_replace(&mut self, now: Nanos) -> Option<usize> {
-        let all_usable = self.usable.len() == self.meters.len();
-        self.rehash
-            .as_mut()
-            .filter(|_| all_usable)?
-            .choose(&self.meters, now)
+    /// Excludes and returns a lane that would probably be faster on another path, if `permit` agrees.
+    pub fn retire_slow_lane(&mut self, now: Nanos, permit: impl FnOnce() -> bool) -> Option<usize> {
+        let all_admitted = self.admitted.len() == self.meters.len();
+        let rehash = self.rehash.as_mut().filter(|_| all_admitted)?;
+        let mut usable = self.admitted;
+        match rehash.advise(&self.meters, now, permit) {
+            Advice::Keep => {}
+            Advice::Rest(lane) => usable.remove(lane),
+            Advice::Replace(lane) => {
+                self.exclude(lane);
+                return Some(lane);
+            }
+        }
+        self.set_usable(usable);
+        None
     }
 
     #[inline]

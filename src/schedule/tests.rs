@@ -17,7 +17,7 @@ fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
             hashes_lanes: false,
         },
     );
-    (0..lanes).for_each(|lane| scheduler.admit(lane, 0));
+    (0..lanes).for_each(|lane| scheduler.admit(lane));
     scheduler
 }
 
@@ -84,7 +84,7 @@ fn nothing_is_updated_while_a_usable_lane_has_no_estimate() {
         tokens_after_update(&mut scheduler, 2 * MILLISECOND),
         [50, 50, 0]
     );
-    scheduler.admit(2, 0);
+    scheduler.admit(2);
     assert!(lanes_of_small_messages(&mut scheduler, 200).contains(&2));
 }
 

@@ -48,6 +48,8 @@ struct Life {
     flaps: u32,
     /// It is healthy but slow, and is replaced as soon as it has nothing in flight.
     retiring: bool,
+    /// The budget has already allowed its successor.
+    is_paid: bool,
     /// Its predecessor was fenced for a fault.
     follows_fault: bool,
     /// Why it was last given up.
@@ -75,6 +77,7 @@ impl Recovery {
             failures: 0,
             flaps: 0,
             retiring: false,
+            is_paid: false,
             follows_fault: false,
             evidence: String::new(),
             ends: String::new(),
@@ -409,12 +412,9 @@ impl Recovery {
                 now,
             );
         }
-        if let Some(lane) = traffic.scheduler.lane_to_replace(now)
-            && common.link == Link::Up
-            && common.config.rebuilds.try_spend(now)
-        {
-            self.lanes[lane].retiring = true;
-            traffic.scheduler.exclude(lane);
+        let permit = || common.link == Link::Up && common.config.rebuilds.try_spend_spare(now);
+        if let Some(lane) = traffic.scheduler.retire_slow_lane(now, permit) {
+            (self.lanes[lane].retiring, self.lanes[lane].is_paid) = (true, true);
         }
         for life in &mut self.lanes {
             if let Phase::Down { since, until } = &mut life.phase {
@@ -461,7 +461,7 @@ impl Recovery {
                     common.say(Note::Open(id));
                     common.up.insert(lane);
                     common.watchdog.admit(lane, now);
-                    traffic.scheduler.admit(lane, now);
+                    traffic.scheduler.admit(lane);
                 }
                 false => {}
             },
@@ -505,7 +505,8 @@ impl Recovery {
                 .iter()
                 .any(|life| matches!(life.phase, Phase::Building | Phase::Probing { .. }));
             // A connection that stands still may always try one lane.
-            let free = !self.established || common.is_in_outage() && !trying;
+            let is_paid = std::mem::take(&mut self.lanes[lane].is_paid);
+            let free = is_paid || !self.established || common.is_in_outage() && !trying;
             if !free && !common.config.rebuilds.try_spend(now) {
                 return;
             }
