@@ -81,12 +81,14 @@ impl Plan {
             true => MAX_LANES,
             false => 1 + dice.below(8),
         };
-        let receives = draw_receives(dice, streams);
+        // Lanes that are busy for long enough are replaced for being slow.
+        let is_laden = dice.one_in(16);
+        let receives = draw_receives(dice, streams, is_laden);
         let mut plan = Self {
             streams,
             lanes,
             settings: draw_settings(dice),
-            fabric: draw_fabric(dice, lanes, streams),
+            fabric: draw_fabric(dice, lanes, streams, is_laden),
             polling: Polling {
                 latency: dice.spread(100, 20 * MICROSECOND),
                 absence: dice.pick(&[0, 0, 50 * MICROSECOND, 3 * MILLISECOND]),
@@ -107,6 +109,13 @@ impl Plan {
             cues: Vec::new(),
             ending: None,
         };
+        if is_laden {
+            plan.settings[0].1 = "adaptive";
+            plan.fabric.hashed = true;
+            for habits in &mut plan.habits {
+                habits.in_flight = habits.in_flight.max(32);
+            }
+        }
         plan.draw_cues(dice, receives.len());
         (plan, receives)
     }
@@ -195,9 +204,10 @@ fn draw_settings(dice: &mut Dice) -> Vec<(&'static str, &'static str)> {
     settings
 }
 
-fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool) -> Fabric {
+fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> Fabric {
     let paths = dice.pick(&[1, 2, 4, lanes.min(8), lanes.min(8)]);
     let (rate, delay) = (dice.spread(200, 50_000), dice.spread(1000, 100_000));
+    let rate = if is_laden { 8 } else { rate };
     let path = |_| Path::new((rate / dice.pick(&[1, 1, 2, 8])) as f64, delay);
     Fabric {
         paths: (0..paths).map(path).collect(),
@@ -214,14 +224,15 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool) -> Fabric {
     }
 }
 
-fn draw_receives(dice: &mut Dice, streams: bool) -> Rc<[Vec<Parcel>]> {
+fn draw_receives(dice: &mut Dice, streams: bool, is_laden: bool) -> Rc<[Vec<Parcel>]> {
     // The long runs go round the ring of credits, and past the wrap of their numbers.
     let (count, largest) = match dice.one_in(10) {
+        _ if is_laden => (500, 16 << 10),
         true => (520 + dice.below(300), dice.pick(&[256, 1024])),
         false => (1 + dice.below(50), dice.pick(&[4096, 40_000, LARGEST])),
     };
     let (widest, tags) = dice.pick(&[(1, 1), (1, 1), (1, 3), (3, 2), (MAX_GROUP, MAX_GROUP)]);
-    let widest = if count > 500 { widest.min(2) } else { widest };
+    let widest = if count >= 500 { widest.min(2) } else { widest };
     let mut number = 0;
     let mut parcel = |dice: &mut Dice| {
         let room = match dice.below(12) {

@@ -1,0 +1,170 @@
+//! How messages are shared out among lanes that keep their paths.
+
+use super::*;
+
+fn uneven_loads() -> impl Iterator<Item = (String, Load)> {
+    let cases = UNEVEN
+        .into_iter()
+        .flat_map(|rates| SIZES.map(|size| (rates, size)));
+    cases.flat_map(|(rates, size)| {
+        let sum: f64 = rates.iter().sum();
+        [("MB/s", 1.0), ("at 400 Gb/s", FAST / sum)].map(|(scale, factor)| {
+            let load = Load::new(&rates.map(|rate| rate * factor), size);
+            (format!("{rates:?} {scale}, {} KiB", size >> 10), load)
+        })
+    })
+}
+
+fn compare_with_cast<M: Model>(report: &mut Report, name: &str, load: &Load) {
+    let [ours, tokens, split] =
+        [&[][..], CAST, CAST_SPLIT].map(|s| steady_share::<M>(&load.with(s)));
+    report.line(
+        ours >= 90.0 && is_no_less(ours, tokens.max(split)),
+        format!("{name}: {ours:.1}% of the sum; cast {tokens:.1}%, splitting {split:.1}%"),
+    );
+}
+
+#[test]
+fn uneven_paths_give_their_sum() {
+    let mut report = Report::default();
+    for (name, load) in uneven_loads() {
+        compare_with_cast::<QueuePairs>(&mut report, &format!("uneven {name}"), &load);
+        if capacity(&load) < FAST / 2.0 {
+            compare_with_cast::<Streams>(&mut report, &format!("uneven, TCP, {name}"), &load);
+        }
+    }
+    report.finish();
+}
+
+/// Each host looks away half of the time, for up to the time of two messages.
+#[test]
+fn uneven_paths_give_their_sum_to_hosts_that_poll_irregularly() {
+    let mut report = Report::default();
+    for (name, mut load) in uneven_loads() {
+        load.polling = Polling {
+            absence: time_of(&load, 2),
+            ..Polling::STEADY
+        };
+        compare_with_cast::<QueuePairs>(&mut report, &format!("irregular {name}"), &load);
+    }
+    report.finish();
+}
+
+fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
+    values.fold((f64::MAX, 0.0), |(low, high), x| (low.min(x), high.max(x)))
+}
+
+#[test]
+fn competing_connections_share_fairly_and_steadily() {
+    let mut report = Report::default();
+    for (name, mut load) in uneven_loads() {
+        load.connections = 16;
+        let mut flood = load.start::<QueuePairs>();
+        flood.rate(time_of(&load, 1600));
+        let windows = [(); 5].map(|()| flood.lane_rates(time_of(&load, 1600)));
+        let fair = capacity(&load) / 16.0;
+        let connections = || windows.iter().flatten();
+        let (least, most) = range(connections().map(|lanes| lanes.iter().sum::<f64>() / fair));
+        let total = connections().flatten().sum::<f64>() / 5.0 * 100.0 / capacity(&load);
+        // How far any lane's part of its connection's fair share moves between windows.
+        let swings = (0..16 * 4).map(|index| {
+            let (low, high) = range(windows.iter().map(|rates| rates[index / 4][index % 4]));
+            100.0 * (high - low) / fair
+        });
+        let (_, swing) = range(swings);
+        let cast = steady_share::<QueuePairs>(&load.with(CAST_SPLIT));
+        report.line(
+            total >= 90.0 && is_no_less(total, cast) && least > 0.85 && most < 1.15 && swing < 10.0,
+            format!(
+                "16 connections, {name}: {total:.1}% of the sum (cast {cast:.1}%), each {least:.2} \
+                 to {most:.2} of a fair share, lanes swing by {swing:.1} points"
+            ),
+        );
+    }
+    report.finish();
+}
+
+#[test]
+fn equal_paths_lose_nothing_to_even() {
+    let mut report = Report::default();
+    for rate in [240.0, FAST / 4.0] {
+        for size in [64, 4 << 10, 32 << 10, 128 << 10, 512 << 10, 4 << 20] {
+            let load = Load::new(&[rate; 4], size);
+            let [ours, even] = [&[][..], EVEN].map(|settings| {
+                let mut flood = load.with(settings).start::<QueuePairs>();
+                let duration = time_of(&load, 400).max(2 * MILLISECOND);
+                flood.rate(duration / 4);
+                flood.rate(duration)
+            });
+            let ratio = 100.0 * ours / even;
+            let line = format!("equal paths of {rate} MB/s, {size} bytes: {ratio:.1}% of even");
+            report.line(ratio >= 98.0, line);
+        }
+    }
+    report.finish();
+}
+
+/// The window, not the paths, sets the pace here, so any needless wait shows.
+#[test]
+fn equal_paths_with_a_long_round_trip_lose_nothing_to_even() {
+    let mut load = Load::new(&[FAST / 4.0; 4], 64 << 10);
+    load.in_flight = 32;
+    load.fabric
+        .paths
+        .iter_mut()
+        .for_each(|path| path.delay = 25 * MICROSECOND);
+    let [ours, even] =
+        [&[][..], EVEN].map(|settings| steady_share::<QueuePairs>(&load.with(settings)));
+    println!(
+        "equal paths, 50 µs of round trip: {:.1}% of even",
+        100.0 * ours / even
+    );
+    assert!(ours >= 0.98 * even);
+}
+
+#[test]
+fn small_messages_and_credits_avoid_a_path_with_a_long_delay() {
+    let mut report = Report::default();
+    // Credits start on the first.
+    for path in [0, 2] {
+        let mut load = Load::new(&[FAST / 4.0; 4], 64);
+        load.in_flight = 1;
+        let mut flood = load.start::<QueuePairs>();
+        let before = flood.rate(2 * MILLISECOND);
+        flood.change_path(path, |path| path.delay = 500 * MICROSECOND);
+        flood.rate(300 * MILLISECOND);
+        let kept = 100.0 * flood.rate(100 * MILLISECOND) / before;
+        let line = format!("64 bytes, 1 ms of round trip on path {path}: {kept:.1}% of the rate");
+        report.line(kept >= 90.0, line);
+    }
+    report.finish();
+}
+
+#[test]
+fn a_path_that_slows_and_recovers_is_followed_within_50_ms() {
+    let mut report = Report::default();
+    for size in SIZES {
+        let mut flood = Load::new(&[240.0; 4], size).start::<QueuePairs>();
+        flood.rate(100 * MILLISECOND);
+        let mut worst = [f64::MAX; 2];
+        for round in 0..8 {
+            for (worst, rate) in worst.iter_mut().zip([60.0, 240.0]) {
+                flood.change_path(round % 4, |path| path.rate = rate);
+                flood.rate(30 * MILLISECOND);
+                for window in [20, 50, 53] {
+                    *worst = worst.min(100.0 * flood.rate(window * MILLISECOND) / (720.0 + rate));
+                }
+            }
+        }
+        let [slowed, recovered] = worst;
+        report.line(
+            slowed >= 90.0 && recovered >= 90.0 && flood.fences() == 0,
+            format!(
+                "from 30 ms after a change, {} KiB: at least {slowed:.1}% of the new sum when a \
+                 path slows, {recovered:.1}% when it recovers",
+                size >> 10
+            ),
+        );
+    }
+    report.finish();
+}
