@@ -23,6 +23,30 @@ pub struct SchedState {
     pub split_data: bool,
 }
 
+/// `struct ncclIbCastResiliencyState`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct ResiliencyState {
+    pub recovery_enabled: bool,
+    pub in_progress: bool,
+    pub outstanding_requests: c_int,
+    pub outstanding_recovery: c_int,
+    pub ndevs: c_int,
+    /// Each is one of [`member_state`].
+    pub dev_state: [c_int; 4],
+    pub recovery_count: [c_int; 4],
+}
+
+pub mod member_state {
+    use std::ffi::c_int;
+
+    pub const OK: c_int = 0;
+    pub const ERROR: c_int = 1;
+    pub const RECOVERING: c_int = 2;
+    pub const RECOVERED: c_int = 4;
+    pub const FAILED: c_int = 5;
+}
+
 /// `struct braidLaneStats`. Fields are only ever appended; the caller passes the size it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -55,6 +79,13 @@ pub type SetSchedParms = unsafe extern "C" fn(
     split_data_min: u32,
 ) -> Status;
 
+/// `ncclIbCastGetResiliencyState`.
+pub type GetResiliencyState =
+    unsafe extern "C" fn(comm: *mut c_void, out: *mut ResiliencyState) -> Status;
+
+/// `ncclIbCastGetRepostCount`.
+pub type GetRepostCount = unsafe extern "C" fn(comm: *mut c_void, out: *mut c_int) -> Status;
+
 /// `braidGetLaneCount`.
 pub type GetLaneCount = unsafe extern "C" fn(comm: *mut c_void, out: *mut c_int) -> Status;
 
@@ -66,4 +97,4 @@ pub type GetLaneStats = unsafe extern "C" fn(
     out_size: usize,
 ) -> Status;
 
-const _: () = assert!(size_of::<SchedState>() == 1048);
+const _: () = assert!(size_of::<SchedState>() == 1048 && size_of::<ResiliencyState>() == 48);

@@ -3,8 +3,14 @@
 use std::ffi::{c_char, c_int, c_ulong};
 
 pub mod inspect;
+pub mod slots;
+pub mod v10;
+pub mod v11;
 pub mod v12;
+pub mod v6;
+pub mod v7;
 pub mod v8;
+pub mod v9;
 
 /// The size of the handle that `listen` fills and `connect` reads.
 pub const HANDLE_BYTES: usize = 128;

@@ -1,10 +1,9 @@
-//! `ncclNetPlugin_v8`: NCCL 2.20 and later, ROCm 6.2 and later.
+//! `ncclNetPlugin_v8`: NCCL 2.20 to 2.23, ROCm 6.2 to 6.4.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 
-use crate::{Logger, Status};
-
-type Opaque = *mut c_void;
+pub use crate::slots::RegMrDmaBuf;
+use crate::slots::*;
 
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -25,82 +24,24 @@ pub struct Properties {
     pub net_device_version: c_int,
 }
 
-pub type RegMrDmaBuf = unsafe extern "C" fn(
-    comm: Opaque,
-    data: Opaque,
-    size: usize,
-    kind: c_int,
-    offset: u64,
-    fd: c_int,
-    mhandle: *mut Opaque,
-) -> Status;
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Table {
-    pub name: *const c_char,
-    pub init: unsafe extern "C" fn(logger: Option<Logger>) -> Status,
-    pub devices: unsafe extern "C" fn(count: *mut c_int) -> Status,
-    pub get_properties: unsafe extern "C" fn(device: c_int, out: *mut Properties) -> Status,
-    pub listen: unsafe extern "C" fn(device: c_int, handle: Opaque, out: *mut Opaque) -> Status,
-    pub connect: unsafe extern "C" fn(
-        device: c_int,
-        handle: Opaque,
-        out: *mut Opaque,
-        device_comm: *mut Opaque,
-    ) -> Status,
-    pub accept: unsafe extern "C" fn(
-        listener: Opaque,
-        out: *mut Opaque,
-        device_comm: *mut Opaque,
-    ) -> Status,
-    pub reg_mr: unsafe extern "C" fn(
-        comm: Opaque,
-        data: Opaque,
-        size: usize,
-        kind: c_int,
-        mhandle: *mut Opaque,
-    ) -> Status,
-    pub reg_mr_dma_buf: Option<RegMrDmaBuf>,
-    pub dereg_mr: unsafe extern "C" fn(comm: Opaque, mhandle: Opaque) -> Status,
-    pub isend: unsafe extern "C" fn(
-        comm: Opaque,
-        data: Opaque,
-        size: c_int,
-        tag: c_int,
-        mhandle: Opaque,
-        request: *mut Opaque,
-    ) -> Status,
-    pub irecv: unsafe extern "C" fn(
-        comm: Opaque,
-        count: c_int,
-        data: *mut Opaque,
-        sizes: *mut c_int,
-        tags: *mut c_int,
-        mhandles: *mut Opaque,
-        request: *mut Opaque,
-    ) -> Status,
-    pub iflush: unsafe extern "C" fn(
-        comm: Opaque,
-        count: c_int,
-        data: *mut Opaque,
-        sizes: *mut c_int,
-        mhandles: *mut Opaque,
-        request: *mut Opaque,
-    ) -> Status,
-    pub test: unsafe extern "C" fn(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status,
-    pub close_send: unsafe extern "C" fn(comm: Opaque) -> Status,
-    pub close_recv: unsafe extern "C" fn(comm: Opaque) -> Status,
-    pub close_listen: unsafe extern "C" fn(listener: Opaque) -> Status,
-    pub get_device_mr:
-        Option<unsafe extern "C" fn(comm: Opaque, mhandle: Opaque, out: *mut Opaque) -> Status>,
-    pub irecv_consumed:
-        Option<unsafe extern "C" fn(comm: Opaque, count: c_int, request: Opaque) -> Status>,
+table! {
+    152 bytes:
+    init: Init,
+    devices: Devices,
+    get_properties: GetProperties<Properties>,
+    listen: Listen,
+    connect: ConnectV7,
+    accept: AcceptV7,
+    reg_mr: RegMr<usize>,
+    reg_mr_dma_buf: Option<RegMrDmaBuf>,
+    dereg_mr: DeregMr,
+    isend: Isend<c_int>,
+    irecv: Irecv<c_int>,
+    iflush: Iflush,
+    test: Test,
+    close_send: Close,
+    close_recv: Close,
+    close_listen: Close,
+    get_device_mr: Option<GetDeviceMr>,
+    irecv_consumed: Option<IrecvConsumed>,
 }
-
-// SAFETY: a table is never written, and its one data pointer names a constant string.
-unsafe impl Sync for Table {}
-// SAFETY: as above.
-unsafe impl Send for Table {}
-
-const _: () = assert!(size_of::<Properties>() == 64 && size_of::<Table>() == 152);

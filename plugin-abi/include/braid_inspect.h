@@ -53,6 +53,22 @@ braidResult_t ncclIbCastSetTokens(void* comm, const int* qpTokens, int nqps);
 braidResult_t ncclIbCastSetSchedParms(void* comm, bool schedEnable, bool doWrr, bool splitData,
                                       uint32_t splitDataMin);
 
+/* The arrays have an entry for each member of this end's device. */
+struct ncclIbCastResiliencyState {
+  bool recoveryEnabled;    /* always true: a fenced lane is replaced */
+  bool inProgress;         /* a lane is being fenced */
+  int outstandingRequests; /* pieces that wait for such a fence */
+  int outstandingRecovery; /* members in state 2 */
+  int ndevs;
+  int devState[4];      /* 0 ok, 1 fencing, 2 recovering, 4 recovered, 5 the connection has ended */
+  int recoveryCount[4]; /* lanes that came back */
+};
+
+/* These two work under every policy, and give ncclInvalidArgument if failover is off. The count is
+ * of pieces that were sent again after a fence; on a receive half it is 0. */
+braidResult_t ncclIbCastGetResiliencyState(void* comm, struct ncclIbCastResiliencyState* out);
+braidResult_t ncclIbCastGetRepostCount(void* comm, int* out);
+
 /* Fields are only ever appended. */
 struct braidLaneStats {
   uint64_t bytes; /* payload that the lane delivered */

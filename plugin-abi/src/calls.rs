@@ -4,21 +4,20 @@
 //! Each pointer is null or valid as NCCL's headers describe it, and the host closes nothing that
 //! another of its threads is using.
 
-use std::ffi::{CString, c_int};
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
 
 use arrayvec::ArrayVec;
 use braid::{
-    Connecting, Connection, Error, ErrorKind, Handle, Listener, MAX_GROUP, Network, Properties,
-    Request, Result, Transfer,
+    Connecting, Connection, Error, Handle, Listener, MAX_GROUP, Memory, Request, Result, Transfer,
 };
-use braid_abi::{HANDLE_BYTES, Logger, Status, memory};
+use braid_abi::{HANDLE_BYTES, Status, memory};
 
+use crate::devices::Numbering;
 use crate::guard::{guard, invalid, output};
 use crate::handles::{Comm, Opaque, Registry, lock, opaque, region};
 
-static NETWORK: OnceLock<Network> = OnceLock::new();
 static LISTENERS: Registry<Listener> = Registry::new();
 static CONNECTING: Registry<Connecting> = Registry::new();
 
@@ -30,67 +29,12 @@ struct HostHandle {
     attempt: [u8; 8],
 }
 
-pub fn network() -> Result<&'static Network> {
-    NETWORK
-        .get()
-        .ok_or_else(|| Error::new(ErrorKind::InvalidUsage, "init has not found any device"))
-}
-
-fn index(device: c_int) -> Result<usize> {
-    usize::try_from(device).map_err(|_| invalid(format_args!("there is no device {device}")))
-}
-
-/// It may be called again, even after an unload. It never fails, because some hosts crash if it
-/// does: trouble is logged and leaves no devices.
-pub unsafe extern "C" fn init(logger: Option<Logger>) -> Status {
-    static OPENING: Mutex<()> = Mutex::new(());
-    let _ = guard(|| {
-        crate::logger::install(logger);
-        let _alone = lock(&OPENING);
-        if NETWORK.get().is_none() {
-            let network = Network::open()?;
-            NETWORK.get_or_init(|| network);
-        }
-        Ok(())
-    });
-    Status::SUCCESS
-}
-
-pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
-    let found = NETWORK.get().map_or(0, Network::device_count) as c_int;
-    // SAFETY: see the module.
-    guard(|| unsafe { output(count, found) }.map(drop))
-}
-
-/// A device's properties with strings that the host may keep.
-pub struct Description {
-    pub properties: Properties,
-    pub name: CString,
-    pub pci_path: Option<CString>,
-}
-
-pub fn describe(device: c_int) -> Result<&'static Description> {
-    static KNOWN: Mutex<Vec<&Description>> = Mutex::new(Vec::new());
-    let properties = network()?.properties(index(device)?)?;
-    let mut known = lock(&KNOWN);
-    if let Some(description) = known.iter().find(|known| known.properties == properties) {
-        return Ok(description);
-    }
-    let c_string = |text: &String| CString::new(text.as_str()).unwrap_or_default();
-    let (name, pci_path) = (
-        c_string(&properties.name),
-        properties.pci_path.as_ref().map(c_string),
-    );
-    let description = Box::leak(Box::new(Description {
-        properties,
-        name,
-        pci_path,
-    }));
-    known.push(description);
-    Ok(description)
-}
-
-pub unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Opaque) -> Status {
+pub unsafe fn listen(
+    numbering: Numbering,
+    device: c_int,
+    handle: Opaque,
+    listener: *mut Opaque,
+) -> Status {
     guard(|| {
         let blank = HostHandle {
             handle: [0; _],
@@ -100,14 +44,21 @@ pub unsafe extern "C" fn listen(device: c_int, handle: Opaque, listener: *mut Op
         // SAFETY: see the module. A handle is 128 bytes, and `HostHandle` needs no alignment.
         let (out, handle) =
             unsafe { (output(listener, null_mut())?, output(handle.cast(), blank)?) };
-        let (listener, address) = network()?.listen(index(device)?)?;
+        let (network, device) = numbering.resolve(device)?;
+        let (listener, address) = network.listen(device)?;
         handle.handle = address.to_bytes();
         *out = opaque(LISTENERS.insert(listener));
         Ok(())
     })
 }
 
-pub unsafe fn connect(device: c_int, handle: Opaque, comm: *mut Opaque) -> Status {
+pub unsafe fn connect(
+    numbering: Numbering,
+    device: c_int,
+    traffic_class: Option<u8>,
+    handle: Opaque,
+    comm: *mut Opaque,
+) -> Status {
     guard(|| {
         // SAFETY: as in `listen`.
         let (comm, handle) = unsafe {
@@ -120,7 +71,8 @@ pub unsafe fn connect(device: c_int, handle: Opaque, comm: *mut Opaque) -> Statu
         let address = Handle::from_bytes(handle.handle)?;
         let mut id = u64::from_ne_bytes(std::mem::take(&mut handle.attempt));
         if id == 0 {
-            id = CONNECTING.insert(network()?.connect(index(device)?, address)?);
+            let (network, device) = numbering.resolve(device)?;
+            id = CONNECTING.insert(network.connect(device, address, traffic_class)?);
         }
         let attempt = CONNECTING
             .get(id)
@@ -139,7 +91,7 @@ fn unknown_listener() -> Error {
     invalid("the listener is null, closed or not braid's")
 }
 
-pub unsafe fn accept(listener: Opaque, comm: *mut Opaque) -> Status {
+pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque) -> Status {
     guard(|| {
         // SAFETY: see the module.
         let comm = unsafe { output(comm, null_mut()) }?;
@@ -153,30 +105,68 @@ pub unsafe fn accept(listener: Opaque, comm: *mut Opaque) -> Status {
     })
 }
 
-pub unsafe extern "C" fn register(
+unsafe fn register_as(
     comm: Opaque,
     data: Opaque,
-    size: usize,
-    kind: c_int,
+    size: impl Size,
+    memory: Option<Memory>,
     mhandle: *mut Opaque,
 ) -> Status {
     guard(|| {
         // SAFETY: see the module.
         let (mhandle, connection) =
             unsafe { (output(mhandle, null_mut())?, Comm::new(comm).get()?) };
-        if kind != memory::HOST {
-            return Err(invalid(format_args!(
-                "memory of type {kind} cannot be registered, only host memory"
-            )));
-        }
+        let memory = memory.ok_or_else(|| {
+            invalid("the type of memory is neither host nor GPU, or its descriptor is negative")
+        })?;
         // SAFETY: the host keeps the range until it deregisters it.
-        *mhandle = opaque(
-            unsafe { connection.register(data.expose_provenance() as u64, size) }?
-                .0
-                .get(),
-        );
+        let region =
+            unsafe { connection.register(data.expose_provenance() as u64, size.bytes()?, memory) }?;
+        *mhandle = opaque(region.0.get());
         Ok(())
     })
+}
+
+fn by_address(kind: c_int) -> Option<Memory<'static>> {
+    match kind {
+        memory::HOST => Some(Memory::Host),
+        memory::GPU => Some(Memory::Gpu),
+        _ => None,
+    }
+}
+
+pub unsafe extern "C" fn register<S: Size>(
+    comm: Opaque,
+    data: Opaque,
+    size: S,
+    kind: c_int,
+    mhandle: *mut Opaque,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe { register_as(comm, data, size, by_address(kind), mhandle) }
+}
+
+pub unsafe extern "C" fn register_dma_buf(
+    comm: Opaque,
+    data: Opaque,
+    size: usize,
+    kind: c_int,
+    offset: u64,
+    fd: c_int,
+    mhandle: *mut Opaque,
+) -> Status {
+    let memory = match fd {
+        0.. => Some(Memory::DmaBuf {
+            // SAFETY: the host closes the descriptor only after the call.
+            fd: unsafe { BorrowedFd::borrow_raw(fd) },
+            offset,
+        }),
+        // As in net_ib.
+        -1 => by_address(kind),
+        _ => None,
+    };
+    // SAFETY: see the module.
+    unsafe { register_as(comm, data, size, memory, mhandle) }
 }
 
 pub unsafe extern "C" fn deregister(comm: Opaque, mhandle: Opaque) -> Status {
@@ -197,6 +187,13 @@ impl Size for c_int {
     #[inline(always)]
     fn bytes(self) -> Result<usize> {
         usize::try_from(self).map_err(|_| invalid("a size is negative"))
+    }
+}
+
+impl Size for usize {
+    #[inline(always)]
+    fn bytes(self) -> Result<usize> {
+        Ok(self)
     }
 }
 
@@ -290,24 +287,31 @@ fn receive_group(
     connection.receive(&buffers)
 }
 
-/// Host memory needs no flush, and a null request says that it is finished.
+/// A null request says that the flush is finished.
 pub unsafe extern "C" fn flush(
     comm: Opaque,
     count: c_int,
-    _: *mut Opaque,
-    _: *mut c_int,
-    _: *mut Opaque,
+    data: *mut Opaque,
+    sizes: *mut c_int,
+    mhandles: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
     guard(|| {
+        let comm = Comm::new(comm);
         // SAFETY: see the module.
-        let (_, connection) = unsafe { (output(request, null_mut())?, Comm::new(comm).get()?) };
-        group_size(count)?;
-        if connection.is_send_half() {
-            Err(invalid("a send half cannot flush"))
-        } else {
-            Ok(())
+        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
+        if data.is_null() || sizes.is_null() || mhandles.is_null() {
+            return Err(invalid("one of a flush's arrays is null"));
         }
+        // SAFETY: each array has `count` entries.
+        let last = unsafe {
+            let at = (0..group_size(count)?)
+                .rfind(|&at| *sizes.add(at) != 0)
+                .unwrap_or(0);
+            transfer(*data.add(at), *sizes.add(at), 0, *mhandles.add(at))?
+        };
+        *request = comm.request(connection.flush(last)?);
+        Ok(())
     })
 }
 

@@ -3,7 +3,7 @@
 
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
-use std::ffi::c_void;
+
 use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
 use std::ptr::without_provenance_mut;
@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use braid::{Connection, Error, ErrorKind, RegionId, Request, Result};
 
-use crate::guard::invalid;
+pub use braid_abi::slots::Opaque;
 
-pub type Opaque = *mut c_void;
+use crate::guard::invalid;
 
 pub const MAX_COMMS: usize = 1 << 16;
 
@@ -139,6 +139,12 @@ pub fn region(mhandle: Opaque) -> Option<RegionId> {
     NonZeroU64::new(mhandle.addr() as u64).map(RegionId)
 }
 
+/// A number that is neither a comm nor a request, and has not been used.
+pub fn new_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new((COMM_MARK + 1) << 32);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 /// Listeners and half-made connections, which are off the data path.
 pub struct Registry<T>(Mutex<BTreeMap<u64, Arc<Mutex<T>>>>);
 
@@ -148,8 +154,7 @@ impl<T> Registry<T> {
     }
 
     pub fn insert(&self, value: T) -> u64 {
-        static NEXT: AtomicU64 = AtomicU64::new((COMM_MARK + 1) << 32);
-        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        let id = new_id();
         lock(&self.0).insert(id, Arc::new(Mutex::new(value)));
         id
     }

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 
 use braid::CastParameters;
 use braid_abi::Status;
-use braid_abi::inspect::{LaneStats, MAX_LANES, SchedState};
+use braid_abi::inspect::{LaneStats, MAX_LANES, ResiliencyState, SchedState, member_state};
 
 use crate::guard::{guard, invalid, output};
 use crate::handles::{Comm, Opaque};
@@ -91,10 +91,78 @@ pub unsafe extern "C" fn ncclIbCastSetSchedParms(
     guard(|| unsafe { Comm::new(comm).get() }?.set_cast_parameters(parameters))
 }
 
+/// As in IB-CAST, there is nothing to ask of a connection without failover.
+unsafe fn status_with_failover(comm: Opaque) -> braid::Result<braid::Status> {
+    // SAFETY: see the module.
+    let status = unsafe { Comm::new(comm).get() }?.status();
+    if status.failover {
+        Ok(status)
+    } else {
+        Err(invalid("failover is off for this connection"))
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclIbCastGetResiliencyState(
+    comm: Opaque,
+    out: *mut ResiliencyState,
+) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let (status, out) = unsafe {
+            (
+                status_with_failover(comm)?,
+                output(out, ResiliencyState::default())?,
+            )
+        };
+        (out.recovery_enabled, out.ndevs) = (true, status.members as c_int);
+        for member in 0..status.members {
+            let lanes = || {
+                status
+                    .lanes
+                    .iter()
+                    .filter(|(_, own)| *own == member)
+                    .map(|(lane, _)| lane)
+            };
+            let recoveries = lanes().map(|lane| lane.recoveries).sum::<u32>();
+            let state = match () {
+                () if status.ended => member_state::FAILED,
+                () if lanes().any(|lane| lane.stranded.is_some()) => member_state::ERROR,
+                () if lanes().any(|lane| !lane.up && lane.fences > lane.recoveries) => {
+                    member_state::RECOVERING
+                }
+                () if recoveries > 0 => member_state::RECOVERED,
+                () => member_state::OK,
+            };
+            (out.dev_state[member], out.recovery_count[member]) = (state, recoveries as c_int);
+            out.in_progress |= state == member_state::ERROR;
+            out.outstanding_recovery += c_int::from(state == member_state::RECOVERING);
+            out.outstanding_requests +=
+                lanes().filter_map(|lane| lane.stranded).sum::<u32>() as c_int;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclIbCastGetRepostCount(comm: Opaque, out: *mut c_int) -> Status {
+    guard(|| {
+        // SAFETY: see the module.
+        let (status, out) = unsafe { (status_with_failover(comm)?, output(out, 0)?) };
+        let pieces: u64 = status
+            .lanes
+            .iter()
+            .map(|(lane, _)| lane.resent_pieces)
+            .sum();
+        *out = pieces.try_into().unwrap_or(c_int::MAX);
+        Ok(())
+    })
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn braidGetLaneCount(comm: Opaque, out: *mut c_int) -> Status {
     // SAFETY: see the module.
-    guard(|| unsafe { output(out, Comm::new(comm).get()?.lane_stats().len() as c_int) }.map(drop))
+    guard(|| unsafe { output(out, Comm::new(comm).get()?.status().lanes.len() as c_int) }.map(drop))
 }
 
 #[unsafe(no_mangle)]
@@ -106,8 +174,8 @@ pub unsafe extern "C" fn braidGetLaneStats(
 ) -> Status {
     guard(|| {
         // SAFETY: see the module.
-        let lanes = unsafe { Comm::new(comm).get() }?.lane_stats();
-        let found = lanes.get(lane as usize).ok_or_else(|| {
+        let lanes = unsafe { Comm::new(comm).get() }?.status().lanes;
+        let (found, _) = lanes.get(lane as usize).ok_or_else(|| {
             invalid(format_args!(
                 "there is no lane {lane}, only {}",
                 lanes.len()

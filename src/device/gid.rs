@@ -1,10 +1,13 @@
-//! Picks a RoCE port's source address from its GID table.
+//! Picks a port's source address from its GID table.
 
 use std::net::Ipv6Addr;
 
 use braid_verbs::{GidEntry, GidType};
 
 use crate::settings::{Family, Settings};
+
+/// An entry, and what is doubtful about it; or why none will do.
+pub type Choice = Result<(GidEntry, Option<String>), String>;
 
 pub fn describe(entry: &GidEntry) -> String {
     let version = match entry.kind {
@@ -15,72 +18,90 @@ pub fn describe(entry: &GidEntry) -> String {
     format!("{}: {}{version}", entry.index, Ipv6Addr::from(entry.gid))
 }
 
-/// `table` holds the slots that are in use. The error says why none will do.
-pub fn choose(table: &[GidEntry], settings: &Settings) -> Result<GidEntry, String> {
-    let found = match settings.gid_index {
-        Some(index) => table.iter().find(|entry| entry.index == index),
-        None => table.iter().min_by_key(|entry| faults(entry, settings)),
-    };
-    found.copied().ok_or_else(|| match settings.gid_index {
-        Some(index) => {
-            let slots: Vec<_> = table.iter().map(describe).collect();
+/// The LID by which routers reach a port from other InfiniBand subnets; 0 if it has none.
+pub fn routable_lid(gid: &[u8; 16]) -> u16 {
+    u16::from_be_bytes([gid[4], gid[5]])
+}
+
+/// `table` holds the slots that are in use.
+pub fn choose_infiniband(table: &[GidEntry], settings: &Settings) -> Choice {
+    let slot = |index| table.iter().find(|entry| entry.index == index);
+    let routable = slot(settings.routable_gid_index).filter(|entry| routable_lid(&entry.gid) != 0);
+    Ok((*routable.or(slot(0)).ok_or("it has no GID")?, None))
+}
+
+pub fn choose_roce(table: &[GidEntry], settings: &Settings) -> Choice {
+    let slots = || table.iter().map(describe).collect::<Vec<_>>().join(", ");
+    let best = *table
+        .iter()
+        .min_by_key(|entry| faults(entry, settings))
+        .ok_or("its GID table is empty; give its interface an IP address")?;
+    let Some(index) = settings.gid_index else {
+        let doubt = faults(&best, settings)[1].then(|| {
             format!(
-                "NCCL_IB_GID_INDEX={index} is an empty slot; in use: [{}]",
-                slots.join(", ")
+                "no GID is within NCCL_IB_ADDR_RANGE; using {}",
+                describe(&best)
             )
-        }
-        None => "its GID table is empty; give its interface an IP address".into(),
-    })
+        });
+        return Ok((best, doubt));
+    };
+    let forced = table.iter().find(|entry| entry.index == index);
+    let forced = *forced.ok_or_else(|| {
+        format!(
+            "NCCL_IB_GID_INDEX={index} is an empty slot; in use: [{}]",
+            slots()
+        )
+    })?;
+    let doubt = (is_link_local(&forced.gid) && !is_link_local(&best.gid)).then(|| {
+        format!("NCCL_IB_GID_INDEX={index} is link-local and cannot cross a router; without the setting it would be {}", describe(&best))
+    });
+    Ok((forced, doubt))
+}
+
+fn is_link_local(gid: &[u8; 16]) -> bool {
+    let address = Ipv6Addr::from(*gid);
+    address.is_unicast_link_local()
+        || address
+            .to_ipv4_mapped()
+            .is_some_and(|v4| v4.is_link_local())
 }
 
 /// What is wrong with an entry, worst first.
-fn faults(entry: &GidEntry, settings: &Settings) -> [bool; 3] {
-    let address = Ipv6Addr::from(entry.gid);
-    let v4 = address.to_ipv4_mapped();
-    let family = if v4.is_some() { Family::V4 } else { Family::V6 };
+fn faults(entry: &GidEntry, settings: &Settings) -> [bool; 4] {
+    let address = Ipv6Addr::from(entry.gid).to_canonical();
+    let family = if address.is_ipv4() {
+        Family::V4
+    } else {
+        Family::V6
+    };
     let version = if settings.roce_version == 2 {
         GidType::RoceV2
     } else {
         GidType::RoceV1
     };
     [
-        address.is_unicast_link_local() || v4.is_some_and(|v4| v4.is_link_local()),
+        is_link_local(&entry.gid),
+        settings
+            .gid_range
+            .is_some_and(|range| !range.contains(&address)),
         entry.kind != Some(version),
         family != settings.gid_family,
     ]
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn table() -> Vec<GidEntry> {
-        let slots = [
-            (0, "fe80::1"),
-            (1, "fe80::1"),
-            (6, "::ffff:192.0.2.1"),
-            (7, "::ffff:192.0.2.1"),
-        ];
-        let entries = slots.map(|(index, address)| GidEntry {
-            index,
-            gid: address.parse::<Ipv6Addr>().unwrap().octets(),
-            kind: Some(if index % 2 == 0 {
-                GidType::RoceV1
-            } else {
-                GidType::RoceV2
-            }),
-        });
-        entries.to_vec()
-    }
-
-    #[test]
-    fn a_routable_v2_address_wins_wherever_it_is() {
-        assert_eq!(choose(&table(), &Settings::with(&[]).0).unwrap().index, 7);
-    }
-
-    #[test]
-    fn a_forced_empty_slot_is_refused_with_the_table() {
-        let why = choose(&table(), &Settings::with(&[("NCCL_IB_GID_INDEX", "3")]).0).unwrap_err();
-        assert!(why.contains("7: ::ffff:192.0.2.1 v2"), "{why}");
-    }
+/// Where a known entry is now. After a flap its address may be back in another slot, or have been
+/// replaced by a new one.
+pub fn find_again(known: &GidEntry, table: &[GidEntry], settings: &Settings) -> Option<GidEntry> {
+    let moved = table
+        .iter()
+        .find(|entry| (entry.gid, entry.kind) == (known.gid, known.kind))
+        .copied();
+    let replaced = || match known.kind {
+        Some(GidType::InfiniBand) => choose_infiniband(table, settings).ok(),
+        // A link-local address comes back first, and would be no substitute.
+        _ => choose_roce(table, settings)
+            .ok()
+            .filter(|(entry, _)| faults(entry, settings) <= faults(known, settings)),
+    };
+    moved.or_else(|| replaced().map(|(entry, _)| entry))
 }

@@ -1,9 +1,11 @@
 //! IP interfaces, chosen as NCCL chooses them.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::path::Path;
 
+use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 
 use super::{Properties, UNKNOWN_MEGABITS, pci_path};
 use crate::error::{Doing, Result};
@@ -16,6 +18,7 @@ pub struct Interface {
     pub name: String,
     /// With port 0, and a scope if it is link-local.
     pub address: SocketAddr,
+    pub subnet: IpNet,
 }
 
 impl Interface {
@@ -50,30 +53,40 @@ impl Interface {
                 .ok()
                 .filter(|&s| s > 0)
                 .unwrap_or(UNKNOWN_MEGABITS),
+            ..Properties::default()
         }
+    }
+
+    /// Clouds cap each flow, and AWS's cap is the lowest.
+    pub fn caps_flows(&self) -> bool {
+        let vendor = std::fs::read_to_string(format!("/sys/class/net/{}/device/vendor", self.name));
+        vendor.is_ok_and(|vendor| vendor.trim() == "0x1d0f")
     }
 }
 
 pub fn find_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
-    let running = nix::ifaddrs::getifaddrs()
-        .doing("list network interfaces")?
+    let socket_address = |raw: SockaddrStorage| {
+        let v4 = raw.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
+        v4.or_else(|| raw.as_sockaddr_in6().map(|&v6| SocketAddr::from(v6)))
+    };
+    let all = nix::ifaddrs::getifaddrs().doing("list network interfaces")?;
+    let running = all
+        .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_RUNNING))
         .filter_map(|entry| {
-            let address = entry
-                .address
-                .filter(|_| entry.flags.contains(InterfaceFlags::IFF_RUNNING))?;
-            let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
-            let address =
-                v4.or_else(|| address.as_sockaddr_in6().map(|&v6| SocketAddr::from(v6)))?;
+            let address = socket_address(entry.address?)?;
+            let mask = entry.netmask.and_then(socket_address);
+            let subnet = mask.and_then(|mask| IpNet::with_netmask(address.ip(), mask.ip()).ok());
             Some(Interface {
                 name: entry.interface_name,
                 address,
+                subnet: subnet.unwrap_or(address.ip().into()),
             })
         });
     Ok(choose(running.collect(), settings))
 }
 
 /// `addresses` has an entry for each address of each running interface.
-fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<Interface> {
+pub(super) fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<Interface> {
     addresses.retain(|interface| {
         let family = if interface.address.is_ipv4() {
             Family::V4
@@ -85,12 +98,25 @@ fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<Interface> 
     });
     // An interface named on purpose is used whatever it is. Otherwise only the best kind is.
     let named = !settings.interfaces.items.is_empty() && !settings.interfaces.excludes;
+    // The root is looked up only if it can matter, as that may take a name server.
+    let root = settings
+        .root_address
+        .as_ref()
+        .filter(|_| settings.interfaces.items.is_empty());
+    let root = root.and_then(|root| root.to_socket_addrs().ok()?.next());
     let rank = |interface: &Interface| match &interface.name {
+        name if name.starts_with("ib")
+            && settings.interfaces.items.is_empty()
+            && !interface.is_link_local() =>
+        {
+            -1
+        }
+        _ if root.is_some_and(|root| interface.subnet.contains(&root.ip())) => 0,
         name if name.starts_with("virbr") => 5,
         _ if interface.address.ip().is_loopback() => 4,
         name if name.starts_with("docker") => 3,
         _ if interface.is_link_local() => 2,
-        name if name.starts_with("ib") && settings.interfaces.items.is_empty() => 0,
+
         _ => 1,
     };
     if named {
@@ -107,51 +133,4 @@ fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<Interface> 
     }
     chosen.truncate(MAX_INTERFACES);
     chosen
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn chosen(machine: &[(&str, &str)], settings: &[(&str, &str)]) -> Vec<String> {
-        let addresses = machine.iter().map(|&(name, ip)| Interface {
-            name: name.into(),
-            address: SocketAddr::new(ip.parse().unwrap(), 0),
-        });
-        let chosen = choose(addresses.collect(), &Settings::with(settings).0);
-        chosen
-            .iter()
-            .map(|found| format!("{} {}", found.name, found.address.ip()))
-            .collect()
-    }
-
-    const MACHINE: [(&str, &str); 7] = [
-        ("lo", "127.0.0.1"),
-        ("docker0", "198.51.100.1"),
-        ("veth0", "fe80::1"),
-        ("eth0", "fe80::2"),
-        ("eth0", "192.0.2.1"),
-        ("eth0", "2001:db8::1"),
-        ("lo", "::1"),
-    ];
-
-    #[test]
-    fn routable_interfaces_come_before_bridges_and_loopback() {
-        assert_eq!(chosen(&MACHINE, &[]), ["eth0 192.0.2.1"]);
-        assert_eq!(
-            chosen(&MACHINE, &[("NCCL_SOCKET_IFNAME", "^docker0")]),
-            ["eth0 192.0.2.1"]
-        );
-        assert_eq!(chosen(&MACHINE[..1], &[]), ["lo 127.0.0.1"]);
-    }
-
-    #[test]
-    fn names_and_families_are_obeyed_without_fallback() {
-        let v6 = [
-            ("NCCL_SOCKET_FAMILY", "AF_INET6"),
-            ("NCCL_SOCKET_IFNAME", "lo,eth"),
-        ];
-        assert_eq!(chosen(&MACHINE, &v6), ["eth0 2001:db8::1", "lo ::1"]);
-        assert_eq!(chosen(&MACHINE, &[("NCCL_SOCKET_IFNAME", "=eth")]), [""; 0]);
-    }
 }

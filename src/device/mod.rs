@@ -2,15 +2,21 @@
 
 mod gid;
 mod interface;
+mod pairing;
 mod port;
+mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
+pub use gid::routable_lid;
 pub use interface::{Interface, find_interfaces};
+pub use pairing::{pair_members, same_subnet};
 pub use port::{LinkLayer, Port, PortAddress, find_ports};
 
 /// What a host wants to know of a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Properties {
     /// Unique in this process.
@@ -21,6 +27,41 @@ pub struct Properties {
     pub guid: u64,
     pub port: u32,
     pub megabits: u32,
+    /// From `NCCL_IB_HCA`.
+    pub rail: Option<u16>,
+    pub plane: Option<u16>,
+    /// Whether GPU memory can be registered by its address, and by a dma-buf.
+    pub peer_memory: bool,
+    pub dma_buf: bool,
+    /// The devices that it is made of: itself, unless it is fused.
+    pub members: Vec<usize>,
+}
+
+impl Properties {
+    /// The first member gives its place in the machine, and it can do what all of them can.
+    pub(crate) fn fused(members: &[&Self]) -> Self {
+        let first = members[0];
+        let shared = |field: fn(&Self) -> Option<u16>| {
+            field(first).filter(|_| members.iter().all(|m| field(m) == field(first)))
+        };
+        Self {
+            name: members
+                .iter()
+                .map(|member| member.name.as_str())
+                .collect::<Vec<_>>()
+                .join("+"),
+            megabits: members.iter().map(|member| member.megabits).sum(),
+            rail: shared(|member| member.rail),
+            plane: shared(|member| member.plane),
+            peer_memory: members.iter().all(|member| member.peer_memory),
+            dma_buf: members.iter().all(|member| member.dma_buf),
+            members: members
+                .iter()
+                .flat_map(|member| member.members.clone())
+                .collect(),
+            ..first.clone()
+        }
+    }
 }
 
 /// What NCCL assumes of a link that does not say.

@@ -1,17 +1,28 @@
-//! RDMA ports.
+//! Open RDMA ports.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType};
 
-use super::{Properties, UNKNOWN_MEGABITS, gid, pci_path};
+use super::survey::{self, Chosen, Found};
+use super::{Properties, gid};
 use crate::error::{Doing, Result, error};
 use crate::settings::Settings;
 
-const MAX_PORTS: usize = 32;
+/// Under `/sys`: NVIDIA's modules, then AMD's.
+const PEER_MEMORY_MODULES: [&str; 6] = [
+    "module/nvidia_peermem/version",
+    "kernel/mm/memory_peers/nv_mem/version",
+    "kernel/mm/memory_peers/nv_mem_nc/version",
+    "kernel/mm/memory_peers/amdkfd/version",
+    "kernel/memory_peers/amdkfd/version",
+    "memory_peers/amdkfd/version",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkLayer {
@@ -38,6 +49,9 @@ pub struct Port {
     pub reserved_queue_pairs: AtomicUsize,
     /// Counts events that changed the port's state or addresses.
     pub changes: AtomicU64,
+    /// The device has had a fatal error, and the settings say that this should fail calls.
+    pub has_died: AtomicBool,
+    pub settings: Arc<Settings>,
     gid: Mutex<GidEntry>,
 }
 
@@ -52,8 +66,17 @@ pub struct PortAddress {
 }
 
 impl Port {
+    fn gid(&self) -> MutexGuard<'_, GidEntry> {
+        self.gid.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn is_roce_v2(&self) -> bool {
-        self.gid.lock().unwrap_or_else(PoisonError::into_inner).kind == Some(GidType::RoceV2)
+        self.gid().kind == Some(GidType::RoceV2)
+    }
+
+    /// Its GID, as last seen.
+    pub fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.gid().gid).to_canonical()
     }
 
     pub fn address(&self) -> Result<PortAddress> {
@@ -65,19 +88,10 @@ impl Port {
         if attributes.state != IBV_PORT_ACTIVE {
             return Err(error!(System, "{name} is down"));
         }
-        let mut known = self.gid.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.gid();
         if context.gid(self.number, known.index) != Some(*known) {
-            // After a flap the address may be back in another slot, or have been replaced.
             let table = gid_table(context, self.number, &attributes);
-            let moved = table
-                .iter()
-                .find(|e| (e.gid, e.kind) == (known.gid, known.kind));
-            let replaced = || {
-                table
-                    .iter()
-                    .find(|e| (e.index, e.kind) == (known.index, known.kind))
-            };
-            *known = *moved.or_else(replaced).ok_or_else(|| {
+            *known = gid::find_again(&known, &table, &self.settings).ok_or_else(|| {
                 error!(System, "{name} has lost its GID {}", gid::describe(&known))
             })?;
         }
@@ -90,32 +104,24 @@ impl Port {
         })
     }
 
-    fn open(context: &Arc<Context>, name: String, number: u8, settings: &Settings) -> Result<Self> {
-        let limits = context.attributes().doing(format_args!("query {name}"))?;
-        let attributes = context.port(number).doing(format_args!("query {name}"))?;
-        if attributes.state != IBV_PORT_ACTIVE {
-            return Err(error!(System, "{name} is down"));
-        }
-        let (link_layer, gid) = if attributes.link_layer == IBV_LINK_LAYER_ETHERNET {
-            (
-                LinkLayer::Roce,
-                gid::choose(&gid_table(context, number, &attributes), settings),
-            )
-        } else {
-            (
-                LinkLayer::InfiniBand,
-                context.gid(number, 0).ok_or("it has no GID".into()),
-            )
-        };
-        let gid = gid.map_err(|why| error!(System, "{name} is unusable: {why}"))?;
-        let domain = Domain::new(context).doing(format_args!("use {name}"))?;
-        let properties = Properties {
-            name,
-            pci_path: pci_path(context.sysfs()),
-            guid: limits.sys_image_guid,
-            port: number.into(),
-            megabits: megabits(context, number, &attributes),
-        };
+    fn open(
+        context: &Arc<Context>,
+        number: u8,
+        chosen: Chosen,
+        settings: &Arc<Settings>,
+    ) -> Result<Self> {
+        let Chosen {
+            mut properties,
+            link_layer,
+            gid,
+            ..
+        } = chosen;
+        let limits = context
+            .attributes()
+            .doing(format_args!("query {}", properties.name))?;
+        let domain = Domain::new(context).doing(format_args!("use {}", properties.name))?;
+        properties.peer_memory = has_peer_memory(Path::new("/sys"));
+        properties.dma_buf = domain.supports_dma_buf();
         Ok(Self {
             properties,
             domain,
@@ -124,6 +130,8 @@ impl Port {
             limits,
             reserved_queue_pairs: AtomicUsize::new(0),
             changes: AtomicU64::new(0),
+            has_died: AtomicBool::new(false),
+            settings: settings.clone(),
             gid: Mutex::new(gid),
         })
     }
@@ -131,13 +139,20 @@ impl Port {
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let gid = gid::describe(&self.gid.lock().unwrap_or_else(PoisonError::into_inner));
         write!(
             f,
-            "{} ({}, GID {gid})",
-            self.properties.name, self.link_layer
+            "{} ({}, GID {})",
+            self.properties.name,
+            self.link_layer,
+            gid::describe(&self.gid())
         )
     }
+}
+
+pub(super) fn has_peer_memory(sysfs: &Path) -> bool {
+    PEER_MEMORY_MODULES
+        .iter()
+        .any(|module| sysfs.join(module).exists())
 }
 
 fn gid_table(context: &Context, port: u8, attributes: &ibv_port_attr) -> Vec<GidEntry> {
@@ -145,29 +160,27 @@ fn gid_table(context: &Context, port: u8, attributes: &ibv_port_attr) -> Vec<Gid
     slots.filter_map(|index| context.gid(port, index)).collect()
 }
 
-fn megabits(context: &Context, port: u8, attributes: &ibv_port_attr) -> u32 {
-    // sysfs first: the queried speed has no code for the newest links.
-    let rate = std::fs::read_to_string(context.sysfs().join(format!("ports/{port}/rate")));
-    let gigabits = rate
-        .ok()
-        .and_then(|rate| rate.split(' ').next()?.parse::<f64>().ok());
-    let by_bit = |bits: u8, values: &[u32]| values.get(bits.trailing_zeros() as usize).copied();
-    let queried = || {
-        let speeds = [
-            2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
-        ];
-        let lanes = by_bit(attributes.active_width, &[1, 4, 8, 12, 2])?;
-        Some(lanes * by_bit(attributes.active_speed, &speeds)?)
+fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Context>)>> {
+    let context = device.context?;
+    let limits = context.attributes()?;
+    let port = |number| {
+        let attributes = context.port(number).unwrap_or_default();
+        let found = Found {
+            device: device.name.clone(),
+            number,
+            ports_on_device: limits.phys_port_cnt,
+            guid: limits.sys_image_guid,
+            gids: gid_table(&context, number, &attributes),
+            attributes,
+            sysfs: context.sysfs().to_owned(),
+        };
+        (found, context.clone())
     };
-    let from_sysfs = gigabits
-        .map(|gigabits| (gigabits * 1000.0) as u32)
-        .filter(|&rate| rate > 0);
-    from_sysfs.or_else(queried).unwrap_or(UNKNOWN_MEGABITS)
+    Ok((1..=limits.phys_port_cnt).map(port).collect())
 }
 
 /// Returns the usable ports, and for all other RDMA hardware the reason that it is passed over.
-pub fn find_ports(settings: &Settings) -> (Vec<Arc<Port>>, Vec<String>) {
-    let mut ports = Vec::new();
+pub fn find_ports(settings: &Arc<Settings>) -> (Vec<Arc<Port>>, Vec<String>) {
     let mut passed_over = Vec::new();
     let devices = braid_verbs::list_devices().unwrap_or_else(|why| {
         let has_hardware = std::fs::read_dir("/sys/class/infiniband")
@@ -176,32 +189,31 @@ pub fn find_ports(settings: &Settings) -> (Vec<Arc<Port>>, Vec<String>) {
         passed_over.extend(has_hardware.then(|| why.to_string()));
         Vec::new()
     });
-    for device in devices {
-        let opened = device
-            .context
-            .and_then(|context| Ok((context.attributes()?, context)));
-        let (limits, context) = match opened {
-            Ok(opened) => opened,
-            Err(cause) => {
-                passed_over.push(format!("cannot open {}: {cause}", device.name));
-                continue;
-            }
-        };
-        for number in 1..=limits.phys_port_cnt {
-            let name = match limits.phys_port_cnt {
-                1 => device.name.clone(),
-                _ => format!("{}:{number}", device.name),
-            };
-            if !settings.hca.admits(&device.name, Some(number)) {
-                passed_over.push(format!("NCCL_IB_HCA leaves out {name}"));
-                continue;
-            }
-            match Port::open(&context, name, number, settings) {
-                Ok(port) => ports.push(Arc::new(port)),
-                Err(why) => passed_over.push(why.to_string()),
-            }
-        }
-    }
-    ports.truncate(MAX_PORTS);
-    (ports, passed_over)
+    let opened = devices.into_iter().filter_map(|device| {
+        let name = device.name.clone();
+        ports_of(device)
+            .inspect_err(|cause| passed_over.push(format!("cannot open {name}: {cause}")))
+            .ok()
+    });
+    let (found, contexts): (Vec<_>, Vec<_>) = opened.flatten().unzip();
+
+    let selection = survey::select(&found, settings);
+    selection
+        .warnings
+        .iter()
+        .for_each(|warning| log::warn!("{warning}"));
+    passed_over.extend(selection.passed_over);
+    let ports = selection.chosen.into_iter().filter_map(|chosen| {
+        let opened = Port::open(
+            &contexts[chosen.found],
+            found[chosen.found].number,
+            chosen,
+            settings,
+        );
+        opened
+            .inspect_err(|why| passed_over.push(why.to_string()))
+            .ok()
+            .map(Arc::new)
+    });
+    (ports.collect(), passed_over)
 }

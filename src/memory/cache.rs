@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use braid_verbs::Region;
@@ -22,17 +24,72 @@ pub enum Use {
     Receive,
 }
 
-impl Use {
-    fn access(self) -> u32 {
-        match self {
-            Self::Send => 0,
-            Self::Receive => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+/// What is behind an address.
+#[derive(Clone, Copy, Debug)]
+pub enum Memory<'a> {
+    Host,
+    /// Reached through a peer-memory module.
+    Gpu,
+    /// The address lies in the page of the dma-buf that `offset` lies in.
+    DmaBuf {
+        fd: BorrowedFd<'a>,
+        offset: u64,
+    },
+}
+
+impl Memory<'_> {
+    pub(crate) fn is_on_gpu(self) -> bool {
+        !matches!(self, Self::Host)
+    }
+
+    fn access(self, purpose: Use) -> u32 {
+        let flush = if self.is_on_gpu() {
+            IBV_ACCESS_REMOTE_READ
+        } else {
+            0
+        };
+        match purpose {
+            Use::Send => 0,
+            Use::Receive => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | flush,
         }
     }
 }
 
-/// Start, end and rights.
-type Extent = (u64, u64, u32);
+/// GPU memory can be freed while it is registered and its address used again, so a region is
+/// shared only with the very allocation that it was made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Identity {
+    Host,
+    Allocation(u64),
+    /// A dma-buf's device and inode, and the pages from the address to its offset.
+    File(u64, u64, u64),
+    Unknown(u64),
+}
+
+impl Identity {
+    fn of(memory: Memory, address: u64, page: u64) -> Self {
+        static UNKNOWN: AtomicU64 = AtomicU64::new(0);
+        let known = match memory {
+            Memory::Host => Some(Self::Host),
+            Memory::Gpu => super::gpu::allocation_id(address).map(Self::Allocation),
+            // Before Linux 5.3 all dma-bufs share one inode, whose size is 0.
+            Memory::DmaBuf { fd, offset } => nix::sys::stat::fstat(fd)
+                .ok()
+                .filter(|file| file.st_size > 0)
+                .map(|file| {
+                    Self::File(
+                        file.st_dev,
+                        file.st_ino,
+                        (offset / page).wrapping_sub(address / page),
+                    )
+                }),
+        };
+        known.unwrap_or_else(|| Self::Unknown(UNKNOWN.fetch_add(1, Ordering::Relaxed)))
+    }
+}
+
+/// Whose memory; its start and end; and the rights.
+type Extent = (Identity, u64, u64, u32);
 
 struct Entry {
     region: Region,
@@ -60,7 +117,8 @@ impl Lease {
 }
 
 impl Cache {
-    pub fn new(port: Arc<Port>, relaxed_ordering: bool) -> Arc<Self> {
+    pub fn new(port: Arc<Port>) -> Arc<Self> {
+        let relaxed_ordering = port.settings.relaxed_ordering;
         Arc::new(Self {
             port,
             page: sysconf(SysconfVar::PAGE_SIZE)
@@ -86,11 +144,15 @@ impl Cache {
         self: &Arc<Self>,
         address: u64,
         length: u64,
+        memory: Memory,
         purpose: Use,
     ) -> Result<Lease> {
         let start = address & !(self.page - 1);
         let end = (address + length).next_multiple_of(self.page);
-        let access = purpose.access();
+        let (identity, access) = (
+            Identity::of(memory, address, self.page),
+            memory.access(purpose),
+        );
         let lend = |extent: Extent, entry: &mut Entry| {
             entry.leases += 1;
             let key = match purpose {
@@ -106,22 +168,37 @@ impl Cache {
 
         let mut entries = self.entries();
         let mut below = entries
-            .range_mut(..=(start, u64::MAX, u32::MAX))
+            .range_mut((identity, 0, 0, 0)..=(identity, start, u64::MAX, u32::MAX))
             .rev()
             .take(NEIGHBOURS);
-        if let Some((&extent, entry)) = below.find(|(e, _)| e.1 >= end && e.2 & access == access) {
+        if let Some((&extent, entry)) = below.find(|(e, _)| e.2 >= end && e.3 & access == access) {
             return Ok(lend(extent, entry));
         }
         // Pinning can take seconds, and other connections must not wait for it.
         drop(entries);
 
-        let bytes = (end - start) as usize;
+        let (domain, bytes, flags) = (
+            &self.port.domain,
+            (end - start) as usize,
+            access | self.ordering,
+        );
         // SAFETY: the caller's range is mapped, so the pages around it are; peers are only ever
         // told of buffers within the range.
-        let region =
-            unsafe { Region::new(&self.port.domain, start, bytes, access | self.ordering) }
-                .map_err(|cause| self.refusal(address, length, cause))?;
-        let extent = (start, end, access);
+        let region = unsafe {
+            match memory {
+                Memory::Host | Memory::Gpu => Region::new(domain, start, bytes, flags),
+                Memory::DmaBuf { fd, offset } => Region::of_dma_buf(
+                    domain,
+                    fd.as_raw_fd(),
+                    offset & !(self.page - 1),
+                    start,
+                    bytes,
+                    flags,
+                ),
+            }
+        }
+        .map_err(|cause| self.refusal(address, length, memory, cause))?;
+        let extent = (identity, start, end, access);
         Ok(lend(
             extent,
             self.entries()
@@ -130,8 +207,12 @@ impl Cache {
         ))
     }
 
-    fn refusal(&self, address: u64, length: u64, cause: io::Error) -> Error {
+    fn refusal(&self, address: u64, length: u64, memory: Memory, cause: io::Error) -> Error {
         let remedy = match getrlimit(Resource::RLIMIT_MEMLOCK) {
+            _ if matches!(memory, Memory::Gpu) && !self.port.properties.peer_memory => {
+                "; GPU memory needs a dma-buf, or the nvidia-peermem or amdkfd peer-memory module"
+                    .into()
+            }
             Ok((limit, _))
                 if limit != libc::RLIM_INFINITY
                     && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) =>

@@ -5,6 +5,6 @@ pub mod gpu;
 mod regions;
 mod span;
 
-pub use cache::{Cache, Lease, Use};
+pub use cache::{Cache, Lease, Memory, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};

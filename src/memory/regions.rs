@@ -28,6 +28,7 @@ pub struct Buffer {
 pub struct Registered {
     start: u64,
     length: u64,
+    on_gpu: bool,
     keys: Keys,
     _leases: ArrayVec<Lease, MAX_MEMBERS>,
 }
@@ -37,11 +38,17 @@ impl Registered {
     ///
     /// # Safety
     /// The range stays valid until it is deregistered, and transfers may use it meanwhile.
-    pub unsafe fn new(start: u64, length: u64, leases: ArrayVec<Lease, MAX_MEMBERS>) -> Self {
+    pub unsafe fn new(
+        start: u64,
+        length: u64,
+        on_gpu: bool,
+        leases: ArrayVec<Lease, MAX_MEMBERS>,
+    ) -> Self {
         let keys = std::array::from_fn(|member| leases.get(member).map_or(0, Lease::key));
         Self {
             start,
             length,
+            on_gpu,
             keys,
             _leases: leases,
         }
@@ -106,7 +113,7 @@ impl Regions {
             Some(region) => {
                 // SAFETY: the range is within one that `Registered::new` was promised, and a
                 // connection stops its lanes before it gives up a region that a transfer uses.
-                let span = unsafe { Span::new(address, length as u32) };
+                let span = unsafe { Span::new(address, length as u32) }.placed(region.on_gpu);
                 Ok(Buffer {
                     span,
                     keys: region.keys,

@@ -6,6 +6,7 @@
 pub struct Span {
     address: u64,
     length: u32,
+    on_gpu: bool,
 }
 
 impl Span {
@@ -14,7 +15,22 @@ impl Span {
     /// or from or is given to a lane.
     #[inline]
     pub unsafe fn new(address: u64, length: u32) -> Self {
-        Self { address, length }
+        Self {
+            address,
+            length,
+            on_gpu: false,
+        }
+    }
+
+    #[inline]
+    pub fn placed(self, on_gpu: bool) -> Self {
+        Self { on_gpu, ..self }
+    }
+
+    /// If so, only a NIC may touch it.
+    #[inline]
+    pub fn is_on_gpu(self) -> bool {
+        self.on_gpu
     }
 
     #[inline]
@@ -48,6 +64,7 @@ impl Span {
         fits.then(|| Self {
             address: self.address + u64::from(offset),
             length,
+            ..self
         })
     }
 
@@ -58,6 +75,7 @@ impl Span {
         Self {
             address: self.address + u64::from(count),
             length: self.length - count,
+            ..self
         }
     }
 
@@ -98,6 +116,7 @@ impl Arena {
         Span {
             address: self.0.as_mut_ptr() as u64,
             length: self.0.len() as u32,
+            on_gpu: false,
         }
     }
 }

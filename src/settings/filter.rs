@@ -1,6 +1,8 @@
 //! NCCL's lists of device and interface names.
 
-/// `[^][=]name[:port],...`: `^` excludes, `=` asks for whole names, and otherwise a name is a prefix.
+const LONGEST_NAME: usize = 63;
+
+/// `[^][=]name[:port[:rail[:plane]]],...`: `^` excludes, `=` asks for whole names, and otherwise a name is a prefix.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NameFilter {
     pub excludes: bool,
@@ -12,6 +14,8 @@ pub struct NameFilter {
 pub struct Item {
     pub name: String,
     pub port: Option<u64>,
+    pub rail: Option<u16>,
+    pub plane: Option<u16>,
 }
 
 impl NameFilter {
@@ -36,10 +40,36 @@ impl NameFilter {
                         u64::MAX
                     })
                 });
+            let mut id = || {
+                let text = fields
+                    .next()
+                    .filter(|text| !text.is_empty() && *text != "-1")?;
+                let id = text
+                    .parse::<i16>()
+                    .ok()
+                    .and_then(|id| u16::try_from(id).ok());
+                if id.is_none() {
+                    doubt = Some(format!(
+                        "{text:?} is no rail or plane number, and is ignored"
+                    ));
+                }
+                id
+            };
+            let (rail, plane) = (id(), id());
+            if name.len() > LONGEST_NAME {
+                doubt = Some(format!(
+                    "no name has more than {LONGEST_NAME} characters, so that item matches nothing"
+                ));
+            }
             if name.is_empty() {
                 doubt = Some("an item without a name is skipped".into());
             } else {
-                items.push(Item { name, port });
+                items.push(Item {
+                    name,
+                    port,
+                    rail,
+                    plane,
+                });
             }
         }
         (
@@ -66,12 +96,13 @@ impl NameFilter {
                 .is_none_or(|(wanted, port)| wanted == u64::from(port))
     }
 
+    pub fn matching_item(&self, name: &str, port: Option<u8>) -> Option<&Item> {
+        self.items
+            .iter()
+            .find(|item| self.item_matches(item, name, port))
+    }
+
     pub fn admits(&self, name: &str, port: Option<u8>) -> bool {
-        self.items.is_empty()
-            || self.excludes
-                != self
-                    .items
-                    .iter()
-                    .any(|item| self.item_matches(item, name, port))
+        self.items.is_empty() || self.excludes != self.matching_item(name, port).is_some()
     }
 }

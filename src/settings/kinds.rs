@@ -1,6 +1,8 @@
 //! The types of setting, and how their text is read.
 
 use std::fmt::Debug;
+use std::marker::PhantomData;
+use std::str::FromStr;
 
 use super::NameFilter;
 
@@ -180,17 +182,22 @@ impl<T: Copy + Debug> Kind for Choice<T> {
     }
 }
 
-pub struct Directory;
+/// Any text that its type can parse. The first field says what that is.
+pub struct Parsed<T>(&'static str, PhantomData<T>);
 
-impl Kind for Directory {
-    type Value = std::path::PathBuf;
+pub fn parsed<T>(range: &'static str) -> Parsed<T> {
+    Parsed(range, PhantomData)
+}
 
-    fn read(&self, text: &str) -> Reading<Self::Value> {
-        Reading::Exact(text.into())
+impl<T: FromStr + Debug> Kind for Parsed<T> {
+    type Value = T;
+
+    fn read(&self, text: &str) -> Reading<T> {
+        text.parse().map_or(Reading::Unusable, Reading::Exact)
     }
 
     fn range(&self) -> String {
-        "a directory".into()
+        self.0.into()
     }
 }
 

@@ -7,7 +7,8 @@ mod tests;
 
 use std::path::PathBuf;
 
-pub use filter::NameFilter;
+pub use filter::{Item, NameFilter};
+use ipnet::IpNet;
 use kinds::*;
 
 use crate::clock::{Nanos, SECOND};
@@ -42,7 +43,23 @@ pub enum Family {
 }
 
 const FAMILIES: Choice<Family> = Choice(&[("AF_INET", Family::V4), ("AF_INET6", Family::V6)]);
-const DEFAULT_LANES: usize = 4;
+/// Settings of NCCL's own transports that have nothing to act on here, each with the reason.
+const UNUSED: [(&str, &str); 5] = [
+    ("NCCL_IB_DATA_DIRECT", "braid uses no mlx5-specific feature"),
+    ("NCCL_IB_OOO_RQ", "braid uses no mlx5-specific feature"),
+    (
+        "NCCL_IB_RESILIENCY_PORT_FAILOVER",
+        "failover is on unless NCCL_BRAID_FAILOVER=0",
+    ),
+    (
+        "NCCL_IB_RESILIENCY_PORT_RECOVERY",
+        "failed lanes are always replaced",
+    ),
+    (
+        "NCCL_SOCKET_INLINE",
+        "every piece leaves with its header, whatever its size",
+    ),
+];
 
 /// One row of the manual.
 #[cfg(test)]
@@ -94,7 +111,7 @@ settings! {
         None => "`cast` if any `IB_QP_SCHED_*` setting is present, else `adaptive`",
         "The rule that assigns pieces to lanes. The sender's applies.";
     chosen_lanes: Option<usize> = "NCCL_BRAID_LANES", Optional(Integer(1, MAX_LANES)),
-        None => "NCCL's queue pair or socket count if set, else 4 per member",
+        None => "NCCL's queue pair or socket count if set, else 4 per member (16 on AWS's TCP)",
         "Lanes of each connection. The sender's count applies.";
     failover: bool = "NCCL_BRAID_FAILOVER", Flag, true => "1",
         "Fence and replace lanes that fail. With 0, a failed lane fails its connection. The sender's applies.";
@@ -118,7 +135,7 @@ settings! {
         Integer(1, i32::MAX as u32), 65_536 => "65536",
         "Bytes per lane from which `cast` splits, if `NCCL_IB_SPLIT_DATA_ON_QPS` is on.";
     cast_log_path: Option<PathBuf> = "RCCL_IB_QP_SCHED_LOG_PATH" | "NCCL_IB_QP_SCHED_LOG_PATH",
-        Optional(Directory), None => "no log", "Where to write `cast_log_<host>_<pid>`.";
+        Optional(parsed::<PathBuf>("a directory")), None => "no log", "Where to write `cast_log_<host>_<pid>`.";
     cast_log_micros: u64 = "RCCL_IB_QP_SCHED_LOG_INTERVAL" | "NCCL_IB_QP_SCHED_LOG_INTERVAL",
         Integer(1, 60_000_000), 1_000_000 => "1000000",
         "Microseconds between a connection's records in that log.";
@@ -136,6 +153,10 @@ settings! {
         "The preferred address family of a RoCE GID.";
     roce_version: u8 = "NCCL_IB_ROCE_VERSION_NUM", Integer(1, 2), 2 => "2",
         "The preferred RoCE version.";
+    gid_range: Option<IpNet> = "NCCL_IB_ADDR_RANGE", Optional(parsed::<IpNet>("address/bits")), None => "any",
+        "The subnet of a RoCE GID.";
+    routable_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", Integer(0, u8::MAX), 1 => "1",
+        "The InfiniBand GID to use if it has a FLID, for crossing routers.";
     ack_timeout: u8 = "NCCL_IB_TIMEOUT", Integer(0, 31), 20 => "20",
         "A queue pair retransmits after 4.096 µs × 2^n; 0 is never.";
     retry_count: u8 = "NCCL_IB_RETRY_CNT", Integer(0, 7), 7 => "7",
@@ -155,14 +176,44 @@ settings! {
     relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", NumericFlag, true => "1",
         "Register payload memory with relaxed ordering where the library offers it.";
 
+    inline: bool = "NCCL_IB_USE_INLINE", NumericFlag, true => "1",
+        "Put credits and tiny messages in the work request, where the device allows.";
+    negotiate_options: bool = "NCCL_IB_ECE_ENABLE", NumericFlag, true => "1",
+        "Negotiate enhanced connection establishment.";
+    fuse: bool = "NCCL_IB_MERGE_NICS", NumericFlag, true => "1", "Allow devices to be fused.";
+    merge_functions: bool = "NCCL_IB_MERGE_VFS", NumericFlag, true => "1",
+        "Report a card's virtual functions under one PCI path.";
+    pci_order: bool = "NCCL_IB_DEVICE_PCI_ORDER", NumericFlag, true => "1", "Number devices by PCI bus id.";
+    fatal_events_fail: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", NumericFlag, true => "1",
+        "Fail a connection as soon as all its members have had a fatal error. With 0 that is an outage like any other.";
+    join_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", Integer(0, 1_000_000), 34 => "34",
+        "Retries when connecting a queue pair times out.";
+    join_pause_millis: u64 = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",
+        "Milliseconds before the first such retry; the wait grows linearly.";
+    join_retries_all: bool = "NCCL_IB_MQP_RETRY_ALL", NumericFlag, false => "0", "Retry on any error.";
+    route_by_subnet: bool = "NCCL_IB_SUBNET_AWARE_ROUTING", NumericFlag, false => "0",
+        "On RoCE, use a device on the peer's subnet if the one that the host names is not.";
+    subnet_bits: u8 = "NCCL_IB_SUBNET_PREFIX_LEN", Integer(1, 32), 24 => "24",
+        "The length of an IPv4 subnet, for that and for pairing the members of fused devices.";
+    skip_flush: bool = "NCCL_GDR_FLUSH_DISABLE", NumericFlag, false => "0",
+        "Do not read GPU memory back after a receive.";
+
     interfaces: NameFilter = "NCCL_SOCKET_IFNAME", Names, NameFilter::default() => "automatic",
         "Interfaces for TCP; verbs sets up over the first. Same form as `NCCL_IB_HCA`.";
+    root_address: Option<String> = "NCCL_COMM_ID", Optional(parsed::<String>("host:port")), None => "unset",
+        "Without `NCCL_SOCKET_IFNAME` or an `ib*` interface, interfaces on this address's subnet are used.";
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", Optional(FAMILIES), None => "either",
         "The address family of sockets.";
     socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", Optional(Integer(0, 16)),
         None => "unset", "Times `NCCL_NSOCKS_PERTHREAD`: TCP lanes per member, if `NCCL_BRAID_LANES` is unset.";
     sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", Optional(Integer(0, 64)),
         None => "unset", "See `NCCL_SOCKET_NTHREADS`.";
+    smallest_piece: Option<u32> = "NCCL_SOCKET_MIN_TASKSIZE", Optional(Integer(1, 1 << 30)),
+        None => "automatic", "The smallest piece that `adaptive` cuts on TCP.";
+    dial_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", Optional(Integer(0, 1_000_000)),
+        None => "34, but 2 if the peer's machine refuses", "Retries of the first connection to a peer.";
+    dial_pause_millis: u64 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",
+        "Milliseconds before the first such retry; the wait grows linearly.";
     receive_buffer: Option<usize> = "NCCL_SOCKET_RCVBUF", Optional(Integer(1, i32::MAX as usize)),
         None => "the kernel's", "`SO_RCVBUF` of TCP lanes.";
     send_buffer: Option<usize> = "NCCL_SOCKET_SNDBUF", Optional(Integer(1, i32::MAX as usize)),
@@ -209,6 +260,11 @@ impl Settings {
             warnings: Vec::new(),
         };
         let settings = Self::read_each(&mut reader);
+        for (name, why) in UNUSED {
+            if lookup(name).is_some_and(|text| !text.trim().is_empty()) {
+                log::info!("{name} is not used: {why}");
+            }
+        }
         (settings, reader.warnings)
     }
 
@@ -256,8 +312,10 @@ impl Settings {
     }
 
     /// Lanes of a connection whose larger end has `members` ports or interfaces.
-    pub fn lanes(&self, transport: Transport, members: usize) -> usize {
-        let per_member = self.inherited_lanes(transport).unwrap_or(DEFAULT_LANES);
+    pub fn lanes(&self, transport: Transport, members: usize, flows_are_capped: bool) -> usize {
+        let per_member = self
+            .inherited_lanes(transport)
+            .unwrap_or(if flows_are_capped { 16 } else { 4 });
         self.chosen_lanes
             .unwrap_or(per_member * members)
             .min(MAX_LANES)

@@ -6,7 +6,7 @@ use super::*;
 fn nothing_set_draws_no_warning() {
     let (settings, warnings) = Settings::with(&[]);
     assert_eq!(warnings, [""; 0]);
-    assert_eq!(settings.lanes(Transport::Verbs, 1), 4);
+    assert_eq!(settings.lanes(Transport::Verbs, 1, false), 4);
     assert_eq!(settings.inherited_warnings(Transport::Verbs), [""; 0]);
 }
 
@@ -61,6 +61,22 @@ fn inherited_numbers_keep_nccls_meaning_but_warn() {
 }
 
 #[test]
+fn a_bad_list_item_draws_a_message_that_names_the_setting() {
+    for list in [
+        &"x".repeat(128),
+        "mlx5_0,,mlx5_1",
+        "mlx5_0:99999999999999999999999",
+        "mlx5_0:1:x",
+    ] {
+        let (_, warnings) = Settings::with(&[("NCCL_IB_HCA", list)]);
+        assert!(
+            matches!(&warnings[..], [one] if one.starts_with("NCCL_IB_HCA=")),
+            "{list}: {warnings:?}"
+        );
+    }
+}
+
+#[test]
 fn the_rccl_prefix_wins_unless_it_is_empty() {
     let weight = |rccl| {
         let pairs = [
@@ -81,11 +97,11 @@ fn lanes_follow_nccls_counts_unless_chosen() {
         ("NCCL_BRAID_LANES", "3"),
     ];
     let (inherited, _) = Settings::with(&counts[..3]);
-    assert_eq!(inherited.lanes(Transport::Verbs, 2), 2);
-    assert_eq!(inherited.lanes(Transport::Tcp, 1), 16);
+    assert_eq!(inherited.lanes(Transport::Verbs, 2, false), 2);
+    assert_eq!(inherited.lanes(Transport::Tcp, 1, false), 16);
     assert!(inherited.inherited_warnings(Transport::Verbs)[0].contains("leaves one lane"));
     let (chosen, _) = Settings::with(&counts);
-    assert_eq!(chosen.lanes(Transport::Verbs, 2), 3);
+    assert_eq!(chosen.lanes(Transport::Verbs, 2, false), 3);
     assert_eq!(chosen.inherited_warnings(Transport::Verbs), [""; 0]);
 }
 
@@ -112,6 +128,10 @@ fn the_manual_lists_every_setting_as_declared() {
     {
         let names = names.join("`, `");
         writeln!(expected, "| `{names}` | `{range}` | {default} | {help} |").unwrap();
+    }
+    expected.push_str("\nThese are not used, and draw one line at `NCCL_DEBUG=INFO`:\n\n");
+    for (name, why) in UNUSED {
+        writeln!(expected, "- `{name}`: {why}.").unwrap();
     }
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, &expected).unwrap();

@@ -2,20 +2,33 @@
 //! the building of lanes. None of it needs the turn on the connection.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::build::{Builder, Site};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
+use super::device::Device;
 use super::door::Invitation;
 use super::link::{Peer, SetupSocket};
 use super::monitor::Ticket;
-use super::network::Device;
 use super::port_events::PortEvents;
 use super::turns::{Shared, SharedHalf};
 use super::wire::{Frame, Purpose};
 use crate::clock::{self, Nanos};
 use crate::connection::{Input, LaneOf, Link, Output};
 use crate::error::{Doing, Result};
+use crate::transport::verbs::Resources;
+
+/// What set-up settled about a half.
+pub struct Facts {
+    pub device: Arc<Device>,
+    /// Each lane's member of the device.
+    pub lane_members: Vec<usize>,
+    pub failover: bool,
+    pub flushes: Option<Arc<Resources>>,
+    /// What the weight log calls it.
+    pub label: AtomicU64,
+}
 
 /// What a half has of its peer once they have introduced themselves.
 pub struct Contacts {
@@ -24,6 +37,10 @@ pub struct Contacts {
     pub channel: Channel,
     pub invitation: Invitation,
     pub ticket: Arc<Ticket>,
+    pub lane_members: Vec<usize>,
+    pub failover: bool,
+    /// On a receive half that flushes GPU memory.
+    pub flushes: Option<Arc<Resources>>,
 }
 
 impl Contacts {
@@ -40,6 +57,9 @@ impl Contacts {
             channel,
             invitation,
             ticket,
+            lane_members,
+            failover,
+            flushes,
         } = self;
         let backstage = Backstage {
             socket: SetupSocket::new(peer, channel, &ticket).doing("watch the set-up socket")?,
@@ -49,10 +69,16 @@ impl Contacts {
             established: false,
             timer: Nanos::MAX,
             _port_events: device.watch_ports()?,
-            device: device.clone(),
+        };
+        let facts = Facts {
+            device,
+            lane_members,
+            failover,
+            flushes,
+            label: AtomicU64::new(0),
         };
         Ok(Connection::new(kind(Shared::new(
-            half, backstage, ticket, device,
+            half, backstage, ticket, facts,
         ))))
     }
 }
@@ -66,7 +92,6 @@ pub struct Backstage<Lane> {
     pub established: bool,
     /// When `exchange` has work even if nothing happens.
     pub timer: Nanos,
-    device: Arc<Device>,
     _port_events: Vec<Arc<PortEvents>>,
 }
 
@@ -83,7 +108,7 @@ impl<Lane> Backstage<Lane> {
         outputs: Vec<Output<Lane>>,
         inputs: &mut Vec<Input<Lane>>,
         ticket: &Ticket,
-        connection: u64,
+        facts: &Facts,
     ) {
         let mut site = Site {
             socket: &mut self.socket,
@@ -97,7 +122,11 @@ impl<Lane> Backstage<Lane> {
                 Output::Note(note) => site.socket.queue(&Frame::Note(note)),
                 Output::Build(id) => builds.push(id),
                 Output::Discard(lane) => discarded.push(lane),
-                Output::Weights(lanes) => self.device.log_weights(connection, &lanes),
+                Output::Weights(lanes) => facts.device.log_weights(
+                    facts.label.load(Ordering::Relaxed),
+                    &facts.lane_members,
+                    &lanes,
+                ),
             }
         }
         // A fence is waiting for the notes, and the rest is slow.

@@ -8,10 +8,10 @@ use super::backstage::Contacts;
 use super::build::{Offerer, StreamDialler};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
+use super::device::Device;
 use super::dial::Dial;
 use super::door::Invitation;
 use super::monitor::Ticket;
-use super::network::Device;
 use super::wire::{Frame, Greeting, Handle, Introduction, Purpose, VERSIONS};
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::connection::Sender;
@@ -20,14 +20,15 @@ use crate::limits::MAX_MEMBERS;
 use crate::schedule::Scheduler;
 use crate::settings::Transport;
 use crate::transport::tcp::SendStreams;
-use crate::transport::verbs::{LaneSettings, Resources, SendQueues, Shape};
+use crate::transport::verbs::{Resources, SendQueues, Shape};
 
-/// How long the peer's machine may stay out of reach. Its host may take any time to accept.
-const REACH_TIME: Nanos = 60 * SECOND;
+/// How long a dial may go unanswered. The peer's host may take any time to accept.
+const DIAL_TIME: Nanos = 60 * SECOND;
 
-/// The listener existed before its handle did, so a refusal is very likely final.
-const MAX_REFUSALS: u32 = 3;
-const RETRY_PAUSE: Nanos = 100 * MILLISECOND;
+/// Retries if no setting says. The listener existed before its handle did, so a refusal is very
+/// likely final, whereas a route may still be coming up.
+const RETRIES_IF_REFUSED: u32 = 2;
+const RETRIES_IF_UNREACHABLE: u32 = 34;
 
 enum Stage {
     Pausing { until: Nanos },
@@ -46,20 +47,19 @@ pub struct Connecting {
     ticket: Arc<Ticket>,
     invitation: Option<Invitation>,
     stage: Stage,
-    unreached_since: Option<Nanos>,
-    refusals: u32,
+    retries: u32,
+    traffic_class: Option<u8>,
 }
 
 impl Connecting {
-    pub(super) fn new(device: Arc<Device>, handle: Handle) -> Result<Self> {
+    pub(super) fn new(
+        device: Arc<Device>,
+        handle: Handle,
+        traffic_class: Option<u8>,
+    ) -> Result<Self> {
         let settings = &device.process.settings;
-        let members = device
-            .members
-            .len()
-            .max(usize::from(handle.members).min(MAX_MEMBERS));
-        let shape = device.fit(Shape::ideal(
-            settings.lanes(device.process.transport, members),
-        ))?;
+        let lanes = device.wanted_lanes(usize::from(handle.members).min(MAX_MEMBERS));
+        let shape = device.fit(Shape::ideal(lanes))?;
         let ticket = Arc::new(Ticket::new()?);
         let invitation = Invitation::new(device.interfaces(), Some(ticket.clone()))?;
         let version = handle
@@ -73,8 +73,8 @@ impl Connecting {
             ticket,
             invitation: Some(invitation),
             stage: Stage::Pausing { until: 0 },
-            unreached_since: None,
-            refusals: 0,
+            retries: 0,
+            traffic_class,
             device,
         })
     }
@@ -113,14 +113,13 @@ impl Connecting {
     fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
         let next = match stage {
             Stage::Pausing { until } if now >= until => {
-                let since = *self.unreached_since.get_or_insert(now);
-                Dial::start(self.door, self.greeting, since + REACH_TIME).map(Stage::Dialling)
+                Dial::start(self.door, self.greeting, now + DIAL_TIME).map(Stage::Dialling)
             }
             Stage::Dialling(mut dial) => dial.advance(now).map(|greeted| {
                 if !greeted {
                     return Stage::Dialling(dial);
                 }
-                self.unreached_since = None;
+
                 let mut channel = Channel::new(dial.stream);
                 channel.queue(&Frame::Hello(self.hello));
                 Stage::Introducing(channel)
@@ -142,14 +141,25 @@ impl Connecting {
             }
             stage => Ok(stage),
         };
-        next.or_else(|cause| {
-            let unreachable = matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable);
-            self.refusals += u32::from(!unreachable);
-            if self.refusals >= MAX_REFUSALS || self.unreached_since.is_some_and(|since| now >= since + REACH_TIME) {
-                let remedy = "check that it is running, that NCCL_SOCKET_IFNAME names an interface from which it can be reached, and the firewall";
-                return Err(self.failure(format_args!("{cause}; {remedy}")));
-            }
-            Ok(Stage::Pausing { until: now + RETRY_PAUSE })
+        next.or_else(|cause| self.retry(cause, now))
+    }
+
+    fn retry(&mut self, cause: std::io::Error, now: Nanos) -> Result<Stage> {
+        let settings = &self.device.process.settings;
+        let usual = match cause.kind() {
+            ErrorKind::TimedOut => 0,
+            ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => RETRIES_IF_UNREACHABLE,
+            _ => RETRIES_IF_REFUSED,
+        };
+        if self.retries >= settings.dial_retries.unwrap_or(usual) {
+            return Err(self.failure(format_args!(
+                "{cause}; check that it is running, that NCCL_SOCKET_IFNAME names an interface from \
+                 which it can be reached, and the firewall"
+            )));
+        }
+        self.retries += 1;
+        Ok(Stage::Pausing {
+            until: now + u64::from(self.retries) * settings.dial_pause_millis * MILLISECOND,
         })
     }
 
@@ -175,10 +185,7 @@ impl Connecting {
                 "it answers with {shape:?}, which was not offered"
             )));
         }
-        let wanted = settings.lanes(
-            device.process.transport,
-            device.members.len().max(welcome.members.into()),
-        );
+        let wanted = device.wanted_lanes(welcome.members.into());
         let name = format!("{} -> {}", device.name(), welcome.name());
         if shape.lanes < wanted {
             log::info!(
@@ -187,7 +194,8 @@ impl Connecting {
             );
         }
         let peer = device.peer(welcome, self.greeting.version.get());
-        let scheduler = Scheduler::new(settings, &device.lane_facts(shape.lanes));
+        let plan = device.plan(&self.hello, welcome);
+        let scheduler = Scheduler::new(settings, &device.lane_facts(&plan));
         let config = device.config(name, settings.failover);
         let invitation = self
             .invitation
@@ -199,18 +207,25 @@ impl Connecting {
             channel,
             invitation,
             ticket: self.ticket.clone(),
+            lane_members: plan.iter().map(|&[own, _]| own).collect(),
+            failover: settings.failover,
+            flushes: None,
         };
 
         match device.process.transport {
             Transport::Verbs => {
                 let resources = Resources::new(&device.ports(), shape)?;
-                let members = [device.members.len(), welcome.members.into()];
-                let builder = Offerer::new(resources.clone(), LaneSettings::new(settings), members);
+                let builder = Offerer::new(
+                    resources.clone(),
+                    settings.clone(),
+                    self.traffic_class,
+                    plan,
+                );
                 let half = Sender::new(SendQueues::new(resources), scheduler, config)?;
                 contacts.open(half, builder, Kind::VerbsSend)
             }
             Transport::Tcp => {
-                let builder = StreamDialler::new(contacts.peer.clone(), settings);
+                let builder = StreamDialler::new(contacts.peer.clone(), plan, settings);
                 let half = Sender::new(SendStreams::new(shape.lanes), scheduler, config)?;
                 contacts.open(half, builder, Kind::TcpSend)
             }

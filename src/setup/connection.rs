@@ -5,15 +5,15 @@ use std::sync::atomic::Ordering;
 
 use arrayvec::ArrayVec;
 
+use super::inspect::Status;
 use super::turns::{Shared, SharedHalf, State};
 use crate::connection::{Receiver, Request, Sender, Sizes};
 use crate::error::{Error, Result, error};
-use crate::limits::MAX_GROUP;
-use crate::memory::{RegionId, Use};
-use crate::schedule::{Cast, CastParameters, CastState};
-use crate::telemetry::LaneStats;
+use crate::limits::{MAX_GROUP, MAX_REQUESTS};
+use crate::memory::{Memory, RegionId, Use};
+use crate::schedule::Cast;
 use crate::transport::tcp::{ReceiveStreams, SendStreams};
-use crate::transport::verbs::{ReceiveQueues, SendQueues};
+use crate::transport::verbs::{Flusher, ReceiveQueues, SendQueues};
 use crate::transport::{ReceiveLanes, SendLanes};
 
 /// A message to send, or a buffer to receive one into.
@@ -47,7 +47,7 @@ impl Connection {
         Self(kind)
     }
 
-    fn end(&self) -> &dyn End {
+    pub(super) fn end(&self) -> &dyn End {
         match &self.0 {
             Kind::VerbsSend(half) => half,
             Kind::VerbsReceive(half) => half,
@@ -60,17 +60,18 @@ impl Connection {
         self.end().advance_setup(self.is_send_half())
     }
 
-    /// Registers host memory. Registering a range again is cheap.
+    /// Registers memory for transfers. Registering a range again is cheap.
     ///
     /// # Safety
     /// The range stays mapped until it is deregistered or the connection is dropped. While a
     /// request is unfinished, nothing else writes its buffer, or reads it if it is a receive's.
-    pub unsafe fn register(&self, address: u64, length: usize) -> Result<RegionId> {
+    pub unsafe fn register(&self, address: u64, length: usize, memory: Memory) -> Result<RegionId> {
         // SAFETY: the caller's promise.
         unsafe {
             self.end().register(
                 address,
                 length as u64,
+                memory,
                 if self.is_send_half() {
                     Use::Send
                 } else {
@@ -112,60 +113,25 @@ impl Connection {
     pub fn test(&self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
         match &self.0 {
             Kind::VerbsSend(half) => half.test(request, moved),
+            Kind::VerbsReceive(half) if request.is_flush() => half.test_flush(request),
             Kind::VerbsReceive(half) => half.test(request, moved),
             Kind::TcpSend(half) => Ok(apart(move || half.test(request, moved))?),
             Kind::TcpReceive(half) => Ok(apart(move || half.test(request, moved))?),
         }
     }
 
-    /// Sets the number by which the weight log names this connection.
-    pub fn set_label(&self, label: u64) {
-        self.end().set_label(label);
+    /// Makes received bytes visible to a GPU: `buffer` is the last one that they went to. `None`
+    /// means that there is nothing to wait for; otherwise the request is tested like any other.
+    pub fn flush(&self, buffer: Transfer) -> Result<Option<Request>> {
+        match &self.0 {
+            Kind::VerbsReceive(half) => half.flush(buffer),
+            Kind::TcpReceive(_) => Ok(None),
+            _ => Err(wrong_half("a send half cannot flush")),
+        }
     }
 
     pub fn is_send_half(&self) -> bool {
         matches!(self.0, Kind::VerbsSend(_) | Kind::TcpSend(_))
-    }
-
-    /// An entry for each lane.
-    pub fn lane_stats(&self) -> Vec<LaneStats> {
-        self.end().lane_stats()
-    }
-
-    /// A receive half, or a send half under another policy, shows zeroes.
-    pub fn cast_state(&self) -> CastState {
-        let mut state = None;
-        let lanes = self
-            .end()
-            .with_cast(&mut |cast| state = cast.map(|cast| cast.state()));
-        state.unwrap_or_else(|| CastState::idle(lanes))
-    }
-
-    /// Sets each lane's tokens and weight until the scheduler's next update.
-    pub fn set_cast_tokens(&self, tokens: &[u32]) -> Result<()> {
-        Cast::check_tokens(tokens, self.end().with_cast(&mut |_| {}))?;
-        self.change_cast(|cast| cast.set_tokens(tokens))
-    }
-
-    pub fn set_cast_parameters(&self, parameters: CastParameters) -> Result<()> {
-        self.change_cast(|cast| {
-            cast.set_parameters(parameters);
-            Ok(())
-        })
-    }
-
-    /// A receive half has no scheduler, and as in IB-CAST changing it has no effect.
-    fn change_cast(&self, change: impl Fn(&mut Cast) -> Result<()>) -> Result<()> {
-        let mut outcome = None;
-        self.end()
-            .with_cast(&mut |cast| outcome = cast.map(&change));
-        match outcome {
-            None if self.is_send_half() => Err(error!(
-                InvalidUsage,
-                "this connection's policy is not cast; set NCCL_BRAID_POLICY=cast"
-            )),
-            outcome => outcome.unwrap_or(Ok(())),
-        }
     }
 }
 
@@ -284,12 +250,54 @@ where
     }
 }
 
+/// A receive half has only `MAX_REQUESTS` slots, so no receive has this bit.
+const FLUSH: u32 = MAX_REQUESTS as u32;
+
+impl Request {
+    #[inline(always)]
+    fn is_flush(self) -> bool {
+        self.0 & FLUSH != 0
+    }
+}
+
+impl Shared<Receiver<ReceiveQueues>> {
+    fn flush(&self, buffer: Transfer) -> Result<Option<Request>> {
+        let state = &mut *self.turn();
+        let buffer = state
+            .regions
+            .check(buffer.region, buffer.address, buffer.length)?;
+        let flusher = state.flusher.as_mut().filter(|_| buffer.span.is_on_gpu());
+        let number = flusher.map(|flusher| flusher.start(buffer)).transpose()?;
+        Ok(number.map(|number| Request(u32::from(number) << 16 | FLUSH)))
+    }
+
+    #[inline(never)]
+    fn test_flush(&self, request: Request) -> Result<bool> {
+        let Some(mut state) = self.try_turn() else {
+            return Ok(false);
+        };
+        let flusher = state
+            .flusher
+            .as_mut()
+            .filter(|_| request.0 as u16 == FLUSH as u16);
+        flusher
+            .ok_or_else(|| error!(InvalidArgument, "the request is unknown"))?
+            .test((request.0 >> 16) as u16)
+    }
+}
+
 /// What is the same for every half and transport.
-trait End {
+pub(super) trait End {
     fn advance_setup(&self, leads: bool) -> Result<bool>;
-    unsafe fn register(&self, address: u64, length: u64, purpose: Use) -> Result<RegionId>;
+    unsafe fn register(
+        &self,
+        address: u64,
+        length: u64,
+        memory: Memory,
+        purpose: Use,
+    ) -> Result<RegionId>;
     fn deregister(&self, region: RegionId) -> Result<()>;
-    fn lane_stats(&self) -> Vec<LaneStats>;
+    fn status(&self) -> Status;
     /// Returns the number of lanes.
     fn with_cast(&self, visit: &mut dyn FnMut(Option<&mut Cast>)) -> usize;
     fn set_label(&self, label: u64);
@@ -301,10 +309,26 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
         Shared::advance_setup(self, leads)
     }
 
-    unsafe fn register(&self, address: u64, length: u64, purpose: Use) -> Result<RegionId> {
+    unsafe fn register(
+        &self,
+        address: u64,
+        length: u64,
+        memory: Memory,
+        purpose: Use,
+    ) -> Result<RegionId> {
         // SAFETY: the promise of `Connection::register`. It is slow, so the turn is taken after.
-        let registered = unsafe { self.device.register(address, length, purpose) }?;
-        Ok(self.turn().regions.insert(registered))
+        let registered = unsafe { self.facts.device.register(address, length, memory, purpose) }?;
+        let flushes = self
+            .facts
+            .flushes
+            .as_ref()
+            .filter(|_| memory.is_on_gpu() && self.turn().flusher.is_none());
+        let mut flusher = flushes.map(|resources| Box::new(Flusher::new(resources.clone())));
+        let mut state = self.turn();
+        if state.flusher.is_none() {
+            state.flusher = flusher.take();
+        }
+        Ok(state.regions.insert(registered))
     }
 
     fn deregister(&self, region: RegionId) -> Result<()> {
@@ -319,11 +343,17 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
         Ok(())
     }
 
-    fn lane_stats(&self) -> Vec<LaneStats> {
+    fn status(&self) -> Status {
         let half = &mut self.turn().half;
-        (0..half.common().lane_count())
-            .map(|lane| half.lane_stats(lane))
-            .collect()
+        let lanes = self.facts.lane_members.iter().enumerate();
+        Status {
+            failover: self.facts.failover,
+            members: self.facts.device.members.len(),
+            lanes: lanes
+                .map(|(lane, &member)| (half.lane_stats(lane), member))
+                .collect(),
+            ended: half.common().check().is_err(),
+        }
     }
 
     fn with_cast(&self, visit: &mut dyn FnMut(Option<&mut Cast>)) -> usize {
@@ -333,7 +363,7 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
     }
 
     fn set_label(&self, label: u64) {
-        self.label.store(label, Ordering::Relaxed);
+        self.facts.label.store(label, Ordering::Relaxed);
     }
 
     fn close(&self) {

@@ -6,19 +6,21 @@ use super::backstage::Contacts;
 use super::build::{Answerer, StreamTaker};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
+use super::device::Device;
 use super::door::Invitation;
 use super::monitor::Ticket;
-use super::network::Device;
 use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSIONS};
 use crate::connection::Receiver;
 use crate::error::{Result, error};
 use crate::settings::Transport;
 use crate::transport::tcp::ReceiveStreams;
-use crate::transport::verbs::{LaneSettings, ReceiveQueues, Resources, Shape};
+use crate::transport::verbs::{ReceiveQueues, Resources, Shape};
 
 /// Accepts connections from the holders of its handle.
 pub struct Listener {
     device: Arc<Device>,
+    /// Devices that may stand in if it is off the sender's subnet.
+    alternatives: Vec<Arc<Device>>,
     invitation: Invitation,
     /// Senders that have greeted us, each with its version, and not yet introduced themselves.
     callers: Vec<(u16, Channel)>,
@@ -26,16 +28,20 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub(super) fn new(device: Arc<Device>) -> Result<(Self, Handle)> {
+    pub(super) fn new(
+        device: Arc<Device>,
+        alternatives: Vec<Arc<Device>>,
+    ) -> Result<(Self, Handle)> {
         let invitation = Invitation::new(device.interfaces(), None)?;
         let door = invitation
             .addresses()
             .next()
             .ok_or_else(|| error!(Internal, "a device without members"))?;
-        let handle = Handle::new(door, device.members.len(), invitation.token);
+        let handle = Handle::new(door, &device.addresses(), invitation.token);
         Ok((
             Self {
                 device,
+                alternatives,
                 invitation,
                 callers: Vec::new(),
                 building: None,
@@ -101,11 +107,14 @@ impl Listener {
         version: u16,
         mut channel: Channel,
     ) -> Result<Connection> {
-        let device = &self.device;
+        let device = &self
+            .device
+            .clone()
+            .or_nearer(&self.alternatives, &hello.addresses());
         let settings = &device.process.settings;
         let failover = hello.failover != 0;
         let prepare = || {
-            let shape = self.agree(hello)?;
+            let shape = agree(device, hello)?;
             let verbs = device.process.transport == Transport::Verbs;
             let resources = verbs
                 .then(|| Resources::new(&device.ports(), shape))
@@ -121,11 +130,8 @@ impl Listener {
         let prepared: Result<_> = prepare();
         let (shape, resources, invitation, ticket) =
             prepared.inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
-        channel.send(&Frame::Welcome(device.introduce(
-            &invitation,
-            shape,
-            failover,
-        )));
+        let welcome = device.introduce(&invitation, shape, failover);
+        channel.send(&Frame::Welcome(welcome));
 
         let config = device.config(format!("{} <- {}", device.name(), hello.name()), failover);
         let contacts = Contacts {
@@ -134,11 +140,17 @@ impl Listener {
             channel,
             invitation,
             ticket,
+            lane_members: device
+                .plan(hello, &welcome)
+                .iter()
+                .map(|&[_, own]| own)
+                .collect(),
+            failover,
+            flushes: resources.clone().filter(|_| !settings.skip_flush),
         };
         match resources {
             Some(resources) => {
-                let builder =
-                    Answerer::new(resources.clone(), LaneSettings::new(settings), shape.lanes);
+                let builder = Answerer::new(resources.clone(), settings.clone(), shape.lanes);
                 contacts.open(
                     Receiver::new(ReceiveQueues::new(resources), config)?,
                     builder,
@@ -152,30 +164,30 @@ impl Listener {
             ),
         }
     }
+}
 
-    fn agree(&self, hello: &Introduction) -> Result<Shape> {
-        let medium = self.device.medium() as u8;
-        if medium != hello.medium {
-            return Err(error!(
-                InvalidUsage,
-                "the sender, {}, uses {} but the receiver, {}, uses {}; make them alike with NCCL_IB_HCA or NCCL_BRAID_TRANSPORT",
-                hello.name(),
-                Medium::name(hello.medium),
-                self.device.name(),
-                Medium::name(medium)
-            ));
-        }
-        let wanted = Shape {
-            lanes: hello.lanes.into(),
-            depth: hello.depth.get().into(),
-        };
-        if !wanted.is_valid() {
-            return Err(error!(
-                Remote,
-                "the sender, {}, asks for {wanted:?}",
-                hello.name()
-            ));
-        }
-        self.device.fit(wanted)
+fn agree(device: &Device, hello: &Introduction) -> Result<Shape> {
+    let medium = device.medium() as u8;
+    if medium != hello.medium {
+        return Err(error!(
+            InvalidUsage,
+            "the sender, {}, uses {} but the receiver, {}, uses {}; make them alike with NCCL_IB_HCA or NCCL_BRAID_TRANSPORT",
+            hello.name(),
+            Medium::name(hello.medium),
+            device.name(),
+            Medium::name(medium)
+        ));
     }
+    let wanted = Shape {
+        lanes: hello.lanes.into(),
+        depth: hello.depth.get().into(),
+    };
+    if !wanted.is_valid() {
+        return Err(error!(
+            Remote,
+            "the sender, {}, asks for {wanted:?}",
+            hello.name()
+        ));
+    }
+    device.fit(wanted)
 }

@@ -5,8 +5,10 @@ mod build;
 mod channel;
 mod connect;
 mod connection;
+mod device;
 mod dial;
 mod door;
+mod inspect;
 mod link;
 mod listen;
 mod monitor;
@@ -19,6 +21,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use connect::Connecting;
 pub use connection::{Connection, Transfer};
+pub use inspect::Status;
 pub use listen::Listener;
 pub use network::Network;
 pub use wire::Handle;

@@ -84,6 +84,9 @@ impl Watched for PortEvents {
                 .filter(|port| event.port.is_none_or(|number| number == port.number))
             {
                 log::log!(level, "{} {what}", port.properties.name);
+                if event.kind == IBV_EVENT_DEVICE_FATAL && port.settings.fatal_events_fail {
+                    port.has_died.store(true, Ordering::Relaxed);
+                }
                 port.changes.fetch_add(1, Ordering::Relaxed);
             }
             self.ticket.wake_all();

@@ -9,15 +9,16 @@ use std::sync::{Arc, Mutex};
 
 use atomic_refcell::{AtomicRefCell, AtomicRefMut};
 
-use super::backstage::Backstage;
+use super::backstage::{Backstage, Facts};
 use super::monitor::{Ticket, Watched};
-use super::network::Device;
+
 use super::{lock, try_lock};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::connection::{Half, Input, LaneOf, Output};
 use crate::error::{Error, Result};
 use crate::memory::Regions;
 use crate::transport::Lanes;
+use crate::transport::verbs::Flusher;
 
 /// A waiting host reads the clock once in this many calls.
 const CALLS_PER_LOOK: u32 = 32;
@@ -33,6 +34,8 @@ impl<H: Half<Lanes: Lanes<Lane: Send>> + Send + Sync + 'static> SharedHalf for H
 pub struct State<H> {
     // First, so that the lanes stop before their memory is deregistered.
     pub half: H,
+    /// Made when GPU memory is first registered on a receive half.
+    pub flusher: Option<Box<Flusher>>,
     pub regions: Regions,
     fruitless_calls: u32,
     /// When a waiting host does the next upkeep.
@@ -60,9 +63,7 @@ pub struct Shared<H: Half> {
     /// A closed half keeps itself alive until it has finished.
     lingering: Mutex<Option<Arc<dyn Watched>>>,
     ticket: Arc<Ticket>,
-    pub device: Arc<Device>,
-    /// What the weight log calls this half.
-    pub label: AtomicU64,
+    pub facts: Facts,
 }
 
 impl<H: SharedHalf> Shared<H> {
@@ -70,11 +71,12 @@ impl<H: SharedHalf> Shared<H> {
         half: H,
         backstage: Backstage<LaneOf<H>>,
         ticket: Arc<Ticket>,
-        device: Arc<Device>,
+        facts: Facts,
     ) -> Arc<Self> {
         Arc::new(Self {
             state: AtomicRefCell::new(State {
                 half,
+                flusher: None,
                 regions: Regions::default(),
                 fruitless_calls: 0,
                 host_due: 0,
@@ -91,8 +93,7 @@ impl<H: SharedHalf> Shared<H> {
             backstage: Mutex::new(Some(backstage)),
             lingering: Mutex::new(None),
             ticket,
-            device,
-            label: AtomicU64::new(0),
+            facts,
         })
     }
 
@@ -173,12 +174,7 @@ impl<H: SharedHalf> Shared<H> {
                 (std::mem::take(&mut mail.outputs), mail.finished)
             };
             let mut inputs = Vec::new();
-            backstage.exchange(
-                outputs,
-                &mut inputs,
-                &self.ticket,
-                self.label.load(Ordering::Relaxed),
-            );
+            backstage.exchange(outputs, &mut inputs, &self.ticket, &self.facts);
             lock(&self.mail).established = backstage.established;
             if finished {
                 *slot = None;
@@ -239,9 +235,9 @@ impl<H: SharedHalf> Shared<H> {
     pub fn close(self: &Arc<Self>) {
         let mut state = self.turn();
         state.half.close();
-        let regions = std::mem::take(&mut state.regions);
+        let slow_to_drop = (state.flusher.take(), std::mem::take(&mut state.regions));
         drop(state);
-        drop(regions);
+        drop(slow_to_drop);
         // Now if possible: the process may be about to exit.
         if let Some(mut slot) = try_lock(&self.backstage)
             && self.serve(&mut slot).is_none()

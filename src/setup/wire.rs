@@ -3,7 +3,7 @@
 //! The handle and the greeting never change, so that any two versions can find out whether they
 //! can talk. Frames of an unknown kind are skipped and a frame may grow at its end.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -21,22 +21,51 @@ pub const VERSIONS: std::ops::RangeInclusive<u16> = 1..=1;
 /// Whoever holds it may reach one listener or one half of a connection.
 pub type Token = [u8; 16];
 
+/// IPv4 is mapped, as in a GID.
+type WireIp = [u8; 16];
+
+fn to_wire(ip: IpAddr) -> WireIp {
+    match ip {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+        IpAddr::V6(v6) => v6.octets(),
+    }
+}
+
+fn from_wire(ip: WireIp) -> IpAddr {
+    Ipv6Addr::from(ip).to_canonical()
+}
+
+/// As many as fit.
+fn all_to_wire<const N: usize>(addresses: &[IpAddr]) -> [WireIp; N] {
+    std::array::from_fn(|index| {
+        addresses
+            .get(index)
+            .copied()
+            .map(to_wire)
+            .unwrap_or_default()
+    })
+}
+
+fn all_from_wire(addresses: &[WireIp], count: u8) -> Vec<IpAddr> {
+    addresses
+        .iter()
+        .take(count.into())
+        .copied()
+        .map(from_wire)
+        .collect()
+}
+
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct WireAddress {
-    /// IPv4 is mapped.
-    ip: [u8; 16],
+    ip: WireIp,
     port: U16,
 }
 
 impl From<SocketAddr> for WireAddress {
     fn from(address: SocketAddr) -> Self {
-        let ip = match address {
-            SocketAddr::V4(v4) => v4.ip().to_ipv6_mapped(),
-            SocketAddr::V6(v6) => *v6.ip(),
-        };
         Self {
-            ip: ip.octets(),
+            ip: to_wire(address.ip()),
             port: address.port().into(),
         }
     }
@@ -44,10 +73,7 @@ impl From<SocketAddr> for WireAddress {
 
 impl From<WireAddress> for SocketAddr {
     fn from(address: WireAddress) -> Self {
-        Self::new(
-            Ipv6Addr::from(address.ip).to_canonical(),
-            address.port.get(),
-        )
+        Self::new(from_wire(address.ip), address.port.get())
     }
 }
 
@@ -61,22 +87,29 @@ pub struct Handle {
     pub(super) members: u8,
     reserved: [u8; 3],
     pub(super) token: Token,
-    spare: [u8; 48],
+    /// Of the first members.
+    addresses: [WireIp; 2],
+    spare: [u8; 16],
 }
 
 impl Handle {
     pub const BYTES: usize = 96;
 
-    pub(super) fn new(door: SocketAddr, members: usize, token: Token) -> Self {
+    pub(super) fn new(door: SocketAddr, members: &[IpAddr], token: Token) -> Self {
         let newest_version = (*VERSIONS.end()).into();
         Self {
             magic: MAGIC,
             newest_version,
             door: door.into(),
-            members: members as u8,
+            members: members.len() as u8,
+            addresses: all_to_wire(members),
             token,
             ..Self::new_zeroed()
         }
+    }
+
+    pub(super) fn addresses(&self) -> Vec<IpAddr> {
+        all_from_wire(&self.addresses, self.members)
     }
 
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
@@ -190,18 +223,28 @@ pub struct Introduction {
     pub token: Token,
     /// One for each member.
     pub doors: [WireAddress; MAX_MEMBERS],
+    addresses: [WireIp; MAX_MEMBERS],
     name: [u8; 128],
 }
 
 impl Introduction {
-    pub fn new(name: &str) -> Self {
-        let mut introduction = Self::new_zeroed();
+    pub fn new(name: &str, members: &[IpAddr]) -> Self {
+        let mut introduction = Self {
+            members: members.len() as u8,
+            addresses: all_to_wire(members),
+            ..Self::new_zeroed()
+        };
         introduction
             .name
             .iter_mut()
             .zip(name.bytes())
             .for_each(|(to, byte)| *to = byte);
         introduction
+    }
+
+    /// Where each member's lanes come from.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        all_from_wire(&self.addresses, self.members)
     }
 
     /// The end's host and device.
@@ -285,8 +328,12 @@ pub enum Frame {
     Adopted,
     Offer(LaneEnd),
     Answer(LaneEnd),
-    /// The receiver cannot build this lane, and why.
-    Decline(LaneId, String),
+    /// The receiver cannot build this lane. If the cause is `passing`, the offer may be made again.
+    Decline {
+        id: LaneId,
+        passing: bool,
+        why: String,
+    },
     /// The sender has the lanes that it will start with.
     Established,
     Note(Note),
@@ -305,9 +352,14 @@ impl Frame {
             Self::Adopted => (5, Vec::new()),
             Self::Offer(end) => (6, end.as_bytes().into()),
             Self::Answer(end) => (7, end.as_bytes().into()),
-            Self::Decline(id, why) => (
+            Self::Decline { id, passing, why } => (
                 8,
-                [WireLaneId::from(*id).as_bytes(), why.as_bytes()].concat(),
+                [
+                    WireLaneId::from(*id).as_bytes(),
+                    passing.as_bytes(),
+                    why.as_bytes(),
+                ]
+                .concat(),
             ),
             Self::Established => (9, Vec::new()),
             Self::Note(note) => (10, note.encode().into()),
@@ -339,8 +391,13 @@ impl Frame {
                 6 => Self::Offer(prefix(body)?),
                 7 => Self::Answer(prefix(body)?),
                 8 => {
-                    let (id, why) = WireLaneId::read_from_prefix(body).ok()?;
-                    Self::Decline(id.into(), printable(why))
+                    let (id, rest) = WireLaneId::read_from_prefix(body).ok()?;
+                    let (&passing, why) = rest.split_first()?;
+                    Self::Decline {
+                        id: id.into(),
+                        passing: passing != 0,
+                        why: printable(why),
+                    }
                 }
                 9 => Self::Established,
                 10 => match Note::decode(body) {
@@ -364,8 +421,8 @@ mod tests {
 
     #[test]
     fn the_frozen_layouts_have_not_moved() {
-        let door = "192.0.2.1:4660".parse().unwrap();
-        let handle = Handle::new(door, 2, [7; 16]).to_bytes();
+        let door: SocketAddr = "192.0.2.1:4660".parse().unwrap();
+        let handle = Handle::new(door, &[door.ip(); 2], [7; 16]).to_bytes();
         assert_eq!(handle[..10], *b"braid\r\n\0\x01\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);

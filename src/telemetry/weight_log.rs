@@ -33,24 +33,26 @@ impl WeightLog {
         })
     }
 
-    /// `members` are the device's, each a name and its index among all devices.
-    pub fn append(&self, connection: u64, members: &[(String, usize)], lanes: &[LaneWeights]) {
+    /// `members` are the device's, each a name and its index among all devices. Each lane
+    /// comes with its member.
+    pub fn append<'a>(
+        &self,
+        connection: u64,
+        members: &[(&str, usize)],
+        lanes: impl ExactSizeIterator<Item = (usize, &'a LaneWeights)>,
+    ) {
         let mut record = format!(
             "comm {connection:#x}: num qp's {} ndevs {}\n",
             lanes.len(),
             members.len()
         );
-        for (
-            lane,
-            LaneWeights {
+        for (lane, (member, weights)) in lanes.enumerate() {
+            let LaneWeights {
                 lowest,
                 current,
                 highest,
                 rtt_ns,
-            },
-        ) in lanes.iter().enumerate()
-        {
-            let member = lane % members.len();
+            } = weights;
             let (name, index) = &members[member];
             let micros = rtt_ns / 1000.0;
             let _ = writeln!(

@@ -62,6 +62,9 @@ functions! {
     }
     optional {
         ibv_is_fork_initialized() -> c_int;
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+        ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
+        ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
     }
@@ -115,6 +118,10 @@ pub(crate) fn check(code: c_int) -> io::Result<()> {
     } else {
         Err(failure(code))
     }
+}
+
+pub(crate) fn provided<F>(function: Option<F>) -> io::Result<F> {
+    function.ok_or_else(|| io::Error::from_raw_os_error(libc::EOPNOTSUPP))
 }
 
 pub(crate) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {

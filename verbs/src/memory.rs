@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::Context;
-use crate::library::created;
+use crate::library::{created, provided};
 use crate::sys::*;
 
 /// A protection domain.
@@ -28,6 +29,16 @@ impl Domain {
             context: context.clone(),
             raw,
         }))
+    }
+
+    /// The function may exist although the driver refuses it, so it is tried on no descriptor.
+    pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
+        // SAFETY: there is no memory behind descriptor -1.
+        let refusal = unsafe { Region::of_dma_buf(self, -1, 0, 0, 0, 0) }.err();
+        !matches!(
+            refusal.and_then(|cause| cause.raw_os_error()),
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS)
+        )
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -75,6 +86,37 @@ impl Region {
                 }
                 _ => (library.ibv_reg_mr)(pd, start, length, required as i32),
             }
+        })?;
+        Ok(Self {
+            domain: domain.clone(),
+            raw,
+        })
+    }
+
+    /// Registers `length` bytes from `offset` of a dma-buf, which requests then name from `address`
+    /// on. The descriptor may be closed afterwards.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn of_dma_buf(
+        domain: &Arc<Domain>,
+        fd: RawFd,
+        offset: u64,
+        address: u64,
+        length: usize,
+        access: u32,
+    ) -> io::Result<Self> {
+        let register = provided(domain.context.library.ibv_reg_dmabuf_mr)?;
+        // SAFETY: the domain is live, and the caller answers for the memory.
+        let raw = created(unsafe {
+            register(
+                domain.raw.as_ptr(),
+                offset,
+                length,
+                address,
+                fd,
+                access as i32,
+            )
         })?;
         Ok(Self {
             domain: domain.clone(),

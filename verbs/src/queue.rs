@@ -5,13 +5,9 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use crate::library::{check, created};
+use crate::library::{check, created, provided};
 use crate::sys::*;
 use crate::{Context, Domain};
-
-fn provided<F>(operation: Option<F>) -> io::Result<F> {
-    operation.ok_or_else(|| io::Error::from_raw_os_error(libc::EOPNOTSUPP))
-}
 
 pub struct CompletionQueue {
     raw: NonNull<ibv_cq>,
@@ -115,6 +111,22 @@ impl QueuePair {
         let modify = self.domain.context.library.ibv_modify_qp;
         // SAFETY: the queue pair is live, and the attributes hold no pointer.
         check(unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as i32) })
+    }
+
+    /// The provider's options for enhanced connection establishment, if it has any.
+    pub fn options(&self) -> Option<ibv_ece> {
+        let query = self.domain.context.library.ibv_query_ece?;
+        let mut options = ibv_ece::default();
+        // SAFETY: the queue pair is live and the output is of the right type.
+        check(unsafe { query(self.raw.as_ptr(), &mut options) }).ok()?;
+        Some(options)
+    }
+
+    /// Offers the peer's options, before the queue pair is made ready to receive.
+    pub fn set_options(&self, mut options: ibv_ece) -> io::Result<()> {
+        let set = provided(self.domain.context.library.ibv_set_ece)?;
+        // SAFETY: the queue pair is live and the argument is of the right type.
+        check(unsafe { set(self.raw.as_ptr(), &mut options) })
     }
 
     /// On an error, some first part of the chain may have been posted.

@@ -11,6 +11,7 @@ use crate::clock::Nanos;
 use crate::connection::Input;
 use crate::error::error;
 use crate::settings::Settings;
+use crate::setup::device::Plan;
 use crate::setup::dial::Dial;
 use crate::setup::link::{DIAL_TIME, Peer};
 use crate::setup::wire::Purpose;
@@ -50,21 +51,23 @@ impl Builder<Stream> for StreamTaker {
 
 pub struct StreamDialler {
     peer: Peer,
+    plan: Plan,
     taker: StreamTaker,
     dials: Vec<(LaneId, Dial)>,
 }
 
 impl StreamDialler {
-    pub fn new(peer: Peer, settings: &Settings) -> Self {
+    pub fn new(peer: Peer, plan: Plan, settings: &Settings) -> Self {
         Self {
             peer,
+            plan,
             taker: StreamTaker::new(settings),
             dials: Vec::new(),
         }
     }
 
     fn failure(&self, id: LaneId, cause: io::Error) -> Input<Stream> {
-        let door = self.peer.doors[id.lane % self.peer.doors.len()];
+        let door = self.peer.doors[self.plan[id.lane][1]];
         Input::BuildFailed(id, error!(System, "cannot connect to {door}: {cause}"))
     }
 }
@@ -72,7 +75,7 @@ impl StreamDialler {
 impl Builder<Stream> for StreamDialler {
     fn begin(&mut self, id: LaneId, site: &mut Site<Stream>) {
         match self.peer.dial(
-            id.lane,
+            self.plan[id.lane][1],
             Purpose::Lane(id),
             site.now + DIAL_TIME,
             site.ticket,

@@ -1,88 +1,19 @@
-//! One queue pair: building it, and keeping count of its queues.
+//! A lane: one queue pair, and the count of what is in its queues.
 
 use std::io;
-use std::net::Ipv6Addr;
 use std::sync::Arc;
 
-use braid_verbs::QueuePair;
-use braid_verbs::sys::*;
-use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use braid_verbs::sys::IBV_ACCESS_REMOTE_WRITE;
 
 use super::control::Control;
+use super::end::{End, INLINE_BYTES, LaneAddress, Service, Wanted};
 use super::resources::Resources;
 use crate::clock::Nanos;
-use crate::device::{LinkLayer, PortAddress};
-use crate::error::{Doing, Result, error};
+use crate::device::{LinkLayer, Port};
+use crate::error::{Doing, Result};
 use crate::limits::MAX_MEMBERS;
-use crate::random;
 use crate::settings::Settings;
 use crate::transport::LaneId;
-
-/// Holds a credit for one buffer, and keeps a request within two cache lines.
-const INLINE_BYTES: u32 = 64;
-
-/// What one end of a lane tells the other.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct LaneAddress {
-    control_address: U64,
-    control_key: U32,
-    queue_pair: U32,
-    first_packet: U32,
-    flow_label: U32,
-    gid: [u8; 16],
-    lid: U16,
-    mtu: u8,
-    needs_global_route: u8,
-    member: u8,
-    traffic_class: u8,
-    service_level: u8,
-    reserved: u8,
-}
-
-impl std::fmt::Display for LaneAddress {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (gid, mtu) = (Ipv6Addr::from(self.gid), mtu_bytes(self.mtu.into()));
-        write!(
-            f,
-            "GID {gid}, LID {}, MTU {mtu}, traffic class {}",
-            self.lid, self.traffic_class
-        )
-    }
-}
-
-fn mtu_bytes(code: u32) -> u32 {
-    128 << code.min(IBV_MTU_4096)
-}
-
-/// The settings that reach every queue pair.
-#[derive(Clone, Copy, Debug)]
-pub struct LaneSettings {
-    partition_index: u16,
-    ack_timeout: u8,
-    retry_count: u8,
-    traffic_class: u8,
-    credit_traffic_class: Option<u8>,
-    service_level: u8,
-    adaptive_routing: Option<bool>,
-    adaptive_routing_threshold: u32,
-}
-
-impl LaneSettings {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
-            partition_index: settings.partition_index,
-            ack_timeout: settings.ack_timeout,
-            retry_count: settings.retry_count,
-            traffic_class: settings.traffic_class.unwrap_or(0),
-            credit_traffic_class: settings.credit_traffic_class,
-            service_level: settings.service_level.unwrap_or(0),
-            adaptive_routing: settings.adaptive_routing,
-            adaptive_routing_threshold: settings.adaptive_routing_threshold,
-        }
-    }
-}
 
 /// What a request was for. It is read from the request's id, because most fields of a failed
 /// completion are undefined.
@@ -127,8 +58,7 @@ pub(super) enum State {
 }
 
 pub struct Lane {
-    // First, so that it is destroyed before what it uses.
-    pub(super) queue_pair: QueuePair,
+    pub(super) end: End,
     pub(super) state: State,
     pub(super) epoch: u32,
     /// The lane and epoch bits of its requests' ids.
@@ -154,43 +84,41 @@ pub struct Lane {
     pub(super) granted: u32,
     pub(super) probed_at: Option<Nanos>,
     pub(super) round_trip: Nanos,
-
-    address: LaneAddress,
-    port: PortAddress,
-    settings: LaneSettings,
-    resources: Arc<Resources>,
 }
 
 impl Lane {
-    /// A sender's queue pair, to be joined to the receiver's answer.
-    pub fn offer(
+    /// A sender's, to be joined to the receiver's answer.
+    pub fn for_sender(
         resources: &Arc<Resources>,
         id: LaneId,
         member: usize,
-        settings: LaneSettings,
+        service: Service,
     ) -> Result<Self> {
         let depth = resources.shape.depth as u32;
-        Self::new(resources, id, member, settings, [2 * depth, 1])
+        Self::new(resources, id, member, service, [2 * depth, 1])
     }
 
-    /// A receiver's queue pair, joined to the sender's offer and ready for pieces.
-    pub fn answer(
+    /// A receiver's, which can take pieces as soon as it is joined to the offer.
+    pub fn for_receiver(
         resources: &Arc<Resources>,
         id: LaneId,
         member: usize,
-        mut settings: LaneSettings,
+        settings: &Settings,
         offer: &LaneAddress,
     ) -> Result<Self> {
-        settings.traffic_class = settings.credit_traffic_class.unwrap_or(offer.traffic_class);
-        settings.service_level = offer.service_level & 0xf;
         let depth = resources.shape.depth as u32;
-        let mut lane = Self::new(resources, id, member, settings, [depth, depth])?;
-        lane.address.flow_label = offer.flow_label;
+        let lane = Self::new(
+            resources,
+            id,
+            member,
+            Service::of_receiver(settings, offer),
+            [depth, depth],
+        )?;
         let receives = lane.request_id(Purpose::Receive).0;
-        lane.queue_pair
+        lane.end
+            .queue_pair
             .post_empty_receives(receives, lane.granted as usize)
             .doing("post receives")?;
-        lane.join(offer)?;
         Ok(lane)
     }
 
@@ -198,80 +126,29 @@ impl Lane {
         resources: &Arc<Resources>,
         id: LaneId,
         member: usize,
-        settings: LaneSettings,
+        service: Service,
         [sends, receives]: [u32; 2],
     ) -> Result<Self> {
-        let own = resources.members.get(member);
-        let own = own.ok_or_else(|| {
-            error!(
-                Remote,
-                "the peer asks for member {member}, which is not there"
-            )
-        })?;
-        let port = own.port.address()?;
-        let create = |max_inline_data| {
-            let capacities = ibv_qp_cap {
-                max_send_wr: sends,
-                max_recv_wr: receives,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data,
-            };
-            QueuePair::new(&own.port.domain, &own.completions, capacities)
+        let wanted = Wanted {
+            sends,
+            receives,
+            access: IBV_ACCESS_REMOTE_WRITE,
         };
-        // No query says how much a device can inline.
-        let queue_pair = create(INLINE_BYTES)
-            .or_else(|_| create(INLINE_BYTES * 3 / 4))
-            .or_else(|_| create(0))
-            .doing(format_args!("create a queue pair on {}", own.port))?;
-        let initial = ibv_qp_attr {
-            qp_state: IBV_QPS_INIT,
-            pkey_index: settings.partition_index,
-            port_num: own.port.number,
-            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
-            ..Default::default()
-        };
-        queue_pair
-            .modify(
-                initial,
-                IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-            )
-            .doing(format_args!(
-                "initialise a queue pair on {} with P_Key index {}",
-                own.port, settings.partition_index
-            ))?;
-
-        let entropy = u64::from_le_bytes(random::bytes()?);
-        let roce = own.port.link_layer == LinkLayer::Roce;
-        let address = LaneAddress {
-            control_address: resources.control.span().address().into(),
-            control_key: own.control.remote_key().into(),
-            queue_pair: queue_pair.number().into(),
-            // Random, so that a late packet for an earlier owner of this number is out of sequence.
-            first_packet: (entropy as u32 & 0xff_ffff).into(),
-            // RoCE v2 derives the UDP source port, and so the path, from it.
-            flow_label: if roce {
-                ((entropy >> 32) as u32 % 0xf_ffff + 1).into()
-            } else {
-                U32::ZERO
-            },
-            gid: port.gid.gid,
-            lid: port.lid.into(),
-            mtu: port.mtu as u8,
-            needs_global_route: port.needs_global_route.into(),
-            member: member as u8,
-            traffic_class: settings.traffic_class,
-            service_level: settings.service_level,
-            reserved: 0,
-        };
-        let adaptive_routing = settings.adaptive_routing.unwrap_or(!roce);
+        let end = End::new(resources, member, None, wanted, service)?;
+        let own = end.member();
+        let (settings, depth) = (&own.port.settings, resources.shape.depth as u32);
+        let adaptive_routing = settings
+            .adaptive_routing
+            .unwrap_or(own.port.link_layer == LinkLayer::InfiniBand);
+        let inline_limit = end.queue_pair.granted().max_inline_data.min(INLINE_BYTES);
+        own.on_lane_made();
         Ok(Self {
             state: State::Working,
             epoch: id.epoch,
             id_bits: (id.lane as u32) << 8 | id.epoch << 16,
             member,
             peer_member: 0,
-            inline_limit: queue_pair.granted().max_inline_data.min(INLINE_BYTES),
+            inline_limit: if settings.inline { inline_limit } else { 0 },
             apart_above: if adaptive_routing {
                 settings.adaptive_routing_threshold
             } else {
@@ -280,93 +157,30 @@ impl Lane {
             control: (resources.control.span().address(), own.control.local_key()),
             peer_control: (0, 0),
             capacity: sends - 1,
-            batch_mask: (resources.shape.depth as u32 / 4).min(32) - 1,
+            batch_mask: (depth / 4).min(32) - 1,
             posted: 0,
             retired: 0,
-
             immediates: 0,
-            granted: resources.shape.depth as u32 - 1,
+            granted: depth - 1,
             probed_at: None,
             round_trip: 0,
-            queue_pair,
-            address,
-            port,
-            settings,
-            resources: resources.clone(),
+            end,
         })
     }
 
     pub fn address(&self) -> LaneAddress {
-        self.address
+        self.end.address
     }
 
-    /// The two ends' MTUs in bytes, if they differ.
-    pub fn mtu_mismatch(&self, peer: &LaneAddress) -> Option<[u32; 2]> {
-        (self.address.mtu != peer.mtu)
-            .then(|| [self.address.mtu, peer.mtu].map(|code| mtu_bytes(code.into())))
+    pub fn port(&self) -> &Port {
+        &self.end.member().port
     }
 
-    pub fn join(&mut self, peer: &LaneAddress) -> Result<()> {
-        if usize::from(peer.member) >= MAX_MEMBERS {
-            return Err(error!(
-                Remote,
-                "the peer names member {} of its device", peer.member
-            ));
-        }
-        self.peer_member = peer.member.into();
+    /// If it times out, it can be tried again.
+    pub fn join(&mut self, peer: &LaneAddress) -> io::Result<()> {
+        self.peer_member = usize::from(peer.member) % MAX_MEMBERS;
         self.peer_control = (peer.control_address.get(), peer.control_key.get());
-        let port = &self.resources.members[self.member].port;
-        self.transition(peer, port.number)
-            .doing(format_args!("connect a queue pair on {port} to {peer}"))
-    }
-
-    fn transition(&self, peer: &LaneAddress, port_num: u8) -> io::Result<()> {
-        let other_subnet = self.address.gid[..8] != peer.gid[..8];
-        let is_global =
-            self.port.needs_global_route || peer.needs_global_route != 0 || other_subnet;
-        let grh = ibv_global_route {
-            dgid: ibv_gid { raw: peer.gid },
-            flow_label: self.address.flow_label.get() & 0xf_ffff,
-            sgid_index: self.port.gid.index,
-            hop_limit: 255,
-            traffic_class: self.settings.traffic_class,
-        };
-        let ready_to_receive = ibv_qp_attr {
-            qp_state: IBV_QPS_RTR,
-            path_mtu: self.port.mtu.min(peer.mtu.into()),
-            dest_qp_num: peer.queue_pair.get(),
-            rq_psn: peer.first_packet.get(),
-            max_dest_rd_atomic: 1,
-            min_rnr_timer: 12,
-            ah_attr: ibv_ah_attr {
-                grh: if is_global { grh } else { Default::default() },
-                dlid: peer.lid.get(),
-                sl: self.settings.service_level,
-                is_global: is_global.into(),
-                port_num,
-                ..Default::default()
-            },
-            ..Default::default()
-        };
-        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        let responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        self.queue_pair
-            .modify(ready_to_receive, IBV_QP_STATE | path | responder)?;
-
-        let ready_to_send = ibv_qp_attr {
-            qp_state: IBV_QPS_RTS,
-            timeout: self.settings.ack_timeout,
-            retry_cnt: self.settings.retry_count,
-            rnr_retry: 7,
-            sq_psn: self.address.first_packet.get(),
-            max_rd_atomic: 1,
-            ..Default::default()
-        };
-        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
-        self.queue_pair.modify(
-            ready_to_send,
-            IBV_QP_STATE | retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
-        )
+        self.end.join(peer)
     }
 
     /// Whether the lane is working and its send queue has this many free slots.
@@ -380,7 +194,7 @@ impl Lane {
     }
 
     pub(super) fn control_memory(&self) -> &Control {
-        &self.resources.control
+        &self.end.resources.control
     }
 
     #[inline]
@@ -397,5 +211,11 @@ impl Lane {
     #[inline]
     pub(super) fn owns(&self, id: RequestId) -> bool {
         id.0 as u32 & !0xff == self.id_bits
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.end.member().on_lane_dropped();
     }
 }

@@ -36,6 +36,8 @@ pub(super) struct Write {
     pub target: (u64, u32),
     pub immediate: Option<u32>,
     pub signalled: bool,
+    /// The source's length, or 0 if the processor must not read it.
+    pub readable: u32,
 }
 
 impl Chain {
@@ -54,7 +56,7 @@ impl Chain {
             request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
             request.imm_data = immediate.to_be();
         }
-        let inline = (1..=lane.inline_limit).contains(&write.source.length);
+        let inline = (1..=lane.inline_limit).contains(&write.readable);
         request.send_flags = if inline { IBV_SEND_INLINE } else { 0 };
         if write.signalled {
             request.send_flags |= IBV_SEND_SIGNALED;
@@ -82,7 +84,8 @@ impl Chain {
             if first.is_some() {
                 (*requests).next = requests.add(1);
             }
-            lane.queue_pair
+            lane.end
+                .queue_pair
                 .post_send(requests.add(first.is_none().into()))
         }
     }
@@ -104,6 +107,7 @@ impl Write {
             ),
             immediate: None,
             signalled,
+            readable: transfer.length,
         }
     }
 }
@@ -328,11 +332,13 @@ impl<Half> Lanes for QueuePairs<Half> {
         };
         let marker = Write::of_control(lane, Transfer::EMPTY, true);
         let marked = lane
+            .end
             .queue_pair
             .modify(error_state, IBV_QP_STATE)
             .and_then(|()| self.chain.post(lane, Purpose::Marker, None, marker))
             .and_then(|()| {
-                lane.queue_pair
+                lane.end
+                    .queue_pair
                     .post_empty_receives(lane.request_id(Purpose::Marker).0, 1)
             });
         if let Err(cause) = marked {
@@ -386,6 +392,19 @@ impl<Half> Lanes for QueuePairs<Half> {
         self.resources
             .control
             .read_notes(&mut self.notes_seen, into);
+        if self
+            .resources
+            .members
+            .iter()
+            .all(|member| member.port.has_died.load(Ordering::Relaxed))
+        {
+            let evidence = "its device has had a fatal error".into();
+            self.events.push_back(LaneEvent::Failed {
+                lane: 0,
+                evidence,
+                fatal: true,
+            });
+        }
     }
 
     #[inline]

@@ -5,6 +5,8 @@
 //! receiver has granted on that lane.
 
 mod control;
+mod end;
+mod flush;
 mod immediate;
 mod lane;
 mod lanes;
@@ -12,7 +14,9 @@ mod receive;
 mod resources;
 mod send;
 
-pub use lane::{Lane, LaneAddress, LaneSettings};
+pub use end::{LaneAddress, Service};
+pub use flush::Flusher;
+pub use lane::Lane;
 pub use receive::ReceiveQueues;
 pub use resources::{Resources, Shape};
 pub use send::SendQueues;

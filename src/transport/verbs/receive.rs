@@ -72,6 +72,7 @@ impl ReceiveQueues {
             let missing = granted.wrapping_sub(lane.granted) as usize;
             lane.granted = granted;
             if let Err(cause) = lane
+                .end
                 .queue_pair
                 .post_empty_receives(lane.request_id(Purpose::Receive).0, missing)
             {

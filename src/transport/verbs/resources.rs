@@ -1,7 +1,7 @@
 //! What the lanes of one half share, sized from the device's limits.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, Region};
@@ -81,6 +81,25 @@ pub(super) struct Member {
     pub completions: Arc<CompletionQueue>,
     pub control: Region,
     reserved: usize,
+    lanes: AtomicUsize,
+    had_lane: AtomicBool,
+}
+
+impl Member {
+    pub fn on_lane_made(&self) {
+        self.lanes.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn on_lane_dropped(&self) {
+        self.had_lane.store(true, Ordering::Relaxed);
+        // Release: whoever sees the lane gone also sees that it was there.
+        self.lanes.fetch_sub(1, Ordering::Release);
+    }
+
+    /// Whether it has had a lane at any time since this was last asked.
+    pub fn take_had_lane(&self) -> bool {
+        self.lanes.load(Ordering::Acquire) > 0 || self.had_lane.swap(false, Ordering::Relaxed)
+    }
 }
 
 impl Drop for Member {
@@ -122,6 +141,8 @@ impl Resources {
                 completions,
                 control,
                 reserved,
+                lanes: AtomicUsize::new(0),
+                had_lane: AtomicBool::new(false),
             })
         });
         Ok(Arc::new(Self {

@@ -64,6 +64,11 @@ impl SendLanes for SendQueues {
             ),
             immediate: Some(immediate),
             signalled: true,
+            readable: if message.source.is_on_gpu() {
+                0
+            } else {
+                length
+            },
         };
         let posted = if length <= lane.apart_above {
             self.chain.post(lane, Purpose::Piece, None, payload)

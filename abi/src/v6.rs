@@ -1,0 +1,39 @@
+//! `ncclNetPlugin_v6`: NCCL 2.13 to 2.18, ROCm 5.7 to 6.1.
+
+use std::ffi::{c_char, c_int};
+
+use crate::slots::*;
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Properties {
+    pub name: *const c_char,
+    pub pci_path: *const c_char,
+    pub guid: u64,
+    pub ptr_support: c_int,
+    pub speed: c_int,
+    pub port: c_int,
+    pub latency: f32,
+    pub max_comms: c_int,
+    pub max_recvs: c_int,
+}
+
+table! {
+    136 bytes:
+    init: Init,
+    devices: Devices,
+    get_properties: GetProperties<Properties>,
+    listen: Listen,
+    connect: ConnectV6,
+    accept: AcceptV6,
+    reg_mr: RegMr<c_int>,
+    reg_mr_dma_buf: Option<RegMrDmaBuf>,
+    dereg_mr: DeregMr,
+    isend: Isend<c_int>,
+    irecv: Irecv<c_int>,
+    iflush: Iflush,
+    test: Test,
+    close_send: Close,
+    close_recv: Close,
+    close_listen: Close,
+}

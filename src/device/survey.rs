@@ -1,0 +1,206 @@
+//! Decides which RDMA ports to use, and how to describe them, from plain facts about them.
+
+use std::path::PathBuf;
+
+use braid_verbs::GidEntry;
+use braid_verbs::sys::*;
+
+use super::{LinkLayer, Properties, UNKNOWN_MEGABITS, gid, pci_path};
+use crate::settings::Settings;
+
+const MAX_PORTS: usize = 32;
+
+/// A port as libibverbs reports it.
+#[derive(Clone, Default)]
+pub struct Found {
+    pub device: String,
+    pub number: u8,
+    pub ports_on_device: u8,
+    pub guid: u64,
+    pub attributes: ibv_port_attr,
+    /// The slots that are in use.
+    pub gids: Vec<GidEntry>,
+    /// The device's directory, which need not exist.
+    pub sysfs: PathBuf,
+}
+
+pub struct Chosen {
+    /// Its place among what was found.
+    pub found: usize,
+    pub properties: Properties,
+    pub link_layer: LinkLayer,
+    pub gid: GidEntry,
+}
+
+#[derive(Default)]
+pub struct Selection {
+    pub chosen: Vec<Chosen>,
+    /// Why each other port is not used.
+    pub passed_over: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Found {
+    fn name(&self) -> String {
+        match self.ports_on_device {
+            0 | 1 => self.device.clone(),
+            _ => format!("{}:{}", self.device, self.number),
+        }
+    }
+
+    fn megabits(&self) -> u32 {
+        // sysfs first: the queried speed has no code for the newest links.
+        let rate = std::fs::read_to_string(self.sysfs.join(format!("ports/{}/rate", self.number)));
+        let gigabits = rate
+            .ok()
+            .and_then(|rate| rate.split(' ').next()?.parse::<f64>().ok());
+        let by_bit = |bits: u8, values: &[u32]| values.get(bits.trailing_zeros() as usize).copied();
+        let queried = || {
+            let speeds = [
+                2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
+            ];
+            let lanes = by_bit(self.attributes.active_width, &[1, 4, 8, 12, 2])?;
+            Some(lanes * by_bit(self.attributes.active_speed, &speeds)?)
+        };
+        let from_sysfs = gigabits
+            .map(|gigabits| (gigabits * 1000.0) as u32)
+            .filter(|&rate| rate > 0);
+        from_sysfs.or_else(queried).unwrap_or(UNKNOWN_MEGABITS)
+    }
+
+    fn choose(
+        &self,
+        found: usize,
+        settings: &Settings,
+        warnings: &mut Vec<String>,
+    ) -> Result<Chosen, String> {
+        let name = self.name();
+        if !settings.hca.admits(&self.device, Some(self.number)) {
+            return Err(format!("NCCL_IB_HCA leaves out {name}"));
+        } else if self.attributes.state != IBV_PORT_ACTIVE {
+            return Err(format!("{name} is down"));
+        }
+        // By the link layer alone: a RoCE port may have a LID too.
+        let (link_layer, gid) = match self.attributes.link_layer {
+            IBV_LINK_LAYER_ETHERNET => (LinkLayer::Roce, gid::choose_roce(&self.gids, settings)),
+            IBV_LINK_LAYER_INFINIBAND => (
+                LinkLayer::InfiniBand,
+                gid::choose_infiniband(&self.gids, settings),
+            ),
+            _ => return Err(format!("{name} is neither InfiniBand nor RoCE")),
+        };
+        let (gid, doubt) = gid
+            .map_err(|why| format!("{name} is unusable: {why}"))
+            .inspect_err(|why| {
+                // A forced slot that is wrong for only some ports would otherwise go unnoticed.
+                warnings.extend(settings.gid_index.map(|_| why.clone()));
+            })?;
+        warnings.extend(doubt.map(|doubt| format!("{name}: {doubt}")));
+        let item = settings.hca.matching_item(&self.device, Some(self.number));
+        let properties = Properties {
+            name,
+            pci_path: pci_path(&self.sysfs),
+            guid: self.guid,
+            port: self.number.into(),
+            megabits: self.megabits(),
+            rail: item.and_then(|item| item.rail),
+            plane: item.and_then(|item| item.plane),
+            ..Properties::default()
+        };
+        Ok(Chosen {
+            found,
+            properties,
+            link_layer,
+            gid,
+        })
+    }
+}
+
+pub fn select(found: &[Found], settings: &Settings) -> Selection {
+    let mut selection = Selection {
+        warnings: filter_warnings(found, settings),
+        ..Selection::default()
+    };
+    for (index, port) in found.iter().enumerate() {
+        match port.choose(index, settings, &mut selection.warnings) {
+            Ok(chosen) => selection.chosen.push(chosen),
+            Err(why) => selection.passed_over.push(why),
+        }
+    }
+    let chosen = &mut selection.chosen;
+    chosen.truncate(MAX_PORTS);
+    if settings.pci_order {
+        let bus_id = |port: &Chosen| {
+            Some(
+                port.properties
+                    .pci_path
+                    .as_ref()?
+                    .rsplit('/')
+                    .next()?
+                    .to_owned(),
+            )
+        };
+        chosen.sort_by_key(|port| (port.properties.pci_path.is_none(), bus_id(port)));
+    }
+    // NCCL takes ports with one path for one card, and tells them apart by their numbers.
+    for index in 0..chosen.len() {
+        let (earlier, [port, ..]) = chosen.split_at_mut(index) else {
+            break;
+        };
+        let Some(path) = &mut port.properties.pci_path else {
+            continue;
+        };
+        *path = card_path(path, settings.merge_functions);
+        let on_card = earlier
+            .iter()
+            .filter(|other| other.properties.pci_path.as_ref() == Some(path));
+        port.properties.port += on_card.count() as u32;
+    }
+    selection
+}
+
+/// A bus id ends in `device.function`. Virtual functions overflow into the device digits.
+fn card_path(path: &str, merge_virtual_functions: bool) -> String {
+    let card = &path[..path.len() - "00.0".len()];
+    let device = if merge_virtual_functions {
+        "00"
+    } else {
+        &path[card.len()..][..2]
+    };
+    let merged = format!("{card}{device}.0");
+    // In a virtual machine, unrelated devices share a bus whose device 0 is no NIC.
+    let class = |path: &str| std::fs::read(format!("{path}/class")).ok();
+    if std::path::Path::new(&merged).exists() && class(&merged) == class(path) {
+        merged
+    } else {
+        path.to_owned()
+    }
+}
+
+fn filter_warnings(found: &[Found], settings: &Settings) -> Vec<String> {
+    let filter = &settings.hca;
+    let warning = |item: &crate::settings::Item| {
+        let matches = |port: &&Found| filter.item_matches(item, &port.device, Some(port.number));
+        let names: Vec<_> = found
+            .iter()
+            .filter(matches)
+            .map(|port| port.device.as_str())
+            .collect();
+        let name = &item.name;
+        if names.is_empty() {
+            (!filter.excludes).then(|| format!("NCCL_IB_HCA: {name:?} matches no port"))
+        } else {
+            let surprising =
+                names.contains(&name.as_str()) && names.iter().any(|other| other != name);
+            let names = names.join(", ");
+            surprising.then(|| format!("NCCL_IB_HCA: {name:?} is a prefix, so it matches {names}; put = before the list for whole names"))
+        }
+    };
+    // A launcher's setting also reaches machines without RDMA.
+    filter
+        .items
+        .iter()
+        .filter(|_| !found.is_empty())
+        .filter_map(warning)
+        .collect()
+}
