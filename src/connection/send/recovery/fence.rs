@@ -14,6 +14,9 @@ const HOLD_DOWN_LIMIT: Nanos = 16 * SECOND;
 /// The least time between warnings about one lane.
 const WARNING_PACE: Nanos = 60 * SECOND;
 
+/// So many failed attempts in a row are worth a line in the log.
+const PERSISTENT_FAILURES: u32 = 6;
+
 impl Recovery {
     pub(super) fn on_note<L: SendLanes>(
         &mut self,
@@ -178,6 +181,12 @@ impl Recovery {
             until: now + backoff(10 * MILLISECOND, life.failures, RETRY_LIMIT),
         };
         life.failures += 1;
+        if life.failures == PERSISTENT_FAILURES {
+            log::info!(
+                "{}: lane {lane} cannot be rebuilt yet: {evidence}",
+                common.config.name
+            );
+        }
         life.evidence = evidence;
         self.failed = Some((self.failed.map_or(now, |(first, ..)| first), now, lane));
     }
