@@ -284,7 +284,7 @@ impl<M: Model> Play<M> {
         let lanes = self.simulation.senders[0].lane_stats();
         let fences: u32 = lanes.iter().map(|lane| lane.fences).sum();
         assert!(
-            self.has_had_trouble || fences == 0,
+            self.has_had_trouble || self.plan.crawls() || fences == 0,
             "{fences} fences without a fault"
         );
     }
@@ -320,7 +320,16 @@ fn fault_schedules_end_well() {
             .inspect_err(|_| println!("that was seed {seed}"))
             .is_err()
     };
-    let failed: Vec<u64> = (0..count).filter(fails).take(20).collect();
+    let workers = std::thread::available_parallelism().map_or(1, usize::from);
+    let work = |first: u64| (first..count).step_by(workers).filter(fails).take(10);
+    let failed: Vec<u64> = std::thread::scope(|scope| {
+        let spawn = |first| scope.spawn(move || work(first).collect::<Vec<_>>());
+        let threads: Vec<_> = (0..workers as u64).map(spawn).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .collect()
+    });
     assert!(
         failed.is_empty(),
         "replay each with BRAID_SIM_SEED: {failed:?}"

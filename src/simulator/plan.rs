@@ -120,6 +120,13 @@ impl Plan {
         (plan, receives)
     }
 
+    /// Whether a lane may get under 0.5 MB/s. A 16 KiB piece then outlasts the patience of verbs,
+    /// and nothing tells the lane from a dead one.
+    pub fn crawls(&self) -> bool {
+        let mut paths = self.fabric.paths.iter();
+        paths.any(|path| path.rate < 0.5 * self.lanes as f64)
+    }
+
     fn draw_cues(&mut self, dice: &mut Dice, receives: usize) {
         let mut moment = (0, 0);
         let mut next_moment = |dice: &mut Dice, is_first: bool| {
