@@ -17,6 +17,9 @@ const ALERT: Nanos = 200 * MILLISECOND;
 /// Between probes of idle lanes while a lane or the set-up socket is down.
 const SWEEP: Nanos = SECOND;
 
+/// An upkeep is never this late in a process that is running.
+const STOPPED: Nanos = SECOND;
+
 /// How long a goodbye is repeated.
 const LINGER: Nanos = 10 * SECOND;
 
@@ -101,6 +104,14 @@ impl<L: Lanes> Common<L> {
 
     pub(super) fn begin_upkeep(&mut self) -> Nanos {
         let now = self.lanes.now();
+        // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
+        let missed = now.saturating_sub(self.next_upkeep);
+        if missed > STOPPED {
+            self.outage_since = self.outage_since.map(|since| now.min(since + missed));
+            if let Some(goodbye) = &mut self.goodbye {
+                goodbye.deadline = (goodbye.deadline + missed).min(now + LINGER);
+            }
+        }
         self.next_upkeep = now + IDLE_PACE;
         now
     }
