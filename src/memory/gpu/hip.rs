@@ -1,0 +1,202 @@
+//! AMD's GPUs, through HIP.
+#![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr::null_mut;
+
+use super::vendor::{Vendor, failure, name_in, own};
+use super::{DmaBuf, Driver, Placement, Runtime, check_index};
+use crate::error::{Result, error};
+
+const FILES: [&str; 4] = [
+    "libamdhip64.so.7",
+    "libamdhip64.so.6",
+    "libamdhip64.so.5",
+    "libamdhip64.so",
+];
+
+vendor_api! {
+    types {
+        hipError_t = u32;
+        hipDevice_t = c_int;
+        hipDeviceptr_t = *mut c_void;
+        hipMemcpyKind = u32;
+        hipPointer_attribute = u32;
+    }
+    structs {}
+    constants {
+        hipSuccess: hipError_t = 0;
+        hipHostMallocDefault: c_uint = 0;
+        hipMemAttachGlobal: c_uint = 1;
+        hipMemcpyDefault: hipMemcpyKind = 4;
+        HIP_POINTER_ATTRIBUTE_BUFFER_ID: hipPointer_attribute = 7;
+    }
+    functions {
+        hipInit(c_uint) -> hipError_t;
+        hipGetErrorName(hipError_t) -> *const c_char;
+        hipGetDeviceCount(*mut c_int) -> hipError_t;
+        hipDeviceGet(*mut hipDevice_t, c_int) -> hipError_t;
+        hipDeviceGetName(*mut c_char, c_int, hipDevice_t) -> hipError_t;
+        hipGetDevice(*mut c_int) -> hipError_t;
+        hipSetDevice(c_int) -> hipError_t;
+        hipDeviceSynchronize() -> hipError_t;
+        hipMalloc(*mut *mut c_void, usize) -> hipError_t;
+        hipHostMalloc(*mut *mut c_void, usize, c_uint) -> hipError_t;
+        hipMallocManaged(*mut *mut c_void, usize, c_uint) -> hipError_t;
+        hipFree(*mut c_void) -> hipError_t;
+        hipHostFree(*mut c_void) -> hipError_t;
+        hipMemcpy(*mut c_void, *const c_void, usize, hipMemcpyKind) -> hipError_t;
+        hipPointerGetAttribute(*mut c_void, hipPointer_attribute, hipDeviceptr_t) -> hipError_t;
+    }
+}
+
+/// In the HSA runtime that HIP is linked to; ROCm 5.2 does not have it yet.
+pub mod export {
+    use super::*;
+
+    vendor_api! {
+        types {
+            hsa_status_t = u32;
+        }
+        structs {}
+        constants {
+            HSA_STATUS_SUCCESS: hsa_status_t = 0;
+        }
+        functions {
+            hsa_amd_portable_export_dmabuf(*const c_void, usize, *mut c_int, *mut u64) -> hsa_status_t;
+        }
+    }
+}
+
+impl Api {
+    fn check(&self, function: &str, status: hipError_t) -> Result<()> {
+        match status {
+            hipSuccess => Ok(()),
+            // SAFETY: the runtime returns a constant string.
+            _ => Err(unsafe { failure(function, (self.hipGetErrorName)(status), status) }),
+        }
+    }
+}
+
+pub fn allocation_id(address: u64) -> Option<u64> {
+    let api = Api::find(&Vendor::loaded(&FILES)?).ok()?;
+    let mut id = 0u64;
+    // SAFETY: the attribute is at most 64 bits wide, and the runtime checks the address.
+    let status = unsafe {
+        (api.hipPointerGetAttribute)(
+            (&raw mut id).cast(),
+            HIP_POINTER_ATTRIBUTE_BUFFER_ID,
+            address as _,
+        )
+    };
+    (status == hipSuccess && id != 0).then_some(id)
+}
+
+pub struct Hip {
+    api: Api,
+    export: Result<export::Api>,
+    index: c_int,
+}
+
+impl Hip {
+    pub fn open(index: u32) -> Result<Self> {
+        let library = Vendor::open(Runtime::Hip, &FILES)?;
+        let api = Api::find(&library)?;
+        let mut count = 0;
+        // SAFETY: the output is valid.
+        unsafe {
+            call!(api, hipInit(0))?;
+            call!(api, hipGetDeviceCount(&mut count))?;
+        }
+        check_index(Runtime::Hip, index, count as usize)?;
+        Ok(Self {
+            api,
+            export: export::Api::find(&library),
+            index: index as c_int,
+        })
+    }
+
+    /// Leaves the thread's own device as it was.
+    fn on_device(&self, work: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
+        let mut before = 0;
+        // SAFETY: the output is valid, and the rest are integers.
+        unsafe {
+            call!(self.api, hipGetDevice(&mut before))?;
+            call!(self.api, hipSetDevice(self.index))?;
+            work(&self.api).and(call!(self.api, hipSetDevice(before)))
+        }
+    }
+}
+
+impl Driver for Hip {
+    fn name(&self) -> Result<String> {
+        let (mut device, mut name) = (0, [0; 256]);
+        // SAFETY: the outputs are valid, and the length is the array's.
+        unsafe {
+            call!(self.api, hipDeviceGet(&mut device, self.index))?;
+            call!(
+                self.api,
+                hipDeviceGetName(name.as_mut_ptr(), name.len() as c_int, device)
+            )?;
+        }
+        Ok(name_in(&name))
+    }
+
+    fn allocate(&self, placement: Placement, len: usize) -> Result<u64> {
+        let mut address = null_mut();
+        let out = &raw mut address;
+        // SAFETY: the output is valid.
+        self.on_device(|api| unsafe {
+            match placement {
+                Placement::Device => call!(api, hipMalloc(out, len)),
+                Placement::Shared => call!(api, hipMallocManaged(out, len, hipMemAttachGlobal)),
+                Placement::Pinned | Placement::Plain => {
+                    call!(api, hipHostMalloc(out, len, hipHostMallocDefault))
+                }
+            }
+        })?;
+        Ok(address as u64)
+    }
+
+    unsafe fn free(&self, placement: Placement, address: u64) -> Result<()> {
+        // SAFETY: the caller gives the allocation up.
+        self.on_device(|api| unsafe {
+            match placement {
+                Placement::Device | Placement::Shared => call!(api, hipFree(address as _)),
+                Placement::Pinned | Placement::Plain => call!(api, hipHostFree(address as _)),
+            }
+        })
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        self.on_device(|api| unsafe {
+            call!(api, hipMemcpy(to as _, from as _, len, hipMemcpyDefault))?;
+            // A copy to the device may return before it has landed, and a NIC would not wait.
+            call!(api, hipDeviceSynchronize())
+        })
+    }
+
+    fn export(&self, address: u64, len: usize) -> Result<DmaBuf> {
+        let export = self
+            .export
+            .as_ref()
+            .map_err(Clone::clone)?
+            .hsa_amd_portable_export_dmabuf;
+        let (mut fd, mut offset) = (-1, 0);
+        // SAFETY: the outputs are valid, and the descriptor is a new one.
+        unsafe {
+            match export(address as _, len, &mut fd, &mut offset) {
+                export::HSA_STATUS_SUCCESS => Ok(DmaBuf {
+                    fd: own(fd)?,
+                    base: address - offset,
+                    offset,
+                }),
+                status => Err(error!(
+                    System,
+                    "hsa_amd_portable_export_dmabuf failed with {status:#x}"
+                )),
+            }
+        }
+    }
+}
