@@ -12,6 +12,7 @@ use braid_host::abi::inspect::MAX_LANES;
 use clap::value_parser;
 
 use crate::measure::{Amount, Flood, Latency, Work};
+use crate::memory_flags::MemoryFlags;
 use crate::ranks::{Carrier, Pair};
 use crate::units::{format_number, format_size, parse_duration, parse_size};
 
@@ -28,6 +29,7 @@ Examples:
   braid bench                                   The built-in plugin, 16 B to 2 MiB
   braid bench --check --max-size 64M            Verify every byte
   braid bench --policy even,cast --lanes 4      Two policies side by side
+  braid bench --memory cuda --gpu 0,1           From one GPU's memory to another's
   braid bench --min-size 512K --max-size 512K --duration 5s
   braid bench --plugin build/lib/libnccl-net-braid.so
 
@@ -82,6 +84,9 @@ pub struct Options {
     /// Give up after this long without progress, at least 1s
     #[arg(long, value_name = "TIME", value_parser = parse_timeout, default_value = "30s")]
     timeout: Duration,
+
+    #[command(flatten)]
+    memory: MemoryFlags,
 }
 
 #[derive(Clone, Debug)]
@@ -214,13 +219,22 @@ fn interface(inherited: Option<OsString>) -> OsString {
 /// Runs the sweep, writing each row as it is measured. This program's `rank [PATH]` must serve.
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let sizes = options.sizes()?;
+    let choices = options.memory.choices()?;
     let mut pairs = options
         .policies()
         .into_iter()
         .map(|policy| Ok((policy, options.start(policy)?)))
         .collect::<Result<Vec<_>>>()?;
 
-    writeln!(out, "{}\n", title(options, pairs[0].1.carrier()))?;
+    let mut memories = String::new();
+    if choices.iter().any(Option::is_some) {
+        for (_, pair) in &mut pairs {
+            let [sender, receiver] = pair.use_memory(choices.clone())?;
+            memories = format!("sender:   {sender}\nreceiver: {receiver}\n");
+        }
+    }
+
+    writeln!(out, "{}\n{memories}", title(options, pairs[0].1.carrier()))?;
     let policy_heading = pairs[0].0.map(|_| "policy");
     let names = [
         "size",

@@ -2,5 +2,6 @@
 
 pub mod bench;
 pub mod measure;
+mod memory_flags;
 pub mod ranks;
 pub mod units;

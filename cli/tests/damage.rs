@@ -34,13 +34,15 @@ unsafe extern "C" fn faulty_isend(
     // SAFETY: the arguments are those of a valid isend, and nothing else uses the message yet.
     unsafe {
         let mut message = std::slice::from_raw_parts_mut(data.cast(), size as usize);
-        if size > 0 && SENT.load(Ordering::Relaxed) == WARM_UP + DAMAGED {
+        // End marks and the follower's signal are shorter.
+        let is_payload = size as usize == SIZE;
+        if is_payload && SENT.load(Ordering::Relaxed) == WARM_UP + DAMAGED {
             message = FAULT.lock().unwrap()(message);
         }
         let (data, len) = (message.as_mut_ptr().cast(), message.len() as c_int);
         let status = (BRAID.isend)(comm, data, len, tag, mhandle, request);
         SENT.fetch_add(
-            u32::from(size > 0 && !(*request).is_null()),
+            u32::from(is_payload && !(*request).is_null()),
             Ordering::Relaxed,
         );
         status
@@ -105,7 +107,7 @@ fn wrong_short_empty_and_repeated_messages_are_caught() {
             |message| &mut message[..SIZE - 1],
             "message 11 arrived with 1000 bytes instead of 1001",
         ),
-        (|message| &mut message[..0], "message 11 arrived empty"),
+        (|message| &mut message[..0], "message 11 arrived short"),
     ];
     for (fault, words) in faults {
         let error = verdict(plugin, fault).unwrap_err();

@@ -8,30 +8,31 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
+use braid_host::{Comm, Pattern, RecvComm, Request, SendComm};
+
+use super::memory::{GpuMemory, Store};
 
 const TAG: i32 = 0;
 const SLOT_ALIGN: usize = 128;
 
 /// Registered memory for one window of messages.
 pub(super) struct Slots {
-    region: Region,
+    store: Store,
     size: usize,
     stride: usize,
     window: usize,
 }
 
 impl Slots {
-    pub fn new(comm: &Comm, size: usize, window: usize) -> Result<Self> {
+    pub fn new(
+        comm: &Comm,
+        memory: Option<&GpuMemory>,
+        size: usize,
+        window: usize,
+    ) -> Result<Self> {
         let stride = size.next_multiple_of(SLOT_ALIGN);
-        let buffer = Buffer::new(stride * window);
-        // Untouched memory would all be the kernel's one zero page, which is always in cache.
-        buffer.set(.., 0xb5);
-        let region = comm
-            .register(&buffer)
-            .with_context(|| format!("registering {} bytes", buffer.len()))?;
         Ok(Self {
-            region,
+            store: Store::new(comm, memory, stride * window)?,
             size,
             stride,
             window,
@@ -39,7 +40,7 @@ impl Slots {
     }
 
     pub fn release(self) -> Result<()> {
-        Ok(self.region.deregister()?)
+        Ok(self.store.region.deregister()?)
     }
 }
 
@@ -92,7 +93,7 @@ impl<'a> Window<'a> {
         self.pending.push_back((request, self.next_offset));
         self.posted += 1;
         self.next_offset += self.slots.stride;
-        if self.next_offset == self.slots.region.buffer().len() {
+        if self.next_offset == self.slots.stride * self.slots.window {
             self.next_offset = 0;
         }
         true
@@ -115,7 +116,7 @@ impl<'a> Window<'a> {
 pub(super) struct Outflow<'a> {
     comm: &'a SendComm,
     window: Window<'a>,
-    /// The next slot holds its pattern, so a refused send need not fill it again.
+    /// The next slot is ready, so a refused send need not prepare it again.
     filled: bool,
     mark_size: usize,
 }
@@ -159,17 +160,17 @@ impl<'a> Outflow<'a> {
         if !window.has_room() {
             return Ok(false);
         }
-        let Slots { region, size, .. } = window.slots;
+        let Slots { store, size, .. } = window.slots;
         let slot = window.next_slot(if window.end.is_some() {
             self.mark_size
         } else {
             *size
         });
-        if let (Some(seed), false) = (window.seed, self.filled) {
-            let pattern = Pattern(seed + window.posted);
-            region.buffer().fill(slot.clone(), pattern);
+        if !self.filled {
+            let pattern = window.seed.map(|seed| Pattern(seed + window.posted));
+            store.prepare(slot.start, slot.len(), pattern)?;
         }
-        let posted = window.push(self.comm.isend(region.span(slot), TAG)?);
+        let posted = window.push(self.comm.isend(store.region.span(slot), TAG)?);
         self.filled = !posted;
         Ok(posted)
     }
@@ -184,6 +185,7 @@ pub(super) struct Inflow<'a> {
     comm: &'a RecvComm,
     window: Window<'a>,
     messages: u64,
+    mark_size: usize,
 }
 
 impl<'a> Inflow<'a> {
@@ -192,6 +194,15 @@ impl<'a> Inflow<'a> {
             comm,
             window: Window::new(slots, seed),
             messages: 0,
+            mark_size: 0,
+        }
+    }
+
+    /// Pairs with [`Outflow::with_long_marks`].
+    pub fn with_long_marks(self) -> Self {
+        Self {
+            mark_size: self.window.slots.size - 1,
+            ..self
         }
     }
 
@@ -215,8 +226,8 @@ impl<'a> Inflow<'a> {
         if !window.has_room() {
             return Ok(false);
         }
-        let Slots { region, size, .. } = window.slots;
-        let span = region.span(window.next_slot(*size));
+        let Slots { store, size, .. } = window.slots;
+        let span = store.region.span(window.next_slot(*size));
         Ok(window.push(self.comm.irecv(span, TAG)?))
     }
 
@@ -226,8 +237,8 @@ impl<'a> Inflow<'a> {
             return Ok(false);
         };
         let index = self.messages;
-        let Slots { region, size, .. } = self.window.slots;
-        if arrived == 0 || usize::try_from(arrived) == Ok(size - 1) {
+        let Slots { store, size, .. } = self.window.slots;
+        if usize::try_from(arrived) == Ok(self.mark_size) {
             self.window.end = Some(index);
             return Ok(true);
         }
@@ -239,11 +250,18 @@ impl<'a> Inflow<'a> {
             usize::try_from(arrived) == Ok(*size),
             "message {index} arrived with {arrived} bytes instead of {size}"
         );
-        if let Some(seed) = self.window.seed {
-            let verdict = region
-                .buffer()
-                .check(offset..offset + size, Pattern(seed + index));
-            verdict.with_context(|| format!("message {index} arrived damaged"))?;
+        if store.needs_flush()
+            && let Some(mut flush) = self
+                .comm
+                .iflush(&[store.region.span(offset..offset + size)])?
+        {
+            while !self.comm.test(&mut flush)? {}
+        }
+        store.deliver(offset, *size)?;
+        if let Some(seed) = self.window.seed
+            && let Some(damage) = store.find_damage(offset, *size, Pattern(seed + index))?
+        {
+            return Err(damage).context(format!("message {index} arrived damaged"));
         }
         self.messages += 1;
         Ok(true)

@@ -9,7 +9,7 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::flow::{Inflow, Outflow, Slots};
-use super::{Amount, Flood, Latency, Work};
+use super::{Amount, Flood, GpuMemory, Latency, Work};
 
 /// One receive is always posted ahead, so that its credit is not part of the round trip.
 const PING_PONG_WINDOW: usize = 2;
@@ -45,6 +45,8 @@ pub struct Link {
     role: Role,
     sender: SendComm,
     receiver: RecvComm,
+    /// `None` for host memory.
+    memory: Option<GpuMemory>,
     runs: u64,
 }
 
@@ -54,8 +56,18 @@ impl Link {
             role,
             sender,
             receiver,
+            memory: None,
             runs: 0,
         }
+    }
+
+    /// Applies to the measurements from now on.
+    pub fn use_memory(&mut self, memory: Option<GpuMemory>) {
+        self.memory = memory;
+    }
+
+    fn slots(&self, comm: &Comm, size: usize, window: usize) -> Result<Slots> {
+        Slots::new(comm, self.memory.as_ref(), size, window)
     }
 
     pub fn close(self) -> Result<()> {
@@ -70,22 +82,23 @@ impl Link {
             Role::Leader => &self.sender,
             Role::Follower => &self.receiver,
         };
-        let slots = Slots::new(comm, work.size, work.in_flight)?;
+        let slots = self.slots(comm, work.size, work.in_flight)?;
         let outflow = |seed| Outflow::new(&self.sender, &slots, seed);
-        let run = |outflow, amount, seed| match self.role {
+        let inflow = |seed| Inflow::new(&self.receiver, &slots, seed);
+        let run = |outflow, inflow, amount| match self.role {
             Role::Leader => send_flood(outflow, amount, work.size),
-            Role::Follower => receive_flood(Inflow::new(&self.receiver, &slots, seed)),
+            Role::Follower => receive_flood(inflow),
         };
 
         run(
             outflow(warm_up_seed).with_long_marks(),
+            inflow(warm_up_seed).with_long_marks(),
             work.warm_up,
-            warm_up_seed,
         )?;
         let before = lane_bytes(comm)?;
         self.await_follower()?;
 
-        let (messages, elapsed) = run(outflow(seed), work.amount, seed)?;
+        let (messages, elapsed) = run(outflow(seed), inflow(seed), work.amount)?;
         let after = lane_bytes(comm)?;
         slots.release()?;
         Ok(Flood {
@@ -100,8 +113,8 @@ impl Link {
 
     /// Bounces one message at a time. Only the leader learns the latency.
     pub fn ping_pong(&mut self, work: &Work) -> Result<Option<Latency>> {
-        let out_slots = Slots::new(&self.sender, work.size, PING_PONG_WINDOW)?;
-        let in_slots = Slots::new(&self.receiver, work.size, PING_PONG_WINDOW)?;
+        let out_slots = self.slots(&self.sender, work.size, PING_PONG_WINDOW)?;
+        let in_slots = self.slots(&self.receiver, work.size, PING_PONG_WINDOW)?;
         let mut latency = None;
         for amount in [work.warm_up, work.amount] {
             let seed = self.next_seed(work);
@@ -123,11 +136,11 @@ impl Link {
         match self.role {
             Role::Leader => receive_flood(Inflow::new(
                 &self.receiver,
-                &Slots::new(&self.receiver, 1, 1)?,
+                &Slots::new(&self.receiver, None, 1, 1)?,
                 None,
             )),
             Role::Follower => send_flood(
-                Outflow::new(&self.sender, &Slots::new(&self.sender, 1, 1)?, None),
+                Outflow::new(&self.sender, &Slots::new(&self.sender, None, 1, 1)?, None),
                 Amount::Messages(1),
                 1,
             ),

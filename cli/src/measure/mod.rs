@@ -2,12 +2,14 @@
 
 mod flow;
 mod link;
+mod memory;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub use link::{Link, Role, progress};
+pub use memory::{GpuChoice, GpuMemory};
 
 /// How long a run lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Flood, Latency, Role, Work};
+use crate::measure::{Flood, GpuChoice, Latency, Role, Work};
 pub use pair::Pair;
 pub use serve::serve;
 
@@ -30,6 +30,7 @@ pub struct Carrier {
 enum Order {
     Listen { device: i32 },
     Connect { role: Role, handle: Vec<u8> },
+    UseMemory(Option<GpuChoice>),
     Flood(Work),
     PingPong(Work),
     Close,
@@ -41,6 +42,7 @@ enum Reply {
         handle: Vec<u8>,
     },
     Connected(Carrier),
+    UsingMemory(String),
     Flooded(Flood),
     Bounced(Option<Latency>),
     Closed,

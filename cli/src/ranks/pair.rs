@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::{Carrier, Order, Reply, write_line};
-use crate::measure::{Flood, Latency, Role, Work};
+use crate::measure::{Flood, GpuChoice, Latency, Role, Work};
 
 /// After one rank reports an error, how long the other has to turn out dead, and so the cause.
 const DEATH_NOTICE: Duration = Duration::from_millis(200);
@@ -57,6 +57,14 @@ impl Pair {
 
     pub fn carrier(&self) -> &Carrier {
         &self.carrier
+    }
+
+    /// Moves each rank's messages out of host memory, and returns what each says of its own.
+    pub fn use_memory(&mut self, choices: [Option<GpuChoice>; 2]) -> Result<[String; 2]> {
+        match self.ranks.ask(choices.map(Order::UseMemory))? {
+            [Reply::UsingMemory(first), Reply::UsingMemory(second)] => Ok([first, second]),
+            _ => bail!("the ranks did not choose their memory"),
+        }
     }
 
     /// Streams messages from rank 0 to rank 1.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use braid_host::{Handle, Plugin, log};
 
 use super::{Carrier, Order, Reply, write_line};
-use crate::measure::{self, Link, Role};
+use crate::measure::{self, GpuChoice, GpuMemory, Link, Role};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
@@ -65,9 +65,10 @@ fn report_progress(replies: &Mutex<UnixStream>) -> io::Result<()> {
 }
 
 fn obey(plugin: Plugin, parent: &mut Parent) -> Result<()> {
-    let mut link = connect(plugin, parent)?;
+    let (mut link, ptr_support) = connect(plugin, parent)?;
     loop {
         let outcome = match parent.order()? {
+            Order::UseMemory(choice) => use_memory(&mut link, choice, ptr_support),
             Order::Flood(work) => link.flood(&work).map(Reply::Flooded),
             Order::PingPong(work) => link.ping_pong(&work).map(Reply::Bounced),
             Order::Close => break,
@@ -85,7 +86,19 @@ fn obey(plugin: Plugin, parent: &mut Parent) -> Result<()> {
     Ok(reply(&parent.replies, &Reply::Closed)?)
 }
 
-fn connect(plugin: Plugin, parent: &mut Parent) -> Result<Link> {
+fn use_memory(link: &mut Link, choice: Option<GpuChoice>, ptr_support: i32) -> Result<Reply> {
+    let memory = choice
+        .map(|choice| GpuMemory::open(&choice, ptr_support))
+        .transpose()?;
+    let description = memory
+        .as_ref()
+        .map_or("host memory".into(), GpuMemory::describe);
+    link.use_memory(memory);
+    Ok(Reply::UsingMemory(description))
+}
+
+/// Also returns the device's `ptrSupport`.
+fn connect(plugin: Plugin, parent: &mut Parent) -> Result<(Link, i32)> {
     let Order::Listen { device } = parent.order()? else {
         bail!("not listening yet");
     };
@@ -136,5 +149,5 @@ fn connect(plugin: Plugin, parent: &mut Parent) -> Result<Link> {
         lanes: sender.lane_count().ok(),
     };
     reply(&parent.replies, &Reply::Connected(carrier))?;
-    Ok(Link::new(role, sender, receiver))
+    Ok((Link::new(role, sender, receiver), properties.ptr_support))
 }

@@ -1,0 +1,202 @@
+//! Where a rank keeps its messages, and how the plugin reaches them.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use braid::gpu::{self, Gpu, Placement};
+use braid_host::abi::memory::{DMA_BUF, GPU};
+use braid_host::{Buffer, Comm, Mismatch, Pattern, Region, Registration};
+use serde::{Deserialize, Serialize};
+
+/// Untouched memory would all be the kernel's one zero page, which is always in cache.
+const FILLER: u8 = 0xb5;
+
+/// A rank's choice of GPU memory, in the words of the flags.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuChoice {
+    pub runtime: String,
+    pub placement: String,
+    pub index: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Route {
+    AsHostMemory,
+    DmaBuf,
+    PeerMemory,
+    /// Copied to or from pinned memory, for this reason.
+    Staged(String),
+}
+
+impl Route {
+    /// `offered` is the device's `ptrSupport`.
+    fn choose(
+        placement: Placement,
+        offered: i32,
+        export: impl FnOnce() -> braid::Result<()>,
+    ) -> Self {
+        match placement {
+            Placement::Plain | Placement::Pinned => Self::AsHostMemory,
+            Placement::Device => match (offered & DMA_BUF != 0).then(export) {
+                Some(Ok(())) => Self::DmaBuf,
+                _ if offered & GPU != 0 => Self::PeerMemory,
+                Some(Err(cause)) => {
+                    Self::Staged(format!("there is no peer-memory module, and {cause}"))
+                }
+                None => Self::Staged("the network device takes host memory only".into()),
+            },
+            _ => Self::Staged("a NIC cannot register memory that migrates".into()),
+        }
+    }
+}
+
+/// An open GPU, and what was found to work between it and the network device.
+pub struct GpuMemory {
+    gpu: Gpu,
+    placement: Placement,
+    route: Route,
+}
+
+impl GpuMemory {
+    pub fn open(choice: &GpuChoice, ptr_support: i32) -> Result<Self> {
+        let gpu = Gpu::open(choice.runtime.parse()?, choice.index)?;
+        let placement = choice.placement.parse()?;
+        let sample = gpu.allocate(placement, 1)?;
+        let route = Route::choose(placement, ptr_support, || sample.dma_buf().map(drop));
+        Ok(Self {
+            gpu,
+            placement,
+            route,
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        let route = match &self.route {
+            Route::AsHostMemory => "registered as host memory".into(),
+            Route::DmaBuf => "registered as a dma-buf".into(),
+            Route::PeerMemory => "registered through the peer-memory module".into(),
+            Route::Staged(why) => format!("staged through host memory because {why}"),
+        };
+        format!("{} memory on {}, {route}", self.placement, self.gpu)
+    }
+}
+
+/// Registered memory, with whatever copies lie between it and the messages' home.
+pub(super) struct Store {
+    pub region: Region,
+    on_gpu: Option<OnGpu>,
+}
+
+struct OnGpu {
+    home: Arc<gpu::Buffer>,
+    staging: Option<Arc<gpu::Buffer>>,
+}
+
+impl Store {
+    pub fn new(comm: &Comm, memory: Option<&GpuMemory>, len: usize) -> Result<Self> {
+        let registering = || format!("registering {len} bytes");
+        let Some(GpuMemory {
+            gpu,
+            placement,
+            route,
+        }) = memory
+        else {
+            let buffer = Buffer::new(len);
+            buffer.set(.., FILLER);
+            let region = comm.register(&buffer).with_context(registering)?;
+            return Ok(Self {
+                region,
+                on_gpu: None,
+            });
+        };
+        let home = Arc::new(gpu.allocate(*placement, len)?);
+        home.fill(FILLER)?;
+        let mut staging = None;
+        let how = match route {
+            Route::AsHostMemory => Registration::Host,
+            Route::PeerMemory => Registration::Gpu,
+            Route::DmaBuf => {
+                let gpu::DmaBuf { fd, offset, .. } = home.dma_buf()?;
+                Registration::DmaBuf { fd, offset }
+            }
+            Route::Staged(_) => {
+                staging = Some(Arc::new(gpu.allocate(Placement::Pinned, len)?));
+                Registration::Host
+            }
+        };
+        let exposed = staging.as_ref().unwrap_or(&home).clone();
+        // SAFETY: the owner is the allocation itself.
+        let buffer = unsafe { Buffer::foreign(exposed.address() as *mut u8, len, exposed) };
+        let region = comm
+            .registrar()
+            .register_as(&buffer, .., how)
+            .with_context(registering)?;
+        Ok(Self {
+            region,
+            on_gpu: Some(OnGpu { home, staging }),
+        })
+    }
+
+    /// Whether the NIC writes straight into a GPU, so that each receive must be flushed.
+    pub fn needs_flush(&self) -> bool {
+        matches!(&self.on_gpu, Some(OnGpu { home, staging: None }) if home.placement() == Placement::Device)
+    }
+
+    /// Readies bytes for sending, giving them a pattern first if there is one.
+    pub fn prepare(&self, at: usize, len: usize, pattern: Option<Pattern>) -> Result<()> {
+        match (&self.on_gpu, pattern) {
+            (None, Some(pattern)) => self.region.buffer().fill(at..at + len, pattern),
+            (Some(OnGpu { home, .. }), Some(pattern)) => home.write(at, &pattern.bytes(len))?,
+            (_, None) => {}
+        }
+        if let Some(OnGpu {
+            home,
+            staging: Some(staging),
+        }) = &self.on_gpu
+        {
+            staging.copy_from(at, home, at, len)?;
+        }
+        Ok(())
+    }
+
+    /// Brings received bytes home.
+    pub fn deliver(&self, at: usize, len: usize) -> Result<()> {
+        if let Some(OnGpu {
+            home,
+            staging: Some(staging),
+        }) = &self.on_gpu
+        {
+            home.copy_from(at, staging, at, len)?;
+        }
+        Ok(())
+    }
+
+    /// Looks at the bytes in their home.
+    pub fn find_damage(&self, at: usize, len: usize, pattern: Pattern) -> Result<Option<Mismatch>> {
+        let Some(OnGpu { home, .. }) = &self.on_gpu else {
+            return Ok(self.region.buffer().check(at..at + len, pattern).err());
+        };
+        let mut bytes = vec![0; len];
+        home.read(at, &mut bytes)?;
+        let copy = Buffer::new(len);
+        copy.write(0, &bytes);
+        Ok(copy.check(.., pattern).err())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use braid::{Error, ErrorKind};
+    use braid_host::abi::memory::HOST;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_memory_module_serves_where_dma_buf_is_missing() {
+        let choose = |offered, export| Route::choose(Placement::Device, HOST | offered, || export);
+        let refused = Err(Error::new(ErrorKind::System, "refused"));
+        assert_eq!(choose(GPU | DMA_BUF, Ok(())), Route::DmaBuf);
+        assert_eq!(choose(GPU | DMA_BUF, refused), Route::PeerMemory);
+        assert_eq!(choose(GPU, Ok(())), Route::PeerMemory);
+    }
+}
