@@ -1,0 +1,71 @@
+//! `iflush` reads back through every NIC that may have written.
+
+use braid_tests_mpi::{Env, KIB};
+
+use crate::{flush, gpu_region, link_on, on_one_device, on_two_devices};
+
+#[test]
+fn only_payload_in_gpu_memory_is_read_back() {
+    on_one_device(Env::default(), |rank| {
+        let (link, fabric) = (rank.link(), rank.fabric());
+        let (gpu, host) = (gpu_region(&link, KIB), link.register(KIB));
+        // More flushes than a connection has requests, so that a leaked one shows.
+        let cases = [(&host, KIB, 0), (&gpu, 0, 0)]
+            .into_iter()
+            .chain([(&gpu, 1, 1); 300]);
+        for (region, size, reads) in cases {
+            link.one(region, size);
+            if !link.sends() {
+                let before = fabric.counters().reads[0];
+                assert_eq!(flush(&link, region, 0..size), reads == 1);
+                assert_eq!(fabric.counters().reads[0] - before, reads);
+            }
+        }
+        rank.barrier();
+    });
+}
+
+#[test]
+fn flushing_can_be_switched_off() {
+    on_one_device(Env::default().set("NCCL_GDR_FLUSH_DISABLE", 1), |rank| {
+        let link = rank.link();
+        let region = gpu_region(&link, KIB);
+        link.one(&region, KIB);
+        assert!(!flush(&link, &region, 0..KIB));
+        assert_eq!(rank.fabric().counters().reads, [0]);
+        rank.barrier();
+    });
+}
+
+#[test]
+fn a_fused_device_is_flushed_on_each_member_and_one_failure_is_an_error() {
+    on_two_devices(
+        |_| {},
+        |rank| {
+            let (link, fabric) = (
+                link_on(rank, rank.plugin().fuse(&[0, 1]).unwrap()),
+                rank.fabric(),
+            );
+            let region = gpu_region(&link, 1024 * KIB);
+            link.batch(&region, 0, 8, 128 * KIB);
+            if flush(&link, &region, 0..KIB) {
+                assert_eq!(fabric.counters().reads, [1, 1]);
+            } else {
+                assert!(link.sends());
+            }
+            link.batch(&region, 0, 8, 128 * KIB);
+            rank.barrier();
+            if let Some(comm) = link.receiver() {
+                fabric.fail_next_reads(1, 1);
+                let outcome = comm.iflush(&[region.span(..KIB)]).and_then(|request| {
+                    comm.wait(&mut request.expect("a flush"), braid_tests_mpi::PATIENCE)
+                });
+                assert!(outcome.unwrap_err().code().is_some());
+                rank.expect_warning(&["flush"]);
+            }
+            rank.leave_mpi();
+            rank.take_warnings();
+            rank.exit();
+        },
+    );
+}
