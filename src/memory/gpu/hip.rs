@@ -50,7 +50,7 @@ vendor_api! {
     }
 }
 
-/// In the HSA runtime that HIP is linked to; ROCm 5.2 does not have it yet.
+/// In the HSA runtime that HIP is linked to, except in old releases.
 pub mod export {
     use super::*;
 
