@@ -1,0 +1,100 @@
+//! One connection between two child processes, which stream while their parent breaks things.
+//!
+//! MPI would not do here: it ends a job whose rank is killed, and needs the network under test.
+
+mod namespaces;
+mod rank;
+mod serve;
+mod stream;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use namespaces::{Network, Treatment};
+pub use rank::{Rank, connect};
+pub use serve::serve;
+
+/// Requests that a rank keeps posted.
+pub const IN_FLIGHT: u64 = 8;
+
+/// For [`Rank::allow`].
+pub const ENDLESS: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Sender,
+    Receiver,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Work {
+    /// Of each message, or of the largest if they vary.
+    pub size: usize,
+    pub varied: bool,
+    /// Verifies every byte, and overwrites each buffer the moment its request finishes.
+    pub check: bool,
+    /// How many of the plugin's first devices are fused into the one that is used.
+    pub members: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub posted: u64,
+    /// Messages that have finished, along with all before them.
+    pub finished: u64,
+    pub failure: Option<Failure>,
+    /// Empty unless the plugin is braid.
+    pub lanes: Vec<Lane>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Lane {
+    pub bytes: u64,
+    pub resent_bytes: u64,
+    pub fences: u32,
+    pub up: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Cause,
+    pub text: String,
+    pub at: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    RemoteError,
+    OtherError,
+    /// A wrong byte or size, or a broken contract.
+    Damage,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    Listen(Work),
+    Connect(Work, Vec<u8>),
+    Allow(u64),
+    Test(bool),
+    Close,
+    Status,
+    Timeline,
+}
+
+/// A clock that all processes share.
+pub fn now() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the output is valid.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn write_line(mut to: impl std::io::Write, message: &impl Serialize) -> std::io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    to.write_all(&line)
+}

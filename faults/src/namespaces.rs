@@ -1,0 +1,199 @@
+//! Two machines and a router between them, as network namespaces.
+//!
+//! The namespaces have no names and no link to the outside, and vanish with their last process or
+//! handle. The router deals new TCP streams to its paths in turn.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::End;
+
+/// What the router does with a path's packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    Forward,
+    Drop,
+    /// Streams can be opened, but are reset at their next packet.
+    Reset,
+}
+
+struct Namespace(File);
+
+impl Namespace {
+    fn new() -> io::Result<Self> {
+        let create = || {
+            // SAFETY: no memory is involved, and only this short-lived thread moves.
+            match unsafe { libc::unshare(libc::CLONE_NEWNET) } {
+                0 => File::open("/proc/thread-self/ns/net").map(Self),
+                _ => Err(io::Error::last_os_error()),
+            }
+        };
+        thread::spawn(create).join().expect("it does not panic")
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    fn enter(&self, command: &mut Command) -> io::Result<()> {
+        let namespace = self.0.try_clone()?;
+        // SAFETY: setns is safe to call between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                match libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) {
+                    0 => Ok(()),
+                    _ => Err(io::Error::last_os_error()),
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn run(&self, script: &str) -> Result<String> {
+        let mut shell = Command::new("sh");
+        self.enter(shell.args(["-ec", script]).stdin(Stdio::null()))?;
+        let output = shell.output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{}", complaint.trim());
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+pub struct Network {
+    machines: [Namespace; 2],
+    router: Namespace,
+    paths: usize,
+}
+
+/// Ranges reserved for documentation. A machine is `.2` and the router `.1`.
+const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
+
+impl Network {
+    /// Each machine's only interface.
+    pub const INTERFACE: &str = "wire";
+
+    /// Why this machine cannot have a network, if it cannot.
+    pub fn obstacle() -> Option<String> {
+        let cause = Namespace::new().err()?;
+        Some(format!("network namespaces need root: {cause}"))
+    }
+
+    /// `rates` are those of the paths towards the receiver, in MB/s with headers.
+    pub fn new(rates: &[f64]) -> Result<Self> {
+        let network = Self {
+            machines: [Namespace::new()?, Namespace::new()?],
+            router: Namespace::new()?,
+            paths: rates.len(),
+        };
+        let built = network.build(rates);
+        built.context("building a network, which needs iproute2 and nftables")?;
+        Ok(network)
+    }
+
+    fn build(&self, rates: &[f64]) -> Result<()> {
+        let wire = Self::INTERFACE;
+        for (port, (machine, subnet)) in self.machines.iter().zip(SUBNETS).enumerate() {
+            self.router.run(&format!(
+                "ip link add name port{port} mtu 9000 type veth peer name {wire} mtu 9000 netns {}
+                 ip address add {subnet}.1/24 dev port{port}
+                 ip link set dev port{port} up",
+                machine.path()
+            ))?;
+            machine.run(&format!(
+                "ip address add {subnet}.2/24 dev {wire}
+                 ip link set dev lo up
+                 ip link set dev {wire} up
+                 ip route add default via {subnet}.1"
+            ))?;
+        }
+        let mut script = format!(
+            "echo 1 >/proc/sys/net/ipv4/ip_forward
+             tc qdisc add dev port1 root handle 1: htb
+             nft 'add table ip router
+                  add chain ip router forward {{ type filter hook forward priority 0; }}
+                  add rule ip router forward ct state invalid drop
+                  add rule ip router forward ct mark 0 ct mark set numgen inc mod {} offset 1
+                 ",
+            self.paths
+        );
+        let mut classes = String::new();
+        for (path, rate) in rates.iter().enumerate() {
+            let (mark, bits) = (path + 1, (rate * 8e6) as u64);
+            script += &format!(
+                "add chain ip router path{path}
+                 add rule ip router forward ct mark {mark} meta priority set \"1:{mark}\" jump path{path}
+                "
+            );
+            classes += &format!(
+                "tc class add dev port1 parent 1: classid 1:{mark} htb rate {bits} burst 128k cburst 128k quantum 9000
+                 tc qdisc add dev port1 parent 1:{mark} bfifo limit 1m
+                "
+            );
+        }
+        self.router.run(&format!(
+            "{script}'\n{classes}echo 1 >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
+        ))?;
+        // Until the kernel has noticed the carrier, an interface does not count as running.
+        for machine in &self.machines {
+            machine.run(&format!(
+                "for _ in $(seq 500); do
+                     ip link show dev {wire} | grep -q 'state UP' && exit; sleep 0.01
+                 done; echo '{wire} did not come up' >&2; exit 1"
+            ))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the command run on one of the machines.
+    pub fn enter(&self, end: End, command: &mut Command) -> Result<()> {
+        command.env("NCCL_SOCKET_IFNAME", format!("={}", Self::INTERFACE));
+        Ok(self.machines[end as usize].enter(command)?)
+    }
+
+    pub fn treat(&self, path: usize, treatment: Treatment) -> Result<()> {
+        let rule = match treatment {
+            Treatment::Forward => "accept",
+            Treatment::Drop => "drop",
+            Treatment::Reset => "tcp flags & (syn | rst) == 0 reject with tcp reset",
+        };
+        let chain = format!("ip router path{path}");
+        let script = format!("nft 'flush chain {chain}; add rule {chain} {rule}'");
+        self.router.run(&script).map(drop)
+    }
+
+    pub fn treat_all(&self, treatment: Treatment) -> Result<()> {
+        (0..self.paths).try_for_each(|path| self.treat(path, treatment))
+    }
+
+    /// Pulls a machine's cable, or plugs it in again.
+    pub fn set_link_up(&self, end: End, up: bool) -> Result<()> {
+        let state = if up { "up" } else { "down" };
+        let script = format!("ip link set dev port{} {state}", end as usize);
+        self.router.run(&script).map(drop)
+    }
+
+    /// Makes each of a machine's open streams fail at once.
+    pub fn abort_streams(&self, end: End) -> Result<()> {
+        let script = "ss --kill --tcp --numeric state established";
+        self.machines[end as usize].run(script).map(drop)
+    }
+
+    pub fn open_streams(&self, end: End) -> Result<usize> {
+        let script = "ss --no-header --tcp --numeric state established";
+        Ok(self.machines[end as usize].run(script)?.lines().count())
+    }
+
+    /// What a path has carried towards the receiver.
+    pub fn bytes(&self, path: usize) -> Result<u64> {
+        let script = format!("tc -s class show dev port1 classid 1:{}", path + 1);
+        let report = self.router.run(&script)?;
+        let mut words = report.split_whitespace().skip_while(|&word| word != "Sent");
+        Ok(words.nth(1).context("tc gave no count")?.parse()?)
+    }
+}

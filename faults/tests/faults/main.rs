@@ -1,0 +1,8 @@
+//! The built plugin against faults. Every case checks every byte, and none asserts a speed.
+
+mod endings;
+mod failover;
+mod recovery;
+mod scene;
+mod setup_socket;
+mod tcp;
