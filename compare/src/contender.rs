@@ -8,24 +8,37 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use braid_faults::Network;
 use braid_host::Plugin;
-use braid_soft_fabric::Fabric;
+use braid_soft_fabric::{Config, Fabric, LinkLayer, Placement};
 
 use crate::nccl;
-use crate::rows::{Ground, Row};
+use crate::rows::{Ground, Row, Settings};
 
-/// One of NCCL's built-in transports.
+/// What braid is held against: one of NCCL's built-in transports, or braid under another policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
     name: &'static str,
     version: &'static str,
-    symbol: &'static str,
+    /// NCCL's table.
+    symbol: Option<&'static str>,
+    /// For this side only.
+    settings: Settings,
 }
 
 pub const NET_IB: Peer = Peer {
     name: "net_ib",
     version: "2.32.3",
-    symbol: "ncclNetIb",
+    symbol: Some("ncclNetIb"),
+    settings: &[],
+};
+pub const NET_IB_4: Peer = Peer {
+    settings: &[
+        ("NCCL_IB_QPS_PER_CONNECTION", "4"),
+        // For RoCE: the soft fabric has no sysfs entries from which to choose.
+        ("NCCL_IB_GID_INDEX", "3"),
+    ],
+    ..NET_IB
 };
 pub const NET_IB_2_21: Peer = Peer {
     version: "2.21.5",
@@ -33,8 +46,21 @@ pub const NET_IB_2_21: Peer = Peer {
 };
 pub const SOCKET: Peer = Peer {
     name: "socket",
-    symbol: nccl::SOCKET_TABLE,
+    symbol: Some(nccl::SOCKET_TABLE),
     ..NET_IB
+};
+pub const SOCKET_4: Peer = Peer {
+    settings: &[
+        ("NCCL_SOCKET_NTHREADS", "1"),
+        ("NCCL_NSOCKS_PERTHREAD", "4"),
+    ],
+    ..SOCKET
+};
+pub const CAST: Peer = Peer {
+    name: "braid",
+    version: "cast",
+    symbol: None,
+    settings: &[("NCCL_BRAID_POLICY", "cast")],
 };
 
 impl fmt::Display for Peer {
@@ -96,7 +122,7 @@ impl Setup {
             (self.library.clone(), "make"),
             (self.peer_library(row.peer), "ci/install-peers"),
         ];
-        if row.ground != Ground::Loopback {
+        if !row.ground.is_tcp() {
             // Without it, both sides would quietly use the machine's real libibverbs.
             needs.push((self.soft_fabric.join("libibverbs.so.1"), "make"));
         }
@@ -111,17 +137,22 @@ impl Setup {
     }
 
     fn peer_library(&self, peer: Peer) -> PathBuf {
+        if peer.symbol.is_none() {
+            return self.library.clone();
+        }
         self.peers
             .join(peer.version)
             .join("nvidia/nccl/lib/libnccl.so.2")
     }
 
     /// Lays fresh ground for one side of a row.
-    pub fn enter(&self, row: &Row, side: Side) -> Result<Contender> {
-        let (transport, ground) = match row.ground {
-            Ground::SoftFabric(paths) => ("verbs", Some(nameless_fabric(paths)?)),
-            Ground::Loopback => ("tcp", None),
+    pub fn enter(&self, row: &Row, side: Side, round: u16) -> Result<Contender> {
+        let (transport, ground) = match row.ground.is_tcp() {
+            false => ("verbs", Some(nameless_fabric(row.ground, round)?)),
+            true => ("tcp", None),
         };
+        let network = row.ground.has_namespaces();
+        let network = network.then(|| Network::new(&row.ground.rates()));
         let (fabric, fabric_file) = ground.unzip();
         let mut environment: Vec<(OsString, OsString)> = Vec::new();
         let fixed = [
@@ -142,10 +173,12 @@ impl Setup {
             environment.extend(fabric.env(directory).map(|(k, v)| (k.into(), v)));
         }
         let source = match side {
-            Side::Peer => vec![
-                self.peer_library(row.peer).canonicalize()?.into(),
-                row.peer.symbol.into(),
-            ],
+            Side::Peer => {
+                environment.extend(row.peer.settings.iter().map(|(k, v)| (k.into(), v.into())));
+                let mut source = vec![self.peer_library(row.peer).canonicalize()?.into()];
+                source.extend(row.peer.symbol.map(OsString::from));
+                source
+            }
             Side::Braid => {
                 environment.extend(self.settings.iter().map(|(k, v)| (k.into(), v.into())));
                 vec![self.library.canonicalize()?.into()]
@@ -155,14 +188,21 @@ impl Setup {
             source,
             environment,
             fabric,
+            network: network.transpose()?,
             _fabric_file: fabric_file,
         })
     }
 }
 
 /// A fabric that lives only as long as the open file, so that Ctrl-C leaves nothing behind.
-fn nameless_fabric(paths: &str) -> Result<(Fabric, File)> {
-    let named = Fabric::create(&paths.parse()?)?;
+fn nameless_fabric(ground: Ground, round: u16) -> Result<(Fabric, File)> {
+    let mut config: Config = ground.paths().parse()?;
+    config.devices = ground.members();
+    if let Ground::Hashed(_) = ground {
+        config.link_layer = LinkLayer::Roce;
+        config.placement = Placement::Hash { seed: round.into() };
+    }
+    let named = Fabric::create(&config)?;
     let file = File::open(named.file())?;
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     Ok((Fabric::open(path)?, file))
@@ -174,6 +214,7 @@ pub struct Contender {
     source: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
     pub fabric: Option<Fabric>,
+    pub network: Option<Network>,
     _fabric_file: Option<File>,
 }
 
