@@ -68,7 +68,7 @@ pub fn serve(source: &Source) -> Result<()> {
     if std::env::var_os("NCCL_DEBUG").is_some() {
         log::echo(log::INFO);
     }
-    braid_faults::serve(source.load()?)
+    braid_faults::serve(source.load()?, None)
 }
 
 impl Trial {

@@ -4,6 +4,7 @@
 
 mod namespaces;
 mod rank;
+mod resiliency;
 mod serve;
 mod stream;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use namespaces::{Network, Treatment};
 pub use rank::{Rank, connect};
+pub use resiliency::{Calls, Resiliency};
 pub use serve::serve;
 
 /// Requests that a rank keeps posted.
@@ -46,6 +48,8 @@ pub struct Status {
     pub failure: Option<Failure>,
     /// Empty unless the plugin is braid.
     pub lanes: Vec<Lane>,
+    /// If the rank was given [`Calls`].
+    pub resiliency: Option<Resiliency>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -11,12 +11,12 @@ use anyhow::{Error, Result, bail};
 use braid_host::{Code, Handle, Plugin};
 
 use crate::stream::{Half, Stream};
-use crate::{Cause, Failure, Order, Status, Work, now, write_line};
+use crate::{Calls, Cause, Failure, Order, Status, Work, now, write_line};
 
 const SETUP_TIME: Duration = Duration::from_secs(50);
 
 /// Runs as a [`crate::Rank`] until it is killed.
-pub fn serve(plugin: Plugin) -> Result<()> {
+pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
     let parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let orders = read_orders();
     let (work, half) = match orders.recv()? {
@@ -62,7 +62,7 @@ pub fn serve(plugin: Plugin) -> Result<()> {
             Some(Order::Close) => closing = true,
             Some(Order::Status) => {
                 if let Some(open) = &stream {
-                    open.describe(&mut status);
+                    open.describe(&mut status, calls.as_ref());
                 }
                 write_line(&parent, &status)?;
             }

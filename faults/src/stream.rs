@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
 
-use crate::{IN_FLIGHT, Lane, Status, Work, now};
+use crate::{Calls, IN_FLIGHT, Lane, Status, Work, now};
 
 /// What a checked buffer holds while no request has it. A late write spoils the receiver's, and a
 /// late read carries the sender's across.
@@ -139,7 +139,8 @@ impl Stream {
         start..start + size / divisor
     }
 
-    pub fn describe(&self, status: &mut Status) {
+    pub fn describe(&self, status: &mut Status, calls: Option<&Calls>) {
+        status.resiliency = calls.map(|calls| calls.read(self.half.comm()));
         let lanes = self.half.comm().lane_stats().unwrap_or_default();
         status.lanes = lanes
             .iter()

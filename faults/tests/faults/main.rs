@@ -2,6 +2,7 @@
 
 mod endings;
 mod failover;
+mod inspect;
 mod recovery;
 mod scene;
 mod setup_socket;

@@ -83,6 +83,7 @@ fn a_flapping_path_is_held_down_and_warned_of_once(#[values(Adaptive, Cast, Even
 #[rstest]
 #[case::in_another_slot(7, "::ffff:192.0.2.1")]
 #[case::with_another_address(3, "::ffff:192.0.2.77")]
+#[case::with_both_changed(7, "::ffff:192.0.2.77")]
 fn the_only_port_returns_with_another_gid_table(
     #[case] slot: u8,
     #[case] address: &str,

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use braid_faults::{Cause, ENDLESS, End, Lane, Network, Rank, Status, Work};
+use braid_faults::{Calls, Cause, ENDLESS, End, Lane, Network, Rank, Status, Work};
 use braid_host::{Plugin, log};
 use braid_soft_fabric::{Config, Fabric, Fault};
 
@@ -149,9 +149,10 @@ fn built(path: &str) -> PathBuf {
 fn serve_if_rank() {
     if std::env::var_os(MARKER).is_some() {
         log::echo(log::INFO);
-        // SAFETY: the library is braid.
-        let plugin = unsafe { Plugin::load(built("lib/libnccl-net-braid.so")) };
-        panic!("{:?}", braid_faults::serve(plugin.unwrap()));
+        let library = built("lib/libnccl-net-braid.so");
+        // SAFETY: the library is braid, and is loaded first.
+        let (plugin, calls) = unsafe { (Plugin::load(&library).unwrap(), Calls::find(&library)) };
+        panic!("{:?}", braid_faults::serve(plugin, calls));
     }
 }
 
