@@ -29,6 +29,10 @@ const TRIES: u32 = 12;
 const RESTS: usize = 4;
 const REST_PACE: usize = 50;
 
+/// Periods before a slow lane that is like no other is moved. Its path is its own, and still adds
+/// to the sum, so the move is a gamble.
+const LONE_PATIENCE: usize = 200;
+
 /// After this long without a replacement the fabric may have changed, and the search starts anew.
 const AMNESTY: Nanos = 300 * SECOND;
 
@@ -63,7 +67,7 @@ pub struct Rehash {
     before: f64,
     best: f64,
     tries: u32,
-    /// Periods since the last change in which no lane was slow.
+    /// Periods since the last change in which no lane was worth moving.
     calm: usize,
     /// The rate of each lane that it hurt to move: however slow, it had a path to itself. It stays
     /// for as long as it keeps that rate.
@@ -129,14 +133,23 @@ impl Rehash {
         Some(all_busy)
     }
 
+    /// Lanes that share a path have about the same rate.
+    fn has_twin(&self, lane: usize) -> bool {
+        let own = self.rates[lane];
+        let is_alike = |rate: &&f64| rate.max(own) < PARTNER * rate.min(own);
+        self.rates.iter().filter(is_alike).count() > 1
+    }
+
+    /// The slowest that is worth moving now.
     fn slow_lane(&self) -> Option<usize> {
         let rates = &self.rates;
-        let has_fallen = |lane: usize, rate| PARTNER * rates[lane] < rate;
-        let movable = (0..rates.len())
-            .filter(|&lane| self.settled[lane].is_none_or(|rate| has_fallen(lane, rate)));
-        let slowest = movable.min_by(|&a, &b| rates[a].total_cmp(&rates[b]))?;
-        let is_slow = rates.iter().any(|&rate| rate > SLOW * rates[slowest]);
-        is_slow.then_some(slowest)
+        let best = rates.iter().copied().fold(0.0, f64::max);
+        let is_unsettled =
+            |lane: usize| self.settled[lane].is_none_or(|rate| PARTNER * rates[lane] < rate);
+        (0..rates.len())
+            .filter(|&lane| SLOW * rates[lane] < best && is_unsettled(lane))
+            .filter(|&lane| self.calm >= LONE_PATIENCE || self.has_twin(lane))
+            .min_by(|&a, &b| rates[a].total_cmp(&rates[b]))
     }
 
     /// To be asked while every lane is up. `permit` is asked before a lane is given up.
@@ -193,7 +206,7 @@ impl Rehash {
         let (lane, is_due) = (self.calm / REST_PACE, self.calm.is_multiple_of(REST_PACE));
         self.calm += 1;
         // It takes two others to tell a partner from a bystander.
-        if !is_due || lane >= RESTS.min(meters.len()) || meters.len() < 3 {
+        if !is_due || lane >= RESTS.min(meters.len()) || meters.len() < 3 || !self.has_twin(lane) {
             return Advice::Keep;
         }
         self.rate_before = self.rates[lane];
