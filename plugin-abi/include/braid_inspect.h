@@ -53,7 +53,8 @@ braidResult_t ncclIbCastSetTokens(void* comm, const int* qpTokens, int nqps);
 braidResult_t ncclIbCastSetSchedParms(void* comm, bool schedEnable, bool doWrr, bool splitData,
                                       uint32_t splitDataMin);
 
-/* The arrays have an entry for each member of this end's device. */
+/* The arrays have an entry for each member of this end's device. RCCL's own have had other lengths
+ * than 4, so take this struct from here. */
 struct ncclIbCastResiliencyState {
   bool recoveryEnabled;    /* always true: a fenced lane is replaced */
   bool inProgress;         /* a lane is being fenced */

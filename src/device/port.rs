@@ -170,6 +170,7 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
             number,
             ports_on_device: limits.phys_port_cnt,
             guid: limits.sys_image_guid,
+            is_iwarp: context.is_iwarp(),
             gids: gid_table(&context, number, &attributes),
             attributes,
             sysfs: context.sysfs().to_owned(),

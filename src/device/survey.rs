@@ -17,6 +17,7 @@ pub struct Found {
     pub number: u8,
     pub ports_on_device: u8,
     pub guid: u64,
+    pub is_iwarp: bool,
     pub attributes: ibv_port_attr,
     /// The slots that are in use.
     pub gids: Vec<GidEntry>,
@@ -82,7 +83,9 @@ impl Found {
         }
         // By the link layer alone: a RoCE port may have a LID too.
         let (link_layer, gid) = match self.attributes.link_layer {
-            IBV_LINK_LAYER_ETHERNET => (LinkLayer::Roce, gid::choose_roce(&self.gids, settings)),
+            IBV_LINK_LAYER_ETHERNET if !self.is_iwarp => {
+                (LinkLayer::Roce, gid::choose_roce(&self.gids, settings))
+            }
             IBV_LINK_LAYER_INFINIBAND => (
                 LinkLayer::InfiniBand,
                 gid::choose_infiniband(&self.gids, settings),

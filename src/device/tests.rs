@@ -87,6 +87,21 @@ fn a_link_local_gid_is_used_only_if_forced_and_then_with_a_warning() {
 }
 
 #[test]
+fn an_iwarp_port_is_not_taken_for_roce() {
+    let selection = selected(
+        &[Found {
+            is_iwarp: true,
+            ..roce("cxgb4_0", table(&USUAL, false))
+        }],
+        &[],
+    );
+    assert_eq!(
+        selection.passed_over,
+        ["cxgb4_0 is neither InfiniBand nor RoCE"]
+    );
+}
+
+#[test]
 fn empty_slots_do_not_stop_the_scan() {
     let pod = table(&[(6, "::ffff:192.0.2.1"), (7, "::ffff:192.0.2.1")], false);
     assert_eq!(gid_indices(&selected(&[roce("mlx5_0", pod)], &[])), [7]);

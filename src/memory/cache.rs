@@ -99,7 +99,7 @@ struct Entry {
 pub struct Cache {
     port: Arc<Port>,
     page: u64,
-    ordering: u32,
+    has_amd_gpus: bool,
     entries: Mutex<BTreeMap<Extent, Entry>>,
 }
 
@@ -118,20 +118,25 @@ impl Lease {
 
 impl Cache {
     pub fn new(port: Arc<Port>) -> Arc<Self> {
-        let relaxed_ordering = port.settings.relaxed_ordering;
         Arc::new(Self {
             port,
             page: sysconf(SysconfVar::PAGE_SIZE)
                 .ok()
                 .flatten()
                 .unwrap_or(4096) as u64,
-            ordering: if relaxed_ordering {
-                IBV_ACCESS_RELAXED_ORDERING
-            } else {
-                0
-            },
+            has_amd_gpus: std::path::Path::new("/dev/kfd").exists(),
             entries: Mutex::default(),
         })
+    }
+
+    fn ordering(&self, memory: Memory, purpose: Use) -> u32 {
+        // RCCL does not trust a read to flush relaxed writes to an AMD GPU, and a read is our flush.
+        let unflushable = self.has_amd_gpus && memory.is_on_gpu() && purpose == Use::Receive;
+        match self.port.settings.relaxed_ordering {
+            0 => 0,
+            2 if unflushable => 0,
+            _ => IBV_ACCESS_RELAXED_ORDERING,
+        }
     }
 
     fn entries(&self) -> MutexGuard<'_, BTreeMap<Extent, Entry>> {
@@ -180,7 +185,7 @@ impl Cache {
         let (domain, bytes, flags) = (
             &self.port.domain,
             (end - start) as usize,
-            access | self.ordering,
+            access | self.ordering(memory, purpose),
         );
         // SAFETY: the caller's range is mapped, so the pages around it are; peers are only ever
         // told of buffers within the range.

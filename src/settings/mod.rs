@@ -173,8 +173,8 @@ settings! {
         "Send a large write apart from its immediate, so that switches may spread it.";
     adaptive_routing_threshold: u32 = "NCCL_IB_AR_THRESHOLD", Integer(0, u32::MAX), 8192 => "8192",
         "Bytes above which a write counts as large.";
-    relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", NumericFlag, true => "1",
-        "Register payload memory with relaxed ordering where the library offers it.";
+    relaxed_ordering: u8 = "NCCL_IB_PCI_RELAXED_ORDERING", Integer(0, 2), 2 => "2",
+        "1 registers payload memory with relaxed ordering where the library offers it. So does 2, except for receive buffers on AMD GPUs.";
 
     inline: bool = "NCCL_IB_USE_INLINE", NumericFlag, true => "1",
         "Put credits and tiny messages in the work request, where the device allows.";

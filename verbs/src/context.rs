@@ -106,6 +106,11 @@ impl Context {
         unsafe { self.raw.as_ref() }
     }
 
+    pub fn is_iwarp(&self) -> bool {
+        // SAFETY: an open context keeps its device.
+        unsafe { (*self.fields().device).transport_type == IBV_TRANSPORT_IWARP }
+    }
+
     /// The device's directory in sysfs, which need not exist.
     pub fn sysfs(&self) -> &Path {
         &self.sysfs
