@@ -8,7 +8,7 @@ FABRIC := build/soft-fabric
 # Renaming never disturbs a process that has the old file loaded.
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
 
-.PHONY: all soft-fabric packages demo test test-unit test-mpi test-rdma compare lint clean
+.PHONY: all soft-fabric packages demo test test-unit test-mpi test-rdma test-gpu compare lint clean
 .NOTPARALLEL:
 
 all:
@@ -41,6 +41,7 @@ test-unit: packages all soft-fabric
 	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
 
 test-mpi: packages all soft-fabric
+	ci/install-peers
 	$(CARGO) test --locked -p braid-tests-mpi
 
 test-rdma: packages all soft-fabric

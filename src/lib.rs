@@ -5,6 +5,7 @@
 
 mod clock;
 mod error;
+mod fork;
 mod lane_set;
 mod limits;
 mod random;

@@ -30,6 +30,7 @@ struct HostHandle {
 }
 
 pub unsafe fn listen(
+    context: Opaque,
     numbering: Numbering,
     device: c_int,
     handle: Opaque,
@@ -47,12 +48,13 @@ pub unsafe fn listen(
         let (network, device) = numbering.resolve(device)?;
         let (listener, address) = network.listen(device)?;
         handle.handle = address.to_bytes();
-        *out = opaque(LISTENERS.insert(listener));
+        *out = opaque(LISTENERS.insert(context, listener));
         Ok(())
     })
 }
 
 pub unsafe fn connect(
+    context: Opaque,
     numbering: Numbering,
     device: c_int,
     traffic_class: Option<u8>,
@@ -72,7 +74,7 @@ pub unsafe fn connect(
         let mut id = u64::from_ne_bytes(std::mem::take(&mut handle.attempt));
         if id == 0 {
             let (network, device) = numbering.resolve(device)?;
-            id = CONNECTING.insert(network.connect(device, address, traffic_class)?);
+            id = CONNECTING.insert(context, network.connect(device, address, traffic_class)?);
         }
         let attempt = CONNECTING
             .get(id)
@@ -85,6 +87,12 @@ pub unsafe fn connect(
         *comm = Comm::insert(outcome?)?;
         Ok(())
     })
+}
+
+/// A host that aborts during set-up closes neither listeners nor half-made comms.
+pub fn abandon_setups(context: Opaque) {
+    LISTENERS.remove_all_of(context);
+    CONNECTING.remove_all_of(context);
 }
 
 fn unknown_listener() -> Error {

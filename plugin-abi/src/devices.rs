@@ -48,7 +48,8 @@ impl Numbering {
 
     fn all(self, network: &Network, even_unlisted: bool) -> Result<Vec<usize>> {
         if self == Self::Cards {
-            return network.cards();
+            static CARDS: OnceLock<Result<Vec<usize>>> = OnceLock::new();
+            return CARDS.get_or_init(|| network.cards()).clone();
         }
         let fused = lock(&FUSED);
         let listed = fused

@@ -146,24 +146,31 @@ pub fn new_id() -> u64 {
 }
 
 /// Listeners and half-made connections, which are off the data path.
-pub struct Registry<T>(Mutex<BTreeMap<u64, Arc<Mutex<T>>>>);
+pub struct Registry<T>(Mutex<BTreeMap<u64, Entry<T>>>);
+
+/// With the context that it was made in.
+type Entry<T> = (u64, Arc<Mutex<T>>);
 
 impl<T> Registry<T> {
     pub const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub fn insert(&self, value: T) -> u64 {
+    pub fn insert(&self, context: Opaque, value: T) -> u64 {
         let id = new_id();
-        lock(&self.0).insert(id, Arc::new(Mutex::new(value)));
+        lock(&self.0).insert(id, (context.addr() as u64, Arc::new(Mutex::new(value))));
         id
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<Mutex<T>>> {
-        lock(&self.0).get(&id).cloned()
+        lock(&self.0).get(&id).map(|(_, value)| value.clone())
     }
 
     pub fn remove(&self, id: u64) -> Option<Arc<Mutex<T>>> {
-        lock(&self.0).remove(&id)
+        lock(&self.0).remove(&id).map(|(_, value)| value)
+    }
+
+    pub fn remove_all_of(&self, context: Opaque) {
+        lock(&self.0).retain(|_, (owner, _)| *owner != context.addr() as u64);
     }
 }

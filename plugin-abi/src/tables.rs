@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use braid_abi::slots::{Config, Members, Opaque, Profiler};
@@ -167,8 +168,12 @@ unsafe extern "C" fn init_v11(
 
 /// Some hosts also call it for a context that they never got.
 unsafe extern "C" fn finalize(context: Opaque) -> Status {
-    lock(&CONTEXTS).remove(&(context.addr() as u64));
-    Status::SUCCESS
+    guard(|| {
+        if lock(&CONTEXTS).remove(&(context.addr() as u64)).is_some() {
+            calls::abandon_setups(context);
+        }
+        Ok(())
+    })
 }
 
 /// Lanes are sized by the devices' limits, so the hints change nothing.
@@ -187,18 +192,18 @@ macro_rules! adapters {
 
 adapters! {
     listen<const V>(device: c_int, handle: Opaque, out: *mut Opaque)
-        => calls::listen(Numbering::of(V), device, handle, out);
-    listen_v11(_: Opaque, device: c_int, handle: Opaque, out: *mut Opaque)
-        => calls::listen(Numbering::Ports, device, handle, out);
+        => calls::listen(null_mut(), Numbering::of(V), device, handle, out);
+    listen_v11(context: Opaque, device: c_int, handle: Opaque, out: *mut Opaque)
+        => calls::listen(context, Numbering::Ports, device, handle, out);
 
     connect_v6(device: c_int, handle: Opaque, out: *mut Opaque)
-        => calls::connect(Numbering::Cards, device, None, handle, out);
+        => calls::connect(null_mut(), Numbering::Cards, device, None, handle, out);
     connect_v7<const V>(device: c_int, handle: Opaque, out: *mut Opaque, _: *mut Opaque)
-        => calls::connect(Numbering::of(V), device, None, handle, out);
+        => calls::connect(null_mut(), Numbering::of(V), device, None, handle, out);
     connect_v10(device: c_int, config: *mut Config, handle: Opaque, out: *mut Opaque, _: *mut Opaque)
-        => calls::connect(Numbering::Ports, device, traffic_class(config), handle, out);
+        => calls::connect(null_mut(), Numbering::Ports, device, traffic_class(config), handle, out);
     connect_v11(context: Opaque, device: c_int, handle: Opaque, out: *mut Opaque, _: *mut Opaque)
-        => calls::connect(Numbering::Ports, device, class_of(context), handle, out);
+        => calls::connect(context, Numbering::Ports, device, class_of(context), handle, out);
 
     accept_v7(listener: Opaque, out: *mut Opaque, _: *mut Opaque) => calls::accept(listener, out);
 

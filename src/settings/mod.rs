@@ -343,7 +343,9 @@ impl Settings {
     }
 
     pub fn outage_timeout(&self, transport: Transport) -> Nanos {
+        const NEVER: Nanos = Nanos::MAX / 4;
         let retries = match transport {
+            Transport::Verbs if self.ack_timeout == 0 => NEVER,
             Transport::Verbs => (4096 << self.ack_timeout) * (u64::from(self.retry_count) + 1),
             Transport::Tcp => 0,
         };

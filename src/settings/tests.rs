@@ -110,6 +110,8 @@ fn the_outage_timeout_is_never_below_what_the_retry_settings_imply() {
     let (settings, _) = Settings::with(&[("NCCL_BRAID_OUTAGE_TIMEOUT", "2")]);
     assert_eq!(settings.outage_timeout(Transport::Tcp), 2 * SECOND);
     assert_eq!(settings.outage_timeout(Transport::Verbs) / SECOND, 34);
+    let (never, _) = Settings::with(&[("NCCL_IB_TIMEOUT", "0")]);
+    assert!(never.outage_timeout(Transport::Verbs) > 1_000_000_000 * SECOND);
 }
 
 /// `UPDATE_DOCS=1 cargo test settings` rewrites the table.

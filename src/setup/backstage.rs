@@ -25,6 +25,7 @@ pub struct Facts {
     /// Each lane's member of the device.
     pub lane_members: Vec<usize>,
     pub failover: bool,
+    /// On a receive half that flushes GPU memory.
     pub flushes: Option<Arc<Resources>>,
     /// What the weight log calls it.
     pub label: AtomicU64,
@@ -32,15 +33,11 @@ pub struct Facts {
 
 /// What a half has of its peer once they have introduced themselves.
 pub struct Contacts {
-    pub device: Arc<Device>,
     pub peer: Peer,
     pub channel: Channel,
     pub invitation: Invitation,
     pub ticket: Arc<Ticket>,
-    pub lane_members: Vec<usize>,
-    pub failover: bool,
-    /// On a receive half that flushes GPU memory.
-    pub flushes: Option<Arc<Resources>>,
+    pub facts: Facts,
 }
 
 impl Contacts {
@@ -52,34 +49,43 @@ impl Contacts {
         kind: fn(Arc<Shared<H>>) -> Kind,
     ) -> Result<Connection> {
         let Self {
-            device,
             peer,
             channel,
             invitation,
             ticket,
-            lane_members,
-            failover,
-            flushes,
+            facts,
         } = self;
         let backstage = Backstage {
             socket: SetupSocket::new(peer, channel, &ticket).doing("watch the set-up socket")?,
             builder: Box::new(builder),
             invitation,
             link: Link::Up,
-            established: false,
+            setup: Setup::Unheard,
             timer: Nanos::MAX,
-            _port_events: device.watch_ports()?,
+            _port_events: facts.device.watch_ports()?,
         };
-        let facts = Facts {
-            device,
-            lane_members,
-            failover,
-            flushes,
-            label: AtomicU64::new(0),
-        };
+
         Ok(Connection::new(kind(Shared::new(
             half, backstage, ticket, facts,
         ))))
+    }
+}
+
+/// How far the peer has come since the introductions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Setup {
+    Unheard,
+    UnderWay,
+    Refused(String),
+    /// The sender has the lanes that it will start with.
+    Established,
+}
+
+impl Setup {
+    fn on_heard(&mut self) {
+        if *self == Self::Unheard {
+            *self = Self::UnderWay;
+        }
     }
 }
 
@@ -88,8 +94,7 @@ pub struct Backstage<Lane> {
     builder: Box<dyn Builder<Lane>>,
     pub invitation: Invitation,
     link: Link,
-    /// The sender has said that set-up is over.
-    pub established: bool,
+    pub setup: Setup,
     /// When `exchange` has work even if nothing happens.
     pub timer: Nanos,
     _port_events: Vec<Arc<PortEvents>>,
@@ -97,7 +102,7 @@ pub struct Backstage<Lane> {
 
 impl<Lane> Backstage<Lane> {
     pub fn establish(&mut self) {
-        self.established = true;
+        self.setup = Setup::Established;
         self.socket.queue(&Frame::Established);
         self.socket.flush();
     }
@@ -139,14 +144,23 @@ impl<Lane> Backstage<Lane> {
         while let Some((greeting, stream)) = self.invitation.next_arrival() {
             match greeting.purpose() {
                 Some(Purpose::Relink) => site.socket.adopt(stream, ticket),
-                Some(Purpose::Lane(id)) => self.builder.on_stream(id, stream, &mut site),
+                Some(Purpose::Lane(id)) => {
+                    self.setup.on_heard();
+                    self.builder.on_stream(id, stream, &mut site);
+                }
                 Some(Purpose::Connect) | None => {}
             }
         }
         for frame in site.socket.receive() {
+            if !matches!(frame, Frame::Unknown) {
+                self.setup.on_heard();
+            }
             match frame {
+                Frame::Refusal(why) if self.setup == Setup::UnderWay => {
+                    self.setup = Setup::Refused(why)
+                }
                 Frame::Note(note) => site.inputs.push(Input::Note(note)),
-                Frame::Established => self.established = true,
+                Frame::Established => self.setup = Setup::Established,
                 frame => self.builder.on_frame(frame, &mut site),
             }
         }
@@ -155,7 +169,7 @@ impl<Lane> Backstage<Lane> {
             site.socket.mend(ticket, site.now),
             self.builder.advance(&mut site),
         ];
-        if std::mem::take(&mut self.socket.renewed) && self.established {
+        if std::mem::take(&mut self.socket.renewed) && self.setup == Setup::Established {
             self.socket.queue(&Frame::Established);
         }
         self.socket.flush();

@@ -1,12 +1,12 @@
 //! Frames over one non-blocking stream.
 
 use std::io::{self, ErrorKind, Read};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 
 use super::wire::Frame;
+use crate::fork::Socket;
 
 /// A peer that lets this much pile up is stopped. Whatever matters is said again.
 const UNSENT_LIMIT: usize = 256 << 10;
@@ -15,13 +15,13 @@ const UNSENT_LIMIT: usize = 256 << 10;
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Channel {
-    pub stream: TcpStream,
+    pub stream: Socket,
     unread: Vec<u8>,
     unsent: Vec<u8>,
 }
 
 impl Channel {
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: Socket) -> Self {
         let socket = SockRef::from(&stream);
         let keepalive = TcpKeepalive::new()
             .with_time(SILENCE_LIMIT / 2)

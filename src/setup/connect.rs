@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::backstage::Contacts;
+use super::backstage::{Contacts, Facts};
 use super::build::{Offerer, StreamDialler};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
@@ -23,7 +23,7 @@ use crate::transport::tcp::SendStreams;
 use crate::transport::verbs::{Resources, SendQueues, Shape};
 
 /// How long a dial may go unanswered. The peer's host may take any time to accept.
-const DIAL_TIME: Nanos = 60 * SECOND;
+const FIRST_DIAL_TIME: Nanos = 60 * SECOND;
 
 /// Retries if no setting says. The listener existed before its handle did, so a refusal is very
 /// likely final, whereas a route may still be coming up.
@@ -111,9 +111,10 @@ impl Connecting {
     }
 
     fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
+        let was_connected = matches!(stage, Stage::Introducing(_));
         let next = match stage {
             Stage::Pausing { until } if now >= until => {
-                Dial::start(self.door, self.greeting, now + DIAL_TIME).map(Stage::Dialling)
+                Dial::start(self.door, self.greeting, now + FIRST_DIAL_TIME).map(Stage::Dialling)
             }
             Stage::Dialling(mut dial) => dial.advance(now).map(|greeted| {
                 if !greeted {
@@ -141,12 +142,13 @@ impl Connecting {
             }
             stage => Ok(stage),
         };
-        next.or_else(|cause| self.retry(cause, now))
+        next.or_else(|cause| self.retry(cause, was_connected, now))
     }
 
-    fn retry(&mut self, cause: std::io::Error, now: Nanos) -> Result<Stage> {
+    fn retry(&mut self, cause: std::io::Error, was_connected: bool, now: Nanos) -> Result<Stage> {
         let settings = &self.device.process.settings;
         let usual = match cause.kind() {
+            ErrorKind::TimedOut if was_connected => RETRIES_IF_UNREACHABLE,
             ErrorKind::TimedOut => 0,
             ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => RETRIES_IF_UNREACHABLE,
             _ => RETRIES_IF_REFUSED,
@@ -158,6 +160,9 @@ impl Connecting {
             )));
         }
         self.retries += 1;
+        // A new token, so that a receiver which has welcomed the last hello learns that it is void.
+        let invitation = Invitation::new(self.device.interfaces(), Some(self.ticket.clone()))?;
+        self.hello.token = self.invitation.insert(invitation).token;
         Ok(Stage::Pausing {
             until: now + u64::from(self.retries) * settings.dial_pause_millis * MILLISECOND,
         })
@@ -172,7 +177,7 @@ impl Connecting {
         )
     }
 
-    fn assemble(&mut self, welcome: &Introduction, channel: Channel) -> Result<Connection> {
+    fn assemble(&mut self, welcome: &Introduction, mut channel: Channel) -> Result<Connection> {
         let device = self.device.clone();
         let settings = &device.process.settings;
         let shape = Shape {
@@ -201,20 +206,28 @@ impl Connecting {
             .invitation
             .take()
             .ok_or_else(|| error!(Internal, "a second welcome"))?;
-        let contacts = Contacts {
+        let resources = (device.process.transport == Transport::Verbs)
+            .then(|| Resources::new(&device.ports(), shape));
+        let resources = resources
+            .transpose()
+            .inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
+        let facts = Facts {
             device: device.clone(),
+            lane_members: plan.iter().map(|&[own, _]| own).collect(),
+            failover: settings.failover,
+            flushes: None,
+            label: 0.into(),
+        };
+        let contacts = Contacts {
             peer,
             channel,
             invitation,
             ticket: self.ticket.clone(),
-            lane_members: plan.iter().map(|&[own, _]| own).collect(),
-            failover: settings.failover,
-            flushes: None,
+            facts,
         };
 
-        match device.process.transport {
-            Transport::Verbs => {
-                let resources = Resources::new(&device.ports(), shape)?;
+        match resources {
+            Some(resources) => {
                 let builder = Offerer::new(
                     resources.clone(),
                     settings.clone(),
@@ -224,7 +237,7 @@ impl Connecting {
                 let half = Sender::new(SendQueues::new(resources), scheduler, config)?;
                 contacts.open(half, builder, Kind::VerbsSend)
             }
-            Transport::Tcp => {
+            None => {
                 let builder = StreamDialler::new(contacts.peer.clone(), plan, settings);
                 let half = Sender::new(SendStreams::new(shape.lanes), scheduler, config)?;
                 contacts.open(half, builder, Kind::TcpSend)

@@ -289,6 +289,7 @@ impl Shared<Receiver<ReceiveQueues>> {
 /// What is the same for every half and transport.
 pub(super) trait End {
     fn advance_setup(&self, leads: bool) -> Result<bool>;
+    fn has_heard_peer(&self) -> bool;
     unsafe fn register(
         &self,
         address: u64,
@@ -307,6 +308,10 @@ pub(super) trait End {
 impl<H: SharedHalf> End for Arc<Shared<H>> {
     fn advance_setup(&self, leads: bool) -> Result<bool> {
         Shared::advance_setup(self, leads)
+    }
+
+    fn has_heard_peer(&self) -> bool {
+        Shared::has_heard_peer(self)
     }
 
     unsafe fn register(

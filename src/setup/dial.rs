@@ -1,16 +1,17 @@
 //! Opens a stream to a peer's door and greets it, without blocking.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Type};
 use zerocopy::IntoBytes;
 
 use super::wire::Greeting;
 use crate::clock::Nanos;
+use crate::fork::Socket;
 
 pub struct Dial {
-    pub stream: TcpStream,
+    pub stream: Socket,
     pub deadline: Nanos,
     greeting: Greeting,
     sent: usize,
@@ -18,12 +19,13 @@ pub struct Dial {
 
 impl Dial {
     pub fn start(door: SocketAddr, greeting: Greeting, deadline: Nanos) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(door), Type::STREAM.nonblocking(), None)?;
+        let socket =
+            socket2::Socket::new(Domain::for_address(door), Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
         match socket.connect(&door.into()) {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
             _ => Ok(Self {
-                stream: socket.into(),
+                stream: Socket::new(socket.into()),
                 deadline,
                 greeting,
                 sent: 0,

@@ -3,11 +3,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{ErrorKind, Read};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Type};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::channel::Channel;
@@ -17,6 +17,7 @@ use super::{lock, try_lock};
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
+use crate::fork::{Socket, Withheld};
 use crate::limits::MAX_LANES;
 use crate::random;
 
@@ -31,7 +32,7 @@ static DOORS: Mutex<BTreeMap<SocketAddr, Weak<Door>>> = Mutex::new(BTreeMap::new
 static GUESTS: Mutex<BTreeMap<Token, Arc<Guest>>> = Mutex::new(BTreeMap::new());
 
 struct Guest {
-    arrivals: Mutex<VecDeque<(Greeting, TcpStream)>>,
+    arrivals: Mutex<VecDeque<(Greeting, Socket)>>,
     /// Woken for each arrival.
     ticket: Option<Arc<Ticket>>,
 }
@@ -73,7 +74,7 @@ impl Invitation {
         self.doors.iter().for_each(|door| door.admit_if_free());
     }
 
-    pub fn next_arrival(&self) -> Option<(Greeting, TcpStream)> {
+    pub fn next_arrival(&self) -> Option<(Greeting, Socket)> {
         lock(&self.guest.arrivals).pop_front()
     }
 }
@@ -85,14 +86,14 @@ impl Drop for Invitation {
 }
 
 struct Stranger {
-    stream: TcpStream,
+    stream: Socket,
     greeting: Greeting,
     read: usize,
     deadline: Nanos,
 }
 
 struct Door {
-    listener: TcpListener,
+    listener: Withheld<TcpListener>,
     address: SocketAddr,
     strangers: Mutex<VecDeque<Stranger>>,
     ticket: Ticket,
@@ -101,7 +102,11 @@ struct Door {
 impl Door {
     fn at(interface: &Interface) -> Result<Arc<Self>> {
         let mut doors = lock(&DOORS);
-        if let Some(door) = doors.get(&interface.address).and_then(Weak::upgrade) {
+        if let Some(door) = doors
+            .get(&interface.address)
+            .and_then(Weak::upgrade)
+            .filter(|door| door.ticket.is_this_processes())
+        {
             return Ok(door);
         }
         let ticket = Ticket::new()?;
@@ -140,7 +145,7 @@ impl Door {
             match self.listener.accept() {
                 Ok((stream, _)) if stream.set_nonblocking(true).is_ok() => {
                     let stranger = Stranger {
-                        stream,
+                        stream: Socket::new(stream),
                         greeting: Greeting::new_zeroed(),
                         read: 0,
                         deadline: now + STRANGER_TIME,
@@ -209,8 +214,11 @@ impl Watched for Door {
     }
 }
 
-fn listen(address: SocketAddr, ticket: &Ticket) -> std::io::Result<(TcpListener, SocketAddr)> {
-    let socket = Socket::new(
+fn listen(
+    address: SocketAddr,
+    ticket: &Ticket,
+) -> std::io::Result<(Withheld<TcpListener>, SocketAddr)> {
+    let socket = socket2::Socket::new(
         Domain::for_address(address),
         Type::STREAM.nonblocking(),
         None,
@@ -238,5 +246,5 @@ fn listen(address: SocketAddr, ticket: &Ticket) -> std::io::Result<(TcpListener,
     ticket.watch(&socket)?;
     let listener = TcpListener::from(socket);
     let address = listener.local_addr()?;
-    Ok((listener, address))
+    Ok((Withheld::new(listener), address))
 }

@@ -1,7 +1,7 @@
 //! The set-up socket of a connection, which either end replaces when it is lost.
 
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 
 use super::channel::Channel;
 use super::dial::Dial;
@@ -9,6 +9,7 @@ use super::monitor::Ticket;
 use super::wire::{Frame, Greeting, Purpose, Token};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::Link;
+use crate::fork::Socket;
 use crate::transport::Note;
 
 /// Both ends may dial at once, and one may still hold a stream that the other has lost.
@@ -78,14 +79,14 @@ impl SetupSocket {
     }
 
     /// Takes a stream that the peer has dialled.
-    pub fn adopt(&mut self, stream: TcpStream, ticket: &Ticket) {
+    pub fn adopt(&mut self, stream: Socket, ticket: &Ticket) {
         if ticket.watch(&stream).is_ok() {
             self.add(stream).queue(&Frame::Adopted);
             self.refused = false;
         }
     }
 
-    fn add(&mut self, stream: TcpStream) -> &mut Channel {
+    fn add(&mut self, stream: Socket) -> &mut Channel {
         if self.channels.len() == MAX_CHANNELS {
             self.channels.remove(0);
         }

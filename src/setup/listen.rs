@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::backstage::Contacts;
+use super::backstage::{Contacts, Facts};
 use super::build::{Answerer, StreamTaker};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
@@ -58,10 +58,13 @@ impl Listener {
         let Some(connection) = self.building.take() else {
             return Ok(None);
         };
-        if connection.advance_setup()? {
-            return Ok(Some(connection));
+        match connection.advance_setup() {
+            Ok(true) => return Ok(Some(connection)),
+            Ok(false) => self.building = Some(connection),
+            Err(why) if connection.end().has_heard_peer() => return Err(why),
+            // Our welcome may have been lost, in which case the sender dials again.
+            Err(_) => {}
         }
-        self.building = Some(connection);
         Ok(None)
     }
 
@@ -134,12 +137,8 @@ impl Listener {
         channel.send(&Frame::Welcome(welcome));
 
         let config = device.config(format!("{} <- {}", device.name(), hello.name()), failover);
-        let contacts = Contacts {
+        let facts = Facts {
             device: device.clone(),
-            peer: device.peer(hello, version),
-            channel,
-            invitation,
-            ticket,
             lane_members: device
                 .plan(hello, &welcome)
                 .iter()
@@ -147,6 +146,14 @@ impl Listener {
                 .collect(),
             failover,
             flushes: resources.clone().filter(|_| !settings.skip_flush),
+            label: 0.into(),
+        };
+        let contacts = Contacts {
+            peer: device.peer(hello, version),
+            channel,
+            invitation,
+            ticket,
+            facts,
         };
         match resources {
             Some(resources) => {

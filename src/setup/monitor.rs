@@ -87,6 +87,11 @@ impl Ticket {
         Ok(Self { monitor, id })
     }
 
+    /// `false` if it was inherited through a fork.
+    pub fn is_this_processes(&self) -> bool {
+        self.monitor.process == std::process::id()
+    }
+
     /// Until this is called, events and wakes are dropped.
     pub fn start(&self, watched: Weak<dyn Watched>) {
         lock(&self.monitor.roster)

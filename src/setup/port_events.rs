@@ -1,5 +1,6 @@
 //! Reads an RDMA device's asynchronous events while it has connections.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -11,8 +12,18 @@ use super::monitor::{Ticket, Watched};
 use crate::clock::Nanos;
 use crate::device::Port;
 use crate::error::{Doing, Result};
+use crate::fork::Withheld;
 
 static WATCHERS: Mutex<Vec<Weak<PortEvents>>> = Mutex::new(Vec::new());
+
+/// While a child holds it, the NIC would go on acknowledging for a process that has died.
+struct CommandFd(Arc<Context>);
+
+impl AsFd for CommandFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.command_fd().unwrap_or_else(|| self.0.event_fd())
+    }
+}
 
 pub struct PortEvents {
     context: Arc<Context>,
@@ -20,6 +31,7 @@ pub struct PortEvents {
     ports: Mutex<Vec<Arc<Port>>>,
     /// A descriptor of our own, so that a successor can be watched before this is dropped.
     events: std::os::fd::OwnedFd,
+    _command: Option<Withheld<CommandFd>>,
     ticket: Ticket,
 }
 
@@ -46,6 +58,9 @@ impl PortEvents {
                     context: context.clone(),
                     ports: Mutex::default(),
                     events,
+                    _command: context
+                        .command_fd()
+                        .map(|_| Withheld::new(CommandFd(context.clone()))),
                     ticket,
                 });
                 watcher.ticket.start(Arc::<Self>::downgrade(&watcher));

@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex};
 
 use atomic_refcell::{AtomicRefCell, AtomicRefMut};
 
-use super::backstage::{Backstage, Facts};
+use super::backstage::{Backstage, Facts, Setup};
 use super::monitor::{Ticket, Watched};
 
 use super::{lock, try_lock};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::connection::{Half, Input, LaneOf, Output};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::memory::Regions;
 use crate::transport::Lanes;
 use crate::transport::verbs::Flusher;
@@ -47,8 +47,8 @@ struct Mail<Lane> {
     outputs: Vec<Output<Lane>>,
     /// The half has nothing more to say than `outputs`.
     finished: bool,
-    /// The sender's set-up is over. The backstage, which heard so, may be gone by now.
-    established: bool,
+    /// Kept here because the backstage, which heard of it, may be gone.
+    setup: Setup,
 }
 
 pub struct Shared<H: Half> {
@@ -88,7 +88,7 @@ impl<H: SharedHalf> Shared<H> {
                 inputs: Vec::new(),
                 outputs: Vec::new(),
                 finished: false,
-                established: false,
+                setup: Setup::Unheard,
             }),
             backstage: Mutex::new(Some(backstage)),
             lingering: Mutex::new(None),
@@ -175,7 +175,7 @@ impl<H: SharedHalf> Shared<H> {
             };
             let mut inputs = Vec::new();
             backstage.exchange(outputs, &mut inputs, &self.ticket, &self.facts);
-            lock(&self.mail).established = backstage.established;
+            lock(&self.mail).setup.clone_from(&backstage.setup);
             if finished {
                 *slot = None;
                 return None;
@@ -220,7 +220,11 @@ impl<H: SharedHalf> Shared<H> {
         self.serve(&mut slot);
         // A sender may since have sent and gone. That is no failure of set-up, and what it sent
         // is still to be delivered.
-        if !lock(&self.mail).established {
+        let setup = lock(&self.mail).setup.clone();
+        if let Setup::Refused(why) = &setup {
+            return Err(error!(Remote, "the sender could not set up its end: {why}"));
+        }
+        if setup != Setup::Established {
             let ready = self.turn().half.is_ready()?;
             match slot.as_mut() {
                 Some(backstage) if ready && leads => backstage.establish(),
@@ -229,6 +233,10 @@ impl<H: SharedHalf> Shared<H> {
         }
         self.ticket.start(Arc::<Self>::downgrade(self));
         Ok(true)
+    }
+
+    pub fn has_heard_peer(&self) -> bool {
+        lock(&self.mail).setup != Setup::Unheard
     }
 
     /// Lets go of the host's memory at once, and leaves the goodbye to the monitor.

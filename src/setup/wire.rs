@@ -1,7 +1,8 @@
 //! What set-up puts on the wire. Numbers are little-endian.
 //!
-//! The handle and the greeting never change, so that any two versions can find out whether they
-//! can talk. Frames of an unknown kind are skipped and a frame may grow at its end.
+//! The handle, the greeting, the frame header and `Refusal` never change, so that any two versions
+//! can find out whether they can talk. Here a frame of an unknown kind is skipped, and one that does
+//! not end in text may grow. Any change to what lanes carry needs a new version.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -434,6 +435,42 @@ mod tests {
         assert_eq!(
             greeting.as_bytes()[8..],
             [&[1, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
+        );
+    }
+
+    /// Both ends must agree on these, and they are never exchanged.
+    #[test]
+    fn version_1_has_not_changed() {
+        use std::mem::offset_of;
+
+        use crate::limits::{MAX_GROUP, MAX_REQUESTS};
+        use crate::transport::{FIRST_CREDIT, WINDOW_BYTES, WINDOW_MESSAGES};
+
+        assert_eq!(
+            [
+                MAX_LANES,
+                MAX_MEMBERS,
+                MAX_GROUP,
+                MAX_REQUESTS,
+                WINDOW_MESSAGES
+            ],
+            [128, 4, 8, 256, 256]
+        );
+        assert_eq!([FIRST_CREDIT, WINDOW_BYTES], [0xffff_fe0b, 131_072]);
+        let offsets = [
+            offset_of!(Introduction, token),
+            offset_of!(Introduction, addresses),
+            offset_of!(Introduction, name),
+        ];
+        assert_eq!(
+            (offsets, size_of::<Introduction>(), size_of::<LaneEnd>()),
+            ([6, 94, 158], 286, 72)
+        );
+        let mut wire = Vec::new();
+        Frame::Note(Note::Count(LaneId { lane: 3, epoch: 4 }, 9)).encode(&mut wire);
+        assert_eq!(
+            wire[..20],
+            [80, 0, 10, 0, 5, 3, 0, 0, 4, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0]
         );
     }
 

@@ -203,6 +203,13 @@ impl Context {
             })
         }
     }
+
+    /// The descriptor that keeps the device's queue pairs alive. A stand-in library may have none.
+    pub fn command_fd(&self) -> Option<BorrowedFd<'_>> {
+        let fd = self.fields().cmd_fd;
+        // SAFETY: the descriptor lives as long as the context.
+        (fd > 2).then(|| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
 }
 
 impl Drop for Context {

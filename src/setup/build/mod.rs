@@ -4,8 +4,6 @@
 mod tcp;
 mod verbs;
 
-use std::net::TcpStream;
-
 pub use tcp::{StreamDialler, StreamTaker};
 pub use verbs::{Answerer, Offerer};
 
@@ -14,6 +12,7 @@ use super::monitor::Ticket;
 use super::wire::Frame;
 use crate::clock::Nanos;
 use crate::connection::Input;
+use crate::fork::Socket;
 use crate::transport::LaneId;
 
 /// What a builder works with.
@@ -32,7 +31,7 @@ pub trait Builder<Lane>: Send {
     fn on_frame(&mut self, _frame: Frame, _site: &mut Site<Lane>) {}
 
     /// The peer has opened a stream for this lane.
-    fn on_stream(&mut self, _id: LaneId, _stream: TcpStream, _site: &mut Site<Lane>) {}
+    fn on_stream(&mut self, _id: LaneId, _stream: Socket, _site: &mut Site<Lane>) {}
 
     /// Returns when to be called again even if nothing happens.
     fn advance(&mut self, _site: &mut Site<Lane>) -> Option<Nanos> {

@@ -2,7 +2,6 @@
 //! so perhaps a new path.
 
 use std::io;
-use std::net::TcpStream;
 
 use socket2::SockRef;
 
@@ -10,6 +9,7 @@ use super::{Builder, Site};
 use crate::clock::Nanos;
 use crate::connection::Input;
 use crate::error::error;
+use crate::fork::Socket;
 use crate::settings::Settings;
 use crate::setup::device::Plan;
 use crate::setup::dial::Dial;
@@ -31,7 +31,7 @@ impl StreamTaker {
         }
     }
 
-    fn finish(&self, id: LaneId, stream: TcpStream) -> io::Result<Input<Stream>> {
+    fn finish(&self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
         let socket = SockRef::from(&stream);
         self.receive_buffer
             .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
@@ -44,7 +44,7 @@ impl StreamTaker {
 
 impl Builder<Stream> for StreamTaker {
     /// If it is dropped here, the sender sees it close.
-    fn on_stream(&mut self, id: LaneId, stream: TcpStream, site: &mut Site<Stream>) {
+    fn on_stream(&mut self, id: LaneId, stream: Socket, site: &mut Site<Stream>) {
         site.inputs.extend(self.finish(id, stream).ok());
     }
 }

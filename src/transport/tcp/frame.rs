@@ -126,3 +126,28 @@ impl Header {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_has_not_changed() {
+        let early = Early {
+            number: 6,
+            from_credit: 3,
+            tag: 5,
+            offset: 4,
+        };
+        let message = Message {
+            destination: Destination::Early(early),
+            pieces: 1,
+            ..Message::default()
+        };
+        let words: [U32; 6] = zerocopy::transmute!(Header::of_piece(&message, 0, 2));
+        assert_eq!(words.map(U32::get), [0x0100_0102, 2, 3, 4, 5, 6]);
+        let words: [U32; 4] =
+            zerocopy::transmute!(Acknowledgement::new(LaneId { lane: 1, epoch: 2 }, 3));
+        assert_eq!(words.map(U32::get), [1, 2, 3, 0]);
+    }
+}

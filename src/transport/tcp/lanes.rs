@@ -68,7 +68,8 @@ impl<S: Sink> Sink for Sorter<'_, S> {
 
 impl StreamSet {
     pub fn flush(&mut self, lane: usize) {
-        if self.streams[lane].as_mut().is_none_or(Stream::flush) {
+        let flushed = self.streams[lane].as_mut().map_or(Ok(true), Stream::flush);
+        if flushed.map_err(|cause| self.broke(lane, cause)) == Ok(true) {
             self.blocked.remove(lane);
             self.sockets[lane].events = libc::POLLIN;
         } else {
@@ -107,11 +108,20 @@ impl StreamSet {
                 Err(ReadError::Protocol(error)) => return Err(error),
                 Err(ReadError::Broken(cause)) => {
                     self.sockets[lane] = UNWATCHED;
-                    self.fail(lane, cause.to_string(), false);
+                    self.broke(lane, cause);
                 }
             }
         }
         Ok(())
+    }
+
+    fn broke(&mut self, lane: usize, cause: std::io::Error) {
+        // A bad buffer would be as bad on any lane.
+        self.fail(
+            lane,
+            cause.to_string(),
+            cause.raw_os_error() == Some(libc::EFAULT),
+        );
     }
 
     pub fn fail(&mut self, lane: usize, evidence: String, fatal: bool) {
@@ -165,8 +175,7 @@ impl<H: Half> Lanes for Streams<H> {
         self.set.streams.len()
     }
 
-    fn install(&mut self, id: LaneId, mut stream: Stream) {
-        stream.epoch = id.epoch;
+    fn install(&mut self, id: LaneId, stream: Stream) {
         let fd = stream.socket.as_raw_fd();
         self.set.sockets[id.lane] = libc::pollfd {
             fd,

@@ -1,7 +1,6 @@
 //! One stream: frames out and frames in, each resumable at any byte.
 
 use std::io;
-use std::net::TcpStream;
 
 use arrayvec::ArrayVec;
 use zerocopy::{FromBytes, IntoBytes};
@@ -9,6 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::frame::{HEADER_BYTES, Header, MAX_BODY};
 use super::socket;
 use crate::error::{Error, Result, error};
+use crate::fork::Socket;
 use crate::memory::Span;
 use crate::transport::Pulse;
 
@@ -33,8 +33,7 @@ pub(super) enum ReadError {
 }
 
 pub struct Stream {
-    pub(super) socket: TcpStream,
-    pub(super) epoch: u32,
+    pub(super) socket: Socket,
 
     /// Small frames, or a piece's header, that the kernel has not taken.
     queued: Vec<u8>,
@@ -53,10 +52,9 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: TcpStream) -> Self {
+    pub fn new(socket: Socket) -> Self {
         Self {
             socket,
-            epoch: 0,
             queued: Vec::with_capacity(2048),
             piece: Span::default(),
             before_piece: 0,
@@ -88,7 +86,7 @@ impl Stream {
     }
 
     /// Writes what the kernel will take, and returns whether that was all.
-    pub(super) fn flush(&mut self) -> bool {
+    pub(super) fn flush(&mut self) -> io::Result<bool> {
         while !self.is_flushed() && !self.cannot_write {
             self.idle = None;
             let head = if self.piece.is_empty() {
@@ -97,10 +95,15 @@ impl Stream {
                 self.before_piece
             };
             let offered = head + self.piece.len() as usize;
-            // A broken stream is reported when reading reaches its end.
-            let written = socket::write(&self.socket, &self.queued[..head], self.piece)
-                .inspect_err(|_| self.cannot_write = true)
-                .unwrap_or(0);
+            let written =
+                socket::write(&self.socket, &self.queued[..head], self.piece).or_else(|cause| {
+                    self.cannot_write = true;
+                    // A broken stream is reported when reading reaches its end, after what it still holds.
+                    match cause.kind() {
+                        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(0),
+                        _ => Err(cause),
+                    }
+                })?;
             let of_head = written.min(head);
             self.queued.drain(..of_head);
             self.before_piece = head - of_head;
@@ -109,7 +112,7 @@ impl Stream {
                 break;
             }
         }
-        self.is_flushed()
+        Ok(self.is_flushed())
     }
 
     pub(super) fn pulse(&mut self) -> Pulse {
@@ -129,6 +132,10 @@ impl Stream {
         sink: &mut impl Sink,
     ) -> std::result::Result<(), ReadError> {
         for _ in 0..READS_PER_TURN {
+            if let Some((header, _)) = &self.landing {
+                // A faulty peer may have finished the receive on another lane, and its buffer be gone.
+                sink.locate(header).map_err(ReadError::Protocol)?;
+            }
             let direct = self.landing.map_or_else(Span::default, |(_, rest)| rest);
             let count = socket::read(&self.socket, direct, scratch).map_err(ReadError::Broken)?;
             if let Some((_, rest)) = &mut self.landing {

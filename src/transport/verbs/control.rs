@@ -310,6 +310,19 @@ mod tests {
     }
 
     #[test]
+    fn version_1_has_not_changed() {
+        let [control, _] = pair_of_halves();
+        let note = control.store_note(&Note::Nudge, 1);
+        let offsets = [
+            control.credit_transfer(1).to,
+            control.store_grant(1, 0, 0).to,
+            control.store_length(1, 1, 0).to,
+            note.to,
+        ];
+        assert_eq!((offsets, note.length), ([4416, 86_024, 87_176, 87_552], 96));
+    }
+
+    #[test]
     fn a_grant_holds_for_one_epoch_only() {
         let [receiver, sender] = pair_of_halves();
         assert_eq!(sender.read_grant(3, 0), None);
