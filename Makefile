@@ -38,7 +38,9 @@ demo: all soft-fabric
 test: test-unit test-mpi
 
 test-unit: packages all soft-fabric
+	ci/install-gpu-headers
 	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
+	python3 -B -m unittest discover -q -s tests-gpu
 
 test-mpi: packages all soft-fabric
 	ci/install-peers
@@ -46,6 +48,9 @@ test-mpi: packages all soft-fabric
 
 test-rdma: packages all soft-fabric
 	ci/test-rdma $(PART)
+
+test-gpu: all
+	$(or $(PYTHON),python3) tests-gpu/run.py
 
 compare: packages all soft-fabric
 	ci/install-peers
@@ -55,6 +60,7 @@ lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck .ci/run $$(grep -l '^#!.*sh' ci/*)
+	ci/lint-python
 
 clean:
 	$(CARGO) clean

@@ -234,18 +234,16 @@ pub unsafe extern "C" fn send<S: Size>(
 }
 
 #[inline(always)]
-fn group_size(count: c_int) -> Result<usize> {
-    #[cold]
-    fn refuse(count: c_int) -> Error {
-        invalid(format_args!(
+fn group(
+    count: c_int,
+    buffer: impl Fn(usize) -> Result<Transfer>,
+) -> Result<ArrayVec<Transfer, MAX_GROUP>> {
+    if !(1..=MAX_GROUP as c_int).contains(&count) {
+        return Err(invalid(format_args!(
             "a receive has 1 to {MAX_GROUP} buffers, not {count}"
-        ))
+        )));
     }
-    if (1..=MAX_GROUP as c_int).contains(&count) {
-        Ok(count as usize)
-    } else {
-        Err(refuse(count))
-    }
+    (0..count as usize).map(buffer).collect()
 }
 
 #[inline(always)]
@@ -288,11 +286,7 @@ fn receive_group(
     count: c_int,
     buffer: impl Fn(usize) -> Result<Transfer>,
 ) -> Result<Option<Request>> {
-    let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
-    for at in 0..group_size(count)? {
-        buffers.push(buffer(at)?);
-    }
-    connection.receive(&buffers)
+    connection.receive(&group(count, buffer)?)
 }
 
 /// A null request says that the flush is finished.
@@ -312,13 +306,8 @@ pub unsafe extern "C" fn flush(
             return Err(invalid("one of a flush's arrays is null"));
         }
         // SAFETY: each array has `count` entries.
-        let last = unsafe {
-            let at = (0..group_size(count)?)
-                .rfind(|&at| *sizes.add(at) != 0)
-                .unwrap_or(0);
-            transfer(*data.add(at), *sizes.add(at), 0, *mhandles.add(at))?
-        };
-        *request = comm.request(connection.flush(last)?);
+        let buffer = |at| unsafe { transfer(*data.add(at), *sizes.add(at), 0, *mhandles.add(at)) };
+        *request = comm.request(connection.flush(&group(count, buffer)?)?);
         Ok(())
     })
 }

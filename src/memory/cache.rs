@@ -218,6 +218,9 @@ impl Cache {
                 "; GPU memory needs a dma-buf, or the nvidia-peermem or amdkfd peer-memory module"
                     .into()
             }
+            _ if matches!(memory, Memory::DmaBuf { .. }) => {
+                "; it is a dma-buf, which needs Linux 5.12 and a driver that supports it".into()
+            }
             Ok((limit, _))
                 if limit != libc::RLIM_INFINITY
                     && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) =>

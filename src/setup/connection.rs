@@ -120,11 +120,11 @@ impl Connection {
         }
     }
 
-    /// Makes received bytes visible to a GPU: `buffer` is the last one that they went to. `None`
+    /// Makes received bytes visible to a GPU. `buffers` have the lengths that arrived. `None`
     /// means that there is nothing to wait for; otherwise the request is tested like any other.
-    pub fn flush(&self, buffer: Transfer) -> Result<Option<Request>> {
+    pub fn flush(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
         match &self.0 {
-            Kind::VerbsReceive(half) => half.flush(buffer),
+            Kind::VerbsReceive(half) => half.flush(buffers),
             Kind::TcpReceive(_) => Ok(None),
             _ => Err(wrong_half("a send half cannot flush")),
         }
@@ -261,13 +261,19 @@ impl Request {
 }
 
 impl Shared<Receiver<ReceiveQueues>> {
-    fn flush(&self, buffer: Transfer) -> Result<Option<Request>> {
+    fn flush(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
         let state = &mut *self.turn();
-        let buffer = state
-            .regions
-            .check(buffer.region, buffer.address, buffer.length)?;
-        let flusher = state.flusher.as_mut().filter(|_| buffer.span.is_on_gpu());
-        let number = flusher.map(|flusher| flusher.start(buffer)).transpose()?;
+        let mut last_on_gpu = None;
+        for buffer in buffers {
+            let buffer = state
+                .regions
+                .check(buffer.region, buffer.address, buffer.length)?;
+            last_on_gpu = buffer.span.is_on_gpu().then_some(buffer).or(last_on_gpu);
+        }
+        let flush = state.flusher.as_mut().zip(last_on_gpu);
+        let number = flush
+            .map(|(flusher, buffer)| flusher.start(buffer))
+            .transpose()?;
         Ok(number.map(|number| Request(u32::from(number) << 16 | FLUSH)))
     }
 

@@ -8,7 +8,7 @@ use rstest::rstest;
 use crate::{flush, gpu_region, on_one_device};
 
 /// The one buffer of the group that is in host memory.
-const HOST_TAG: usize = 3;
+const HOST_TAG: usize = 7;
 
 #[rstest]
 #[case(1, Even)]
