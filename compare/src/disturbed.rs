@@ -93,6 +93,7 @@ impl Trial {
             Self::Fences => (1, 60_000, Summary::Largest),
             Self::Outage(_) => (1, 8000, Summary::Largest),
             Self::Return if ground.is_tcp() => (2, 8000, Summary::Largest),
+            Self::Return => (2, 3000, Summary::Largest),
             Self::Slowdown | Self::Speedup => (4, 1000, Summary::Largest),
             _ => (4, 3000, Summary::Largest),
         }
