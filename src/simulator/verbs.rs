@@ -272,8 +272,12 @@ impl Lanes for QueuePairs {
         self.pairs[lane].take().map(|pair| pair.lane)
     }
 
-    /// Until it has flushed, the queue pair goes on reading and writing.
+    /// Until it has flushed, the queue pair goes on reading and writing. With no flush delay it is
+    /// destroyed instead, and completions that were not polled are lost.
     fn stop(&mut self, lane: usize) {
+        if self.world.borrow().fabric.flush_delay == 0 {
+            self.pairs[lane] = None;
+        }
         let Some(pair) = &mut self.pairs[lane] else {
             return self.events.push_back(LaneEvent::Drained { lane });
         };

@@ -12,6 +12,9 @@ enum Phase {
     /// Pieces may come, but the sender has not yet said that it passed its probe.
     Fresh,
     Open,
+    /// It carries no more credits, but its pieces still count: stopping it may lose completions,
+    /// and the sender could yet hear that those pieces arrived.
+    Suspected,
     Draining,
     /// Its count is final.
     #[default]
@@ -107,6 +110,9 @@ impl<L: ReceiveLanes> Receiver<L> {
             return;
         }
         self.stop(id.lane);
+        if self.common.ended.is_some() {
+            return;
+        }
         if !std::mem::replace(&mut self.lives[id.lane].fenced, true) {
             self.ledger.lanes[id.lane].fences += 1;
             self.credits
@@ -122,11 +128,20 @@ impl<L: ReceiveLanes> Receiver<L> {
         }
     }
 
-    fn stop(&mut self, lane: usize) {
+    fn suspect(&mut self, lane: usize) {
         let life = &mut self.lives[lane];
         if matches!(life.phase, Phase::Fresh | Phase::Open) {
-            (life.phase, life.repeat) = (Phase::Draining, Repeat::default());
+            (life.phase, life.repeat) = (Phase::Suspected, Repeat::default());
             self.common.up.remove(lane);
+        }
+    }
+
+    /// The sender's side is gone, so one more poll finds every piece that it can have heard of.
+    fn stop(&mut self, lane: usize) {
+        self.suspect(lane);
+        if self.lives[lane].phase == Phase::Suspected {
+            self.advance_out_of_line();
+            self.lives[lane].phase = Phase::Draining;
             self.common.lanes.stop(lane);
         }
     }
@@ -152,7 +167,7 @@ impl<L: ReceiveLanes> Receiver<L> {
                         .filter(|_| matters)
                     {
                         Some(error) => self.foresee(error, self.common.lanes.now()),
-                        None => self.stop(lane),
+                        None => self.suspect(lane),
                     }
                 }
                 LaneEvent::Drained { lane } => {
@@ -196,8 +211,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             now,
         );
         let health = self.common.examine(now, |_| 0);
-        health.suspects.iter().for_each(|lane| self.stop(lane));
-        self.take_events();
+        health.suspects.iter().for_each(|lane| self.suspect(lane));
         // Whether the paths are dead while the set-up socket works is for the sender to find.
         if let Some(error) = self.common.hopeless(now, false, "") {
             self.common.break_down(error);
@@ -212,7 +226,7 @@ impl<L: ReceiveLanes> Receiver<L> {
                 Phase::Fresh => self
                     .common
                     .repeat(&mut life.repeat, now, |_| Note::Ready(id)),
-                Phase::Draining | Phase::Drained if !life.fenced && life.epoch > 0 => {
+                Phase::Suspected => {
                     self.common
                         .repeat(&mut life.repeat, now, |_| Note::Suspect(id));
                 }
