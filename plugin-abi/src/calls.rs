@@ -9,17 +9,15 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use arrayvec::ArrayVec;
-use braid::{
-    Connecting, Connection, Error, Handle, Listener, MAX_GROUP, Memory, Request, Result, Transfer,
-};
+use braid::{Connection, Error, Handle, Listener, MAX_GROUP, Memory, Request, Result, Transfer};
 use braid_abi::{HANDLE_BYTES, Status, memory};
 
+use crate::attempts;
 use crate::devices::Numbering;
 use crate::guard::{guard, invalid, output};
 use crate::handles::{Comm, Opaque, Registry, lock, opaque, region};
 
 static LISTENERS: Registry<Listener> = Registry::new();
-static CONNECTING: Registry<Connecting> = Registry::new();
 
 /// The host's 128 bytes. Every retry of `connect` gets the same copy, so it remembers the attempt.
 #[repr(C)]
@@ -74,17 +72,12 @@ pub unsafe fn connect(
         let mut id = u64::from_ne_bytes(std::mem::take(&mut handle.attempt));
         if id == 0 {
             let (network, device) = numbering.resolve(device)?;
-            id = CONNECTING.insert(context, network.connect(device, address, traffic_class)?);
+            id = attempts::begin(context, network.connect(device, address, traffic_class)?);
         }
-        let attempt = CONNECTING
-            .get(id)
-            .ok_or_else(|| invalid("the handle is a stale copy of one that was connecting"))?;
-        let Some(outcome) = lock(&attempt).poll().transpose() else {
-            handle.attempt = id.to_ne_bytes();
-            return Ok(());
-        };
-        CONNECTING.remove(id);
-        *comm = Comm::insert(outcome?)?;
+        match attempts::poll(id)? {
+            Some(connection) => *comm = Comm::insert(connection)?,
+            None => handle.attempt = id.to_ne_bytes(),
+        }
         Ok(())
     })
 }
@@ -92,7 +85,7 @@ pub unsafe fn connect(
 /// A host that aborts during set-up closes neither listeners nor half-made comms.
 pub fn abandon_setups(context: Opaque) {
     LISTENERS.remove_all_of(context);
-    CONNECTING.remove_all_of(context);
+    attempts::abandon(context);
 }
 
 fn unknown_listener() -> Error {

@@ -1,5 +1,6 @@
 //! The plugin's C interface. It only converts and guards; the work is the `braid` crate's.
 
+mod attempts;
 mod calls;
 mod devices;
 mod guard;

@@ -110,6 +110,18 @@ impl Connecting {
         }
     }
 
+    /// For an attempt that its owner may have forgotten: if the peer has given up, its sockets and
+    /// queue pairs go, and the next `poll` says why. Returns whether it may still succeed.
+    pub fn tend(&mut self) -> bool {
+        let Ok(outcome) = self.poll() else {
+            return false;
+        };
+        if let Some(connection) = outcome {
+            self.stage = Stage::Building(connection);
+        }
+        true
+    }
+
     fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
         let was_connected = matches!(stage, Stage::Introducing(_));
         let next = match stage {
