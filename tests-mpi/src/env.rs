@@ -2,6 +2,10 @@
 
 use std::collections::BTreeMap;
 
+pub(crate) const TABLE: &str = "BRAID_TEST_TABLE";
+pub(crate) const DEVICES: &str = "BRAID_TEST_DEVICES";
+pub(crate) const NAMESPACE: &str = "BRAID_TEST_NAMESPACE";
+
 /// Every way in which the conformance suite has messages routed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -25,6 +29,21 @@ impl Env {
 
     pub fn lanes(self, lanes: usize) -> Self {
         self.set("NCCL_BRAID_LANES", lanes)
+    }
+
+    /// Has [`crate::Rank::plugin`] reach this version's table through NCCL's own loader.
+    pub fn table(self, version: u8) -> Self {
+        self.set(TABLE, version)
+    }
+
+    /// How many devices a soft fabric has, instead of one.
+    pub fn devices(self, count: usize) -> Self {
+        self.set(DEVICES, count)
+    }
+
+    /// Puts the ranks in a new network namespace, which this shell command furnishes.
+    pub fn namespace(self, command: &str) -> Self {
+        self.set(NAMESPACE, command)
     }
 
     pub fn policy(self, policy: Policy) -> Self {

@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 
 use braid_soft_fabric::Fabric;
 
-use crate::{Env, Ground, Rank, built, host_file, library, scaled};
+use crate::env::{DEVICES, NAMESPACE, TABLE};
+use crate::{Env, Ground, Rank, built, host_file, library, option, scaled};
 
 /// Set in the ranks.
 const MARKER: &str = "BRAID_TEST_RANK";
@@ -28,13 +29,17 @@ pub fn on_ranks(ranks: usize, ground: Ground, env: Env, body: impl FnOnce(&Rank)
     if std::env::var_os(MARKER).is_some() {
         Rank::run(ground, body);
     }
-    if let Some(reason) = obstacle(ground) {
+    if let Some(reason) = obstacle(ground, &env) {
         return skip(reason);
     }
-    let fabric = ground
-        .fabric()
-        .map(|config| Fabric::create(&config).expect("creating the soft fabric"));
+    let fabric = ground.fabric().map(|mut config| {
+        config.devices = env.0.get(DEVICES).map_or(1, |count| count.parse().unwrap());
+        Fabric::create(&config).expect("creating the soft fabric")
+    });
     let mut variables = ground.env();
+    if let Some(version) = option(TABLE) {
+        variables = variables.set(TABLE, version);
+    }
     if let Some(fabric) = &fabric {
         let stand_in = built("soft-fabric/libibverbs.so.1");
         for (name, value) in fabric.env(stand_in.parent().unwrap()) {
@@ -54,6 +59,8 @@ pub fn on_ranks(ranks: usize, ground: Ground, env: Env, body: impl FnOnce(&Rank)
         "{passed} of {ranks} ranks passed; mpirun ended with {}\n{variables:?}\n{said}",
         output.status
     );
+    // For `--nocapture`.
+    print!("{}", said.replace(&format!("{PASSED}\n"), ""));
     let violations = fabric.map_or(0, |fabric| fabric.counters().violations);
     assert_eq!(violations, 0, "the verbs were misused:\n{said}");
 }
@@ -69,7 +76,22 @@ fn case_name() -> String {
     thread.name().expect("the test's own thread").into()
 }
 
-fn obstacle(ground: Ground) -> Option<&'static str> {
+fn in_namespace(command: &str) -> Command {
+    let mut unshare = Command::new("unshare");
+    let script = format!("PATH=$PATH:/usr/sbin; ip link set lo up; {command}; exec \"$@\"");
+    unshare.args(["--map-root-user", "--net", "sh", "-ec", &script, "sh"]);
+    unshare
+}
+
+fn obstacle(ground: Ground, env: &Env) -> Option<&'static str> {
+    if let Some(command) = env.0.get(NAMESPACE) {
+        let trial = in_namespace(command).arg("true").output();
+        if host_file().is_some() {
+            return Some("a network namespace does not span machines");
+        } else if !trial.is_ok_and(|trial| trial.status.success()) {
+            return Some("it needs unshare, ip, and the right to make a network namespace");
+        }
+    }
     match (ground, host_file()) {
         (Ground::SoftInfiniBand | Ground::SoftRoce, Some(_)) => {
             Some("it needs the soft fabric, which does not span machines")
@@ -84,6 +106,10 @@ fn obstacle(ground: Ground) -> Option<&'static str> {
 
 fn mpirun(ranks: usize, variables: &Env) -> Command {
     let mut command = Command::new("mpirun");
+    if let Some(furnish) = variables.0.get(NAMESPACE) {
+        command = in_namespace(furnish);
+        command.arg("mpirun");
+    }
     command.stdin(Stdio::null());
     // A case states all its settings, so none is inherited.
     for (name, _) in std::env::vars_os() {

@@ -12,6 +12,7 @@ mod env;
 mod ground;
 mod launch;
 mod link;
+pub mod nccl;
 mod rank;
 mod wait;
 

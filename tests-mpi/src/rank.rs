@@ -9,8 +9,9 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
+use crate::env::TABLE;
 use crate::launch::PASSED;
-use crate::{Ground, Link, library, until, until_some};
+use crate::{Ground, Link, library, nccl, option, until, until_some};
 
 /// The ends of [`Rank::link`].
 pub const RECEIVER: usize = 0;
@@ -53,10 +54,30 @@ impl Rank {
 
     /// Loaded and initialised on first use.
     pub fn plugin(&self) -> Plugin {
-        // SAFETY: the library is the plugin under test.
-        *self
-            .plugin
-            .get_or_init(|| unsafe { Plugin::load(library()) }.unwrap())
+        *self.plugin.get_or_init(|| match option(TABLE) {
+            Some(version) => {
+                let version = version.trim().trim_start_matches(['v', 'V']).parse();
+                nccl::Communicator::new(version.expect("BRAID_TEST_TABLE is 6 to 12"), None).plugin
+            }
+            // SAFETY: the library is the plugin under test.
+            None => unsafe { Plugin::load(library()) }.unwrap(),
+        })
+    }
+
+    /// A setting for this rank alone. The plugin reads them when it is first used.
+    pub fn set(&self, name: &str, value: impl ToString) {
+        assert!(self.plugin.get().is_none(), "too late to set {name}");
+        // SAFETY: only MPI's threads run yet, and they read their settings when they start.
+        unsafe { std::env::set_var(name, value.to_string()) };
+    }
+
+    /// Changes the soft fabric once, before any rank goes on.
+    pub fn arrange(&self, change: impl FnOnce(&Fabric)) {
+        self.barrier();
+        if self.index == 0 {
+            change(&self.fabric());
+        }
+        self.barrier();
     }
 
     /// Panics unless the ground is a soft fabric.
@@ -93,6 +114,19 @@ impl Rank {
     /// A connection from [`SENDER`] to [`RECEIVER`].
     pub fn link(&self) -> Link {
         self.connect(SENDER, RECEIVER).expect("a case of two ranks")
+    }
+
+    /// As [`Rank::link`], with each end on a plugin and device of its choice.
+    pub fn try_link(&self, plugin: Plugin, device: i32) -> braid_host::Result<Link> {
+        if self.index == RECEIVER {
+            let (listener, handle) = plugin.listen(device)?;
+            self.send_handle(SENDER, &handle);
+            until_some("accept", || listener.accept().transpose()).map(Link::from)
+        } else {
+            let mut handle = self.receive_handle(RECEIVER);
+            let attempt = || plugin.connect(device, &mut handle).transpose();
+            until_some("connect", attempt).map(Link::from)
+        }
     }
 
     /// This rank's half of a new connection, or `None` at once if it is neither end.

@@ -1,6 +1,7 @@
 //! Every case, in one binary to keep link time down.
 
 mod cast;
+mod clusters;
 mod collectives;
 mod conformance;
 mod harness;

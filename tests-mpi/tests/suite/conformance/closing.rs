@@ -14,7 +14,7 @@ cases!([Adaptive, CastSplit]:
     data_outlives_a_sender_that_exits
 );
 
-fn closing_abandons_requests_in_flight(rank: &Rank, _: usize) {
+pub fn closing_abandons_requests_in_flight(rank: &Rank, _: usize) {
     for closers in [&[SENDER][..], &[RECEIVER], &[SENDER, RECEIVER]] {
         let link = rank.link();
         let size = scaled(MIB, 64 * KIB);
@@ -72,7 +72,7 @@ fn send_and_go(rank: &Rank, link: Link, go: impl FnOnce(Option<Link>)) {
     rank.expect_warning(&[]);
 }
 
-fn data_outlives_a_sender_that_closes(rank: &Rank, _: usize) {
+pub fn data_outlives_a_sender_that_closes(rank: &Rank, _: usize) {
     send_and_go(rank, rank.link(), |sender| {
         sender.into_iter().for_each(Link::close);
         rank.barrier();

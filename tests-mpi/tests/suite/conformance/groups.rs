@@ -94,7 +94,7 @@ fn sending_order(group: &[Member], rng: &mut Rng) -> Vec<Member> {
 
 cases!(every policy: shuffled_groups_match_by_tag);
 
-fn shuffled_groups_match_by_tag(rank: &Rank, lanes: usize) {
+pub fn shuffled_groups_match_by_tag(rank: &Rank, lanes: usize) {
     let link = rank.link();
     let region = link.register(GROUPS_IN_FLIGHT * MAX_GROUP * SLOT);
     let mut rng = Rng::with_seed(lanes as u64);

@@ -97,7 +97,7 @@ cases!([Adaptive, CastSplit]:
     deregistering_a_finished_request_is_harmless
 );
 
-fn another_thread_registers_while_data_flows(rank: &Rank, _: usize) {
+pub fn another_thread_registers_while_data_flows(rank: &Rank, _: usize) {
     let link = rank.link();
     let region = link.register(MIB);
     let (registrar, shared) = (link.registrar(), region.buffer().clone());
@@ -123,7 +123,7 @@ fn another_thread_registers_while_data_flows(rank: &Rank, _: usize) {
     });
 }
 
-fn deregistering_stops_a_receive_in_flight(rank: &Rank, _: usize) {
+pub fn deregistering_stops_a_receive_in_flight(rank: &Rank, _: usize) {
     let link = rank.link();
     let region = link.register(MIB);
     // With another registration alive the memory key stays good, so only the abort protects it.

@@ -32,6 +32,7 @@ mod groups;
 mod memory;
 mod requests;
 mod sizes;
+pub mod tables;
 
 use std::thread;
 use std::time::Duration;
@@ -40,13 +41,13 @@ use braid_host::{Code, Request};
 use braid_tests_mpi::{Link, until_some};
 
 /// Long enough for the monitor thread to visit an idle connection.
-fn linger() {
+pub fn linger() {
     thread::sleep(Duration::from_millis(250));
 }
 
 /// The error that the request must end in.
 #[track_caller]
-fn failure(link: &Link, request: &mut Request) -> Code {
+pub fn failure(link: &Link, request: &mut Request) -> Code {
     let error = until_some("an error", || match link.test(request) {
         Ok(done) => {
             assert!(!done, "the request succeeded");

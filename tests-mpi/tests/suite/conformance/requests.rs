@@ -10,7 +10,7 @@ const MAX_REQUESTS: usize = 256;
 
 cases!(every policy: full_queues_and_long_streams);
 
-fn full_queues_and_long_streams(rank: &Rank, _: usize) {
+pub fn full_queues_and_long_streams(rank: &Rank, _: usize) {
     let link = rank.link();
     for size in [64, 17 * KIB] {
         fill_the_queue(rank, &link, size);

@@ -12,7 +12,7 @@ const GUARD: usize = 256;
 
 cases!(every policy: every_size_arrives_between_intact_guards);
 
-fn every_size_arrives_between_intact_guards(rank: &Rank, lanes: usize) {
+pub fn every_size_arrives_between_intact_guards(rank: &Rank, lanes: usize) {
     let (inline, cut, adaptive_routing) = (64, 128, 8 * KIB);
     let (copy_limit, scratch, window) = (16 * KIB, 20 * KIB, 128 * KIB);
     let split = 64 * KIB * lanes;

@@ -1,0 +1,217 @@
+//! What the plugin leaves in its host's process: after reloads, many connections, and forks.
+
+use std::fs;
+use std::io::{PipeWriter, Read};
+use std::process::Command;
+
+use braid_host::abi::{v8, v12};
+use braid_host::{Code, Inspect, Plugin, Table};
+use braid_tests_mpi::nccl::Communicator;
+use braid_tests_mpi::{Ground::*, *};
+use libloading::Library;
+use rstest::rstest;
+
+use super::*;
+use crate::conformance::connections::loop_back;
+use crate::conformance::failure;
+
+/// Descriptors, threads, and on a soft fabric queue pairs, completion queues and regions.
+fn resources(rank: &Rank) -> [usize; 5] {
+    let live = if rank.ground.is_tcp() {
+        Default::default()
+    } else {
+        rank.fabric().counters()
+    };
+    [
+        descriptors(),
+        threads().len(),
+        live.live_qps,
+        live.live_cqs,
+        live.live_mrs,
+    ]
+}
+
+#[track_caller]
+fn expect_return(rank: &Rank, first: [usize; 5]) {
+    let returned = || {
+        resources(rank)
+            .iter()
+            .zip(first)
+            .all(|(&now, first)| now <= first)
+    };
+    let _ = braid_host::retry("", PATIENCE / 2, || Ok(returned().then_some(())));
+    assert!(returned(), "{:?}, from {first:?}", resources(rank));
+}
+
+#[rstest]
+fn reloading_works_every_time_and_leaks_nothing(#[values(SoftInfiniBand, Tcp)] ground: Ground) {
+    on_ranks(1, ground, Env::default(), |rank| {
+        // SAFETY: the symbols are tables, and are not used after the library is closed.
+        let cycle = |old: bool| unsafe {
+            let library = Library::new(library()).unwrap();
+            let table = match old {
+                true => Table::V8(*library.get::<&v8::Table>("ncclNetPlugin_v8").unwrap()),
+                false => Table::V12(*library.get::<&v12::Table>("ncclNetPlugin_v12").unwrap()),
+            };
+            loop_back(Plugin::new(table, Inspect::default()).unwrap());
+            library.close().unwrap();
+        };
+        cycle(true);
+        let first = resources(rank);
+        (0..10).for_each(|round| cycle(round % 2 == 0));
+        expect_return(rank, first);
+    });
+}
+
+fn allow_descriptors(count: u64) {
+    let limit = libc::rlimit {
+        rlim_cur: count,
+        rlim_max: count,
+    };
+    // SAFETY: the pointer is to a live `rlimit`.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+}
+
+/// A host cannot cancel a `connect`. It only stops calling, and the listener is closed.
+#[rstest]
+fn a_thousand_cycles_fit_in_256_descriptors(#[values(SoftInfiniBand, Tcp)] ground: Ground) {
+    on_ranks(1, ground, Env::default(), |rank| {
+        let host = Communicator::new(12, None);
+        let (plugin, first) = (host.plugin, resources(rank));
+        allow_descriptors(256);
+        for cycle in 0..1000 {
+            if cycle % 2 == 0 {
+                let (sender, receiver) = plugin.pair(0, PATIENCE).unwrap();
+                let links = [Link::from(sender), Link::from(receiver)];
+                drop(links.each_ref().map(|link| link.register(4096)));
+                continue;
+            }
+            let (listener, mut handle) = plugin.listen(0).unwrap();
+            let (mut sender, mut receiver) = (None, None);
+            for step in 0..cycle / 2 % 6 {
+                if step % 2 == 0 {
+                    sender = sender.or_else(|| plugin.connect(0, &mut handle).unwrap());
+                } else {
+                    receiver = receiver.or_else(|| listener.accept().unwrap());
+                }
+            }
+        }
+        host.finalize();
+        expect_return(rank, first);
+        rank.take_warnings();
+    });
+}
+
+/// As when a communicator is aborted while its peer is slow to accept.
+#[test]
+fn finalize_ends_the_attempts_that_its_communicator_abandoned() {
+    on_ranks(1, SoftInfiniBand, Env::default(), |rank| {
+        let (listener, handle) = rank.plugin().listen(0).unwrap();
+        let first = resources(rank);
+        let aborted = Communicator::new(12, None);
+        for _ in 0..20 {
+            assert!(
+                aborted
+                    .plugin
+                    .connect(0, &mut handle.clone())
+                    .unwrap()
+                    .is_none()
+            );
+        }
+        aborted.finalize();
+        until("the attempts to end", || {
+            let _ = listener.accept();
+            descriptors() <= first[0]
+        });
+        rank.take_warnings();
+    });
+}
+
+/// A child that keeps what it inherits, and lives until the pipe is closed.
+fn fork_worker(work: impl FnOnce() -> bool) -> (libc::pid_t, PipeWriter) {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    // SAFETY: the child only reads memory and the pipe, and never returns.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            drop(writer);
+            let worked = work();
+            let _ = reader.read(&mut [0]);
+            libc::exit((!worked).into());
+        }
+        assert!(child > 0);
+        (child, writer)
+    }
+}
+
+#[rstest]
+fn forked_workers_are_unharmed_and_hold_nothing_open(
+    #[values(SoftInfiniBand, Tcp)] ground: Ground,
+) {
+    on_ranks(2, ground, Env::default(), |rank| {
+        let inherited = || {
+            let listing = Command::new("ls").arg("/proc/self/fd").output().unwrap();
+            String::from_utf8(listing.stdout).unwrap().lines().count()
+        };
+        let before = inherited();
+        for closer in [SENDER, RECEIVER] {
+            let link = rank.link();
+            let region = link.register(MIB);
+            assert_eq!(inherited(), before, "descriptors survive exec");
+            let (child, pipe) = fork_worker(|| region.buffer().check_set(.., BLANK).is_ok());
+            link.batch(&region, 0, 4, 256 * KIB);
+            rank.barrier();
+            if rank.index == closer {
+                region.deregister().unwrap();
+                link.close();
+            } else {
+                expect_the_peer_gone(&link, &region);
+            }
+            rank.barrier();
+            drop(pipe);
+            let mut status = -1;
+            // SAFETY: the pointer is to a live int.
+            assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+            assert_eq!(status, 0, "the worker's wait status");
+            rank.take_warnings();
+        }
+    });
+}
+
+fn expect_the_peer_gone(link: &Link, region: &braid_host::Region) {
+    let post = || match link.sender() {
+        Some(sender) => sender.isend(region.span(..), 0),
+        None => link.receiver().unwrap().irecv(region.span(..), 0),
+    };
+    let code = match until_some("a request or an error", || post().transpose()) {
+        Ok(mut request) => failure(link, &mut request),
+        Err(error) => error.code().unwrap(),
+    };
+    assert_eq!(code, Code::Remote);
+}
+
+#[rstest]
+fn a_worker_that_outlives_its_parent_does_not_hide_its_death(
+    #[values(SoftInfiniBand, Tcp)] ground: Ground,
+) {
+    on_ranks(2, ground, Env::default(), |rank| {
+        let link = rank.link();
+        let region = link.register(MIB);
+        link.one(&region, MIB);
+        let receiver = format!("/proc/{}", rank.share(RECEIVER, std::process::id()));
+        rank.leave_mpi();
+        if link.sends() {
+            fork_worker(|| {
+                // SAFETY: it takes no pointer. In a session of its own, mpirun leaves it alone.
+                unsafe { libc::setsid() };
+                while fs::exists(&receiver).unwrap_or(false) {
+                    std::thread::sleep(std::time::Duration::from_millis(10));
+                }
+                true
+            });
+            rank.exit();
+        }
+        expect_the_peer_gone(&link, &region);
+        rank.take_warnings();
+    });
+}
