@@ -103,6 +103,7 @@ impl<L: Lanes> Common<L> {
     }
 
     pub(super) fn begin_upkeep(&mut self) -> Nanos {
+        self.lanes.check_ports();
         let now = self.lanes.now();
         // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
         let missed = now.saturating_sub(self.next_upkeep);
@@ -375,7 +376,7 @@ impl<L: Lanes> Common<L> {
 
     /// The upkeep of a half that has ended. `finals` go before each goodbye.
     pub(super) fn take_leave(&mut self, now: Nanos, finals: impl Iterator<Item = Note>) {
-        while self.lanes.take_event().is_some() {}
+        while self.lanes.take_failure().is_some() {}
         self.goodbye
             .take_if(|goodbye| now >= goodbye.deadline || self.link == Link::Refused);
         let Some(goodbye) = &mut self.goodbye else {

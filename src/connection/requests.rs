@@ -13,6 +13,21 @@ pub struct Request(pub u32);
 const SLOT_BITS: u32 = 9;
 const MAX_SLOTS: usize = 1 << SLOT_BITS;
 
+impl Request {
+    /// No receive has this bit, since a receive half has only `MAX_REQUESTS` slots.
+    const FLUSH: u32 = MAX_REQUESTS as u32;
+
+    pub(crate) fn of_flush(number: u16) -> Self {
+        Self(u32::from(number) << 16 | Self::FLUSH)
+    }
+
+    /// For a receive half's request: its number, if it is a flush.
+    #[inline(always)]
+    pub(crate) fn flush(self) -> Option<u16> {
+        (self.0 as u16 == Self::FLUSH as u16).then_some((self.0 >> 16) as u16)
+    }
+}
+
 struct Entry<T> {
     /// The slot, under a generation that is odd while the host holds the request.
     name: u32,

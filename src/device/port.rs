@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use braid_verbs::sys::*;
@@ -49,6 +49,8 @@ pub struct Port {
     pub reserved_queue_pairs: AtomicUsize,
     /// Counts events that changed the port's state or addresses.
     pub changes: AtomicU64,
+    /// By the last event, or the last query since.
+    pub is_down: AtomicBool,
     /// The device has had a fatal error, and the settings say that this should fail calls.
     pub has_died: AtomicBool,
     pub settings: Arc<Settings>,
@@ -88,6 +90,7 @@ impl Port {
         if attributes.state != IBV_PORT_ACTIVE {
             return Err(error!(System, "{name} is down"));
         }
+        self.is_down.store(false, Ordering::Relaxed);
         let mut known = self.gid();
         if context.gid(self.number, known.index) != Some(*known) {
             let table = gid_table(context, self.number, &attributes);
@@ -130,6 +133,7 @@ impl Port {
             limits,
             reserved_queue_pairs: AtomicUsize::new(0),
             changes: AtomicU64::new(0),
+            is_down: AtomicBool::new(false),
             has_died: AtomicBool::new(false),
             settings: settings.clone(),
             gid: Mutex::new(gid),

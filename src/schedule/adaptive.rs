@@ -70,8 +70,7 @@ impl Forecast {
 pub struct Adaptive {
     /// What one more piece costs the two hosts.
     piece_cost: f64,
-    /// Smaller messages are never cut.
-    cut_from: u32,
+    smallest_piece: u32,
     nominal_nanos_per_byte: f64,
     rotation: Rotation,
     /// Lanes that take small messages in turn, until the next review.
@@ -87,10 +86,12 @@ pub struct Adaptive {
 }
 
 impl Adaptive {
-    pub fn new(piece_cost: Nanos, smallest_cut: u32, megabits: u32) -> Self {
+    pub fn new(piece_cost: Nanos, smallest_piece: u32, megabits: u32) -> Self {
         Self {
             piece_cost: piece_cost as f64,
-            cut_from: smallest_cut.max(2 * SMALLEST_PIECE),
+            smallest_piece: smallest_piece
+                .max(SMALLEST_PIECE)
+                .next_multiple_of(CUT_ALIGNMENT),
             nominal_nanos_per_byte: 8000.0 / f64::from(megabits.max(1)),
             rotation: Rotation::default(),
             quick: LaneSet::EMPTY,
@@ -127,7 +128,7 @@ impl Adaptive {
     }
 
     pub fn may_cut(&self, size: u32) -> bool {
-        size >= self.cut_from
+        size / 2 >= self.smallest_piece
     }
 
     /// Returns the lane for the whole message, or fills `cuts`.
@@ -224,9 +225,9 @@ impl Adaptive {
             forecasts.retain(|forecast| forecast.lane != lane);
             cuts.push(Cut {
                 lane,
-                length: SMALLEST_PIECE,
+                length: self.smallest_piece,
             });
-            left -= SMALLEST_PIECE;
+            left -= self.smallest_piece;
         }
         self.level(left, &mut forecasts, best, cuts);
         (cuts.len() == 1).then(|| cuts[0].lane)
@@ -253,7 +254,7 @@ impl Adaptive {
         {
             let share = ((finish - forecast.ready) / forecast.nanos_per_byte) as u32;
             let length = share.min(left - 1) / CUT_ALIGNMENT * CUT_ALIGNMENT;
-            if length >= SMALLEST_PIECE {
+            if length >= self.smallest_piece {
                 cuts.push(Cut {
                     lane: forecast.lane,
                     length,

@@ -93,8 +93,8 @@ pub struct LaneFacts {
     pub megabits: Vec<u32>,
     /// What one more piece costs the two hosts.
     pub piece_cost: Nanos,
-    /// Smaller messages are better off whole.
-    pub smallest_cut: u32,
+    /// No cut is worth making for less.
+    pub smallest_piece: u32,
     /// Whether a new lane may take another path.
     pub hashes_lanes: bool,
 }
@@ -122,7 +122,7 @@ impl Scheduler {
         let rule = match settings.policy() {
             Policy::Adaptive => Rule::Adaptive(Adaptive::new(
                 facts.piece_cost,
-                facts.smallest_cut,
+                facts.smallest_piece,
                 facts.megabits[0],
             )),
             Policy::Cast => Rule::Cast(Box::new(Cast::new(settings, &facts.megabits))),

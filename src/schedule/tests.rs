@@ -13,7 +13,7 @@ fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
         &LaneFacts {
             megabits: vec![100_000; lanes],
             piece_cost: MICROSECOND,
-            smallest_cut: 0,
+            smallest_piece: 0,
             hashes_lanes: false,
         },
     );

@@ -209,7 +209,7 @@ settings! {
     sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", Optional(Integer(0, 64)),
         None => "unset", "See `NCCL_SOCKET_NTHREADS`.";
     smallest_piece: Option<u32> = "NCCL_SOCKET_MIN_TASKSIZE", Optional(Integer(1, 1 << 30)),
-        None => "automatic", "The smallest piece that `adaptive` cuts on TCP.";
+        None => "automatic", "The smallest piece that `adaptive` cuts on TCP; never under 8 KiB.";
     dial_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", Optional(Integer(0, 1_000_000)),
         None => "34, but 2 if the peer's machine refuses", "Retries of the first connection to a peer.";
     dial_pause_millis: u64 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",

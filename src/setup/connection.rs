@@ -9,7 +9,7 @@ use super::inspect::Status;
 use super::turns::{Shared, SharedHalf, State};
 use crate::connection::{Receiver, Request, Sender, Sizes};
 use crate::error::{Error, Result, error};
-use crate::limits::{MAX_GROUP, MAX_REQUESTS};
+use crate::limits::MAX_GROUP;
 use crate::memory::{Memory, RegionId, Use};
 use crate::schedule::Cast;
 use crate::transport::tcp::{ReceiveStreams, SendStreams};
@@ -113,8 +113,10 @@ impl Connection {
     pub fn test(&self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
         match &self.0 {
             Kind::VerbsSend(half) => half.test(request, moved),
-            Kind::VerbsReceive(half) if request.is_flush() => half.test_flush(request),
-            Kind::VerbsReceive(half) => half.test(request, moved),
+            Kind::VerbsReceive(half) => match request.flush() {
+                Some(number) => half.test_flush(number),
+                None => half.test(request, moved),
+            },
             Kind::TcpSend(half) => Ok(apart(move || half.test(request, moved))?),
             Kind::TcpReceive(half) => Ok(apart(move || half.test(request, moved))?),
         }
@@ -250,16 +252,6 @@ where
     }
 }
 
-/// A receive half has only `MAX_REQUESTS` slots, so no receive has this bit.
-const FLUSH: u32 = MAX_REQUESTS as u32;
-
-impl Request {
-    #[inline(always)]
-    fn is_flush(self) -> bool {
-        self.0 & FLUSH != 0
-    }
-}
-
 impl Shared<Receiver<ReceiveQueues>> {
     fn flush(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
         let state = &mut *self.turn();
@@ -274,21 +266,18 @@ impl Shared<Receiver<ReceiveQueues>> {
         let number = flush
             .map(|(flusher, buffer)| flusher.start(buffer))
             .transpose()?;
-        Ok(number.map(|number| Request(u32::from(number) << 16 | FLUSH)))
+        Ok(number.map(Request::of_flush))
     }
 
     #[inline(never)]
-    fn test_flush(&self, request: Request) -> Result<bool> {
+    fn test_flush(&self, number: u16) -> Result<bool> {
         let Some(mut state) = self.try_turn() else {
             return Ok(false);
         };
-        let flusher = state
-            .flusher
-            .as_mut()
-            .filter(|_| request.0 as u16 == FLUSH as u16);
+        let flusher = state.flusher.as_mut();
         flusher
             .ok_or_else(|| error!(InvalidArgument, "the request is unknown"))?
-            .test((request.0 >> 16) as u16)
+            .test(number)
     }
 }
 

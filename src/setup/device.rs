@@ -17,7 +17,7 @@ use crate::memory::{Cache, Memory, Registered, Use};
 use crate::schedule::LaneFacts;
 use crate::settings::{Policy, Settings, Transport};
 use crate::telemetry::{LaneWeights, WeightLog, host_name};
-use crate::transport::COPY_LIMIT;
+use crate::transport::tcp;
 use crate::transport::verbs::Shape;
 
 /// What all devices share.
@@ -214,22 +214,22 @@ impl Device {
                 LaneFacts {
                     megabits,
                     piece_cost: MICROSECOND,
-                    smallest_cut: 0,
+                    smallest_piece: 0,
                     hashes_lanes,
                 }
             }
-            // A piece is a system call at each end, and a message that can be copied is not cut.
+            // A piece is a system call at each end.
             Transport::Tcp => {
-                let smallest_cut = self
+                let smallest_piece = self
                     .process
                     .settings
                     .smallest_piece
-                    .map_or(0, |piece| 2 * piece)
-                    .max(COPY_LIMIT + 1);
+                    .unwrap_or(0)
+                    .max(tcp::SMALLEST_PIECE);
                 LaneFacts {
                     megabits,
                     piece_cost: 15 * MICROSECOND,
-                    smallest_cut,
+                    smallest_piece,
                     hashes_lanes: true,
                 }
             }

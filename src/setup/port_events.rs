@@ -102,6 +102,13 @@ impl Watched for PortEvents {
                 if event.kind == IBV_EVENT_DEVICE_FATAL && port.settings.fatal_events_fail {
                     port.has_died.store(true, Ordering::Relaxed);
                 }
+                match event.kind {
+                    IBV_EVENT_PORT_ACTIVE => port.is_down.store(false, Ordering::Relaxed),
+                    IBV_EVENT_PORT_ERR | IBV_EVENT_DEVICE_FATAL => {
+                        port.is_down.store(true, Ordering::Relaxed)
+                    }
+                    _ => {}
+                }
                 port.changes.fetch_add(1, Ordering::Relaxed);
             }
             self.ticket.wake_all();

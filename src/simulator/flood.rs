@@ -101,7 +101,7 @@ impl Load {
                 hashed: false,
                 burst: 32 << 10,
                 retry_time: 4295 * MILLISECOND,
-                flush_delay: 200 * MICROSECOND,
+
                 socket_buffer: 1 << 20,
                 failing_builds: 0,
             },

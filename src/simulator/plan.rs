@@ -225,7 +225,7 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
             true => 200 * MILLISECOND,
             false => dice.pick(&[MILLISECOND, 67 * MILLISECOND, 4295 * MILLISECOND]),
         },
-        flush_delay: dice.spread(MICROSECOND, 20 * MILLISECOND) * dice.pick(&[0, 0, 1]),
+
         socket_buffer: dice.pick(&[4 << 10, 64 << 10, 1 << 20]),
         failing_builds: 0,
     }

@@ -225,11 +225,11 @@ impl<M: Model, S: Host<Sender<M>>, R: Host<Receiver<M>>> Simulation<M, S, R> {
         config: Config,
         hosts: (S, R),
     ) {
-        let (piece_cost, smallest_cut) = M::CUTTING;
+        let (piece_cost, smallest_piece) = M::CUTTING;
         let facts = LaneFacts {
             megabits: megabits.into(),
             piece_cost,
-            smallest_cut,
+            smallest_piece,
             hashes_lanes: self.world.borrow().fabric.hashed,
         };
         let connection = self.world.borrow_mut().add_connection();

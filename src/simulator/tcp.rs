@@ -13,10 +13,11 @@ use crate::clock::{MICROSECOND, Nanos};
 use crate::error::Result;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
+use crate::transport::tcp::SMALLEST_PIECE;
 use crate::transport::tcp::SendStreams;
 use crate::transport::{
-    COPY_LIMIT, CREDIT_SPAN, Credit, Destination, Inbox, LaneEvent, LaneId, Lanes, Message, Note,
-    Pulse, ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,
+    CREDIT_SPAN, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
+    ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,
 };
 
 const CREDIT_DELAY: Nanos = 200 * MICROSECOND;
@@ -57,11 +58,11 @@ pub struct Streams {
     debt: Debt,
     credits: BTreeMap<usize, (u32, Credit)>,
     notes: Vec<Note>,
-    events: VecDeque<LaneEvent>,
+    failures: VecDeque<LaneFailure>,
 }
 
 impl Model for Streams {
-    const CUTTING: (Nanos, u32) = (15 * MICROSECOND, COPY_LIMIT + 1);
+    const CUTTING: (Nanos, u32) = (15 * MICROSECOND, SMALLEST_PIECE);
 
     fn new(world: Shared, place: Place, lanes: usize) -> Self {
         Self {
@@ -72,7 +73,7 @@ impl Model for Streams {
             debt: Debt::default(),
             credits: BTreeMap::new(),
             notes: Vec::new(),
-            events: VecDeque::new(),
+            failures: VecDeque::new(),
         }
     }
 }
@@ -206,7 +207,7 @@ impl Streams {
             }
             if has_ended {
                 stream.has_failed = true;
-                self.events.push_back(LaneEvent::Failed {
+                self.failures.push_back(LaneFailure {
                     lane,
                     evidence: "the stream has ended".into(),
                     fatal: false,
@@ -254,7 +255,6 @@ impl Lanes for Streams {
             self.world.borrow_mut().reset(lane.wire, lane.side);
         }
         (self.debt.unacknowledged, self.debt.urgent) = (LaneSet::all(self.count()), true);
-        self.events.push_back(LaneEvent::Drained { lane });
     }
 
     fn probe(&mut self, lane: usize, _full: bool) {
@@ -290,12 +290,12 @@ impl Lanes for Streams {
         into.append(&mut self.notes);
     }
 
-    fn has_events(&self) -> bool {
-        !self.events.is_empty()
+    fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
     }
 
-    fn take_event(&mut self) -> Option<LaneEvent> {
-        self.events.pop_front()
+    fn take_failure(&mut self) -> Option<LaneFailure> {
+        self.failures.pop_front()
     }
 }
 

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 
 use super::loans::copy_of;
-use super::network::{Cargo, Chunk, Lane, Packet, Signal};
+use super::network::{Cargo, Chunk, Lane, Packet};
 use super::station::Model;
 use super::world::{Place, Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::limits::MAX_REQUESTS;
 use crate::transport::verbs::SendQueues;
 use crate::transport::{
-    Announcement, Credit, Destination, Inbox, LaneEvent, LaneId, Lanes, Message, Note, Pulse,
+    Announcement, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
     ReceiveLanes, SendLanes, Target,
 };
 
@@ -23,7 +23,6 @@ enum Completion {
     Control(u32),
     Received(Announcement),
     Failed,
-    Drained,
 }
 
 /// What a NIC writes for a half. In each map a late write replaces a newer one.
@@ -98,11 +97,6 @@ impl World {
             false => self.complete(wire, side, Completion::Failed),
         }
     }
-
-    pub fn report_drained(&mut self, wire: usize, side: usize) {
-        self.close(wire, side);
-        self.complete(wire, side, Completion::Drained);
-    }
 }
 
 pub fn announcement(chunk: &Chunk) -> Announcement {
@@ -138,7 +132,7 @@ pub struct QueuePairs {
     pairs: Vec<Option<QueuePair>>,
     depth: u32,
     credits: BTreeMap<usize, Credit>,
-    events: VecDeque<LaneEvent>,
+    failures: VecDeque<LaneFailure>,
 }
 
 impl Model for QueuePairs {
@@ -151,7 +145,7 @@ impl Model for QueuePairs {
             pairs: (0..lanes).map(|_| None).collect(),
             depth: (MAX_REQUESTS / lanes).next_power_of_two().max(16) as u32,
             credits: BTreeMap::new(),
-            events: VecDeque::new(),
+            failures: VecDeque::new(),
         }
     }
 }
@@ -207,14 +201,13 @@ impl QueuePairs {
                     on_piece(lane, Some(piece), world.now);
                 }
                 Completion::Failed if std::mem::take(&mut pair.working) => {
-                    self.events.push_back(LaneEvent::Failed {
+                    self.failures.push_back(LaneFailure {
                         lane,
                         evidence: "an error completion".into(),
                         fatal: false,
                     });
                 }
                 Completion::Failed => {}
-                Completion::Drained => self.events.push_back(LaneEvent::Drained { lane }),
             }
         }
     }
@@ -272,19 +265,9 @@ impl Lanes for QueuePairs {
         self.pairs[lane].take().map(|pair| pair.lane)
     }
 
-    /// Until it has flushed, the queue pair goes on reading and writing. With no flush delay it is
-    /// destroyed instead, and completions that were not polled are lost.
+    /// Completions that were not polled are lost.
     fn stop(&mut self, lane: usize) {
-        if self.world.borrow().fabric.flush_delay == 0 {
-            self.pairs[lane] = None;
-        }
-        let Some(pair) = &mut self.pairs[lane] else {
-            return self.events.push_back(LaneEvent::Drained { lane });
-        };
-        pair.working = false;
-        let mut world = self.world.borrow_mut();
-        let time = world.now + world.fabric.flush_delay;
-        world.signal(time, pair.lane.wire, self.place.side, Signal::Flushed);
+        self.pairs[lane] = None;
     }
 
     fn probe(&mut self, lane: usize, _full: bool) {
@@ -316,12 +299,12 @@ impl Lanes for QueuePairs {
         into.extend(notes.into_values().rev());
     }
 
-    fn has_events(&self) -> bool {
-        !self.events.is_empty()
+    fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
     }
 
-    fn take_event(&mut self) -> Option<LaneEvent> {
-        self.events.pop_front()
+    fn take_failure(&mut self) -> Option<LaneFailure> {
+        self.failures.pop_front()
     }
 
     fn port_changes(&self) -> u64 {

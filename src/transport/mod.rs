@@ -1,6 +1,6 @@
 //! The lane interface: what a connection needs of queue pairs or streams.
 //!
-//! A lane delivers in order, and what it has not delivered by the time it has drained it never
+//! A lane delivers in order, and what it has not delivered by the time it is stopped it never
 //! will. Nothing here blocks.
 
 mod note;
@@ -110,15 +110,11 @@ pub struct Pulse {
 }
 
 #[derive(Clone, Debug)]
-pub enum LaneEvent {
-    /// The lane is of no more use. `fatal` means a bug or misuse, which another lane would repeat.
-    Failed {
-        lane: usize,
-        evidence: String,
-        fatal: bool,
-    },
-    /// After `stop`: every completion has been reported, and nothing more will be read or written.
-    Drained { lane: usize },
+pub struct LaneFailure {
+    pub lane: usize,
+    pub evidence: String,
+    /// It means a bug or misuse, which another lane would repeat.
+    pub fatal: bool,
 }
 
 /// All lanes of one half. Dropping a `Lane` stops it at once, but may be slow.
@@ -139,7 +135,7 @@ pub trait Lanes {
 
     fn remove(&mut self, lane: usize) -> Option<Self::Lane>;
 
-    /// [`LaneEvent::Drained`] follows.
+    /// Ends a lane at once. What it has delivered but `poll` has not reported is forgotten.
     fn stop(&mut self, lane: usize);
 
     /// Sends something that the peer's NIC or kernel will acknowledge; a whole packet if `full`.
@@ -152,9 +148,12 @@ pub trait Lanes {
 
     fn take_notes(&mut self, into: &mut Vec<Note>);
 
-    fn has_events(&self) -> bool;
+    fn has_failures(&self) -> bool;
 
-    fn take_event(&mut self) -> Option<LaneEvent>;
+    fn take_failure(&mut self) -> Option<LaneFailure>;
+
+    /// Reports the failures that the state of the ports implies.
+    fn check_ports(&mut self) {}
 
     /// Changes when a port of the device changes its state or address.
     fn port_changes(&self) -> u64 {

@@ -45,9 +45,9 @@ pub enum Note {
     Open(LaneId),
     /// Receiver: please fence this lane.
     Suspect(LaneId),
-    /// Sender: my side has drained, and these are the credits that I have.
+    /// Sender: my side has stopped, and these are the credits that I have.
     Fence(LaneId, CreditSet),
-    /// Receiver: my side has drained too, and this many pieces arrived on it.
+    /// Receiver: my side has stopped too, and this many pieces arrived on it.
     Count(LaneId, u64),
     /// Receiver: I have ended, and this many pieces arrived on this lane.
     Final(LaneId, u64),

@@ -164,7 +164,7 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
 
     #[inline]
     fn needs_upkeep(&self) -> bool {
-        self.common.lanes.has_events()
+        self.common.lanes.has_failures()
     }
 
     fn lane_stats(&self, lane: usize) -> LaneStats {

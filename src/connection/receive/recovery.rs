@@ -1,11 +1,11 @@
 //! The receiver's part in each lane's life. It may ask for a fence, but the sender leads.
 
 use super::Receiver;
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::Nanos;
 use crate::connection::pacing::Repeat;
 use crate::connection::{Input, Output};
 use crate::error::Error;
-use crate::transport::{CreditSet, LaneEvent, LaneId, Note, ReceiveLanes};
+use crate::transport::{CreditSet, LaneFailure, LaneId, Note, ReceiveLanes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Phase {
@@ -15,10 +15,9 @@ enum Phase {
     /// It carries no more credits, but its pieces still count: stopping it may lose completions,
     /// and the sender could yet hear that those pieces arrived.
     Suspected,
-    Draining,
-    /// Its count is final.
+    /// Both ends have stopped it, so its count is final.
     #[default]
-    Drained,
+    Fenced,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -26,8 +25,7 @@ pub struct Life {
     /// 0 before the first.
     epoch: u32,
     phase: Phase,
-    /// The sender has drained its side.
-    fenced: bool,
+
     /// Pieces that the lane's earlier lives delivered.
     earlier: u64,
     repeat: Repeat,
@@ -55,8 +53,8 @@ impl<L: ReceiveLanes> Receiver<L> {
     }
 
     fn begin_life(&mut self, id: LaneId, phase: Phase) {
-        // Events about the old life must not be taken for the new one's.
-        self.take_events();
+        // Failures of the old life must not be taken for the new one's.
+        self.take_failures();
         self.common.discard(id.lane);
         let earlier = self.ledger.lanes[id.lane].pieces;
         self.lives[id.lane] = Life {
@@ -104,28 +102,26 @@ impl<L: ReceiveLanes> Receiver<L> {
 
     fn on_fence(&mut self, id: LaneId, credits: &CreditSet) {
         if self.can_succeed(id) {
-            self.begin_life(id, Phase::Drained);
+            self.begin_life(id, Phase::Suspected);
         }
         if self.lives[id.lane].epoch != id.epoch {
             return;
         }
-        self.stop(id.lane);
-        if self.common.ended.is_some() {
-            return;
-        }
-        if !std::mem::replace(&mut self.lives[id.lane].fenced, true) {
+        if self.lives[id.lane].phase != Phase::Fenced {
+            self.suspect(id.lane);
+            // The sender's side is gone, so one more poll finds every piece that it can have heard of.
+            self.advance_out_of_line();
+            if self.common.ended.is_some() {
+                return;
+            }
+            self.common.lanes.stop(id.lane);
+            self.lives[id.lane].phase = Phase::Fenced;
             self.ledger.lanes[id.lane].fences += 1;
             self.credits
                 .recover(id.lane, credits, self.ledger.next_credit);
         }
-        self.answer_fence(id.lane);
-    }
-
-    fn answer_fence(&mut self, lane: usize) {
-        if self.lives[lane].fenced && self.lives[lane].phase == Phase::Drained {
-            let (id, pieces) = self.count(lane);
-            self.common.say(Note::Count(id, pieces));
-        }
+        let (id, pieces) = self.count(id.lane);
+        self.common.say(Note::Count(id, pieces));
     }
 
     fn suspect(&mut self, lane: usize) {
@@ -136,52 +132,33 @@ impl<L: ReceiveLanes> Receiver<L> {
         }
     }
 
-    /// The sender's side is gone, so one more poll finds every piece that it can have heard of.
-    fn stop(&mut self, lane: usize) {
-        self.suspect(lane);
-        if self.lives[lane].phase == Phase::Suspected {
-            self.advance_out_of_line();
-            self.lives[lane].phase = Phase::Draining;
-            self.common.lanes.stop(lane);
-        }
-    }
-
     fn foresee(&mut self, error: Error, now: Nanos) {
         self.doom.get_or_insert((error, now + L::PATIENCE));
     }
 
-    fn take_events(&mut self) {
+    fn take_failures(&mut self) {
         while self.common.ended.is_none()
-            && let Some(event) = self.common.lanes.take_event()
+            && let Some(LaneFailure {
+                lane,
+                evidence,
+                fatal,
+            }) = self.common.lanes.take_failure()
         {
-            match event {
-                LaneEvent::Failed {
-                    lane,
-                    evidence,
-                    fatal,
-                } => {
-                    let matters = fatal || self.lives[lane].phase == Phase::Open;
-                    match self
-                        .common
-                        .unrecoverable(lane, &evidence, fatal)
-                        .filter(|_| matters)
-                    {
-                        Some(error) => self.foresee(error, self.common.lanes.now()),
-                        None => self.suspect(lane),
-                    }
-                }
-                LaneEvent::Drained { lane } => {
-                    self.common.discard(lane);
-                    self.lives[lane].phase = Phase::Drained;
-                    self.answer_fence(lane);
-                }
+            let matters = fatal || self.lives[lane].phase == Phase::Open;
+            match self
+                .common
+                .unrecoverable(lane, &evidence, fatal)
+                .filter(|_| matters)
+            {
+                Some(error) => self.foresee(error, self.common.lanes.now()),
+                None => self.suspect(lane),
             }
         }
     }
 
     /// The lanes have been polled since `now` was read.
     pub(super) fn tend_lanes(&mut self, now: Nanos) {
-        self.take_events();
+        self.take_failures();
         match &self.doom {
             _ if self.common.ended.is_some() => {}
             Some((error, deadline)) if now >= *deadline => {
@@ -231,9 +208,6 @@ impl<L: ReceiveLanes> Receiver<L> {
                         .repeat(&mut life.repeat, now, |_| Note::Suspect(id));
                 }
                 _ => {}
-            }
-            if life.phase == Phase::Draining {
-                self.common.wake_by(now + MILLISECOND);
             }
         }
     }

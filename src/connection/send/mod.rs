@@ -267,7 +267,7 @@ impl<L: SendLanes> Half for Sender<L> {
 
     #[inline]
     fn needs_upkeep(&self) -> bool {
-        self.common.lanes.has_events() || self.traffic.scheduler.has_log_record()
+        self.common.lanes.has_failures() || self.traffic.scheduler.has_log_record()
     }
 
     fn lane_stats(&self, lane: usize) -> LaneStats {

@@ -24,18 +24,10 @@ fn lanes_that_hash_onto_one_path_spread_out() {
     report.finish();
 }
 
+/// Where the search ends is a matter of luck, so the share is a mean over seeds.
 #[test]
 fn replacement_stops_when_it_does_not_help() {
-    hash_onto_poor_paths(1);
-}
-
-#[test]
-#[ignore = "takes 10 s; the first seed always runs"]
-fn replacement_stops_when_it_does_not_help_over_six_seeds() {
-    hash_onto_poor_paths(6);
-}
-
-fn hash_onto_poor_paths(seeds: u64) {
+    let seeds = 6;
     let mut report = Report::default();
     for rates in [
         &[60.0][..],

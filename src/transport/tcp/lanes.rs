@@ -10,7 +10,7 @@ use super::stream::{ReadError, Sink, Stream};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::Result;
 use crate::lane_set::LaneSet;
-use crate::transport::{LaneEvent, LaneId, Lanes, NOTE_BYTES, Note, Pulse};
+use crate::transport::{LaneFailure, LaneId, Lanes, NOTE_BYTES, Note, Pulse};
 
 /// Holds a batch of small frames. The start of a large message is copied from it, so it is short.
 const SCRATCH_BYTES: usize = 20 << 10;
@@ -42,7 +42,7 @@ pub(super) struct StreamSet {
     sockets: Box<[libc::pollfd]>,
     scratch: Box<[u8]>,
     notes: Vec<Note>,
-    events: VecDeque<LaneEvent>,
+    failures: VecDeque<LaneFailure>,
 }
 
 /// Takes notes and probes, and passes on the rest.
@@ -125,7 +125,7 @@ impl StreamSet {
     }
 
     pub fn fail(&mut self, lane: usize, evidence: String, fatal: bool) {
-        self.events.push_back(LaneEvent::Failed {
+        self.failures.push_back(LaneFailure {
             lane,
             evidence,
             fatal,
@@ -150,7 +150,7 @@ impl<H: Half> Streams<H> {
             sockets: vec![UNWATCHED; lanes].into(),
             scratch: vec![0; SCRATCH_BYTES].into(),
             notes: Vec::new(),
-            events: VecDeque::new(),
+            failures: VecDeque::new(),
         };
         Self {
             set,
@@ -192,14 +192,13 @@ impl<H: Half> Lanes for Streams<H> {
         self.set.streams[lane].take()
     }
 
-    /// Only our own calls touch the host's memory, so a stream has drained as soon as it is closed.
+    /// Only our own calls touch the host's memory, so closing a stream is enough.
     fn stop(&mut self, lane: usize) {
         if let Some(stream) = self.remove(lane) {
             // A reset, or the kernel would go on offering its bytes to a dead path.
             let _ = socket2::SockRef::from(&stream.socket).set_linger(Some(Duration::ZERO));
         }
         self.half.on_stop();
-        self.set.events.push_back(LaneEvent::Drained { lane });
     }
 
     fn probe(&mut self, lane: usize, _full: bool) {
@@ -224,11 +223,11 @@ impl<H: Half> Lanes for Streams<H> {
     }
 
     #[inline]
-    fn has_events(&self) -> bool {
-        !self.set.events.is_empty()
+    fn has_failures(&self) -> bool {
+        !self.set.failures.is_empty()
     }
 
-    fn take_event(&mut self) -> Option<LaneEvent> {
-        self.set.events.pop_front()
+    fn take_failure(&mut self) -> Option<LaneFailure> {
+        self.set.failures.pop_front()
     }
 }

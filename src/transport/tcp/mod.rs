@@ -14,3 +14,6 @@ mod stream;
 pub use receive::ReceiveStreams;
 pub use send::SendStreams;
 pub use stream::Stream;
+
+/// Two are more than can be copied, so that a message which could go early is never cut.
+pub const SMALLEST_PIECE: u32 = super::COPY_LIMIT / 2 + 1;

@@ -24,7 +24,6 @@ pub(super) enum Purpose {
     Receive,
     Control,
     Probe,
-    Marker,
 }
 
 /// Bits 0-7 are the purpose, 8-15 the lane, 16-31 the epoch, and 32-63 how many requests the send
@@ -49,17 +48,9 @@ impl RequestId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
-    Working,
-    Failed,
-    Draining { markers: u8 },
-    Drained,
-}
-
 pub struct Lane {
     pub(super) end: End,
-    pub(super) state: State,
+
     pub(super) epoch: u32,
     /// The lane and epoch bits of its requests' ids.
     id_bits: u32,
@@ -72,7 +63,7 @@ pub struct Lane {
     pub(super) control: (u64, u32),
     pub(super) peer_control: (u64, u32),
 
-    /// Send requests that may be outstanding; one more slot is kept for the marker.
+    /// Send requests that may be outstanding; 0 once it has failed.
     capacity: u32,
     /// One less than how many credits share a completion, and how many receives a doorbell.
     pub(super) batch_mask: u32,
@@ -143,7 +134,6 @@ impl Lane {
         let inline_limit = end.queue_pair.granted().max_inline_data.min(INLINE_BYTES);
         own.on_lane_made();
         Ok(Self {
-            state: State::Working,
             epoch: id.epoch,
             id_bits: (id.lane as u32) << 8 | id.epoch << 16,
             member,
@@ -156,7 +146,7 @@ impl Lane {
             },
             control: (resources.control.span().address(), own.control.local_key()),
             peer_control: (0, 0),
-            capacity: sends - 1,
+            capacity: sends,
             batch_mask: (depth / 4).min(32) - 1,
             posted: 0,
             retired: 0,
@@ -189,8 +179,12 @@ impl Lane {
         self.posted.wrapping_sub(self.retired) + slots <= self.capacity
     }
 
-    pub(super) fn leave_work(&mut self, state: State) {
-        (self.state, self.capacity) = (state, 0);
+    pub(super) fn is_working(&self) -> bool {
+        self.capacity > 0
+    }
+
+    pub(super) fn leave_work(&mut self) {
+        self.capacity = 0;
     }
 
     pub(super) fn control_memory(&self) -> &Control {

@@ -10,11 +10,11 @@ use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, status_text};
 
 use super::control::Transfer;
-use super::lane::{Lane, Purpose, RequestId, State};
-use super::resources::Resources;
+use super::lane::{Lane, Purpose, RequestId};
+use super::resources::{Member, Resources};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::limits::MAX_MEMBERS;
-use crate::transport::{LaneEvent, LaneId, Lanes, Note, Pulse};
+use crate::transport::{LaneFailure, LaneId, Lanes, Note, Pulse};
 
 const POLL_BATCH: usize = 16;
 
@@ -117,7 +117,7 @@ pub struct QueuePairs<Half> {
     pub(super) lanes: Box<[Option<Lane>]>,
     pub(super) resources: Arc<Resources>,
     pub(super) chain: Chain,
-    pub(super) events: VecDeque<LaneEvent>,
+    pub(super) failures: VecDeque<LaneFailure>,
     /// One for each member.
     queues: ArrayVec<Arc<CompletionQueue>, MAX_MEMBERS>,
     completions: [ibv_wc; POLL_BATCH],
@@ -144,7 +144,7 @@ impl<Half> QueuePairs<Half> {
                 requests: Default::default(),
                 sources: Default::default(),
             },
-            events: VecDeque::new(),
+            failures: VecDeque::new(),
             completions: Default::default(),
             notes_sent: 0,
             notes_seen: vec![0; count + 1].into(),
@@ -172,7 +172,7 @@ impl<Half> QueuePairs<Half> {
         let signalled = signalled || lane.posted & lane.batch_mask == 0;
         let write = Write::of_control(lane, transfer, signalled);
         if let Err(cause) = self.chain.post(lane, purpose, None, write) {
-            refused(lane, index, cause, &mut self.events);
+            refused(lane, index, cause, &mut self.failures);
         }
         true
     }
@@ -188,7 +188,7 @@ impl<Half> QueuePairs<Half> {
         while let Some(queue) = self.queues.get(member) {
             let completions = match queue.poll(&mut self.completions) {
                 Ok(completions) => completions,
-                Err(cause) => return queue_broken(cause, &mut self.events),
+                Err(cause) => return queue_broken(cause, &mut self.failures),
             };
             member += usize::from(completions.len() < POLL_BATCH);
             for completion in completions {
@@ -199,7 +199,7 @@ impl<Half> QueuePairs<Half> {
                 if completion.status == IBV_WC_SUCCESS && lane.made(id, wanted) {
                     on_success(id.lane(), lane, completion, &mut self.half);
                 } else if lane.owns(id) {
-                    other_completion(lane, id, completion, &mut self.events);
+                    other_completion(lane, id, completion, &mut self.failures);
                 }
             }
         }
@@ -211,18 +211,9 @@ fn other_completion(
     lane: &mut Lane,
     id: RequestId,
     completion: &ibv_wc,
-    events: &mut VecDeque<LaneEvent>,
+    failures: &mut VecDeque<LaneFailure>,
 ) {
-    if id.is_for(Purpose::Marker) {
-        match &mut lane.state {
-            State::Draining { markers: 1 } => {
-                lane.state = State::Drained;
-                events.push_back(LaneEvent::Drained { lane: id.lane() });
-            }
-            State::Draining { markers } => *markers -= 1,
-            _ => {}
-        }
-    } else if completion.status == IBV_WC_SUCCESS {
+    if completion.status == IBV_WC_SUCCESS {
         lane.retired = id.position();
         if id.is_for(Purpose::Probe)
             && let Some(sent) = lane.probed_at.take()
@@ -240,13 +231,13 @@ fn other_completion(
                 | IBV_WC_REM_ACCESS_ERR
                 | IBV_WC_REM_INV_REQ_ERR
         );
-        if lane.state == State::Working || fatal {
+        if lane.is_working() || fatal {
             let evidence = format!(
                 "{} (status {status}, vendor error {})",
                 status_text(status),
                 completion.vendor_err
             );
-            fail(lane, id.lane(), evidence, fatal, events);
+            fail(lane, id.lane(), evidence, fatal, failures);
         }
     }
 }
@@ -256,12 +247,10 @@ fn fail(
     index: usize,
     evidence: String,
     fatal: bool,
-    events: &mut VecDeque<LaneEvent>,
+    failures: &mut VecDeque<LaneFailure>,
 ) {
-    if lane.state == State::Working {
-        lane.leave_work(State::Failed);
-    }
-    events.push_back(LaneEvent::Failed {
+    lane.leave_work();
+    failures.push_back(LaneFailure {
         lane: index,
         evidence,
         fatal,
@@ -274,22 +263,22 @@ pub(super) fn refused(
     lane: &mut Lane,
     index: usize,
     cause: io::Error,
-    events: &mut VecDeque<LaneEvent>,
+    failures: &mut VecDeque<LaneFailure>,
 ) {
     fail(
         lane,
         index,
         format!("the device refused a request: {cause}"),
         false,
-        events,
+        failures,
     );
 }
 
 #[cold]
-fn queue_broken(cause: io::Error, events: &mut VecDeque<LaneEvent>) {
+fn queue_broken(cause: io::Error, failures: &mut VecDeque<LaneFailure>) {
     // Completions may have been lost, so no count could be trusted.
     let evidence = format!("its completion queue cannot be polled: {cause}");
-    events.push_back(LaneEvent::Failed {
+    failures.push_back(LaneFailure {
         lane: 0,
         evidence,
         fatal: true,
@@ -319,37 +308,10 @@ impl<Half> Lanes for QueuePairs<Half> {
         self.lanes[lane].take()
     }
 
-    /// A queue pair flushes some time after it enters the error state. Each of its queues has
-    /// drained when a marker posted after that comes back.
-    fn stop(&mut self, index: usize) {
-        let Some(lane) = &mut self.lanes[index] else {
-            return self.events.push_back(LaneEvent::Drained { lane: index });
-        };
-        lane.leave_work(State::Draining { markers: 2 });
-        let error_state = ibv_qp_attr {
-            qp_state: IBV_QPS_ERR,
-            ..Default::default()
-        };
-        let marker = Write::of_control(lane, Transfer::EMPTY, true);
-        let marked = lane
-            .end
-            .queue_pair
-            .modify(error_state, IBV_QP_STATE)
-            .and_then(|()| self.chain.post(lane, Purpose::Marker, None, marker))
-            .and_then(|()| {
-                lane.end
-                    .queue_pair
-                    .post_empty_receives(lane.request_id(Purpose::Marker).0, 1)
-            });
-        if let Err(cause) = marked {
-            fail(
-                lane,
-                index,
-                format!("it cannot be drained: {cause}"),
-                true,
-                &mut self.events,
-            );
-        }
+    /// Destroying is the one way to stop a queue pair that providers agree on. In the error state
+    /// ionic drops completions and rxe may never flush a marker.
+    fn stop(&mut self, lane: usize) {
+        self.lanes[lane] = None;
     }
 
     fn probe(&mut self, index: usize, full: bool) {
@@ -392,28 +354,52 @@ impl<Half> Lanes for QueuePairs<Half> {
         self.resources
             .control
             .read_notes(&mut self.notes_seen, into);
-        if self
-            .resources
-            .members
+    }
+
+    fn check_ports(&mut self) {
+        let members = &self.resources.members;
+        let is_down = |member: &Member| member.port.is_down.load(Ordering::Relaxed);
+        if members
             .iter()
             .all(|member| member.port.has_died.load(Ordering::Relaxed))
         {
             let evidence = "its device has had a fatal error".into();
-            self.events.push_back(LaneEvent::Failed {
+            self.failures.push_back(LaneFailure {
                 lane: 0,
                 evidence,
                 fatal: true,
             });
         }
+        // With nowhere else to go, a lane had better wait for its port.
+        if !members.iter().any(is_down)
+            || members.iter().all(is_down)
+            || !members[0].port.settings.failover
+        {
+            return;
+        }
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            if let Some(lane) = lane
+                .as_mut()
+                .filter(|lane| lane.is_working() && is_down(&members[lane.member]))
+            {
+                fail(
+                    lane,
+                    index,
+                    "its port went down".into(),
+                    false,
+                    &mut self.failures,
+                );
+            }
+        }
     }
 
     #[inline]
-    fn has_events(&self) -> bool {
-        !self.events.is_empty()
+    fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
     }
 
-    fn take_event(&mut self) -> Option<LaneEvent> {
-        self.events.pop_front()
+    fn take_failure(&mut self) -> Option<LaneFailure> {
+        self.failures.pop_front()
     }
 
     fn port_changes(&self) -> u64 {

@@ -3,7 +3,7 @@
 use braid_verbs::sys::{IBV_WC_RECV_RDMA_WITH_IMM, ibv_wc};
 
 use super::immediate;
-use super::lane::{Lane, Purpose, State};
+use super::lane::{Lane, Purpose};
 use super::lanes::{QueuePairs, refused};
 
 use crate::error::{Error, Result, error};
@@ -59,10 +59,7 @@ impl ReceiveQueues {
     /// Posts receives in place of those used, then tells the sender.
     fn replenish(&mut self) {
         for index in self.half.low.iter() {
-            let Some(lane) = self.lanes[index]
-                .as_mut()
-                .filter(|lane| lane.state == State::Working)
-            else {
+            let Some(lane) = self.lanes[index].as_mut().filter(|lane| lane.is_working()) else {
                 self.half.low.remove(index);
                 continue;
             };
@@ -76,7 +73,7 @@ impl ReceiveQueues {
                 .queue_pair
                 .post_empty_receives(lane.request_id(Purpose::Receive).0, missing)
             {
-                refused(lane, index, cause, &mut self.events);
+                refused(lane, index, cause, &mut self.failures);
             }
             let grant = self
                 .resources

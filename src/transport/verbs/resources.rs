@@ -38,9 +38,9 @@ impl Shape {
     }
 
     /// A sender posts up to two requests for a piece. A receiver has a send and a receive queue.
-    /// Either way a lane can leave this many completions, its markers included.
+    /// Either way a lane can leave this many completions.
     fn completions_per_lane(self) -> usize {
-        2 * self.depth + 1
+        2 * self.depth
     }
 
     /// Gives up depth, then lanes, until the ports can hold it.

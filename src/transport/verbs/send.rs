@@ -89,7 +89,7 @@ impl SendLanes for SendQueues {
         };
         lane.immediates = lane.immediates.wrapping_add(1);
         if let Err(cause) = posted {
-            refused(lane, index, cause, &mut self.events);
+            refused(lane, index, cause, &mut self.failures);
         }
         true
     }

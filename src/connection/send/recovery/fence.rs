@@ -3,7 +3,7 @@
 use super::{Life, Phase, RETRY_LIMIT, Recovery, STABLE};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::Common;
-use crate::connection::pacing::backoff;
+use crate::connection::pacing::{Repeat, backoff};
 use crate::connection::send::traffic::Traffic;
 use crate::error::error;
 use crate::transport::{Note, Parting, SendLanes};
@@ -158,7 +158,7 @@ impl Recovery {
                 life.retiring &= traffic.pieces_on(lane) == 0;
                 let flapped = life.follows_fault && !life.retiring && now < since + STABLE;
                 life.flaps = if flapped { life.flaps + 1 } else { 0 };
-                (life.phase, life.evidence) = (Phase::Draining, evidence);
+                (life.phase, life.evidence) = (Phase::Fencing(Repeat::default()), evidence);
                 common.up.remove(lane);
                 traffic.scheduler.exclude(lane);
                 common.lanes.stop(lane);

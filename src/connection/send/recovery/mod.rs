@@ -1,9 +1,9 @@
 //! The life of each lane, which the sender leads.
 //!
-//! `Down → Building → Probing → Up → Draining → Fencing → Down`. A lane that fails its probe has
+//! `Down → Building → Probing → Up → Fencing → Down`. A lane that fails its probe has
 //! carried nothing, and goes straight back to `Down`. One that has been `Up` may have delivered
 //! pieces whose acknowledgement was lost, so nothing on it is sent again until both ends have
-//! drained it and the receiver has counted what arrived.
+//! stopped it and the receiver has counted what arrived.
 
 mod fence;
 
@@ -12,7 +12,7 @@ use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::pacing::{Repeat, backoff};
 use crate::connection::{Common, Input, Link, Output};
 use crate::error::{Result, error};
-use crate::transport::{CreditSet, LaneEvent, LaneId, Note, Parting, SendLanes};
+use crate::transport::{CreditSet, LaneFailure, LaneId, Note, Parting, SendLanes};
 
 /// A lane may be silent for this many times what its oldest piece should take.
 const SLOWDOWN_ALLOWED: Nanos = 4;
@@ -32,7 +32,6 @@ enum Phase {
     Building,
     Probing { deadline: Nanos, ready: bool },
     Up { since: Nanos },
-    Draining,
     Fencing(Repeat),
 }
 
@@ -158,7 +157,7 @@ impl Recovery {
     /// Whether the lane is being fenced for a fault.
     pub fn is_stranded(&self, lane: usize) -> bool {
         let life = &self.lanes[lane];
-        matches!(life.phase, Phase::Draining | Phase::Fencing(_)) && !life.retiring
+        matches!(life.phase, Phase::Fencing(_)) && !life.retiring
     }
 
     fn is_building(&self, id: LaneId) -> bool {
@@ -175,10 +174,10 @@ impl Recovery {
         next_credit: u32,
         now: Nanos,
     ) {
-        self.take_events(common, traffic, now);
+        self.take_failures(common, traffic, now);
         if common.ended.is_none() {
             self.watch(common, traffic, now);
-            self.take_events(common, traffic, now);
+            self.take_failures(common, traffic, now);
         }
         if common.ended.is_none() {
             (0..self.lanes.len())
@@ -196,34 +195,25 @@ impl Recovery {
         }
     }
 
-    fn take_events<L: SendLanes>(
+    fn take_failures<L: SendLanes>(
         &mut self,
         common: &mut Common<L>,
         traffic: &mut Traffic,
         now: Nanos,
     ) {
         while common.ended.is_none()
-            && let Some(event) = common.lanes.take_event()
+            && let Some(LaneFailure {
+                lane,
+                evidence,
+                fatal,
+            }) = common.lanes.take_failure()
         {
-            match event {
-                LaneEvent::Failed {
-                    lane,
-                    evidence,
-                    fatal: false,
-                } => self.give_up(lane, evidence, common, traffic, now),
-                LaneEvent::Failed {
-                    lane,
-                    evidence,
-                    fatal: true,
-                } => {
-                    common
-                        .unrecoverable(lane, &evidence, true)
-                        .map(|error| common.break_down(error));
-                }
-                LaneEvent::Drained { lane } => {
-                    common.discard(lane);
-                    self.lanes[lane].phase = Phase::Fencing(Repeat::default());
-                }
+            match common
+                .unrecoverable(lane, &evidence, true)
+                .filter(|_| fatal)
+            {
+                Some(error) => drop(common.break_down(error)),
+                None => self.give_up(lane, evidence, common, traffic, now),
             }
         }
     }
@@ -300,7 +290,7 @@ impl Recovery {
                 self.give_up(lane, String::new(), common, traffic, now);
                 common.wake_by(now);
             }
-            Phase::Draining => common.wake_by(now + MILLISECOND),
+
             Phase::Fencing(repeat) => common.repeat(repeat, now, |common| {
                 let mut credit = Default::default();
                 Note::Fence(
