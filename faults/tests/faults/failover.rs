@@ -1,7 +1,5 @@
 //! A path fails on the soft fabric, and the others take over.
 
-use std::time::Duration;
-
 use braid_faults::{End, IN_FLIGHT};
 use braid_soft_fabric::Fault;
 use rstest::rstest;
@@ -81,14 +79,14 @@ fn a_write_that_is_cut_short_goes_again(#[values(Adaptive, Cast, Even)] policy: 
     scene.finish();
 }
 
-/// The path returns while its stopped queue pairs still hold requests.
+/// The path returns just as its lane is given up, with requests still on their way.
 #[rstest]
-fn a_slow_flush_is_waited_for(
+fn a_path_returns_during_its_fence(
     #[values(Adaptive, Cast, Even)] policy: Policy,
     #[values(Fault::Silent, Fault::LoseAcks)] fault: Fault,
 ) {
     let scene = Plan::verbs(policy).set("NCCL_IB_TIMEOUT", 14).start();
-    scene.fabric().set_flush_delay(Duration::from_millis(200));
+
     scene.flow();
     scene.fabric().set_fault(2, fault);
     scene.until_lanes("the suspicion", |lanes| !lanes[2].up);
@@ -100,7 +98,7 @@ fn a_slow_flush_is_waited_for(
 #[rstest]
 fn more_paths_fail_during_a_fence(#[values(Adaptive, Cast, Even)] policy: Policy) {
     let scene = Plan::verbs(policy).start();
-    scene.fabric().set_flush_delay(Duration::from_millis(100));
+
     scene.flow();
     for (path, fault) in [(0, Fault::Silent), (1, Fault::LoseAcks), (3, Fault::Silent)] {
         scene.fabric().set_fault(path, fault);
