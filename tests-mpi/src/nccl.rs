@@ -1,4 +1,4 @@
-//! NCCL's own loader and verbs transport. They are not exported, but NVIDIA's wheel keeps its
+//! NCCL's own loader and transports. They are not exported, but NVIDIA's wheel keeps its
 //! symbol table, so a local symbol's address follows from an exported one's.
 
 use std::cell::Cell;
@@ -90,6 +90,31 @@ impl Communicator {
     pub fn of_net_ib() -> Self {
         // SAFETY: in this release it is a v12 table.
         unsafe { Self::init(address_of("ncclNetIb").cast(), None, Inspect::default()) }
+    }
+
+    /// On NCCL's built-in socket transport. It asks for a GPU's number only to name its threads, so
+    /// this process's copy of `cudaGetDevice` is made to answer 0.
+    #[cfg(target_arch = "x86_64")]
+    pub fn of_socket() -> Self {
+        // xor eax, eax; mov [rdi], eax; ret
+        const ANSWER_ZERO: [u8; 5] = [0x31, 0xc0, 0x89, 0x07, 0xc3];
+        let function = address_of("cudaGetDevice");
+        let offset = function.addr() % 4096;
+        // SAFETY: the function is longer than the new code and is not running, and its pages are
+        // executable again afterwards. In this release the table is a v12 one.
+        unsafe {
+            let (page, len) = (function.sub(offset).cast(), offset + ANSWER_ZERO.len());
+            assert_eq!(
+                libc::mprotect(page, len, libc::PROT_READ | libc::PROT_WRITE),
+                0
+            );
+            function.copy_from(ANSWER_ZERO.as_ptr(), ANSWER_ZERO.len());
+            assert_eq!(
+                libc::mprotect(page, len, libc::PROT_READ | libc::PROT_EXEC),
+                0
+            );
+            Self::init(address_of("ncclNetSocket").cast(), None, Inspect::default())
+        }
     }
 
     /// # Safety

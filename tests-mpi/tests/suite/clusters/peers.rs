@@ -146,18 +146,22 @@ fn a_sender_of_an_unknown_wire_version_is_told_both() {
     });
 }
 
-#[test]
-fn a_peer_on_nccls_own_transport_fails_the_sender_promptly() {
+#[rstest]
+#[case::net_ib(Communicator::of_net_ib)]
+#[cfg_attr(target_arch = "x86_64", case::socket(Communicator::of_socket))]
+fn a_peer_on_nccls_own_transport_fails_the_sender_promptly(
+    #[case] transport: fn() -> Communicator,
+) {
     on_ranks(1, SoftInfiniBand, on_loopback(), |rank| {
-        let (braid, net_ib) = (rank.plugin(), Communicator::of_net_ib().plugin);
-        let (_listener, mut handle) = net_ib.listen(0).unwrap();
+        let (braid, theirs) = (rank.plugin(), transport().plugin);
+        let (_listener, mut handle) = theirs.listen(0).unwrap();
         assert!(braid.connect(0, &mut handle).is_err());
         rank.expect_warning(&["not braid's", "NCCL_NET_PLUGIN"]);
 
         // NCCL finds no address family in a handle of ours, so it dials nothing.
         for _ in 0..20 {
             let (_listener, mut handle) = braid.listen(0).unwrap();
-            assert!(net_ib.connect(0, &mut handle).is_err());
+            assert!(theirs.connect(0, &mut handle).is_err());
         }
     });
 }
