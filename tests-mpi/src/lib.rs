@@ -50,6 +50,13 @@ pub fn library() -> PathBuf {
     }
 }
 
+/// The version through which [`Rank::plugin`] reaches it, if one was chosen.
+pub fn table() -> Option<u8> {
+    let version = option(env::TABLE)?;
+    let version = version.trim().trim_start_matches(['v', 'V']).parse();
+    Some(version.expect("BRAID_TEST_TABLE is 6 to 12"))
+}
+
 /// `full`, or `small` where `BRAID_TEST_SMALL` says that the machine is emulated.
 pub fn scaled<T>(full: T, small: T) -> T {
     if flag("BRAID_TEST_SMALL") {

@@ -9,9 +9,8 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
-use crate::env::TABLE;
 use crate::launch::PASSED;
-use crate::{Ground, Link, library, nccl, option, until, until_some};
+use crate::{Ground, Link, library, nccl, table, until, until_some};
 
 /// The ends of [`Rank::link`].
 pub const RECEIVER: usize = 0;
@@ -54,11 +53,8 @@ impl Rank {
 
     /// Loaded and initialised on first use.
     pub fn plugin(&self) -> Plugin {
-        *self.plugin.get_or_init(|| match option(TABLE) {
-            Some(version) => {
-                let version = version.trim().trim_start_matches(['v', 'V']).parse();
-                nccl::Communicator::new(version.expect("BRAID_TEST_TABLE is 6 to 12"), None).plugin
-            }
+        *self.plugin.get_or_init(|| match table() {
+            Some(version) => nccl::Communicator::new(version, None).plugin,
             // SAFETY: the library is the plugin under test.
             None => unsafe { Plugin::load(library()) }.unwrap(),
         })

@@ -170,7 +170,11 @@ fn devices_describe_themselves(#[values(Verbs, SoftRoce, Tcp, TcpV6)] ground: Gr
             let properties = plugin.properties(device).unwrap();
             assert!(names.insert(properties.name.clone()), "{properties:?}");
             assert_eq!(properties.ptr_support & 1, 1, "host memory");
-            assert_eq!(properties.reg_is_global, i32::from(!ground.is_tcp()));
+            let can_say = table().is_none_or(|version| version >= 8);
+            assert_eq!(
+                properties.reg_is_global,
+                i32::from(can_say && !ground.is_tcp())
+            );
             assert_eq!(properties.max_recvs, 8);
             assert_eq!(
                 (properties.net_device_type, properties.net_device_version),
