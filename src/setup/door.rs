@@ -50,8 +50,12 @@ impl Invitation {
         ticket: Option<Arc<Ticket>>,
     ) -> Result<Self> {
         let doors = interfaces.map(Door::at).collect::<Result<_>>()?;
+        let mut token: Token = random::bytes()?;
+        // NCCL's socket transport, given our handle by mistake, takes bytes 8 to 11 for its count of
+        // sockets. Were that negative it would open none, and report success.
+        token[11] &= 0x3f;
         let (token, guest) = (
-            random::bytes()?,
+            token,
             Arc::new(Guest {
                 arrivals: Mutex::default(),
                 ticket,

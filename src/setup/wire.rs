@@ -88,9 +88,10 @@ pub struct Handle {
     pub(super) members: u8,
     reserved: [u8; 3],
     pub(super) token: Token,
+    /// Always zero: NCCL's socket transport, given this handle by mistake, resumes from here.
+    zero: [u8; 16],
     /// Of the first members.
     addresses: [WireIp; 2],
-    spare: [u8; 16],
 }
 
 impl Handle {
