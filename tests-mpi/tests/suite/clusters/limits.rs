@@ -11,7 +11,7 @@ use super::*;
 
 #[rstest]
 #[case::reported(65_435, 32_768, 128)]
-#[case::few_completions(256, 32_768, 15)]
+#[case::few_completions(256, 32_768, 16)]
 #[case::short_queues(65_435, 16, 128)]
 fn queues_are_sized_from_the_devices_limits(
     #[case] max_cqe: u32,
