@@ -17,6 +17,9 @@ const ALIKE: f64 = 1.25;
 /// Between reviews of which lanes are quick enough for small messages.
 const REVIEW_PACE: Nanos = MILLISECOND;
 
+/// Beyond twice the best lane's latency, no more than this is put down to the hosts.
+const JITTER_LIMIT: Nanos = 150 * MICROSECOND;
+
 /// Small messages between two that are timed. Timing one costs about as much as placing it.
 const UNTIMED: u32 = 24;
 
@@ -164,7 +167,7 @@ impl Adaptive {
         let ready =
             |lane: usize| Forecast::of(lane, &meters[lane], self.nominal_nanos_per_byte, now).ready;
         let best = usable.iter().map(ready).fold(f64::INFINITY, f64::min);
-        let limit = 2.0 * best + 10.0 * self.piece_cost;
+        let limit = 2.0 * best + (10.0 * self.piece_cost).min(JITTER_LIMIT as f64);
         let quick: LaneSet = usable.iter().filter(|&lane| ready(lane) <= limit).collect();
         if std::mem::replace(&mut self.quick, quick) != quick {
             let from = |lane: usize| quick.next_from(lane).unwrap_or(0) as u8;

@@ -218,7 +218,7 @@ impl Device {
                     hashes_lanes,
                 }
             }
-            // A piece is a system call at each end.
+
             Transport::Tcp => {
                 let smallest_piece = self
                     .process
@@ -228,7 +228,7 @@ impl Device {
                     .max(tcp::SMALLEST_PIECE);
                 LaneFacts {
                     megabits,
-                    piece_cost: 15 * MICROSECOND,
+                    piece_cost: tcp::PIECE_COST,
                     smallest_piece,
                     hashes_lanes: true,
                 }

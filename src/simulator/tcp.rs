@@ -13,8 +13,8 @@ use crate::clock::{MICROSECOND, Nanos};
 use crate::error::Result;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
-use crate::transport::tcp::SMALLEST_PIECE;
 use crate::transport::tcp::SendStreams;
+use crate::transport::tcp::{PIECE_COST, SMALLEST_PIECE};
 use crate::transport::{
     CREDIT_SPAN, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
     ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,
@@ -62,7 +62,7 @@ pub struct Streams {
 }
 
 impl Model for Streams {
-    const CUTTING: (Nanos, u32) = (15 * MICROSECOND, SMALLEST_PIECE);
+    const CUTTING: (Nanos, u32) = (PIECE_COST, SMALLEST_PIECE);
 
     fn new(world: Shared, place: Place, lanes: usize) -> Self {
         Self {
