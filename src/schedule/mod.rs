@@ -161,6 +161,13 @@ impl Scheduler {
         self.on_change(lane);
     }
 
+    /// A lane has been fenced for a fault.
+    pub fn on_fault(&mut self, now: Nanos) {
+        self.rehash
+            .iter_mut()
+            .for_each(|rehash| rehash.on_fault(now));
+    }
+
     pub fn exclude(&mut self, lane: usize) {
         self.admitted.remove(lane);
         self.on_change(lane);

@@ -36,6 +36,9 @@ const LONE_PATIENCE: usize = 200;
 /// After this long without a replacement the fabric may have changed, and the search starts anew.
 const AMNESTY: Nanos = 300 * SECOND;
 
+/// After a fault a path may return at any time, so that wait starts at this and doubles.
+const AMNESTY_AFTER_FAULT: Nanos = SECOND;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
     Keep,
@@ -73,6 +76,7 @@ pub struct Rehash {
     /// for as long as it keeps that rate.
     settled: Box<[Option<f64>]>,
     amnesty: Nanos,
+    amnesty_wait: Nanos,
 }
 
 impl Rehash {
@@ -89,7 +93,12 @@ impl Rehash {
             calm: 0,
             settled: vec![None; lanes].into(),
             amnesty: 0,
+            amnesty_wait: AMNESTY,
         }
+    }
+
+    pub fn on_fault(&mut self, now: Nanos) {
+        (self.amnesty, self.amnesty_wait) = (now + AMNESTY_AFTER_FAULT, AMNESTY_AFTER_FAULT);
     }
 
     /// The lane has gone or come.
@@ -162,7 +171,8 @@ impl Rehash {
         if now >= self.amnesty {
             (self.tries, self.best, self.calm) = (0, 0.0, 0);
             self.settled.fill(None);
-            self.amnesty = now + AMNESTY;
+            self.amnesty_wait = (2 * self.amnesty_wait).min(AMNESTY);
+            self.amnesty = now + self.amnesty_wait;
         }
         let advice = match self.stage {
             Stage::Resting { lane, is_empty } => self.judge_rest(meters, lane, is_empty),
@@ -172,7 +182,7 @@ impl Rehash {
             if !permit() {
                 return Advice::Keep;
             }
-            (self.stage, self.amnesty) = (Stage::Moved(lane), now + AMNESTY);
+            (self.stage, self.amnesty) = (Stage::Moved(lane), now + self.amnesty_wait);
             self.tries += 1;
         }
         advice

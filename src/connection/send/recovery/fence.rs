@@ -111,6 +111,7 @@ impl Recovery {
             return;
         }
         traffic.stats_mut(lane).fences += 1;
+        traffic.scheduler.on_fault(now);
         let level = match life.warned {
             Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
             _ => {
