@@ -86,7 +86,11 @@ impl Link {
 
     /// A new buffer, full of [`BLANK`].
     pub fn register(&self, len: usize) -> Region {
-        let buffer = Buffer::new(len);
+        let on_fabric = std::env::var_os("SOFT_FABRIC").is_some();
+        let buffer = match on_fabric && crate::flag("BRAID_TEST_DMA_BUF") {
+            true => Buffer::dma_buf(len),
+            false => Buffer::new(len),
+        };
         buffer.set(.., BLANK);
         Comm::register(self, &buffer).unwrap()
     }
