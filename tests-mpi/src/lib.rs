@@ -66,6 +66,11 @@ pub fn scaled<T>(full: T, small: T) -> T {
     }
 }
 
+/// Whether [`Link::register`] makes dma-bufs in this rank.
+pub fn uses_dma_bufs() -> bool {
+    flag("BRAID_TEST_DMA_BUF") && option("SOFT_FABRIC").is_some()
+}
+
 fn option(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }

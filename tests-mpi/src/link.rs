@@ -86,8 +86,7 @@ impl Link {
 
     /// A new buffer, full of [`BLANK`].
     pub fn register(&self, len: usize) -> Region {
-        let on_fabric = std::env::var_os("SOFT_FABRIC").is_some();
-        let buffer = match on_fabric && crate::flag("BRAID_TEST_DMA_BUF") {
+        let buffer = match crate::uses_dma_bufs() {
             true => Buffer::dma_buf(len),
             false => Buffer::new(len),
         };

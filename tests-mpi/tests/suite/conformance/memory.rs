@@ -61,10 +61,11 @@ fn memory_gets_only_the_rights_and_ordering_that_its_use_needs(
         let [payload] = &payload[..] else {
             panic!("{payload:?}")
         };
-        let rights = if link.sends() {
-            0
-        } else {
-            IBV_ACCESS_REMOTE_WRITE
+        let rights = match (link.sends(), braid_tests_mpi::uses_dma_bufs()) {
+            (true, _) => 0,
+            (false, false) => IBV_ACCESS_REMOTE_WRITE,
+            // For the flush.
+            (false, true) => IBV_ACCESS_REMOTE_WRITE | braid_verbs::sys::IBV_ACCESS_REMOTE_READ,
         };
         assert_eq!(payload.access & REMOTE_RIGHTS, rights);
         assert_eq!(payload.access & IBV_ACCESS_RELAXED_ORDERING != 0, relaxed);
