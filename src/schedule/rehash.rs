@@ -149,6 +149,15 @@ impl Rehash {
         self.rates.iter().filter(is_alike).count() > 1
     }
 
+    /// TCP streams can share a path unequally. Then their rates add up to that of a lane on its own.
+    fn has_complement(&self, lane: usize, best: f64) -> bool {
+        let others = (0..self.rates.len()).filter(|&other| other != lane);
+        let mut slower = others
+            .map(|other| self.rates[other])
+            .filter(|&rate| GAIN * rate < best);
+        slower.any(|rate| (rate + self.rates[lane] - best).abs() < AGREEMENT * best)
+    }
+
     /// The slowest that is worth moving now.
     fn slow_lane(&self) -> Option<usize> {
         let rates = &self.rates;
@@ -157,7 +166,9 @@ impl Rehash {
             |lane: usize| self.settled[lane].is_none_or(|rate| PARTNER * rates[lane] < rate);
         (0..rates.len())
             .filter(|&lane| SLOW * rates[lane] < best && is_unsettled(lane))
-            .filter(|&lane| self.calm >= LONE_PATIENCE || self.has_twin(lane))
+            .filter(|&lane| {
+                self.calm >= LONE_PATIENCE || self.has_twin(lane) || self.has_complement(lane, best)
+            })
             .min_by(|&a, &b| rates[a].total_cmp(&rates[b]))
     }
 
