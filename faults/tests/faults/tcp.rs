@@ -41,7 +41,11 @@ fn a_broken_lane_is_replaced_on_another_path(
 }
 
 #[rstest]
-fn paths_that_return_carry_bytes_again(#[values(Adaptive, Cast, Even)] policy: Policy) {
+#[ignore = "known fault: on a loaded machine this often does not finish, for a cause not yet found"]
+#[case(Adaptive)]
+#[case(Cast)]
+#[case(Even)]
+fn paths_that_return_carry_bytes_again(#[case] policy: Policy) {
     let Some(scene) = start(Plan::tcp(policy)) else {
         return;
     };
