@@ -27,6 +27,14 @@ mod connection;
 
 mod setup;
 
+pub mod probe;
+
+pub mod endpoint;
+
+pub mod launch;
+
+pub mod group;
+
 #[cfg(test)]
 mod simulator;
 
@@ -38,4 +46,4 @@ pub use memory::{Memory, RegionId, gpu};
 pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;
 pub use setup::{Connecting, Connection, Handle, Listener, Network, Status, Transfer};
-pub use telemetry::LaneStats;
+pub use telemetry::{LaneStats, live};

@@ -1,7 +1,11 @@
 //! The measuring side of the `braid` command, shared with the comparison against NCCL.
 
 pub mod bench;
+pub mod doctor;
 pub mod measure;
 mod memory_flags;
+pub mod metrics;
+pub mod operations;
 pub mod ranks;
+pub mod top;
 pub mod units;

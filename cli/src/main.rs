@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, ranks};
+use braid_cli::{bench, doctor, metrics, ranks, top};
 use braid_host::{Inspect, Plugin, Table};
 use clap::Parser;
 
@@ -17,6 +17,18 @@ enum Command {
     #[command(after_help = bench::EXAMPLES)]
     Bench(bench::Options),
 
+    /// Check this machine, or under a launcher every pair of NICs
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::Options),
+
+    /// Watch the lanes of the jobs on this machine, worst first
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::Options),
+
+    /// Print the lanes of the jobs on this machine as Prometheus text
+    #[command(after_help = metrics::EXAMPLES)]
+    Metrics(metrics::Options),
+
     /// One rank of a benchmark
     #[command(hide = true)]
     Rank { plugin: Option<PathBuf> },
@@ -24,11 +36,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Bench(options) => bench::run(&options, &mut io::stdout()),
-        Command::Rank { plugin } => ranks::serve(|| load(plugin)),
+        Command::Bench(options) => {
+            bench::run(&options, &mut io::stdout()).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Top(options) => top::run(&options),
+        Command::Metrics(options) => metrics::run(&options),
+        Command::Rank { plugin } => ranks::serve(|| load(plugin)).map(|()| ExitCode::SUCCESS),
     };
-    let Err(error) = outcome else {
-        return ExitCode::SUCCESS;
+    let error = match outcome {
+        Ok(status) => return status,
+        Err(error) => error,
     };
     // A reader such as `head` has seen enough, which needs no comment.
     if error.downcast_ref().map(io::Error::kind) != Some(ErrorKind::BrokenPipe) {

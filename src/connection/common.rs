@@ -6,7 +6,7 @@ use super::{Config, Link, Output};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::lane_set::LaneSet;
-use crate::transport::{Lanes, Note, Parting};
+use crate::transport::{LaneFailure, Lanes, Note, Parting};
 
 /// Between upkeeps of a half with nothing in flight.
 pub const IDLE_PACE: Nanos = 100 * MILLISECOND;
@@ -55,6 +55,8 @@ pub struct Common<L: Lanes> {
     /// The time by which the upkeep in progress wants the next.
     next_upkeep: Nanos,
     overdue: LaneSet,
+    /// Lanes that a drill has killed, and that upkeep has yet to hear of.
+    killed: LaneSet,
     outage_since: Option<Nanos>,
     port_changes: u64,
     alert_until: Nanos,
@@ -75,6 +77,7 @@ impl<L: Lanes> Common<L> {
             outputs: Vec::new(),
             next_upkeep: 0,
             overdue: LaneSet::EMPTY,
+            killed: LaneSet::EMPTY,
             outage_since: None,
             port_changes: lanes.port_changes(),
             alert_until: 0,
@@ -95,6 +98,38 @@ impl<L: Lanes> Common<L> {
         self.ended
             .as_ref()
             .map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    pub fn sockets(&self) -> Option<&[libc::pollfd]> {
+        self.lanes.sockets()
+    }
+
+    /// Fails a working lane at the next upkeep, as its NIC might.
+    pub fn kill(&mut self, lane: usize) -> Result<()> {
+        self.check()?;
+        let (name, count) = (&self.config.name, self.lanes.count());
+        if lane >= count {
+            return Err(error!(
+                InvalidArgument,
+                "{name}: there is no lane {lane}, only {count} lanes"
+            ));
+        } else if !self.up.contains(lane) {
+            return Err(error!(InvalidUsage, "{name}: lane {lane} is already down"));
+        }
+        self.killed.insert(lane);
+        Ok(())
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<LaneFailure> {
+        let Some(lane) = self.killed.iter().next() else {
+            return self.lanes.take_failure();
+        };
+        self.killed.remove(lane);
+        Some(LaneFailure {
+            lane,
+            evidence: "a drill killed it".into(),
+            fatal: false,
+        })
     }
 
     /// Whether the half has ended and has nothing more to say.

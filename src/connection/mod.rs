@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::limits::MAX_GROUP;
 use crate::memory::RegionId;
 use crate::schedule::Scheduler;
-use crate::telemetry::{LaneStats, LaneWeights};
+use crate::telemetry::{LaneStats, LaneWeights, RoundTrips};
 use crate::transport::{LaneId, Lanes, Note};
 
 /// The bytes that a finished request moved, for each of its buffers.
@@ -98,6 +98,11 @@ pub trait Half {
     fn needs_upkeep(&self) -> bool;
 
     fn lane_stats(&self, lane: usize) -> LaneStats;
+
+    /// A receive half times nothing.
+    fn round_trips(&self, _lane: usize) -> Option<&RoundTrips> {
+        None
+    }
 
     fn scheduler(&mut self) -> Option<&mut Scheduler> {
         None

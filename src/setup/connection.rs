@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Waker;
 
 use arrayvec::ArrayVec;
 
@@ -130,6 +131,23 @@ impl Connection {
             Kind::TcpReceive(_) => Ok(None),
             _ => Err(wrong_half("a send half cannot flush")),
         }
+    }
+
+    /// Fails a working lane as its NIC might, with whatever it carries: a drill. With failover on,
+    /// the other lanes take over and it is replaced.
+    pub fn kill_lane(&self, lane: usize) -> Result<()> {
+        self.end().kill_lane(lane)
+    }
+
+    /// Adds what to wait on before the next call can make progress. `false` if only polling will show.
+    pub(crate) fn sockets(&self, into: &mut Vec<libc::pollfd>) -> bool {
+        self.end().sockets(into)
+    }
+
+    /// `waker` is woken whenever the monitor has taken a turn, in which requests may have finished
+    /// and sockets changed. Only the first one counts.
+    pub(crate) fn wake_after_monitor(&self, waker: Waker) {
+        self.end().wake_after_monitor(waker);
     }
 
     pub fn is_send_half(&self) -> bool {
@@ -297,6 +315,9 @@ pub(super) trait End {
     /// Returns the number of lanes.
     fn with_cast(&self, visit: &mut dyn FnMut(Option<&mut Cast>)) -> usize;
     fn set_label(&self, label: u64);
+    fn kill_lane(&self, lane: usize) -> Result<()>;
+    fn sockets(&self, into: &mut Vec<libc::pollfd>) -> bool;
+    fn wake_after_monitor(&self, waker: Waker);
     fn close(&self);
 }
 
@@ -364,6 +385,29 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
 
     fn set_label(&self, label: u64) {
         self.facts.label.store(label, Ordering::Relaxed);
+    }
+
+    fn kill_lane(&self, lane: usize) -> Result<()> {
+        let mut state = self.turn();
+        state.half.common().kill(lane)?;
+        self.host_upkeep(&mut state);
+        Ok(())
+    }
+
+    fn sockets(&self, into: &mut Vec<libc::pollfd>) -> bool {
+        let half = &mut self.turn().half;
+        let sockets = half.common().sockets();
+        into.extend(
+            sockets
+                .into_iter()
+                .flatten()
+                .filter(|socket| socket.fd >= 0),
+        );
+        sockets.is_some()
+    }
+
+    fn wake_after_monitor(&self, waker: Waker) {
+        self.sleeper.get_or_init(|| waker);
     }
 
     fn close(&self) {

@@ -13,6 +13,7 @@ mod link;
 mod listen;
 mod monitor;
 mod network;
+mod observe;
 mod port_events;
 mod turns;
 mod wire;

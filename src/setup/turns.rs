@@ -5,7 +5,8 @@
 //! that has stopped calling, or to bring news, and a busy host is not kept waiting for its thread.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Waker;
 
 use atomic_refcell::{AtomicRefCell, AtomicRefMut};
 
@@ -63,6 +64,8 @@ pub struct Shared<H: Half> {
     /// A closed half keeps itself alive until it has finished.
     lingering: Mutex<Option<Arc<dyn Watched>>>,
     ticket: Arc<Ticket>,
+    /// A host that waits on the lanes' sockets, which the monitor may have read or replaced.
+    pub sleeper: OnceLock<Waker>,
     pub facts: Facts,
 }
 
@@ -92,6 +95,7 @@ impl<H: SharedHalf> Shared<H> {
             }),
             backstage: Mutex::new(Some(backstage)),
             lingering: Mutex::new(None),
+            sleeper: OnceLock::new(),
             ticket,
             facts,
         })
@@ -157,6 +161,7 @@ impl<H: SharedHalf> Shared<H> {
         let due = state.half.upkeep();
         self.due.store(due, Ordering::Relaxed);
         state.host_due = due.min(clock::now() + H::Lanes::PATIENCE / 16);
+        self.facts.observe(&mut state.half);
         let common = state.half.common();
         mail.outputs.append(&mut common.outputs);
         let newly_finished =
@@ -195,7 +200,9 @@ impl<H: SharedHalf> Shared<H> {
     }
 
     fn try_upkeep(&self) -> Option<bool> {
-        self.upkeep(&mut *self.try_turn()?)
+        let left_mail = self.upkeep(&mut *self.try_turn()?);
+        self.sleeper.get().inspect(|waker| waker.wake_by_ref());
+        left_mail
     }
 
     /// Ends a visit, which has `tended` the half or could not get the turn.

@@ -1,7 +1,10 @@
 //! Counters and log files. Log lines go through the `log` crate to the host's logger.
 
+pub mod live;
+mod round_trips;
 mod weight_log;
 
+pub use round_trips::RoundTrips;
 pub use weight_log::{LaneWeights, WeightLog};
 
 /// What one lane has carried, as its half of the connection sees it.

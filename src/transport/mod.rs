@@ -152,6 +152,11 @@ pub trait Lanes {
 
     fn take_failure(&mut self) -> Option<LaneFailure>;
 
+    /// What to wait on for anything to arrive or leave. `None` if only polling will show it.
+    fn sockets(&self) -> Option<&[libc::pollfd]> {
+        None
+    }
+
     /// Reports the failures that the state of the ports implies.
     fn check_ports(&mut self) {}
 

@@ -142,7 +142,7 @@ impl<L: ReceiveLanes> Receiver<L> {
                 lane,
                 evidence,
                 fatal,
-            }) = self.common.lanes.take_failure()
+            }) = self.common.take_failure()
         {
             let matters = fatal || self.lives[lane].phase == Phase::Open;
             match self

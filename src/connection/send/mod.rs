@@ -16,7 +16,7 @@ use crate::clock::Nanos;
 use crate::error::{Doing, Result};
 use crate::memory::{Buffer, RegionId};
 use crate::schedule::{Route, Scheduler};
-use crate::telemetry::LaneStats;
+use crate::telemetry::{LaneStats, RoundTrips};
 use crate::transport::{COPY_LIMIT, Destination, Message, Parting, SendLanes};
 
 pub struct Sender<L: SendLanes> {
@@ -277,6 +277,10 @@ impl<L: SendLanes> Half for Sender<L> {
             stranded: self.recovery.is_stranded(lane).then_some(pieces),
             ..self.traffic.stats(lane)
         }
+    }
+
+    fn round_trips(&self, lane: usize) -> Option<&RoundTrips> {
+        Some(self.traffic.round_trips(lane))
     }
 
     fn scheduler(&mut self) -> Option<&mut Scheduler> {

@@ -11,7 +11,7 @@ use crate::lane_set::LaneSet;
 use crate::limits::MAX_REQUESTS;
 use crate::memory::RegionId;
 use crate::schedule::{Placement, Scheduler, Timing};
-use crate::telemetry::LaneStats;
+use crate::telemetry::{LaneStats, RoundTrips};
 use crate::transport::{Message, SendLanes, WINDOW_MESSAGES};
 
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub struct Send {
 struct LaneTraffic {
     queue: Queue,
     stats: LaneStats,
+    round_trips: RoundTrips,
 }
 
 pub struct Traffic {
@@ -47,6 +48,7 @@ impl Traffic {
         let lane = |_| LaneTraffic {
             queue: Queue::new(slots),
             stats: LaneStats::default(),
+            round_trips: RoundTrips::default(),
         };
         Ok(Self {
             sends: Pool::new(slots),
@@ -128,7 +130,11 @@ impl Traffic {
 
     #[inline(always)]
     fn deliver(&mut self, lane: usize, now: Nanos, sampling: bool, may_be_copy: bool) {
-        let LaneTraffic { queue, stats } = &mut self.lanes[lane];
+        let LaneTraffic {
+            queue,
+            stats,
+            round_trips,
+        } = &mut self.lanes[lane];
         let piece = queue.on_delivered();
         stats.pieces += 1;
         stats.bytes += u64::from(piece.length);
@@ -139,6 +145,9 @@ impl Traffic {
         if piece.timing != Timing::None {
             // Nobody polls for a copied message, so its time would say nothing of its path.
             let prompt = sampling && !copied;
+            if prompt {
+                round_trips.record(now.saturating_sub(piece.queued_at));
+            }
             let posted = (piece.timing == Timing::RoundTrip).then_some(piece.queued_at);
             self.scheduler
                 .on_delivered(lane, piece.length, prompt, posted, now);
@@ -212,7 +221,7 @@ impl Traffic {
 
     /// Takes back the pieces that a fenced lane never delivered, and returns their bytes.
     pub fn evacuate(&mut self, lane: usize) -> u64 {
-        let LaneTraffic { queue, stats } = &mut self.lanes[lane];
+        let LaneTraffic { queue, stats, .. } = &mut self.lanes[lane];
         let [delivered, posted] = queue.counts();
         let lost = queue.pieces().take((posted - delivered) as usize);
         let bytes = lost.map(|piece| u64::from(piece.length)).sum();
@@ -233,6 +242,10 @@ impl Traffic {
             let message = self.sends[piece.send].message;
             self.queue(lanes, lane, piece, &message);
         }
+    }
+
+    pub fn round_trips(&self, lane: usize) -> &RoundTrips {
+        &self.lanes[lane].round_trips
     }
 
     pub fn stats_mut(&mut self, lane: usize) -> &mut LaneStats {

@@ -218,6 +218,10 @@ impl<H: Half> Lanes for Streams<H> {
             .send(lane, Header::new(frame::NOTE, NOTE_BYTES), &note.encode());
     }
 
+    fn sockets(&self) -> Option<&[libc::pollfd]> {
+        Some(&self.set.sockets)
+    }
+
     fn take_notes(&mut self, into: &mut Vec<Note>) {
         into.append(&mut self.set.notes);
     }

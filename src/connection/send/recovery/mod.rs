@@ -206,7 +206,7 @@ impl Recovery {
                 lane,
                 evidence,
                 fatal,
-            }) = common.lanes.take_failure()
+            }) = common.take_failure()
         {
             match common
                 .unrecoverable(lane, &evidence, true)

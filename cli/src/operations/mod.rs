@@ -1,0 +1,1 @@
+//! The measurements of `braid bench --op`: puts, gets, atomics and collectives.

@@ -1,0 +1,1 @@
+//! Endpoints: messages, puts, gets and atomics between any two processes.

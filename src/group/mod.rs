@@ -1,0 +1,1 @@
+//! Groups of ranks: barrier and allreduce.

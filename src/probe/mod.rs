@@ -1,0 +1,1 @@
+//! What this machine has, and whether a pair of its ports and a peer's can talk.

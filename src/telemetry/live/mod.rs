@@ -1,0 +1,1 @@
+//! The counters of running jobs, for other processes to read.
