@@ -226,10 +226,16 @@ impl Scene {
     /// Waits on the sender's lanes, for as long as both ranks are well.
     #[track_caller]
     pub fn until_lanes(&self, what: &str, mut condition: impl FnMut(&[Lane]) -> bool) {
-        until(what, || {
+        let start = Instant::now();
+        loop {
             self.status(End::Receiver);
-            condition(&self.status(End::Sender).lanes)
-        });
+            let lanes = self.lanes();
+            if condition(&lanes) {
+                return;
+            }
+            assert!(start.elapsed() < PATIENCE, "waited in vain for {what}: {lanes:?}");
+            pause(5);
+        }
     }
 
     pub fn lanes(&self) -> Vec<Lane> {
