@@ -29,7 +29,7 @@ fn a_thousand_connections_share_one_monitor_thread(#[values(SoftInfiniBand, Tcp)
         assert_eq!(
             threads
                 .iter()
-                .filter(|name| name.starts_with("braid"))
+                .filter(|name| *name == "braid monitor")
                 .count(),
             1
         );

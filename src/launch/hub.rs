@@ -1,0 +1,346 @@
+//! Rank 0's side of a meeting: it admits the others, collects what they bring, and answers.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use zerocopy::FromBytes;
+
+use super::Launch;
+use super::caller::Caller;
+use super::line::{self, Encoded, Frame, Hello, Line, MAX_REMARK, VERSION, kind};
+use super::meeting::Deadline;
+use crate::error::{Doing, Error, Result, error};
+use crate::fork::Withheld;
+
+/// Streams that have not said `Hello`. The oldest makes room, and a rank among them dials again.
+const MAX_STRANGERS: usize = 128;
+/// How long ranks that come after a failure are still told of it.
+const LINGER: Duration = Duration::from_secs(2);
+/// Keys of the epoll set. A rank's is its number, and strangers' follow the door's.
+const DOOR: u64 = 1 << 32;
+
+#[derive(Default)]
+struct Seat {
+    line: Option<Line>,
+    /// The call that the rank is in, and its bytes.
+    brought: Option<(u16, Vec<u8>)>,
+}
+
+pub struct Hub {
+    job: u64,
+    epoll: Epoll,
+    door: Option<Withheld<TcpListener>>,
+    strangers: BTreeMap<u64, Line>,
+    last_stranger: u64,
+    /// Ranks of this job that have said `Hello`, rightly or not.
+    heard: usize,
+    seats: Vec<Seat>,
+    /// Seats that have brought something.
+    present: usize,
+    /// A rank in the current call whose time is up.
+    overdue: Option<usize>,
+    /// The first thing that went wrong. It fails the next call that has not been answered.
+    trouble: Option<Error>,
+}
+
+impl Hub {
+    pub fn open(launch: &Launch, deadline: Deadline) -> Result<Self> {
+        allow_files(launch.size)?;
+        let door = Withheld::new(listen(launch)?);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("make an epoll set")?;
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, DOOR);
+        epoll.add(&door, event).doing("watch the root address")?;
+        let mut hub = Self {
+            job: launch.job,
+            epoll,
+            door: Some(door),
+            strangers: BTreeMap::new(),
+            last_stranger: DOOR,
+            heard: 1,
+            seats: (0..launch.size).map(|_| Seat::default()).collect(),
+            present: 0,
+            overdue: None,
+            trouble: None,
+        };
+        let outcome = hub.exchange(kind::HELLO, &[], deadline);
+        if let Err(error) = &outcome {
+            hub.tell_all(error);
+            let linger = Deadline::after(LINGER.min(deadline.left()));
+            while hub.heard < launch.size && !linger.has_passed() && hub.serve(linger).is_ok() {}
+        }
+        outcome.map(|_| hub)
+    }
+
+    pub fn exchange(&mut self, kind: u16, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
+        let parts = self.collect(kind, mine, deadline)?;
+        let answer = match kind {
+            kind::ALL_GATHER => line::encode(kind::ANSWER, &line::pack(&parts)),
+            _ => line::encode(kind::ANSWER, &[]),
+        };
+        self.answer(|_| answer.clone(), deadline)?;
+        Ok(parts)
+    }
+
+    pub fn scatter(&mut self, parts: &[Vec<u8>], deadline: Deadline) -> Result<Vec<u8>> {
+        self.collect(kind::SCATTER, &[], deadline)?;
+        self.answer(|rank| line::encode(kind::ANSWER, &parts[rank]), deadline)?;
+        Ok(parts[0].clone())
+    }
+
+    fn collect(&mut self, kind: u16, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
+        self.bring(0, kind, mine.to_vec());
+        self.await_all(deadline)?;
+        // Before the answer, after which a rank may dial for another meeting.
+        self.door = None;
+        self.strangers.clear();
+        (self.present, self.overdue) = (0, None);
+        let mut parts = Vec::with_capacity(self.seats.len());
+        for (rank, seat) in self.seats.iter_mut().enumerate() {
+            match seat.brought.take() {
+                Some((theirs, part)) if theirs == kind => parts.push(part),
+                _ => {
+                    return Err(error!(
+                        InvalidUsage,
+                        "ranks 0 and {rank} are in different calls of their meeting"
+                    ));
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    fn answer(&mut self, answer: impl Fn(usize) -> Encoded, deadline: Deadline) -> Result<()> {
+        for (rank, seat) in self.seats.iter_mut().enumerate() {
+            if let Some(line) = &mut seat.line {
+                line.send(answer(rank));
+            }
+        }
+        for rank in 1..self.seats.len() {
+            while (self.seats[rank].line.as_ref()).is_some_and(|line| !line.is_flushed()) {
+                if deadline.has_passed() {
+                    let span = deadline.span;
+                    return Err(error!(Remote, "rank {rank} did not listen for {span:.1?}"));
+                }
+                self.serve(deadline)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn tell_all(&mut self, error: &Error) {
+        let failure = line::failure(error);
+        let lines = self.seats.iter_mut().filter_map(|seat| seat.line.as_mut());
+        lines.for_each(|line| line.send(failure.clone()));
+        self.trouble = Some(error.clone());
+    }
+
+    fn await_all(&mut self, deadline: Deadline) -> Result<()> {
+        loop {
+            // Whatever has come is heard before anyone is called missing.
+            while self.serve(Deadline::after(Duration::ZERO))? && !deadline.has_passed() {}
+            if let Some(error) = &self.trouble {
+                return Err(error.clone());
+            }
+            if self.present == self.seats.len() {
+                return Ok(());
+            }
+            if let Some(rank) = self.overdue.or(deadline.has_passed().then_some(0)) {
+                return Err(self.absence(rank));
+            }
+            self.serve(deadline)?;
+        }
+    }
+
+    fn absence(&self, waiting: usize) -> Error {
+        const NAMED: usize = 16;
+        let missing = (0..self.seats.len()).filter(|&rank| self.seats[rank].brought.is_none());
+        let names: Vec<_> = missing.take(NAMED).map(|rank| rank.to_string()).collect();
+        let (names, size) = (names.join(", "), self.seats.len());
+        let who = match size - self.present {
+            1 => format!("rank {names}"),
+            count @ ..=NAMED => format!("{count} ranks ({names})"),
+            count => format!("{count} ranks ({names}, ...)"),
+        };
+        let what = self.door.as_ref().map_or("come", |_| "join");
+        error!(
+            Remote,
+            "{who} of {size} did not {what} before rank {waiting}'s timeout"
+        )
+    }
+
+    /// Sleeps until something happens, and says whether anything did.
+    fn serve(&mut self, deadline: Deadline) -> Result<bool> {
+        let mut events = [EpollEvent::empty(); 256];
+        let count = match self.epoll.wait(&mut events, deadline.for_poll()) {
+            Err(nix::Error::EINTR) => return Ok(true),
+            count => count.doing("wait for the other ranks")?,
+        };
+        for event in &events[..count] {
+            match event.data() {
+                DOOR => self.accept()?,
+                key @ DOOR.. => self.hear_stranger(key)?,
+                rank => self.hear(rank as usize),
+            }
+        }
+        Ok(count > 0)
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        for _ in 0..MAX_STRANGERS / 2 {
+            let line = match self.door.as_ref().map(|door| door.accept()) {
+                Some(Ok((stream, _))) => Line::new(stream),
+                Some(Err(cause)) if is_exhaustion(&cause) => {
+                    return Err(cause).doing("accept a rank at the root address");
+                }
+                _ => break,
+            };
+            let Ok(line) = line else { continue };
+            if self.strangers.len() == MAX_STRANGERS {
+                self.strangers.pop_first();
+            }
+            self.last_stranger += 1;
+            let key = self.last_stranger;
+            (self.epoll.add(&line.stream, edges(key))).doing("watch a rank")?;
+            self.strangers.insert(key, line);
+        }
+        Ok(())
+    }
+
+    fn hear_stranger(&mut self, key: u64) -> Result<()> {
+        let Some(mut line) = self.strangers.remove(&key) else {
+            return Ok(());
+        };
+        match line.receive(MAX_REMARK) {
+            Ok(None) => _ = self.strangers.insert(key, line),
+            Ok(Some(frame)) if frame.kind == kind::HELLO => match self.judge(&frame) {
+                Err(refusal) => line.send(line::failure(&refusal)),
+                Ok(rank) => {
+                    let event = &mut edges(rank as u64);
+                    (self.epoll.modify(&line.stream, event)).doing("watch a rank")?;
+                    line.send(line::encode(kind::ADMITTED, &[]));
+                    self.seats[rank].line = Some(line);
+                    self.bring(rank, kind::HELLO, Vec::new());
+                }
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The rank that a `Hello` may sit as. A bad one from this job ends the meeting.
+    fn judge(&mut self, frame: &Frame) -> Result<usize> {
+        if !frame.body.starts_with(&self.job.to_le_bytes()) {
+            return Err(error!(
+                InvalidUsage,
+                "another job's rank 0 listens at the root address; give each job its own"
+            ));
+        }
+        self.heard += 1;
+        let ours = self.seats.len();
+        let hello = Hello::read_from_prefix(&frame.body).ok();
+        let claim = hello.map(|(hello, _)| (hello.rank.get() as usize, hello.size.get() as usize));
+        let fault = match claim.filter(|_| frame.version == VERSION) {
+            None => format!(
+                "a rank meets by version {} of braid's protocol, and rank 0 by version {VERSION}",
+                frame.version
+            ),
+            Some((rank, size)) if size != ours || rank >= ours => {
+                format!("rank {rank} says that the job has {size} ranks, and rank 0 says {ours}")
+            }
+            Some((rank, _)) if self.seats[rank].brought.is_some() => {
+                format!("two processes both say that they are rank {rank}")
+            }
+            Some((rank, _)) => return self.trouble.clone().map_or(Ok(rank), Err),
+        };
+        let fault = error!(InvalidUsage, "{fault}");
+        Err(self.trouble.get_or_insert(fault).clone())
+    }
+
+    fn hear(&mut self, rank: usize) {
+        let limit = line::max_contribution(self.seats.len());
+        let trouble = loop {
+            let seat = &mut self.seats[rank];
+            let Some(line) = &mut seat.line else { return };
+            line.flush();
+            let frame = match line.receive(limit) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return,
+                Err(why) => break error!(Remote, "rank {rank} has died or left: {why}"),
+            };
+            match (frame.kind, seat.brought.is_some()) {
+                (kind::GATHER | kind::ALL_GATHER | kind::SCATTER, false) => {
+                    self.bring(rank, frame.kind, frame.body);
+                }
+                (kind::OVERDUE, true) => self.overdue = Some(rank),
+                // It crossed the answer.
+                (kind::OVERDUE, false) => {}
+                (kind::FAILURE, _) => break line::read_failure(&frame.body),
+                (kind, _) => {
+                    break error!(
+                        Remote,
+                        "rank {rank} sent a frame of kind {kind} out of turn"
+                    );
+                }
+            }
+        };
+        self.seats[rank].line = None;
+        self.trouble.get_or_insert(trouble);
+    }
+
+    fn bring(&mut self, rank: usize, kind: u16, bytes: Vec<u8>) {
+        self.seats[rank].brought = Some((kind, bytes));
+        self.present += 1;
+    }
+}
+
+fn edges(key: u64) -> EpollEvent {
+    let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+    EpollEvent::new(flags, key)
+}
+
+fn is_exhaustion(cause: &std::io::Error) -> bool {
+    matches!(
+        cause.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+    )
+}
+
+fn listen(launch: &Launch) -> Result<TcpListener> {
+    let root = launch.root()?;
+    let addresses = root.resolve()?;
+    root.listen(&addresses, launch)
+        .map_err(|cause| match cause.kind() {
+            ErrorKind::AddrInUse => Caller::complaint(launch, &addresses).unwrap_or_else(|| {
+                error!(
+                    InvalidUsage,
+                    "another program holds the root address {root}; name a free port in NCCL_BRAID_ROOT"
+                )
+            }),
+            ErrorKind::AddrNotAvailable => error!(
+                InvalidUsage,
+                "the root address {root} does not belong to the machine on which rank 0 runs"
+            ),
+            _ => error!(System, "cannot listen at the root address {root}: {cause}"),
+        })
+}
+
+/// Rank 0 holds a stream to every rank, which the usual soft limit of 1024 files may not allow.
+fn allow_files(ranks: usize) -> Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on open files")?;
+    let ranks = ranks as u64;
+    if hard <= ranks {
+        return Err(error!(
+            System,
+            "rank 0 needs an open file for each of {ranks} ranks, but `ulimit -Hn` is {hard}"
+        ));
+    }
+    if soft < 4 * ranks {
+        setrlimit(Resource::RLIMIT_NOFILE, hard.min(soft + 4 * ranks), hard)
+            .doing("raise the limit on open files")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,2 @@
+mod environments;
+mod meetings;
