@@ -64,6 +64,8 @@ pub struct Common<L: Lanes> {
     note_lane: usize,
     goodbye: Option<Goodbye>,
     peer_has_left: bool,
+    /// A host, at either end, closed it before anything else ended it.
+    was_closed: bool,
 }
 
 impl<L: Lanes> Common<L> {
@@ -85,6 +87,7 @@ impl<L: Lanes> Common<L> {
             note_lane: 0,
             goodbye: None,
             peer_has_left: false,
+            was_closed: false,
             lanes,
         }
     }
@@ -98,6 +101,11 @@ impl<L: Lanes> Common<L> {
         self.ended
             .as_ref()
             .map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Why it ended, unless that is only that a host closed it.
+    pub fn failure(&self) -> Option<&Error> {
+        self.ended.as_ref().filter(|_| !self.was_closed)
     }
 
     pub fn sockets(&self) -> Option<&[libc::pollfd]> {
@@ -357,6 +365,7 @@ impl<L: Lanes> Common<L> {
     pub(super) fn on_goodbye(&mut self, parting: Parting) -> Error {
         self.say(Note::Farewell);
         self.on_farewell();
+        self.was_closed |= self.ended.is_none() && parting == Parting::Closed;
         let name = &self.config.name;
         match parting {
             Parting::Closed => error!(Remote, "{name}: the peer has closed the connection"),
@@ -385,6 +394,7 @@ impl<L: Lanes> Common<L> {
 
     /// Ends a half that has nothing in flight. Its lanes stay, to carry the goodbye.
     pub(super) fn end(&mut self, error: Error, parting: Parting) -> Error {
+        self.was_closed |= self.ended.is_none() && parting == Parting::Closed;
         if self.ended.is_none() && !self.peer_has_left {
             let deadline = self.lanes.now() + LINGER;
             self.goodbye = Some(Goodbye {

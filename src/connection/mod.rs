@@ -104,6 +104,11 @@ pub trait Half {
         None
     }
 
+    /// Words for the lane's two ends, and why it was last given up. Only a send half has them.
+    fn lane_words(&self, _lane: usize) -> [&str; 2] {
+        ["", ""]
+    }
+
     fn scheduler(&mut self) -> Option<&mut Scheduler> {
         None
     }

@@ -339,6 +339,10 @@ impl Scheduler {
         self.meters[lane].time_for(length.into())
     }
 
+    pub fn totals(&self, lane: usize) -> meter::Totals {
+        self.meters[lane].totals
+    }
+
     pub fn rtt(&self, lane: usize) -> Nanos {
         match &self.rule {
             Rule::Adaptive(_) => self.meters[lane].latency,

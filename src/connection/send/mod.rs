@@ -283,6 +283,10 @@ impl<L: SendLanes> Half for Sender<L> {
         Some(self.traffic.round_trips(lane))
     }
 
+    fn lane_words(&self, lane: usize) -> [&str; 2] {
+        self.recovery.words(lane)
+    }
+
     fn scheduler(&mut self) -> Option<&mut Scheduler> {
         Some(&mut self.traffic.scheduler)
     }

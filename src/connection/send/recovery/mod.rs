@@ -160,6 +160,10 @@ impl Recovery {
         matches!(life.phase, Phase::Fencing(_)) && !life.retiring
     }
 
+    pub fn words(&self, lane: usize) -> [&str; 2] {
+        [&self.lanes[lane].ends, &self.lanes[lane].evidence]
+    }
+
     fn is_building(&self, id: LaneId) -> bool {
         self.lanes
             .get(id.lane)
