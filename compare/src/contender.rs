@@ -1,86 +1,59 @@
 //! The two sides of a row, and the processes in which they run.
 
 use std::ffi::OsString;
-use std::fmt;
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use braid_faults::Network;
 use braid_host::Plugin;
 use braid_soft_fabric::{Config, Fabric, LinkLayer, Placement};
 
 use crate::nccl;
+use crate::peer::Program;
 use crate::rows::{Ground, Row, Settings};
 
-/// What braid is held against: one of NCCL's built-in transports, or braid under another policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer {
-    name: &'static str,
-    version: &'static str,
-    /// NCCL's table.
-    symbol: Option<&'static str>,
-    /// For this side only.
-    settings: Settings,
-}
+/// Of [`Ground::Delayed`].
+const DELAY: Duration = Duration::from_micros(2);
 
-pub const NET_IB: Peer = Peer {
-    name: "net_ib",
-    version: "2.32.3",
-    symbol: Some("ncclNetIb"),
-    settings: &[],
-};
-pub const NET_IB_4: Peer = Peer {
-    settings: &[
-        ("NCCL_IB_QPS_PER_CONNECTION", "4"),
-        // For RoCE: the soft fabric has no sysfs entries from which to choose.
-        ("NCCL_IB_GID_INDEX", "3"),
-    ],
-    ..NET_IB
-};
-pub const NET_IB_2_21: Peer = Peer {
-    version: "2.21.5",
-    ..NET_IB
-};
-pub const SOCKET: Peer = Peer {
-    name: "socket",
-    symbol: Some(nccl::SOCKET_TABLE),
-    ..NET_IB
-};
-pub const SOCKET_4: Peer = Peer {
-    settings: &[
-        ("NCCL_SOCKET_NTHREADS", "1"),
-        ("NCCL_NSOCKS_PERTHREAD", "4"),
-    ],
-    ..SOCKET
-};
-pub const CAST: Peer = Peer {
-    name: "braid",
-    version: "cast",
-    symbol: None,
-    settings: &[("NCCL_BRAID_POLICY", "cast")],
-};
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.name, self.version)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Side {
     Peer,
     Braid,
 }
 
 impl Side {
+    pub const BOTH: [Self; 2] = [Self::Peer, Self::Braid];
+
+    fn program(self, row: &Row) -> Program {
+        match self {
+            Self::Peer => row.peer.program,
+            Self::Braid => Program::Braid,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Peer => "peer",
             Self::Braid => "braid",
         }
+    }
+}
+
+/// Equal for two rows' sides if they are the same program with the same settings and ground.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Identity(Program, Ground, [Settings; 2], Side);
+
+impl Identity {
+    pub fn of(row: &Row, side: Side) -> Self {
+        let own = match side {
+            Side::Peer => row.peer.settings,
+            Side::Braid => &[],
+        };
+        Self(side.program(row), row.ground, [row.settings, own], side)
     }
 }
 
@@ -116,12 +89,9 @@ fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Setup {
-    /// Names the first file that the row needs and lacks.
-    pub fn check(&self, row: &Row) -> Result<()> {
-        let mut needs = vec![
-            (self.library.clone(), "make"),
-            (self.peer_library(row.peer), "ci/install-peers"),
-        ];
+    /// Names the first file that a side needs and lacks.
+    pub fn check(&self, row: &Row, side: Side) -> Result<()> {
+        let mut needs = Vec::from_iter(self.library(side.program(row)));
         if !row.ground.is_tcp() {
             // Without it, both sides would quietly use the machine's real libibverbs.
             needs.push((self.soft_fabric.join("libibverbs.so.1"), "make"));
@@ -136,13 +106,16 @@ impl Setup {
         Ok(())
     }
 
-    fn peer_library(&self, peer: Peer) -> PathBuf {
-        if peer.symbol.is_none() {
-            return self.library.clone();
+    /// With the command that makes it.
+    fn library(&self, program: Program) -> Option<(PathBuf, &'static str)> {
+        match program {
+            Program::Nccl { version, .. } => {
+                let directory = self.peers.join(version).join("nvidia/nccl/lib");
+                Some((directory.join("libnccl.so.2"), "ci/install-peers"))
+            }
+            Program::Braid => Some((self.library.clone(), "make")),
+            Program::Other => None,
         }
-        self.peers
-            .join(peer.version)
-            .join("nvidia/nccl/lib/libnccl.so.2")
     }
 
     /// Lays fresh ground for one side of a row.
@@ -172,18 +145,21 @@ impl Setup {
             environment.push(("NCCL_IBVERBS_LIB".into(), library));
             environment.extend(fabric.env(directory).map(|(k, v)| (k.into(), v)));
         }
-        let source = match side {
+        match side {
             Side::Peer => {
-                environment.extend(row.peer.settings.iter().map(|(k, v)| (k.into(), v.into())));
-                let mut source = vec![self.peer_library(row.peer).canonicalize()?.into()];
-                source.extend(row.peer.symbol.map(OsString::from));
-                source
+                environment.extend(row.peer.settings.iter().map(|(k, v)| (k.into(), v.into())))
             }
             Side::Braid => {
-                environment.extend(self.settings.iter().map(|(k, v)| (k.into(), v.into())));
-                vec![self.library.canonicalize()?.into()]
+                environment.extend(self.settings.iter().map(|(k, v)| (k.into(), v.into())))
             }
-        };
+        }
+        let mut source = Vec::new();
+        if let Some((library, _)) = self.library(side.program(row)) {
+            source.push(library.canonicalize()?.into());
+        }
+        if let Program::Nccl { symbol, .. } = side.program(row) {
+            source.push(symbol.into());
+        }
         Ok(Contender {
             source,
             environment,
@@ -198,6 +174,9 @@ impl Setup {
 fn nameless_fabric(ground: Ground, round: u16) -> Result<(Fabric, File)> {
     let mut config: Config = ground.paths().parse()?;
     config.devices = ground.members();
+    if let Ground::Delayed(_) = ground {
+        config = config.with_delay(DELAY);
+    }
     if let Ground::Hashed(_) = ground {
         config.link_layer = LinkLayer::Roce;
         config.placement = Placement::Hash { seed: round.into() };
@@ -219,6 +198,11 @@ pub struct Contender {
 }
 
 impl Contender {
+    pub fn library(&self) -> Result<&Path> {
+        let library = self.source.first().context("this side is no plugin")?;
+        Ok(library.as_ref())
+    }
+
     /// Completes a command that runs one of this program's hidden subcommands.
     pub fn equip(&self, mut command: Command) -> Command {
         for (name, _) in std::env::vars_os() {

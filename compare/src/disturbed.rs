@@ -12,7 +12,7 @@ use braid_host::log;
 use braid_soft_fabric::{Fabric, Fault, Rate};
 
 use crate::contender::{Contender, Source};
-use crate::report::Summary;
+use crate::outcome::Summary;
 use crate::rows::Ground;
 use crate::timeline::Timeline;
 
@@ -23,6 +23,8 @@ pub enum Trial {
     Share,
     /// The same from the first message on, over many placements.
     MeanShare,
+    /// The same as `Share`, where each flow is capped and more flows get more.
+    CappedShare,
     /// The time to use the new sum, after a path drops to a quarter.
     Slowdown,
     /// The same, after it has its rate back.
@@ -74,7 +76,7 @@ pub fn serve(source: &Source) -> Result<()> {
 impl Trial {
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Share => "% of sum",
+            Self::Share | Self::CappedShare => "% of sum",
             Self::MeanShare => "mean % of sum",
             Self::Slowdown | Self::Speedup | Self::Return => "ms to adapt",
             Self::Silence | Self::LostAcks | Self::PortDown => "ms stalled",
@@ -89,6 +91,7 @@ impl Trial {
         match self {
             Self::Share if ground.is_tcp() => (2, 4000, Summary::Median),
             Self::Share => (3, 700, Summary::Median),
+            Self::CappedShare => (5, 1200, Summary::Median),
             Self::MeanShare => (20, 3000, Summary::Mean),
             Self::Fences => (1, 60_000, Summary::Largest),
             Self::Outage(_) => (1, 8000, Summary::Largest),
@@ -132,7 +135,7 @@ impl Trial {
         }
         let start = now();
         let elapsed = match self {
-            Self::Share | Self::MeanShare => {
+            Self::Share | Self::MeanShare | Self::CappedShare => {
                 sleep(time);
                 return Ok(100.0 * run.timeline(End::Receiver)?.rate(start, start + time) / sum);
             }

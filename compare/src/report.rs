@@ -1,122 +1,69 @@
 //! The table.
 
 use braid_cli::units::{format_number, format_size};
+use braid_faults::End;
 
-use crate::disturbed::Shortfall;
-use crate::rows::{Ground, Measure, Row, Target};
-
-/// How a side's rounds become one figure.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Summary {
-    #[default]
-    Median,
-    Mean,
-    Largest,
-}
-
-/// One side's figures, one for each round.
-#[derive(Default)]
-pub struct Samples {
-    figures: Vec<f64>,
-    summary: Summary,
-    /// Why a round gave no figure. It stands for them all.
-    pub shortfall: Option<Shortfall>,
-}
-
-impl Samples {
-    pub fn new(summary: Summary) -> Self {
-        Self {
-            summary,
-            ..Self::default()
-        }
-    }
-
-    pub fn push(&mut self, figure: f64) {
-        self.figures.push(figure);
-        self.figures.sort_by(f64::total_cmp);
-    }
-
-    fn quantile(&self, fraction: f64) -> f64 {
-        let position = fraction * (self.figures.len() - 1) as f64;
-        let (below, above) = (
-            self.figures[position.floor() as usize],
-            self.figures[position.ceil() as usize],
-        );
-        below + (above - below) * position.fract()
-    }
-
-    /// Not a number after a shortfall, and so within no bound.
-    fn figure(&self) -> f64 {
-        match self.summary {
-            _ if self.shortfall.is_some() => f64::NAN,
-            Summary::Median => self.quantile(0.5),
-            Summary::Mean => self.figures.iter().sum::<f64>() / self.figures.len() as f64,
-            Summary::Largest => self.quantile(1.0),
-        }
-    }
-
-    fn cell(&self) -> String {
-        let (figure, spread) = match (self.shortfall, self.summary) {
-            (Some(shortfall), _) => (shortfall.to_string(), String::new()),
-            (None, Summary::Median) if self.figures.len() > 1 => {
-                let half_range = (self.quantile(0.75) - self.quantile(0.25)) / 2.0;
-                let spread = format!("±{:.1}%", 100.0 * half_range / self.figure());
-                (format_number(self.figure()), spread)
-            }
-            (None, _) => (format_number(self.figure()), String::new()),
-        };
-        format!("{figure:>7} {spread:<6}")
-    }
-}
-
-pub struct Outcome {
-    pub peer: Samples,
-    pub braid: Samples,
-}
-
-impl Outcome {
-    fn ratio(&self) -> f64 {
-        self.braid.figure() / self.peer.figure()
-    }
-
-    /// `None` for a row without a target.
-    pub fn meets(&self, row: &Row) -> Option<bool> {
-        row.target
-            .map(|target| target.is_met(self.braid.figure(), self.ratio()))
-    }
-}
+use crate::counted::{Traffic, Workload};
+use crate::outcome::{Estimate, Outcome};
+use crate::rows::{Figure, Ground, Measure, Row, Target};
 
 pub const LEGEND: &str = "\
-Figures are medians of rounds taken turn about, ± half the interquartile range.
-The ratio is braid's figure over the peer's. A target with `is` bounds braid's own figure. Paths are in MB/s.
+Figures are medians of rounds taken turn about, ± half the interquartile range. Paths are in MB/s.
+The ratio is braid's figure over the peer's: the median of the rounds' ratios, with their quartiles.
+A target with `is` bounds braid's own figure.
 Times after a fault are the worst round's; `never` means not within the wait, and `fatal` an error.";
 
 pub fn heading() -> String {
-    let figures = figures(["peer       ", "braid       ", "ratio", "target", "result"]);
+    let (peer, braid) = ("peer       ", "braid       ");
+    let figures = figures([peer, braid, "ratio", "quartiles", "target", "result"]);
     description(["case", "ground", "measure", "peer"]) + &figures
 }
 
 /// The start of a row's line, which is known before it is measured.
 pub fn describe(row: &Row) -> String {
-    let paths = row.ground.paths().replace(',', "/");
-    let ground = match row.ground {
+    let (ground, measure) = (ground(row.ground), measure(row.measure));
+    description([row.name, &ground, &measure, &row.peer.to_string()])
+}
+
+fn ground(ground: Ground) -> String {
+    let paths = match ground.paths().split(',').collect::<Vec<_>>()[..] {
+        ref all @ [first, _, ..] if all.iter().all(|&path| path == first) => {
+            format!("{} × {first}", all.len())
+        }
+        ref all => all.join("/"),
+    };
+    match ground {
         Ground::SoftFabric(_) | Ground::Apart(_) => format!("soft fabric {paths}"),
+        Ground::Delayed(_) => format!("soft 2 µs {paths}"),
         Ground::Hashed(_) => format!("soft hashed {paths}"),
         Ground::Fused(_) => format!("soft fused {paths}"),
         Ground::Namespaces(_) => format!("TCP netns {paths}"),
         Ground::Loopback => "TCP loopback".into(),
-    };
-    let (unit, size) = match row.measure {
+    }
+}
+
+fn measure(measure: Measure) -> String {
+    let (unit, size) = match measure {
         Measure::Bandwidth(size) => ("MB/s", size),
         Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),
         Measure::CheckedBandwidth(size) => ("MB/s checked", size),
         Measure::Latency(size) => ("µs one way", size),
-        Measure::Instructions(size) => ("instructions", size),
-        Measure::Doorbells(size) => ("doorbells", size),
+        Measure::Instructions(Figure::Unsuccessful(End::Sender), _) => {
+            return "instructions, idle send".into();
+        }
+        Measure::Instructions(Figure::Unsuccessful(End::Receiver), _) => {
+            return "instructions, idle recv".into();
+        }
+        Measure::Instructions(_, Workload::Registration(_)) => return "instructions, a hit".into(),
+        Measure::Instructions(_, Workload::Direct(size)) => ("with the host's", size),
+        Measure::Instructions(_, Workload::Exchange(Traffic { size, .. })) => {
+            ("instructions", size)
+        }
+        Measure::Doorbells(Traffic { size, .. }) => ("doorbells", size),
         Measure::Stream(trial, size) => (trial.unit(), size),
+        Measure::MeanOf(_) => return "MB/s, geometric mean".into(),
     };
-    let measure = format!("{unit}, {}", format_size(size));
-    description([row.name, &ground, &measure, &row.peer.to_string()])
+    format!("{unit}, {}", format_size(size))
 }
 
 /// The rest of the line.
@@ -133,70 +80,65 @@ pub fn conclude(row: &Row, outcome: &Outcome) -> String {
         Some(false) => "MISSED",
         None => "",
     };
-    let ratio = match outcome.ratio() {
+    let ratio = match outcome.ratio.value {
         ratio if ratio.is_finite() => format!("{ratio:.3}"),
         _ => "-".into(),
     };
+    let quartiles = outcome.ratio.quartiles;
+    let quartiles = quartiles.map_or(String::new(), |[low, high]| format!("{low:.3}-{high:.3}"));
     figures([
-        &outcome.peer.cell(),
-        &outcome.braid.cell(),
+        &cell(outcome.peer),
+        &cell(outcome.braid),
         &ratio,
+        &quartiles,
         &target,
-        result,
+        &format!("{result:<6}  {}", outcome.note),
     ])
 }
 
-fn description([name, ground, measure, peer]: [&str; 4]) -> String {
-    format!("{name:<22}{ground:<29}{measure:<23}{peer:<13}")
+fn cell(side: Estimate) -> String {
+    let figure = match side.shortfall {
+        Some(shortfall) => shortfall.to_string(),
+        None if side.value.is_nan() => "-".into(),
+        None => format_number(side.value),
+    };
+    let spread = side.quartiles.map_or(String::new(), |[low, high]| {
+        format!("±{:.1}%", 50.0 * (high - low) / side.value)
+    });
+    format!("{figure:>7} {spread:<6}")
 }
 
-fn figures([peer, braid, ratio, target, result]: [&str; 5]) -> String {
-    let line = format!("{peer:>15}{braid:>15}{ratio:>7}  {target:<10}  {result}");
+fn description([name, ground, measure, peer]: [&str; 4]) -> String {
+    format!("{name:<25}{ground:<28}{measure:<24}{peer:<13}")
+}
+
+fn figures([peer, braid, ratio, quartiles, target, result]: [&str; 6]) -> String {
+    let line = format!("{peer:>15}{braid:>15}{ratio:>7} {quartiles:<11}  {target:<10}  {result}");
     line.trim_end().into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disturbed::Shortfall;
+    use crate::outcome::tests::outcome;
     use crate::rows::ROWS;
 
     fn line(target: Option<Target>, peer: &[f64], braid: &[f64]) -> String {
-        let [peer, braid] = [peer, braid].map(|figures| {
-            let mut samples = Samples::default();
-            figures.iter().for_each(|&figure| samples.push(figure));
-            samples
-        });
-        let line = conclude(&Row { target, ..ROWS[0] }, &Outcome { peer, braid });
+        let line = conclude(&Row { target, ..ROWS[0] }, &outcome(peer, braid));
         line.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
     #[test]
-    fn the_ratio_of_medians_is_held_against_the_target() {
-        let peer = [210.0, 9000.0, 190.0, 200.0, 1.0];
+    fn the_ratio_is_held_against_the_target() {
+        let (at_least, at_most) = (Some(Target::AtLeast(1.5)), Some(Target::AtMost(1.0)));
         assert_eq!(
-            line(Some(Target::AtLeast(1.5)), &peer, &[290.0, 310.0]),
-            "200 ±5.0% 300 ±1.7% 1.500 >= 1.50 met"
+            line(at_least, &[200.0, 100.0, 220.0], &[300.0, 300.0, 220.0]),
+            "200 ±15.0% 300 ±6.7% 1.500 1.250-2.250 >= 1.50 met"
         );
-        assert!(line(Some(Target::AtLeast(1.5)), &peer, &[299.0]).ends_with("MISSED"));
-        assert!(line(Some(Target::AtMost(1.0)), &peer, &[200.0]).ends_with("met"));
-        assert!(line(Some(Target::AtMost(1.0)), &peer, &[201.0]).ends_with("MISSED"));
+        assert!(line(at_least, &[200.0], &[299.0]).ends_with("MISSED"));
+        assert!(line(at_most, &[200.0], &[200.0]).ends_with("met"));
+        assert!(line(at_most, &[200.0], &[201.0]).ends_with("MISSED"));
         assert_eq!(line(None, &[4.0], &[3.0]), "4.00 3.00 0.750");
-    }
-
-    #[test]
-    fn a_time_is_the_worst_rounds_and_a_shortfall_misses_any_target() {
-        let side = |shortfall| Samples {
-            figures: vec![10.0, 20.0, 120.0],
-            summary: Summary::Largest,
-            shortfall,
-        };
-        let meets = |bound, braid| {
-            let (peer, target) = (side(Some(Shortfall::Fatal)), Some(Target::Within(bound)));
-            Outcome { peer, braid }.meets(&Row { target, ..ROWS[0] })
-        };
-        assert_eq!(meets(120.0, side(None)), Some(true));
-        assert_eq!(meets(100.0, side(None)), Some(false));
-        assert_eq!(meets(120.0, side(Some(Shortfall::Never))), Some(false));
+        assert_eq!(line(at_most, &[], &[3.0]), "- 3.00 - <= 1.00");
     }
 }

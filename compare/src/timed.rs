@@ -9,7 +9,7 @@ use braid_cli::ranks::Pair;
 
 use crate::contender::Contender;
 
-const IN_FLIGHT: usize = 8;
+pub const IN_FLIGHT: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// In MB/s.
@@ -42,11 +42,16 @@ pub fn latency(contender: &Contender, size: usize, time: Duration) -> Result<f64
     })
 }
 
+/// The untimed run before one of this length. A stream's buffers take a while to grow.
+pub fn warm_up(time: Duration) -> Duration {
+    (time / 5).max(time.min(Duration::from_millis(40)))
+}
+
 fn work(size: usize, time: Duration) -> Work {
     Work {
         size,
         in_flight: IN_FLIGHT,
-        warm_up: Amount::Time(time / 5),
+        warm_up: Amount::Time(warm_up(time)),
         amount: Amount::Time(time),
         check: false,
     }

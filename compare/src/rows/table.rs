@@ -1,124 +1,20 @@
 //! What is compared. To add a comparison, add a row.
 
-use crate::contender::{CAST, NET_IB, NET_IB_2_21, NET_IB_4, Peer, SOCKET, SOCKET_4};
+use braid_faults::End;
+
+use super::{Figure, Ground, Measure, Row, Settings, Target};
+use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::peer::*;
 
 const KIB: usize = 1 << 10;
-
-/// Environment variables.
-pub type Settings = &'static [(&'static str, &'static str)];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ground {
-    /// Verbs, on paths with these rates in MB/s.
-    SoftFabric(&'static str),
-    /// The same as RoCE, with lanes hashed onto paths by the round's number.
-    Hashed(&'static str),
-    /// The same with two devices, fused. Lanes alternate between them.
-    Fused(&'static str),
-    /// The same with one device, and the set-up socket between network namespaces.
-    Apart(&'static str),
-    /// TCP.
-    Loopback,
-    /// TCP between network namespaces, on paths with these rates.
-    Namespaces(&'static str),
-}
-
-impl Ground {
-    pub fn is_tcp(self) -> bool {
-        matches!(self, Self::Loopback | Self::Namespaces(_))
-    }
-
-    pub fn has_namespaces(self) -> bool {
-        matches!(self, Self::Apart(_) | Self::Namespaces(_))
-    }
-
-    pub fn members(self) -> usize {
-        1 + usize::from(matches!(self, Self::Fused(_)))
-    }
-
-    pub fn paths(self) -> &'static str {
-        match self {
-            Self::SoftFabric(paths)
-            | Self::Hashed(paths)
-            | Self::Fused(paths)
-            | Self::Apart(paths)
-            | Self::Namespaces(paths) => paths,
-            Self::Loopback => "unlimited",
-        }
-    }
-
-    pub fn rates(self) -> Vec<f64> {
-        let rate = |text: &str| text.parse().unwrap_or(f64::INFINITY);
-        self.paths().split(',').map(rate).collect()
-    }
-}
-
-/// Each has a message size in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Measure {
-    /// With 8 messages in flight.
-    Bandwidth(usize),
-    /// The same, while every byte is verified.
-    CheckedBandwidth(usize),
-    /// The same, unverified, on a connection that has carried some small messages.
-    BandwidthAfterSmall(usize),
-    /// The median half round trip.
-    Latency(usize),
-    /// For one message, both ends together.
-    Instructions(usize),
-    /// Calls that post work requests for one message, both ends together.
-    Doorbells(usize),
-    /// With 8 messages in flight on a single connection.
-    Stream(Trial, usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Target {
-    /// A bound on braid's figure divided by the peer's.
-    AtLeast(f64),
-    AtMost(f64),
-    /// A bound on braid's own figure.
-    Reaches(f64),
-    Within(f64),
-}
-
-impl Target {
-    pub fn is_met(self, figure: f64, ratio: f64) -> bool {
-        match self {
-            Self::AtLeast(bound) => ratio >= bound,
-            Self::AtMost(bound) => ratio <= bound,
-            Self::Reaches(bound) => figure >= bound,
-            Self::Within(bound) => figure <= bound,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Row {
-    pub name: &'static str,
-    pub ground: Ground,
-    pub measure: Measure,
-    pub peer: Peer,
-    /// Given to both sides; NCCL ignores braid's own.
-    pub settings: Settings,
-    pub target: Option<Target>,
-}
-
-impl Row {
-    /// Whether it takes more than about 20 s.
-    pub fn is_long(&self) -> bool {
-        match self.measure {
-            Measure::Stream(Trial::Outage(seconds), _) => seconds > 5,
-            Measure::Stream(trial, _) => matches!(trial, Trial::MeanShare | Trial::Fences),
-            _ => false,
-        }
-    }
-}
 
 const UNEVEN: Ground = Ground::SoftFabric("240,240,240,60");
 const EQUAL: Ground = Ground::SoftFabric("240,240,240,240");
 const INSTANT: Ground = Ground::SoftFabric("unlimited");
+const DISTANT: Ground = Ground::Delayed("unlimited");
+/// 100 Gb/s in all.
+const PORT: Ground = Ground::Delayed("3125,3125,3125,3125");
 const RAGGED: Ground = Ground::SoftFabric("300,30,150,90");
 const HASHED: Ground = Ground::Hashed("240,240,240,240");
 const APART: Ground = Ground::Apart("240,240,240,240");
@@ -128,6 +24,8 @@ const UNEQUAL: Ground = Ground::Fused("240,120");
 const NS_UNEVEN: Ground = Ground::Namespaces("60,60,60,15");
 const NS_RAGGED: Ground = Ground::Namespaces("75,7.5,37.5,22.5");
 const NS_EQUAL: Ground = Ground::Namespaces("60,60,60,60");
+/// Each new stream gets the next path, so a flow is capped, and sixteen reach the machine's limit.
+const CAPPED: Ground = Ground::Namespaces("25,25,25,25,25,25,25,25,25,25,25,25,25,25,25,25");
 
 const SPLIT: Settings = &[
     ("NCCL_IB_QPS_PER_CONNECTION", "4"),
@@ -142,15 +40,32 @@ const TOKENS: Settings = &[
     ("NCCL_BRAID_LANES", "4"),
     ("NCCL_BRAID_POLICY", "cast"),
 ];
+const LANES_128: Settings = &[("NCCL_BRAID_LANES", "128")];
 const DEFAULTS: Settings = &[];
+
+const SMALL: Traffic = Traffic {
+    size: 64,
+    group: 1,
+    in_flight: 1,
+    connections: 1,
+    paced: false,
+};
+const CROWD: Traffic = Traffic {
+    connections: 256,
+    ..SMALL
+};
+
+const TCP_SIZES: &[&str] = &["tcp-64", "tcp-4k", "tcp-128k", "tcp-512k", "tcp-4m"];
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = {
+    use Figure::*;
     use Ground::Loopback;
+    use Workload::*;
     use Measure::*;
     use Target::*;
     use Trial::*;
-    use braid_faults::End::*;
+    use End::*;
     &[
         row("checked-split-512k",   EQUAL,    CheckedBandwidth(512 * KIB), NET_IB,      SPLIT,    None),
         row("checked-2.21-64k",     EQUAL,    CheckedBandwidth(64 * KIB),  NET_IB_2_21, TOKENS,   None),
@@ -161,15 +76,43 @@ pub const ROWS: &[Row] = {
         row("equal-tokens-64k",     EQUAL,    Bandwidth(64 * KIB),         NET_IB,      TOKENS,   Some(AtLeast(0.98))),
         row("equal-tokens-512k",    EQUAL,    Bandwidth(512 * KIB),        NET_IB,      TOKENS,   Some(AtLeast(0.98))),
         row("equal-mixed-512k",     EQUAL,    BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   None),
-        row("instructions-2.32-64", INSTANT,  Instructions(64),            NET_IB,      DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-2.21-64", INSTANT,  Instructions(64),            NET_IB_2_21, DEFAULTS, None),
-        row("doorbells-64",         INSTANT,  Doorbells(64),               NET_IB,      DEFAULTS, None),
-        row("tcp-64",               Loopback, Bandwidth(64),               SOCKET,      DEFAULTS, None),
-        row("tcp-4k",               Loopback, Bandwidth(4 * KIB),          SOCKET,      DEFAULTS, None),
-        row("tcp-128k",             Loopback, Bandwidth(128 * KIB),        SOCKET,      DEFAULTS, None),
-        row("tcp-512k",             Loopback, Bandwidth(512 * KIB),        SOCKET,      DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-4m",               Loopback, Bandwidth(4096 * KIB),       SOCKET,      DEFAULTS, None),
-        row("tcp-latency-8",        Loopback, Latency(8),                  SOCKET,      DEFAULTS, None),
+
+        row("instructions-2.21-64",     INSTANT,  per_message(SMALL),                           NET_IB_2_21,    DEFAULTS, Some(AtMost(0.75))),
+        row("instructions-2.32-64",     INSTANT,  per_message(SMALL),                           NET_IB,         DEFAULTS, Some(AtMost(0.75))),
+        row("hosted-2.21-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB_2_21,    DEFAULTS, Some(AtMost(0.75))),
+        row("hosted-2.32-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB,         DEFAULTS, Some(AtMost(0.75))),
+        row("instructions-2.21-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.21-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.21-group",  INSTANT,  per_message(Traffic { group: 8, ..SMALL }),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-group",  INSTANT,  per_message(Traffic { group: 8, ..SMALL }),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-lone-512k",   PORT,     per_message(large(512 * KIB, 1)),             NET_IB,         DEFAULTS, None),
+        row("test-send-2.21",           INSTANT,  unsuccessful(Sender),                         NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("test-send-2.32",           INSTANT,  unsuccessful(Sender),                         NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("test-receive-2.21",        INSTANT,  unsuccessful(Receiver),                       NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("test-receive-2.32",        INSTANT,  unsuccessful(Receiver),                       NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("growth-lanes",             INSTANT,  per_message(SMALL),                           FOUR_LANES,     LANES_128, Some(AtMost(1.5))),
+        row("growth-connections",       INSTANT,  per_message(CROWD),                           ONE_CONNECTION, DEFAULTS, Some(AtMost(1.5))),
+        row("telemetry-64",             INSTANT,  per_message(SMALL),                           NO_TELEMETRY,   DEFAULTS, Some(AtMost(1.03))),
+        row("telemetry-128k",           PORT,     per_message(large(128 * KIB, 8)),             NO_TELEMETRY,   DEFAULTS, Some(AtMost(1.03))),
+        row("register-2.21-10",         INSTANT,  Instructions(Plugin, Registration(10)),       NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("register-2.32-10",         INSTANT,  Instructions(Plugin, Registration(10)),       NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("register-2.21-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("register-2.32-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("doorbells-64",             INSTANT,  Doorbells(SMALL),                             NET_IB,         DEFAULTS, Some(Within(2.25))),
+        row("latency-2.21-8",           DISTANT,  Latency(8),                                   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("latency-2.32-8",           DISTANT,  Latency(8),                                   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+
+        row("tcp-64",                   Loopback, Bandwidth(64),                                SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
+        row("tcp-4k",                   Loopback, Bandwidth(4 * KIB),                           SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
+        row("tcp-128k",                 Loopback, Bandwidth(128 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
+        row("tcp-512k",                 Loopback, Bandwidth(512 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
+        row("tcp-4m",                   Loopback, Bandwidth(4096 * KIB),                        SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
+        row("tcp-mean",                 Loopback, MeanOf(TCP_SIZES),                            SOCKET,         DEFAULTS, Some(AtLeast(1.25))),
+        row("tcp-latency-8",            Loopback, Latency(8),                                   SOCKET,         DEFAULTS, Some(AtMost(1.05))),
+        row("tcp-bare-512k",            Loopback, Bandwidth(512 * KIB),                         BARE_LOOP,      DEFAULTS, Some(AtLeast(0.9))),
+        row("tcp-capped-512k",          CAPPED,   Stream(CappedShare, 512 * KIB),               SOCKET_TUNED,   DEFAULTS, Some(AtLeast(1.0))),
 
         row("share-uneven-128k",    UNEVEN,    Stream(Share, 128 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),
         row("share-uneven-512k",    UNEVEN,    Stream(Share, 512 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),
@@ -204,6 +147,23 @@ pub const ROWS: &[Row] = {
     ]
 };
 
+const fn large(size: usize, in_flight: usize) -> Traffic {
+    Traffic {
+        size,
+        in_flight,
+        paced: true,
+        ..SMALL
+    }
+}
+
+const fn per_message(traffic: Traffic) -> Measure {
+    Measure::Instructions(Figure::Plugin, Workload::Exchange(traffic))
+}
+
+const fn unsuccessful(end: End) -> Measure {
+    Measure::Instructions(Figure::Unsuccessful(end), Workload::Exchange(SMALL))
+}
+
 const fn row(
     name: &'static str,
     ground: Ground,
@@ -219,64 +179,5 @@ const fn row(
         peer,
         settings,
         target,
-    }
-}
-
-/// The rows whose names contain any of the filters; all of them if there is no filter. Without
-/// `long`, a long row has to be named in full.
-pub fn select(filters: &[String], long: bool) -> anyhow::Result<Vec<&'static Row>> {
-    let filters: Vec<_> = filters
-        .iter()
-        .flat_map(|list| list.split(','))
-        .map(|filter| filter.trim().to_lowercase())
-        .filter(|filter| !filter.is_empty())
-        .collect();
-    for filter in &filters {
-        anyhow::ensure!(
-            ROWS.iter().any(|row| row.name.contains(filter)),
-            "no row's name contains '{filter}'; --list shows them"
-        );
-    }
-    let wanted = |row: &&Row| filters.iter().any(|filter| row.name.contains(filter));
-    let rows: Vec<_> = ROWS
-        .iter()
-        .filter(|row| filters.is_empty() || wanted(row))
-        .filter(|row| long || !row.is_long() || filters.iter().any(|filter| filter == row.name))
-        .collect();
-    anyhow::ensure!(!rows.is_empty(), "only long rows match; add --long");
-    Ok(rows)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn names(filters: &[&str]) -> Vec<&'static str> {
-        let filters: Vec<_> = filters.iter().map(|filter| filter.to_string()).collect();
-        select(&filters, false)
-            .unwrap()
-            .iter()
-            .map(|row| row.name)
-            .collect()
-    }
-
-    #[test]
-    fn a_full_name_selects_one_row() {
-        for row in ROWS {
-            assert_eq!(names(&[row.name]), [row.name]);
-        }
-    }
-
-    #[test]
-    fn filters_add_up_and_one_that_matches_nothing_is_refused() {
-        assert_eq!(select(&[], true).unwrap().len(), ROWS.len());
-        assert_eq!(names(&["outage"]), ["outage-5s"]);
-        assert!(select(&["hashed".into()], false).is_err());
-        assert_eq!(
-            names(&[" TCP-4K,", "doorbells"]),
-            ["doorbells-64", "tcp-4k"]
-        );
-        let error = select(&["tcp".into(), "udp".into()], false).unwrap_err();
-        assert!(error.to_string().contains("'udp'"));
     }
 }

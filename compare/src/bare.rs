@@ -1,0 +1,68 @@
+//! A bare send and receive loop on one loopback stream: no headers, no credits, no plugin.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::timed::{IN_FLIGHT, warm_up};
+
+/// In MB/s. Each end cycles over as much memory as a rank does, and polls as a rank does.
+pub fn bandwidth(size: usize, time: Duration) -> Result<f64> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let sending = TcpStream::connect(listener.local_addr()?)?;
+    let (receiving, _) = listener.accept()?;
+    for stream in [&sending, &receiving] {
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(std::env::var_os("BLOCK").is_none())?;
+    }
+    thread::scope(|scope| {
+        // It ends with an error, once the receiver has closed its end.
+        scope.spawn(move || {
+            messages(size, |rest| (&sending).write(rest), || true).ok();
+        });
+        let (start, mut timed) = (Instant::now(), None);
+        let mut figure = 0.0;
+        let go_on = || {
+            let now = Instant::now();
+            let Some((since, count)) = &mut timed else {
+                timed = (now - start >= warm_up(time)).then_some((now, 0));
+                return true;
+            };
+            *count += 1;
+            figure = (*count * size) as f64 / (now - *since).as_secs_f64() / 1e6;
+            now - *since < time
+        };
+        messages(size, move |rest| (&receiving).read(rest), go_on)?;
+        Ok(figure)
+    })
+}
+
+/// Moves whole messages while `go_on`, which is asked after each.
+fn messages(
+    size: usize,
+    mut transfer: impl FnMut(&mut [u8]) -> std::io::Result<usize>,
+    mut go_on: impl FnMut() -> bool,
+) -> Result<()> {
+    // Not zeros, which would all be one page.
+    let mut slots = vec![1; IN_FLIGHT * size];
+    loop {
+        for mut rest in slots.chunks_mut(size) {
+            while !rest.is_empty() {
+                match transfer(rest) {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => thread::yield_now(),
+                    moved => {
+                        let moved = moved?;
+                        ensure!(moved > 0, "the stream was closed");
+                        rest = &mut rest[moved..];
+                    }
+                }
+            }
+            if !go_on() {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Messages in a steady state, and then tests that find nothing.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use braid_host::{Buffer, Comm, MAX_GROUP, Pattern, Plugin, RecvComm, Region, Request, SendComm};
+use braid_soft_fabric::Fabric;
+use serde::{Deserialize, Serialize};
+
+use super::{ROUND_TRIP_NANOS, SMALL_MESSAGES, Tally, callgrind, clock};
+
+/// Unsuccessful tests of each half. They last 2 ms, in which a waiting host does one upkeep.
+pub const IDLE_TESTS: u64 = 20_480;
+const IDLE_TEST_NANOS: u64 = 100;
+
+/// Long enough to keep a message on its way through those tests, and too short to look like a fault.
+const HOLDING_DELAY: Duration = Duration::from_millis(5);
+
+const PACED_MESSAGES: u64 = 2048;
+
+/// On paths that take time, the host looks four times per message at 100 Gb/s.
+const BYTES_PER_NANO_OF_PASS: usize = 50;
+
+/// A multiple of the messages in which a connection does all its periodic work.
+const MESSAGES_PER_CONNECTION: u64 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Traffic {
+    pub size: usize,
+    /// Messages for each receive.
+    pub group: usize,
+    /// Receives' worth of messages.
+    pub in_flight: usize,
+    /// They take turns.
+    pub connections: usize,
+    /// Whether the paths take time, so that receives have to be posted ahead.
+    pub paced: bool,
+}
+
+struct Link {
+    source: Region,
+    target: Region,
+    sender: SendComm,
+    receiver: RecvComm,
+    traffic: Traffic,
+    sends: VecDeque<Request>,
+    receives: VecDeque<Request>,
+    /// Posted buffers for which nothing has been sent.
+    unsent: usize,
+}
+
+impl Link {
+    fn new(plugin: &Plugin, traffic: Traffic) -> Result<Self> {
+        let (sender, receiver) = super::connect(plugin)?;
+        let buffer = || Buffer::new(traffic.size * traffic.group);
+        Ok(Self {
+            source: sender.register(&buffer())?,
+            target: receiver.register(&buffer())?,
+            sender,
+            receiver,
+            traffic,
+            sends: VecDeque::new(),
+            receives: VecDeque::new(),
+            unsent: 0,
+        })
+    }
+
+    fn post_receives(&mut self) -> Result<()> {
+        let Traffic { size, group, .. } = self.traffic;
+        while self.receives.len() < self.traffic.in_flight << u32::from(self.traffic.paced) {
+            let request = if group == 1 {
+                self.receiver.irecv(self.target.span(..), 0)?
+            } else {
+                let buffers: [_; MAX_GROUP] = std::array::from_fn(|tag| {
+                    let start = tag % group * size;
+                    (self.target.span(start..start + size), tag as i32)
+                });
+                self.receiver.irecv_group(&buffers[..group])?
+            };
+            let Some(request) = request else { break };
+            self.receives.push_back(request);
+            self.unsent += group;
+        }
+        Ok(())
+    }
+
+    fn post_sends(&mut self) -> Result<()> {
+        let Traffic { size, group, .. } = self.traffic;
+        while self.unsent > 0 && self.sends.len() < self.traffic.in_flight * group {
+            let tag = self.unsent.next_multiple_of(group) - self.unsent;
+            let span = self.source.span(tag * size..(tag + 1) * size);
+            let Some(request) = self.sender.isend(span, tag as i32)? else {
+                break;
+            };
+            self.sends.push_back(request);
+            self.unsent -= 1;
+        }
+        Ok(())
+    }
+
+    /// Lets time pass, then tests each half's oldest requests.
+    fn finish(&mut self, tally: &mut Tally) -> Result<()> {
+        let Traffic { size, group, .. } = self.traffic;
+        clock::advance(match self.traffic.paced {
+            true => (size / BYTES_PER_NANO_OF_PASS) as u64,
+            false => ROUND_TRIP_NANOS * group as u64,
+        });
+        let [of_sends, of_receives] = &mut tally.unsuccessful;
+        reap(&self.sender, &mut self.sends, of_sends)?;
+        tally.operations += reap(&self.receiver, &mut self.receives, of_receives)? * group as u64;
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        while !(self.sends.is_empty() && self.receives.is_empty()) {
+            self.post_sends()?;
+            self.finish(&mut Tally::default())?;
+        }
+        Ok(())
+    }
+
+    /// Two sections, in which a send and its receive are tested while the message is on its way.
+    fn test_in_vain(&mut self, fabric: &Fabric) -> Result<()> {
+        self.post_receives()?;
+        // The credits arrive, and their acknowledgements return.
+        for _ in 0..4 {
+            self.finish(&mut Tally::default())?;
+        }
+        (0..fabric.counters().paths.len()).for_each(|path| fabric.set_delay(path, HOLDING_DELAY));
+        self.post_sends()?;
+        ensure!(!self.sends.is_empty(), "a send was refused");
+        let halves: [(&Comm, _); 2] = [
+            (&self.sender, &mut self.sends[0]),
+            (&self.receiver, &mut self.receives[0]),
+        ];
+        for (half, request) in halves {
+            callgrind::section(|| {
+                for _ in 0..IDLE_TESTS / 32 {
+                    clock::advance(32 * IDLE_TEST_NANOS);
+                    for _ in 0..32 {
+                        ensure!(!half.test(request)?, "a message finished before it arrived");
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        (0..fabric.counters().paths.len()).for_each(|path| fabric.set_delay(path, Duration::ZERO));
+        self.drain()
+    }
+}
+
+/// Returns how many have finished.
+fn reap(half: &Comm, requests: &mut VecDeque<Request>, unsuccessful: &mut u64) -> Result<u64> {
+    let mut finished = 0;
+    while let Some(oldest) = requests.front_mut() {
+        if !half.test(oldest)? {
+            *unsuccessful += 1;
+            break;
+        }
+        requests.pop_front();
+        finished += 1;
+    }
+    Ok(finished)
+}
+
+fn stream(links: &mut [Link], messages: u64) -> Result<Tally> {
+    let mut tally = Tally::default();
+    while tally.operations < messages {
+        for link in links.iter_mut() {
+            link.post_receives()?;
+            link.post_sends()?;
+            link.finish(&mut tally)?;
+        }
+    }
+    Ok(tally)
+}
+
+pub(super) fn count(plugin: &Plugin, traffic: Traffic) -> Result<Tally> {
+    let fabric = Fabric::attach()?;
+    let links = (0..traffic.connections).map(|_| Link::new(plugin, traffic));
+    let mut links = links.collect::<Result<Vec<_>>>()?;
+    let messages = match traffic.paced {
+        true => PACED_MESSAGES,
+        false => SMALL_MESSAGES.max(MESSAGES_PER_CONNECTION * links.len() as u64),
+    };
+    stream(&mut links, messages)?;
+
+    for link in &links {
+        link.source.buffer().fill(.., Pattern(1));
+    }
+    let (mut tally, before) = (Tally::default(), fabric.counters().doorbells);
+    callgrind::section(|| stream(&mut links, messages).map(|counted| tally = counted))?;
+    tally.doorbells = fabric.counters().doorbells - before;
+    for link in &mut links {
+        link.drain()?;
+        link.target.buffer().check(.., Pattern(1))?;
+    }
+    links[0].test_in_vain(&fabric)?;
+    Ok(tally)
+}

@@ -1,0 +1,183 @@
+//! The cost of a plugin's calls: both ends on one thread, on a clock that the host moves.
+
+mod callgrind;
+mod clock;
+mod direct;
+mod exchange;
+mod registration;
+
+use std::fmt;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread::yield_now;
+
+use anyhow::{Context, Result, bail, ensure};
+use braid_host::{Comm, Plugin, RecvComm, SendComm};
+use serde::{Deserialize, Serialize};
+
+use crate::contender::Contender;
+use callgrind::Cost;
+pub use exchange::Traffic;
+
+const TIME_LIMIT_SECONDS: u32 = 300;
+
+/// One message at a time takes a round trip, of about 3 µs. At that pace these last 100 ms, a
+/// whole period of the slowest timer. They are also a multiple of every ring and batch in use.
+const SMALL_MESSAGES: u64 = 1 << 15;
+const ROUND_TRIP_NANOS: u64 = 100_000_000 / SMALL_MESSAGES + 1;
+
+/// What the counted process does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Workload {
+    Exchange(Traffic),
+    /// One message of this size at a time, from the leanest of hosts.
+    Direct(usize),
+    /// Registering and deregistering one of this many regions that are already registered.
+    Registration(usize),
+}
+
+/// What the counted process did in its first section.
+#[derive(Default, Serialize, Deserialize)]
+struct Tally {
+    operations: u64,
+    /// Unsuccessful tests of a send, and of a receive.
+    unsuccessful: [u64; 2],
+    doorbells: u64,
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (operations, [sends, receives]) = (self.operations, self.unsuccessful);
+        write!(
+            f,
+            "{operations} operations, with {sends} unsuccessful tests of a send and {receives} of a receive"
+        )
+    }
+}
+
+/// Instructions.
+#[derive(Clone, Copy)]
+pub struct Counts {
+    /// For each message or registration, without the tests that only waited.
+    pub each: f64,
+    /// The same with the host's loop.
+    pub with_host: f64,
+    /// An unsuccessful test of a send, and of a receive. Only an exchange has them.
+    pub unsuccessful: [f64; 2],
+}
+
+/// Leaves callgrind's profiles in `STEM.callgrind` and, of the unsuccessful tests,
+/// `STEM.test-send.callgrind` and `STEM.test-receive.callgrind`.
+pub fn instructions(contender: &Contender, workload: Workload, stem: &Path) -> Result<Counts> {
+    let parts = stem.with_added_extension("parts");
+    // An interrupted run may have left its profiles.
+    let _ = fs::remove_dir_all(&parts);
+    fs::create_dir_all(&parts).with_context(|| parts.display().to_string())?;
+    let program = std::env::current_exe()?;
+    let tally = run(contender, callgrind::command(&program, &parts), workload)?;
+
+    let cost = |section, extension| -> Result<Cost> {
+        let path = callgrind::profile_path(&parts, section);
+        let profile = fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+        // callgrind_annotate would take the cost of a call made before the section for the caller's.
+        let readable = profile.replace("\ncalls=0 ", "\ncalls=1 ");
+        let work = match section {
+            0 => tally.to_string(),
+            _ => format!("{} tests", exchange::IDLE_TESTS),
+        };
+        let readable = readable.replacen("\ndesc: ", &format!("\ndesc: Work: {work}\ndesc: "), 1);
+        fs::write(stem.with_added_extension(extension), readable)?;
+        Cost::read(&profile, &program, contender.library()?)
+    };
+    let Cost { plugin, total } = cost(0, "callgrind")?;
+    let mut unsuccessful = [0.0; 2];
+    if let Workload::Exchange(_) = workload {
+        let tests = [
+            cost(1, "test-send.callgrind")?,
+            cost(2, "test-receive.callgrind")?,
+        ];
+        unsuccessful = tests.map(|cost| cost.plugin as f64 / exchange::IDLE_TESTS as f64);
+    }
+    fs::remove_dir_all(&parts)?;
+    let waiting: f64 = std::iter::zip(unsuccessful, tally.unsuccessful)
+        .map(|(cost, count)| cost * count as f64)
+        .sum();
+    let each = |cost: u64| (cost as f64 - waiting) / tally.operations as f64;
+    Ok(Counts {
+        each: each(plugin),
+        with_host: each(total),
+        unsuccessful,
+    })
+}
+
+/// For each message.
+pub fn doorbells(contender: &Contender, traffic: Traffic) -> Result<f64> {
+    let command = Command::new(std::env::current_exe()?);
+    let tally = run(contender, command, Workload::Exchange(traffic))?;
+    Ok(tally.doorbells as f64 / tally.operations as f64)
+}
+
+fn run(contender: &Contender, mut command: Command, workload: Workload) -> Result<Tally> {
+    command.args(["count", &serde_json::to_string(&workload)?]);
+    let output = match contender.equip(command).stderr(Stdio::inherit()).output() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!("counting instructions needs valgrind (Debian: apt-get install valgrind)")
+        }
+        output => output?,
+    };
+    let status = output.status;
+    ensure!(status.success(), "the counted process failed ({status})");
+    let printed = String::from_utf8_lossy(&output.stdout);
+    Ok(serde_json::from_str(printed.lines().last().unwrap_or(""))?)
+}
+
+/// The counted process.
+pub fn serve(load: impl FnOnce() -> Result<Plugin>, workload: &str) -> Result<()> {
+    // SAFETY: no memory is involved. The signal ends a hang at no cost to the loops.
+    unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
+    braid_host::log::echo(braid_host::log::WARN);
+    clock::take_over()?;
+    let plugin = load()?;
+    let tally = match serde_json::from_str(workload)? {
+        Workload::Exchange(traffic) => exchange::count(&plugin, traffic),
+        Workload::Direct(size) => direct::count(&plugin, size),
+        Workload::Registration(regions) => registration::count(&plugin, regions),
+    }?;
+    println!("{}", serde_json::to_string(&tally)?);
+    Ok(())
+}
+
+/// Both halves of a connection, with every lane up.
+fn connect(plugin: &Plugin) -> Result<(SendComm, RecvComm)> {
+    let wait = || {
+        clock::advance(ROUND_TRIP_NANOS);
+        yield_now();
+    };
+    let (listener, mut handle) = plugin.listen(0)?;
+    let (mut sender, mut receiver) = (None, None);
+    let (sender, receiver) = loop {
+        match (sender, receiver) {
+            (Some(sender), Some(receiver)) => break (sender, receiver),
+            (early_sender, early_receiver) => {
+                sender = early_sender.map_or_else(|| plugin.connect(0, &mut handle), made)?;
+                receiver = early_receiver.map_or_else(|| listener.accept(), made)?;
+            }
+        }
+        wait();
+    };
+    listener.close()?;
+    let is_whole = |comm: &Comm| {
+        let lanes = comm.lane_stats().unwrap_or_default();
+        lanes.iter().all(|lane| lane.up != 0)
+    };
+    while !(is_whole(&sender) && is_whole(&receiver)) {
+        wait();
+    }
+    Ok((sender, receiver))
+}
+
+fn made<T>(half: T) -> braid_host::Result<Option<T>> {
+    Ok(Some(half))
+}

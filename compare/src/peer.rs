@@ -1,0 +1,101 @@
+//! What braid is held against.
+
+use std::fmt;
+
+use crate::nccl;
+use crate::rows::Settings;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Program {
+    /// One of NCCL's built-in transports, by the symbol of its table.
+    Nccl {
+        version: &'static str,
+        symbol: &'static str,
+    },
+    Braid,
+    /// One that is no plugin, and that its row's measure runs itself.
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub name: &'static str,
+    pub program: Program,
+    /// For this side only.
+    pub settings: Settings,
+    /// Other settings to try. Each gets one round, and the best is used.
+    pub alternatives: &'static [Settings],
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        match self.program {
+            Program::Nccl { version, .. } => write!(f, " {version}"),
+            Program::Braid | Program::Other => Ok(()),
+        }
+    }
+}
+
+const fn peer(name: &'static str, program: Program, settings: Settings) -> Peer {
+    Peer {
+        name,
+        program,
+        settings,
+        alternatives: &[],
+    }
+}
+
+const fn built_in(name: &'static str, version: &'static str, symbol: &'static str) -> Peer {
+    peer(name, Program::Nccl { version, symbol }, &[])
+}
+
+const fn sockets(threads: &'static str, each: &'static str) -> [(&'static str, &'static str); 2] {
+    [
+        ("NCCL_SOCKET_NTHREADS", threads),
+        ("NCCL_NSOCKS_PERTHREAD", each),
+    ]
+}
+
+pub const NET_IB: Peer = built_in("net_ib", "2.32.3", "ncclNetIb");
+pub const NET_IB_2_21: Peer = built_in("net_ib", "2.21.5", "ncclNetIb");
+pub const NET_IB_4: Peer = Peer {
+    settings: &[
+        ("NCCL_IB_QPS_PER_CONNECTION", "4"),
+        // For RoCE: the soft fabric has no sysfs entries from which to choose.
+        ("NCCL_IB_GID_INDEX", "3"),
+    ],
+    ..NET_IB
+};
+
+pub const SOCKET: Peer = built_in("socket", "2.32.3", nccl::SOCKET_TABLE);
+pub const SOCKET_4: Peer = Peer {
+    settings: &sockets("1", "4"),
+    ..SOCKET
+};
+/// The first two are what NCCL chooses by itself on AWS and on Google Cloud.
+pub const SOCKET_TUNED: Peer = Peer {
+    settings: &sockets("2", "8"),
+    alternatives: &[
+        &sockets("4", "1"),
+        &sockets("1", "16"),
+        &sockets("4", "4"),
+        &sockets("2", "16"),
+    ],
+    ..SOCKET
+};
+
+pub const CAST: Peer = peer(
+    "braid cast",
+    Program::Braid,
+    &[("NCCL_BRAID_POLICY", "cast")],
+);
+pub const FOUR_LANES: Peer = peer("4 lanes", Program::Braid, &[("NCCL_BRAID_LANES", "4")]);
+pub const ONE_CONNECTION: Peer = peer("1 connection", Program::Braid, &[]);
+pub const NO_TELEMETRY: Peer = peer(
+    "no telemetry",
+    Program::Braid,
+    &[("NCCL_BRAID_TELEMETRY", "0")],
+);
+
+pub const BARE_LOOP: Peer = peer("bare loop", Program::Other, &[]);

@@ -1,0 +1,208 @@
+//! Measuring a row: the two sides take turns, round after round.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use braid_cli::units;
+
+use crate::contender::{Identity, Setup, Side};
+use crate::counted::{self, Counts, Traffic, Workload};
+use crate::disturbed::Shortfall;
+use crate::outcome::{Outcome, Samples, Summary};
+use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer};
+use crate::rows::{self, Figure, Ground, Measure, Row};
+use crate::{bare, timed};
+
+#[derive(clap::Args)]
+pub struct Method {
+    /// Rounds of each row [default: 1 to 25, by the row]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+
+    /// Each side's time in a round; of a fault's row, how long it waits [default: by the row]
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    duration: Option<Duration>,
+
+    /// Measure only this side
+    #[arg(long, ignore_case = true)]
+    side: Option<Side>,
+
+    /// Where callgrind's profiles are left, for callgrind_annotate
+    #[arg(long, value_name = "DIR", default_value = "build/profiles")]
+    profiles: PathBuf,
+
+    #[command(flatten)]
+    setup: Setup,
+}
+
+impl Method {
+    fn measures(&self, side: Side) -> bool {
+        self.side.is_none_or(|only| only == side)
+    }
+
+    /// Names the first file that the row needs and lacks.
+    pub fn check(&self, row: &Row) -> Result<()> {
+        let sides = Side::BOTH.into_iter();
+        sides
+            .filter(|&side| self.measures(side))
+            .try_for_each(|side| self.setup.check(row, side))
+    }
+
+    /// A row's rounds, and each side's time in one.
+    fn pace(&self, row: &Row) -> (u16, Duration, Summary) {
+        // Modelled paths are steady. What runs as fast as it can is noisy, and needs many short rounds.
+        let (rounds, milliseconds, summary) = match (row.measure, row.ground) {
+            (Measure::Stream(trial, _), ground) => trial.pace(ground),
+            (Measure::CheckedBandwidth(_), _) => (1, 700, Summary::Median),
+            // The second only shows that the count repeats.
+            (Measure::Instructions(..) | Measure::Doorbells(_), _) => {
+                (1 + u16::from(self.side.is_none()), 0, Summary::Median)
+            }
+            (Measure::Latency(_), _) => (15, 80, Summary::Median),
+            (_, Ground::Loopback) => (25, 120, Summary::Median),
+            _ => (5, 700, Summary::Median),
+        };
+        let time = Duration::from_millis(milliseconds);
+        (
+            self.rounds.unwrap_or(rounds),
+            self.duration.unwrap_or(time),
+            summary,
+        )
+    }
+}
+
+/// Remembers what several rows have in common.
+pub struct Rounds<'a> {
+    method: &'a Method,
+    outcomes: HashMap<&'static str, Outcome>,
+    counts: HashMap<(Identity, Workload, u16), Counts>,
+}
+
+impl<'a> Rounds<'a> {
+    pub fn new(method: &'a Method) -> Self {
+        Self {
+            method,
+            outcomes: HashMap::new(),
+            counts: HashMap::new(),
+        }
+    }
+
+    pub fn outcome(&mut self, row: &Row) -> Result<Outcome> {
+        if let Some(outcome) = self.outcomes.get(row.name) {
+            return Ok(outcome.clone());
+        }
+        let outcome = match row.measure {
+            Measure::MeanOf(names) => {
+                let parts = names.iter().map(|name| self.outcome(rows::named(name)));
+                Outcome::geometric_mean(&parts.collect::<Result<Vec<_>>>()?)
+            }
+            _ => self.take_turns(row)?,
+        };
+        self.outcomes.insert(row.name, outcome.clone());
+        Ok(outcome)
+    }
+
+    fn take_turns(&mut self, row: &Row) -> Result<Outcome> {
+        let (rounds, time, summary) = self.method.pace(row);
+        let (peer, note) = self.best_peer(row, time).context(Side::Peer.name())?;
+        let row = &Row { peer, ..*row };
+        let mut samples = Side::BOTH.map(|_| Samples::new(summary));
+        let mut turns = Side::BOTH;
+        for round in 0..rounds {
+            for side in turns {
+                let samples = &mut samples[side as usize];
+                if !self.method.measures(side) || samples.shortfall.is_some() {
+                    continue;
+                }
+                let mut figure = self.sample(row, side, round, time);
+                // NCCL's socket transport can lose its place when a full TCP window parts a header
+                // from its inline data. Turning inline data off would slow the peer down.
+                if let (Err(error), Side::Peer, Ground::Loopback) = (&figure, side, row.ground) {
+                    eprintln!("{}: repeating the peer's round after: {error:#}", row.name);
+                    figure = self.sample(row, side, round, time);
+                }
+                let shortfall = figure.as_ref().err().and_then(|error| error.downcast_ref());
+                match (shortfall, side) {
+                    (None, _) | (Some(Shortfall::Fatal), Side::Braid) => {
+                        samples.push(figure.context(side.name())?)
+                    }
+                    (Some(&shortfall), _) => samples.shortfall = Some(shortfall),
+                }
+            }
+            turns.reverse();
+        }
+        Ok(Outcome {
+            note,
+            ..Outcome::new(&samples)
+        })
+    }
+
+    /// The peer with the settings that gave the largest figure, and a note that names them. Those
+    /// rounds are not used again, since the largest is also the luckiest.
+    fn best_peer(&mut self, row: &Row, time: Duration) -> Result<(Peer, String)> {
+        if row.peer.alternatives.is_empty() || !self.method.measures(Side::Peer) {
+            return Ok((row.peer, String::new()));
+        }
+        let mut best = (f64::MIN, row.peer);
+        for &settings in row.peer.alternatives.iter().chain([&row.peer.settings]) {
+            let peer = Peer {
+                settings,
+                ..row.peer
+            };
+            let figure = self.sample(&Row { peer, ..*row }, Side::Peer, 0, time)?;
+            if figure > best.0 {
+                best = (figure, peer);
+            }
+        }
+        let settings = best.1.settings.iter();
+        let settings: Vec<_> = settings.map(|(k, v)| format!("{k}={v}")).collect();
+        Ok((best.1, format!("peer: {}", settings.join(" "))))
+    }
+
+    fn sample(&mut self, row: &Row, side: Side, round: u16, time: Duration) -> Result<f64> {
+        let is_peer = |peer| side == Side::Peer && row.peer == peer;
+        let contender = self.method.setup.enter(row, side, round)?;
+        let figure = match row.measure {
+            Measure::Bandwidth(size) if is_peer(BARE_LOOP) => bare::bandwidth(size, time)?,
+            Measure::Bandwidth(size) => timed::bandwidth(&contender, size, false, time)?,
+            Measure::BandwidthAfterSmall(size) => {
+                timed::bandwidth_after_small(&contender, size, time)?
+            }
+            Measure::CheckedBandwidth(size) => timed::bandwidth(&contender, size, true, time)?,
+            Measure::Latency(size) => timed::latency(&contender, size, time)?,
+            Measure::Instructions(figure, workload) => {
+                let workload = match workload {
+                    Workload::Exchange(traffic) if is_peer(ONE_CONNECTION) => {
+                        Workload::Exchange(Traffic {
+                            connections: 1,
+                            ..traffic
+                        })
+                    }
+                    _ => workload,
+                };
+                let key = (Identity::of(row, side), workload, round);
+                let counts = match self.counts.get(&key) {
+                    Some(&counts) => counts,
+                    None => {
+                        let name = format!("{}.{}", row.name, side.name());
+                        let stem = self.method.profiles.join(name);
+                        counted::instructions(&contender, workload, &stem)?
+                    }
+                };
+                self.counts.insert(key, counts);
+                match figure {
+                    Figure::Plugin => counts.each,
+                    Figure::WithHost => counts.with_host,
+                    Figure::Unsuccessful(end) => counts.unsuccessful[end as usize],
+                }
+            }
+            Measure::Doorbells(traffic) => counted::doorbells(&contender, traffic)?,
+            Measure::Stream(trial, size) => trial.run(&contender, row.ground, size, round, time)?,
+            Measure::MeanOf(_) => unreachable!("a mean has no rounds of its own"),
+        };
+        contender.leave()?;
+        Ok(figure)
+    }
+}
