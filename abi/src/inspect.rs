@@ -97,4 +97,7 @@ pub type GetLaneStats = unsafe extern "C" fn(
     out_size: usize,
 ) -> Status;
 
+/// `braidKillLane`.
+pub type KillLane = unsafe extern "C" fn(comm: *mut c_void, lane: c_int) -> Status;
+
 const _: () = assert!(size_of::<SchedState>() == 1048 && size_of::<ResiliencyState>() == 48);

@@ -14,6 +14,7 @@ const SET_TOKENS: &str = "ncclIbCastSetTokens";
 const SET_SCHED_PARMS: &str = "ncclIbCastSetSchedParms";
 const GET_LANE_COUNT: &str = "braidGetLaneCount";
 const GET_LANE_STATS: &str = "braidGetLaneStats";
+pub(crate) const KILL_LANE: &str = "braidKillLane";
 
 /// The raw functions. [`Comm`] has their safe forms.
 #[derive(Clone, Copy, Debug, Default)]
@@ -116,6 +117,13 @@ impl Comm {
                 check(GET_LANE_STATS, status).map(|()| stats)
             })
             .collect()
+    }
+
+    /// Fails a working lane, as a drill.
+    pub fn kill_lane(&self, lane: c_int) -> Result<()> {
+        let kill = exported(self.owner.plugin.kill_lane, KILL_LANE)?;
+        // SAFETY: the comm is open.
+        check(KILL_LANE, unsafe { kill(self.raw(), lane) })
     }
 
     fn inspect(&self) -> &Inspect {

@@ -4,10 +4,12 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::path::Path;
 
+use braid_abi::inspect::KillLane;
 use braid_abi::{v8, v12};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::error::check;
+use crate::inspect::KILL_LANE;
 use crate::{Error, Inspect, Result, STALE_INT, log};
 
 #[derive(Clone, Copy)]
@@ -34,6 +36,7 @@ pub struct Plugin {
     /// What a v12 `init` returned.
     pub(crate) context: *mut c_void,
     pub(crate) inspect: Inspect,
+    pub(crate) kill_lane: Option<KillLane>,
 }
 
 // SAFETY: hosts use one context from many threads.
@@ -84,7 +87,10 @@ impl Plugin {
                         path.display()
                     ))
                 })?;
-            Self::new(table, Inspect::find(library))
+            Ok(Self {
+                kill_lane: symbol(library, KILL_LANE),
+                ..Self::new(table, Inspect::find(library))?
+            })
         }
     }
 
@@ -110,7 +116,23 @@ impl Plugin {
             table,
             context,
             inspect,
+            kill_lane: None,
         })
+    }
+
+    /// Adds `braidKillLane` to a plugin from [`Plugin::new`].
+    ///
+    /// # Safety
+    /// The function must belong to this plugin.
+    pub unsafe fn with_kill_lane(self, kill_lane: KillLane) -> Self {
+        Self {
+            kill_lane: Some(kill_lane),
+            ..self
+        }
+    }
+
+    pub fn can_kill_lanes(&self) -> bool {
+        self.kill_lane.is_some()
     }
 
     pub fn table(&self) -> Table {

@@ -85,6 +85,11 @@ braidResult_t braidGetLaneCount(void* comm, int* out);
 /* Pass sizeof(struct braidLaneStats) as outSize. */
 braidResult_t braidGetLaneStats(void* comm, int lane, struct braidLaneStats* out, size_t outSize);
 
+/* A drill, and the one call here that acts at once: the lane fails as if its NIC had said so, with
+ * whatever it carries. Other lanes take over and it is replaced; with failover off the connection
+ * fails. A lane that is already down gives ncclInvalidUsage. */
+braidResult_t braidKillLane(void* comm, int lane);
+
 #ifdef __cplusplus
 }
 #endif

@@ -201,3 +201,13 @@ pub unsafe extern "C" fn braidGetLaneStats(
         Ok(())
     })
 }
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn braidKillLane(comm: Opaque, lane: c_int) -> Status {
+    guard(|| {
+        let lane =
+            usize::try_from(lane).map_err(|_| invalid(format_args!("there is no lane {lane}")))?;
+        // SAFETY: see the module.
+        unsafe { Comm::new(comm).get() }?.kill_lane(lane)
+    })
+}
