@@ -2,6 +2,8 @@
 
 pub mod bench;
 pub mod doctor;
+#[doc(hidden)]
+pub mod job;
 pub mod measure;
 mod memory_flags;
 pub mod metrics;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, doctor, metrics, ranks, top};
+use braid_cli::{bench, doctor, job, metrics, ranks, top};
 use braid_host::{Inspect, Plugin, Table};
 use clap::Parser;
 
@@ -50,7 +50,7 @@ fn main() -> ExitCode {
     };
     // A reader such as `head` has seen enough, which needs no comment.
     if error.downcast_ref().map(io::Error::kind) != Some(ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+        job::report(&error);
     }
     ExitCode::FAILURE
 }

@@ -22,7 +22,7 @@ pub fn progress() -> u64 {
 }
 
 /// Ends a pass of a polling loop. Like NCCL's proxy, it gives up the core after an idle one.
-fn end_pass(moved: bool) {
+pub(crate) fn end_pass(moved: bool) {
     if moved {
         PROGRESS.store(progress() + 1, Ordering::Relaxed);
     } else {

@@ -3,6 +3,7 @@
 mod flow;
 mod link;
 mod memory;
+mod style;
 
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub use link::{Link, Role, progress};
 pub use memory::{GpuChoice, GpuMemory};
+#[allow(unused_imports)]
+pub(crate) use {link::end_pass, style::*};
 
 /// How long a run lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -51,7 +51,7 @@ enum Reply {
     Failed(String),
 }
 
-fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     socket.write_all(&line)

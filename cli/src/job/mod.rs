@@ -1,0 +1,158 @@
+//! The ranks of a command: started by a launcher, or by the command itself on this machine.
+
+mod local;
+mod process;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use braid::launch::{Launch, Meeting};
+use clap::value_parser;
+
+pub use local::report;
+pub(crate) use process::{Process, local_interface};
+
+use crate::units::parse_duration;
+
+/// The most ranks that a command starts itself.
+const MAX_LOCAL_RANKS: i64 = 256;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Ranks")]
+pub(crate) struct JobFlags {
+    /// Start this many ranks on this machine, 1 to 256. Leave it out under mpirun, srun or torchrun
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_LOCAL_RANKS))]
+    ranks: Option<u16>,
+
+    /// Where rank 0 awaits the others under a launcher [default: NCCL_BRAID_ROOT, or the launcher's]
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "ranks")]
+    root: Option<String>,
+
+    /// Give up after this long without progress or with a rank missing, at least 1s
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout, default_value = "30s")]
+    pub timeout: Duration,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, String> {
+    // The ranks report their progress only a few times a second.
+    Some(parse_duration(text)?)
+        .filter(|timeout| timeout.as_secs() >= 1)
+        .ok_or_else(|| "the timeout is at least 1s".into())
+}
+
+/// Who starts the ranks.
+pub(crate) enum Origin {
+    /// This process does; with the number, if one was given.
+    Local(Option<usize>),
+    /// This process is one of them.
+    Launched(Launch),
+}
+
+impl JobFlags {
+    pub fn origin(&self) -> Result<Origin> {
+        let ranks = self.ranks.map(usize::from);
+        match (Launch::from_environment()?, ranks, &self.root) {
+            (Some(launch), _, _) if local::is_rank() => Ok(Origin::Launched(launch)),
+            (Some(launch), Some(ranks), _) if launch.size() > 1 => bail!(
+                "--ranks {ranks} starts ranks on this machine, but {} has already started {}; \
+                 leave out one of the two",
+                launch.launcher(),
+                launch.size()
+            ),
+            (Some(launch), None, Some(root)) => Ok(Origin::Launched(launch.with_root(root)?)),
+            (Some(launch), None, None) => Ok(Origin::Launched(launch)),
+            (None, _, Some(_)) => bail!(
+                "--root needs a launcher: run under mpirun, srun or torchrun, or set RANK and \
+                 WORLD_SIZE"
+            ),
+            (_, ranks, _) => Ok(Origin::Local(ranks)),
+        }
+    }
+
+    /// Runs `body` on every rank. With `--ranks`, those are copies of this command, and the status
+    /// is the highest of theirs. With neither that nor a launcher, `body` gets no meeting.
+    #[allow(dead_code)]
+    pub fn run(
+        &self,
+        body: impl FnOnce(Option<&mut Meeting>) -> Result<ExitCode>,
+    ) -> Result<ExitCode> {
+        match self.origin()? {
+            Origin::Local(None) => body(None),
+            Origin::Local(Some(ranks)) => local::run_copies(ranks, self.timeout),
+            Origin::Launched(launch) => {
+                let mut meeting = Meeting::join(&launch, self.timeout)?;
+                body(Some(&mut meeting)).inspect_err(|error| meeting.abort(&format!("{error:#}")))
+            }
+        }
+    }
+}
+
+/// Why a rank has stopped.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Failure {
+    message: String,
+    /// It may only be the echo of another rank's.
+    remote: bool,
+}
+
+impl From<&anyhow::Error> for Failure {
+    fn from(error: &anyhow::Error) -> Self {
+        let kind = error.downcast_ref().map(braid::Error::kind);
+        Self {
+            message: format!("{error:#}"),
+            remote: kind == Some(braid::ErrorKind::Remote),
+        }
+    }
+}
+
+/// Says each distinct cause once, with the ranks that met it unless all `ranks` did.
+pub(crate) fn summarise(failures: &[(usize, Failure)], ranks: usize) -> String {
+    const CAUSES_LISTED: usize = 3;
+    let only_remote = failures.iter().all(|(_, failure)| failure.remote);
+    let mut causes: Vec<(&str, Vec<usize>)> = Vec::new();
+    for (rank, Failure { message, remote }) in failures {
+        match causes.iter_mut().find(|(known, _)| known == message) {
+            Some((_, sufferers)) => sufferers.push(*rank),
+            None if only_remote || !remote => causes.push((message, vec![*rank])),
+            None => {}
+        }
+    }
+    let listed = causes.iter().take(CAUSES_LISTED);
+    let mut parts: Vec<_> = listed
+        .map(|(message, sufferers)| match sufferers[..] {
+            _ if sufferers.len() == ranks => (*message).to_owned(),
+            [rank] => format!("rank {rank}: {message}"),
+            _ => {
+                let first = sufferers.iter().min().unwrap_or(&0);
+                format!("rank {first} and {} more: {message}", sufferers.len() - 1)
+            }
+        })
+        .collect();
+    if causes.len() > CAUSES_LISTED {
+        parts.push(format!("and {} more", causes.len() - CAUSES_LISTED));
+    }
+    parts.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_is_said_once_and_its_echoes_not_at_all() {
+        let failure = |rank, message: &str, remote| {
+            let message = message.into();
+            (rank, Failure { message, remote })
+        };
+        let same = [2, 0, 1].map(|rank| failure(rank, "no device", false));
+        assert_eq!(summarise(&same, 3), "no device");
+        assert_eq!(summarise(&same, 4), "rank 0 and 2 more: no device");
+        let echoed = [
+            failure(0, "rank 1 has gone", true),
+            failure(1, "no memory", false),
+        ];
+        assert_eq!(summarise(&echoed, 2), "rank 1: no memory");
+        assert_eq!(summarise(&echoed[..1], 2), "rank 0: rank 1 has gone");
+    }
+}
