@@ -21,6 +21,11 @@ pub trait Kind {
     fn read(&self, text: &str) -> Reading<Self::Value>;
 
     fn range(&self) -> String;
+
+    /// The usual spelling of a value that was read from `text`. `None` if it is left to braid.
+    fn show(&self, _value: &Self::Value, text: &str) -> Option<String> {
+        Some(text.into())
+    }
 }
 
 /// Reads a number as C's `strtoll` with base 0 does, which is what NCCL uses. Returns it with
@@ -84,6 +89,10 @@ impl<T: Copy + Debug + PartialOrd + TryFrom<i64>> Kind for Integer<T> {
     fn range(&self) -> String {
         format!("{:?} to {:?}", self.0, self.1)
     }
+
+    fn show(&self, value: &T, _: &str) -> Option<String> {
+        Some(format!("{value:?}"))
+    }
 }
 
 /// A setting that may be left to braid. NCCL writes that as -1 or -2.
@@ -106,6 +115,10 @@ impl<K: Kind> Kind for Optional<K> {
     fn range(&self) -> String {
         self.0.range()
     }
+
+    fn show(&self, value: &Self::Value, text: &str) -> Option<String> {
+        self.0.show(value.as_ref()?, text)
+    }
 }
 
 /// A switch inherited from NCCL or RCCL: any number but 0 is on, and words read as 0.
@@ -120,6 +133,10 @@ impl Kind for NumericFlag {
 
     fn range(&self) -> String {
         "0, 1".into()
+    }
+
+    fn show(&self, &value: &bool, _: &str) -> Option<String> {
+        Some(u8::from(value).to_string())
     }
 }
 
@@ -140,6 +157,10 @@ impl Kind for Flag {
     fn range(&self) -> String {
         "0, 1".into()
     }
+
+    fn show(&self, &value: &bool, _: &str) -> Option<String> {
+        Some(u8::from(value).to_string())
+    }
 }
 
 pub struct Fraction;
@@ -156,6 +177,10 @@ impl Kind for Fraction {
 
     fn range(&self) -> String {
         "0.0 to 1.0".into()
+    }
+
+    fn show(&self, value: &f64, _: &str) -> Option<String> {
+        Some(value.to_string())
     }
 }
 
@@ -179,6 +204,11 @@ impl<T: Copy + Debug> Kind for Choice<T> {
             .map(|(word, _)| *word)
             .collect::<Vec<_>>()
             .join(", ")
+    }
+
+    fn show(&self, _: &T, text: &str) -> Option<String> {
+        let mut words = self.0.iter().map(|&(word, _)| word);
+        words.find(|word| word.eq_ignore_ascii_case(text)).map(String::from)
     }
 }
 

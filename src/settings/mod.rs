@@ -2,6 +2,7 @@
 
 mod filter;
 mod kinds;
+mod reader;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,8 @@ use std::path::PathBuf;
 pub use filter::{Item, NameFilter};
 use ipnet::IpNet;
 use kinds::*;
+pub use reader::InEffect;
+use reader::Reader;
 
 use crate::clock::{Nanos, SECOND};
 use crate::limits::MAX_LANES;
@@ -44,7 +47,7 @@ pub enum Family {
 
 const FAMILIES: Choice<Family> = Choice(&[("AF_INET", Family::V4), ("AF_INET6", Family::V6)]);
 /// Settings of NCCL's own transports that have nothing to act on here, each with the reason.
-const UNUSED: [(&str, &str); 5] = [
+pub const UNUSED: [(&str, &str); 5] = [
     ("NCCL_IB_DATA_DIRECT", "braid uses no mlx5-specific feature"),
     ("NCCL_IB_OOO_RQ", "braid uses no mlx5-specific feature"),
     (
@@ -77,15 +80,14 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(#[doc = $help] pub $field: $type,)*
-            /// The names that were set.
-            given: Vec<&'static str>,
+            in_effect: Vec<InEffect>,
         }
 
         impl Settings {
             fn read_each(reader: &mut Reader) -> Self {
                 Self {
                     $($field: reader.read(&[$($name),+], $kind, $shown).unwrap_or($default),)*
-                    given: std::mem::take(&mut reader.given),
+                    in_effect: std::mem::take(&mut reader.in_effect),
                 }
             }
 
@@ -119,6 +121,13 @@ settings! {
         "Let `adaptive` replace lanes that stay slow, on RoCE v2 and TCP. It needs failover.";
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
         "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
+    telemetry: bool = "NCCL_BRAID_TELEMETRY", Flag, true => "1",
+        "Keep each lane's counters in a file, for `braid top` and `braid metrics`.";
+    telemetry_directory: Option<PathBuf> = "NCCL_BRAID_TELEMETRY_DIR", Optional(parsed::<PathBuf>("a directory")),
+        None => "a private one in `/dev/shm`",
+        "Where every user can read those counters, and where they and an event log outlive the process.";
+    job: Option<String> = "NCCL_BRAID_JOB", Optional(parsed::<String>("a name")), None => "the launcher's",
+        "The job's label in telemetry.";
 
     cast_enable: bool = "RCCL_IB_QP_SCHED_ENABLE" | "NCCL_IB_QP_SCHED_ENABLE", NumericFlag,
         true => "1", "With 0, `cast` splits every message equally and ignores its other settings.";
@@ -220,52 +229,23 @@ settings! {
         None => "the kernel's", "`SO_SNDBUF` of TCP lanes.";
 }
 
-struct Reader<'a> {
-    lookup: &'a dyn Fn(&str) -> Option<String>,
-    given: Vec<&'static str>,
-    warnings: Vec<String>,
-}
-
-impl Reader<'_> {
-    fn read<K: Kind>(
-        &mut self,
-        names: &[&'static str],
-        kind: K,
-        default: &str,
-    ) -> Option<K::Value> {
-        let (name, text) = names.iter().find_map(|&name| {
-            let text = (self.lookup)(name)?.trim().to_owned();
-            (!text.is_empty()).then_some((name, text))
-        })?;
-        self.given.push(name);
-        let (value, remark) = match kind.read(&text) {
-            Reading::Exact(value) => return Some(value),
-            Reading::Doubtful(value, how) => (Some(value), how),
-            Reading::Unusable => (None, format!("using the default ({default})")),
-        };
-        self.warnings.push(format!(
-            "{name}={text:?}: expected {}; {remark}",
-            kind.range()
-        ));
-        value
-    }
-}
-
 impl Settings {
     /// Returns the settings with a warning for each that is not used as it was given.
     pub fn read(lookup: &dyn Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
-        let mut reader = Reader {
-            lookup,
-            given: Vec::new(),
-            warnings: Vec::new(),
-        };
-        let settings = Self::read_each(&mut reader);
+        let settings = Self::read_each(&mut Reader::new(lookup));
         for (name, why) in UNUSED {
             if lookup(name).is_some_and(|text| !text.trim().is_empty()) {
                 log::info!("{name} is not used: {why}");
             }
         }
-        (settings, reader.warnings)
+        let all = settings.in_effect.iter();
+        let warnings = all.filter_map(|each| each.warning.clone()).collect();
+        (settings, warnings)
+    }
+
+    /// Every setting, in the order of the manual.
+    pub fn in_effect(&self) -> &[InEffect] {
+        &self.in_effect
     }
 
     pub fn from_environment() -> (Self, Vec<String>) {
@@ -305,9 +285,9 @@ impl Settings {
     }
 
     fn cast_setting(&self) -> Option<&str> {
-        self.given
+        self.in_effect()
             .iter()
-            .copied()
+            .filter_map(|each| Some(each.given.as_ref()?.0))
             .find(|name| name.contains("_IB_QP_SCHED_"))
     }
 

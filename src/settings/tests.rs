@@ -49,6 +49,24 @@ fn an_unusable_value_names_itself_its_range_and_the_default() {
 }
 
 #[test]
+fn each_value_in_effect_has_one_spelling() {
+    let (settings, _) = Settings::with(&[
+        ("NCCL_BRAID_POLICY", "Even"),
+        ("NCCL_BRAID_LANES", "500"),
+        ("NCCL_BRAID_FAILOVER", "off"),
+        ("NCCL_IB_GID_INDEX", "-1"),
+        ("NCCL_IB_TC", "0x6A"),
+    ]);
+    let given = settings.in_effect().iter().filter(|each| each.given.is_some());
+    let values: Vec<_> = given.map(|each| (&*each.value, each.warning.is_some())).collect();
+    assert!(matches!(values[1], (default, true) if default.starts_with("NCCL's")));
+    assert_eq!(
+        [values[0], values[2], values[3], values[4]],
+        ["even", "0", "chosen per port", "106"].map(|value| (value, false))
+    );
+}
+
+#[test]
 fn inherited_numbers_keep_nccls_meaning_but_warn() {
     let (settings, warnings) = Settings::with(&[
         ("NCCL_IB_DISABLE", "true"),
