@@ -128,6 +128,9 @@ settings! {
         "Where every user can read those counters, and where they and an event log outlive the process.";
     job: Option<String> = "NCCL_BRAID_JOB", Optional(parsed::<String>("a name")), None => "the launcher's",
         "The job's label in telemetry.";
+    launch_root: Option<String> = "NCCL_BRAID_ROOT", Optional(parsed::<String>("host or host:port")),
+        None => "loopback if all ranks are local, else `MASTER_ADDR` or srun's first node",
+        "Where rank 0 awaits the other ranks of a [group](groups.md), `braid bench` or `braid doctor`. The plugin does not use it.";
 
     cast_enable: bool = "RCCL_IB_QP_SCHED_ENABLE" | "NCCL_IB_QP_SCHED_ENABLE", NumericFlag,
         true => "1", "With 0, `cast` splits every message equally and ignores its other settings.";
