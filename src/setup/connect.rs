@@ -49,6 +49,7 @@ pub struct Connecting {
     stage: Stage,
     retries: u32,
     traffic_class: Option<u8>,
+    most_lanes: usize,
 }
 
 impl Connecting {
@@ -56,9 +57,12 @@ impl Connecting {
         device: Arc<Device>,
         handle: Handle,
         traffic_class: Option<u8>,
+        lanes_per_member: usize,
     ) -> Result<Self> {
         let settings = &device.process.settings;
-        let lanes = device.wanted_lanes(usize::from(handle.members).min(MAX_MEMBERS));
+        let peer_members = usize::from(handle.members).min(MAX_MEMBERS);
+        let most_lanes = lanes_per_member * device.members.len().max(peer_members);
+        let lanes = device.wanted_lanes(peer_members).min(most_lanes);
         let shape = device.fit(Shape::ideal(lanes))?;
         let ticket = Arc::new(Ticket::new()?);
         let invitation = Invitation::new(device.interfaces(), Some(ticket.clone()))?;
@@ -75,6 +79,7 @@ impl Connecting {
             stage: Stage::Pausing { until: 0 },
             retries: 0,
             traffic_class,
+            most_lanes,
             device,
         })
     }
@@ -202,7 +207,9 @@ impl Connecting {
                 "it answers with {shape:?}, which was not offered"
             )));
         }
-        let wanted = device.wanted_lanes(welcome.members.into());
+        let wanted = device
+            .wanted_lanes(welcome.members.into())
+            .min(self.most_lanes);
         let name = format!("{} -> {}", device.name(), welcome.name());
         if shape.lanes < wanted {
             log::info!(

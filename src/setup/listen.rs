@@ -1,6 +1,7 @@
 //! The receiver's side of set-up.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use super::backstage::{Contacts, Facts};
 use super::build::{Answerer, StreamTaker};
@@ -8,8 +9,9 @@ use super::channel::Channel;
 use super::connection::{Connection, Kind};
 use super::device::Device;
 use super::door::Invitation;
-use super::monitor::Ticket;
+use super::monitor::{Ticket, Watched};
 use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSIONS};
+use crate::clock::Nanos;
 use crate::connection::Receiver;
 use crate::error::{Result, error};
 use crate::settings::Transport;
@@ -25,14 +27,32 @@ pub struct Listener {
     /// Senders that have greeted us, each with its version, and not yet introduced themselves.
     callers: Vec<(u16, Channel)>,
     building: Option<Connection>,
+    _alarm: Option<Arc<Alarm>>,
+}
+
+/// Tells an owner that sleeps of each sender that arrives.
+struct Alarm(Waker);
+
+impl Watched for Alarm {
+    fn attend(&self, _: bool) -> Option<Nanos> {
+        self.0.wake_by_ref();
+        None
+    }
 }
 
 impl Listener {
     pub(super) fn new(
         device: Arc<Device>,
         alternatives: Vec<Arc<Device>>,
+        waker: Option<Waker>,
     ) -> Result<(Self, Handle)> {
-        let invitation = Invitation::new(device.interfaces(), None)?;
+        let alarm = waker.map(|waker| Arc::new(Alarm(waker)));
+        let ticket = alarm.as_ref().map(|alarm| {
+            let ticket = Ticket::new()?;
+            ticket.start(Arc::<Alarm>::downgrade(alarm));
+            Ok(Arc::new(ticket))
+        });
+        let invitation = Invitation::new(device.interfaces(), ticket.transpose()?)?;
         let door = invitation
             .addresses()
             .next()
@@ -45,6 +65,7 @@ impl Listener {
                 invitation,
                 callers: Vec::new(),
                 building: None,
+                _alarm: alarm,
             },
             handle,
         ))
@@ -66,6 +87,11 @@ impl Listener {
             Err(_) => {}
         }
         Ok(None)
+    }
+
+    /// Whether a sender is part of the way in, so that only further calls of `accept` will show more.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.building.is_some() || !self.callers.is_empty()
     }
 
     fn hear_callers(&mut self) -> Result<Option<Connection>> {

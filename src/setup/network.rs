@@ -1,6 +1,7 @@
 //! Finds the process's devices, and fuses them.
 
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use super::connect::Connecting;
 use super::device::{Device, Member, Process};
@@ -9,7 +10,7 @@ use super::lock;
 use super::wire::Handle;
 use crate::device::{Properties, find_interfaces, find_ports};
 use crate::error::{Result, error};
-use crate::limits::MAX_MEMBERS;
+use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::settings::{Settings, Transport};
 use crate::telemetry::host_name;
 
@@ -143,7 +144,12 @@ impl Network {
 
     /// Waits for senders, which need the handle.
     pub fn listen(&self, device: usize) -> Result<(Listener, Handle)> {
-        Listener::new(self.device(device)?, self.alternatives())
+        Listener::new(self.device(device)?, self.alternatives(), None)
+    }
+
+    /// As [`Self::listen`], for an owner that sleeps until `waker` says that a sender has arrived.
+    pub(crate) fn listen_asleep(&self, device: usize, waker: Waker) -> Result<(Listener, Handle)> {
+        Listener::new(self.device(device)?, self.alternatives(), Some(waker))
     }
 
     /// `traffic_class` serves both ends of a verbs connection, unless the settings give one.
@@ -153,10 +159,21 @@ impl Network {
         handle: Handle,
         traffic_class: Option<u8>,
     ) -> Result<Connecting> {
+        self.connect_within(device, handle, traffic_class, MAX_LANES)
+    }
+
+    /// As [`Self::connect`], with at most `lanes` lanes for each member.
+    pub(crate) fn connect_within(
+        &self,
+        device: usize,
+        handle: Handle,
+        traffic_class: Option<u8>,
+        lanes: usize,
+    ) -> Result<Connecting> {
         let device = self
             .device(device)?
             .or_nearer(&self.alternatives(), &handle.addresses());
-        Connecting::new(device, handle, traffic_class)
+        Connecting::new(device, handle, traffic_class, lanes)
     }
 
     /// The devices that may stand in for one on the wrong subnet.
