@@ -208,7 +208,9 @@ impl<T: Copy + Debug> Kind for Choice<T> {
 
     fn show(&self, _: &T, text: &str) -> Option<String> {
         let mut words = self.0.iter().map(|&(word, _)| word);
-        words.find(|word| word.eq_ignore_ascii_case(text)).map(String::from)
+        words
+            .find(|word| word.eq_ignore_ascii_case(text))
+            .map(String::from)
     }
 }
 

@@ -57,8 +57,13 @@ fn each_value_in_effect_has_one_spelling() {
         ("NCCL_IB_GID_INDEX", "-1"),
         ("NCCL_IB_TC", "0x6A"),
     ]);
-    let given = settings.in_effect().iter().filter(|each| each.given.is_some());
-    let values: Vec<_> = given.map(|each| (&*each.value, each.warning.is_some())).collect();
+    let given = settings
+        .in_effect()
+        .iter()
+        .filter(|each| each.given.is_some());
+    let values: Vec<_> = given
+        .map(|each| (&*each.value, each.warning.is_some()))
+        .collect();
     assert!(matches!(values[1], (default, true) if default.starts_with("NCCL's")));
     assert_eq!(
         [values[0], values[2], values[3], values[4]],
