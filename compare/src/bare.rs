@@ -1,4 +1,4 @@
-//! A bare send and receive loop on one loopback stream: no headers, no credits, no plugin.
+//! A bare send and receive loop on loopback: no headers, no credits, no plugin.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -7,22 +7,31 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use crate::rows::Settings;
 use crate::timed::{IN_FLIGHT, warm_up};
 
-/// In MB/s. Each end cycles over as much memory as a rank does, and polls as a rank does.
-pub fn bandwidth(size: usize, time: Duration) -> Result<f64> {
+/// Ways to write the loop. Which is quickest depends on the machine.
+pub const BLOCKING: (&str, &str) = ("calls", "blocking");
+pub const POLLING: (&str, &str) = ("calls", "polling");
+pub const ONE_STREAM: (&str, &str) = ("streams", "1");
+pub const FOUR_STREAMS: (&str, &str) = ("streams", "4");
+
+/// In MB/s. Each end cycles over as much memory as a rank does. Messages take the streams in turn.
+pub fn bandwidth(way: Settings, size: usize, time: Duration) -> Result<f64> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let sending = TcpStream::connect(listener.local_addr()?)?;
-    let (receiving, _) = listener.accept()?;
-    for stream in [&sending, &receiving] {
+    let prepare = |stream: TcpStream| -> Result<_> {
         stream.set_nodelay(true)?;
-        stream.set_nonblocking(std::env::var_os("BLOCK").is_none())?;
+        stream.set_nonblocking(way.contains(&POLLING))?;
+        Ok(stream)
+    };
+    let (mut sending, mut receiving) = (Vec::new(), Vec::new());
+    for _ in 0..if way.contains(&FOUR_STREAMS) { 4 } else { 1 } {
+        sending.push(prepare(TcpStream::connect(listener.local_addr()?)?)?);
+        receiving.push(prepare(listener.accept()?.0)?);
     }
     thread::scope(|scope| {
-        // It ends with an error, once the receiver has closed its end.
-        scope.spawn(move || {
-            messages(size, |rest| (&sending).write(rest), || true).ok();
-        });
+        // It ends with an error, once the receiver has closed its streams.
+        scope.spawn(|| messages(sending, size, |mut to, rest| to.write(rest), || true).ok());
         let (start, mut timed) = (Instant::now(), None);
         let mut figure = 0.0;
         let go_on = || {
@@ -35,23 +44,24 @@ pub fn bandwidth(size: usize, time: Duration) -> Result<f64> {
             figure = (*count * size) as f64 / (now - *since).as_secs_f64() / 1e6;
             now - *since < time
         };
-        messages(size, move |rest| (&receiving).read(rest), go_on)?;
+        messages(receiving, size, |mut from, rest| from.read(rest), go_on)?;
         Ok(figure)
     })
 }
 
 /// Moves whole messages while `go_on`, which is asked after each.
 fn messages(
+    streams: Vec<TcpStream>,
     size: usize,
-    mut transfer: impl FnMut(&mut [u8]) -> std::io::Result<usize>,
+    transfer: fn(&TcpStream, &mut [u8]) -> std::io::Result<usize>,
     mut go_on: impl FnMut() -> bool,
 ) -> Result<()> {
     // Not zeros, which would all be one page.
     let mut slots = vec![1; IN_FLIGHT * size];
     loop {
-        for mut rest in slots.chunks_mut(size) {
+        for (mut rest, stream) in slots.chunks_mut(size).zip(streams.iter().cycle()) {
             while !rest.is_empty() {
-                match transfer(rest) {
+                match transfer(stream, rest) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => thread::yield_now(),
                     moved => {
                         let moved = moved?;

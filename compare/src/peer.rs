@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::bare::{BLOCKING, FOUR_STREAMS, ONE_STREAM, POLLING};
 use crate::nccl;
 use crate::rows::Settings;
 
@@ -23,7 +24,7 @@ pub struct Peer {
     pub program: Program,
     /// For this side only.
     pub settings: Settings,
-    /// Other settings to try. Each gets one round, and the best is used.
+    /// Other settings to try. Each is tried briefly, and the best is used.
     pub alternatives: &'static [Settings],
 }
 
@@ -98,4 +99,11 @@ pub const NO_TELEMETRY: Peer = peer(
     &[("NCCL_BRAID_TELEMETRY", "0")],
 );
 
-pub const BARE_LOOP: Peer = peer("bare loop", Program::Other, &[]);
+pub const BARE_LOOP: Peer = Peer {
+    alternatives: &[
+        &[POLLING, ONE_STREAM],
+        &[BLOCKING, FOUR_STREAMS],
+        &[POLLING, FOUR_STREAMS],
+    ],
+    ..peer("bare loop", Program::Other, &[BLOCKING, ONE_STREAM])
+};

@@ -106,7 +106,9 @@ impl<'a> Rounds<'a> {
 
     fn take_turns(&mut self, row: &Row) -> Result<Outcome> {
         let (rounds, time, summary) = self.method.pace(row);
-        let (peer, note) = self.best_peer(row, time).context(Side::Peer.name())?;
+        let (peer, note) = self
+            .best_peer(row, rounds.div_ceil(5), time)
+            .context(Side::Peer.name())?;
         let row = &Row { peer, ..*row };
         let mut samples = Side::BOTH.map(|_| Samples::new(summary));
         let mut turns = Side::BOTH;
@@ -141,31 +143,52 @@ impl<'a> Rounds<'a> {
 
     /// The peer with the settings that gave the largest figure, and a note that names them. Those
     /// rounds are not used again, since the largest is also the luckiest.
-    fn best_peer(&mut self, row: &Row, time: Duration) -> Result<(Peer, String)> {
+    fn best_peer(&mut self, row: &Row, rounds: u16, time: Duration) -> Result<(Peer, String)> {
         if row.peer.alternatives.is_empty() || !self.method.measures(Side::Peer) {
             return Ok((row.peer, String::new()));
         }
-        let mut best = (f64::MIN, row.peer);
-        for &settings in row.peer.alternatives.iter().chain([&row.peer.settings]) {
-            let peer = Peer {
-                settings,
-                ..row.peer
-            };
-            let figure = self.sample(&Row { peer, ..*row }, Side::Peer, 0, time)?;
-            if figure > best.0 {
-                best = (figure, peer);
+        let choices = row.peer.alternatives.iter().chain([&row.peer.settings]);
+        let mut totals: Vec<_> = choices
+            .map(|&settings| {
+                (
+                    Peer {
+                        settings,
+                        ..row.peer
+                    },
+                    0.0,
+                )
+            })
+            .collect();
+        for round in 0..rounds {
+            for (peer, total) in &mut totals {
+                *total += self.sample(
+                    &Row {
+                        peer: *peer,
+                        ..*row
+                    },
+                    Side::Peer,
+                    round,
+                    time,
+                )?;
             }
         }
-        let settings = best.1.settings.iter();
-        let settings: Vec<_> = settings.map(|(k, v)| format!("{k}={v}")).collect();
-        Ok((best.1, format!("peer: {}", settings.join(" "))))
+        let best = totals.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        let best = best.map_or(row.peer, |(peer, _)| peer);
+        let settings: Vec<_> = best
+            .settings
+            .iter()
+            .map(|(k, v)| format!("{k}={v}"))
+            .collect();
+        Ok((best, format!("peer: {}", settings.join(" "))))
     }
 
     fn sample(&mut self, row: &Row, side: Side, round: u16, time: Duration) -> Result<f64> {
-        let is_peer = |peer| side == Side::Peer && row.peer == peer;
+        let is_peer = |peer: Peer| side == Side::Peer && row.peer.name == peer.name;
         let contender = self.method.setup.enter(row, side, round)?;
         let figure = match row.measure {
-            Measure::Bandwidth(size) if is_peer(BARE_LOOP) => bare::bandwidth(size, time)?,
+            Measure::Bandwidth(size) if is_peer(BARE_LOOP) => {
+                bare::bandwidth(row.peer.settings, size, time)?
+            }
             Measure::Bandwidth(size) => timed::bandwidth(&contender, size, false, time)?,
             Measure::BandwidthAfterSmall(size) => {
                 timed::bandwidth_after_small(&contender, size, time)?
