@@ -1,0 +1,187 @@
+//! One end of a bulk connection, which moves payload straight between regions.
+//!
+//! The receiver says in which order pieces travel, since on verbs a send can only take the oldest
+//! credit. So both ends have the same queue of pieces, and cut them into the same chunks.
+
+use std::collections::VecDeque;
+
+use super::operations::Slot;
+use crate::connection::Request;
+use crate::endpoint::Region;
+use crate::endpoint::pipe::Pipe;
+use crate::endpoint::region::Part;
+use crate::endpoint::wire::CHUNK_BYTES;
+use crate::error::{Error, Result, error};
+use crate::setup::Transfer;
+
+/// Chunks in flight. A receiver posts further ahead, so that a sender does not wait for credits.
+const SENDS: usize = 32;
+const RECEIVES: usize = 128;
+
+/// What a run of pieces is for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Own(Slot),
+    PeersPut {
+        id: u64,
+        length: usize,
+        data: Option<u64>,
+    },
+    PeersGet,
+    /// It has been refused and counted.
+    Nothing,
+}
+
+pub enum Piece {
+    Bytes(Part),
+    /// So many bytes are awaited and cannot be sent. Each chunk is an empty message.
+    Missing(usize),
+}
+
+struct Chunk {
+    request: Request,
+    transfer: Transfer,
+    region: Option<Region>,
+    is_flushing: bool,
+    /// Of the run that it ends.
+    purpose: Option<Purpose>,
+    flaw: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct Bulk {
+    // First, so that the lanes stop before the regions can be lent or freed.
+    pub pipe: Option<Pipe>,
+    waiting: VecDeque<(Piece, Option<Purpose>)>,
+    flying: VecDeque<Chunk>,
+    /// Of the run that is being posted, and of the one that is finishing.
+    flaws: [Option<Error>; 2],
+}
+
+impl Bulk {
+    /// There is at least one piece, and none is empty.
+    pub fn queue(&mut self, pieces: impl Iterator<Item = Piece>, purpose: Purpose) {
+        self.waiting.extend(pieces.map(|piece| (piece, None)));
+        if let Some((_, last)) = self.waiting.back_mut() {
+            *last = Some(purpose);
+        }
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn is_flying(&self) -> bool {
+        self.pipe.is_some() && !self.flying.is_empty()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.pipe.is_some() && !(self.flying.is_empty() && self.waiting.is_empty())
+    }
+
+    /// Returns whether it posted anything.
+    pub fn post(&mut self) -> Result<bool> {
+        let (Some(pipe), before) = (&mut self.pipe, self.flying.len()) else {
+            return Ok(false);
+        };
+        let sends = pipe.connection.is_send_half();
+        while self.flying.len() < if sends { SENDS } else { RECEIVES }
+            && let Some((piece, purpose)) = self.waiting.front_mut()
+        {
+            let mut transfer = Transfer {
+                address: 0,
+                length: 0,
+                tag: 0,
+                region: None,
+            };
+            if let Piece::Bytes(part) = piece {
+                match pipe.register(&part.region) {
+                    Ok(id) => {
+                        (transfer.address, transfer.region) = (part.address(), Some(id));
+                        transfer.length = part.length.min(CHUNK_BYTES);
+                    }
+                    Err(why) => {
+                        why.report();
+                        (*piece, self.flaws[0]) = (Piece::Missing(part.length), Some(why));
+                    }
+                }
+            }
+            let request = match sends {
+                true => pipe.connection.send(transfer)?,
+                false => pipe.connection.receive(&[transfer])?,
+            };
+            let Some(request) = request else { break };
+            let (region, left) = match piece {
+                Piece::Bytes(part) => (Some(part.take(CHUNK_BYTES).region), part.length),
+                Piece::Missing(length) => {
+                    *length = length.saturating_sub(CHUNK_BYTES);
+                    (None, *length)
+                }
+            };
+            self.flying.push_back(Chunk {
+                request,
+                transfer,
+                region,
+                is_flushing: false,
+                purpose: purpose.filter(|_| left == 0),
+                flaw: self.flaws[0].take(),
+            });
+            if left == 0 {
+                self.waiting.pop_front();
+            }
+        }
+        Ok(self.flying.len() > before)
+    }
+
+    /// The next run that has finished, with why not all of it moved. `worked` is set by any chunk.
+    pub fn take_finished(&mut self, worked: &mut bool) -> Result<Option<(Purpose, Option<Error>)>> {
+        let Some(Pipe { connection, .. }) = &self.pipe else {
+            return Ok(None);
+        };
+        while let Some(chunk) = self.flying.front_mut() {
+            let mut moved = chunk.transfer.length;
+            if !connection.test(chunk.request, |_, bytes| moved = bytes as usize)? {
+                break;
+            }
+            *worked = true;
+            let needs_flush = !chunk.is_flushing
+                && !connection.is_send_half()
+                && chunk.region.as_ref().is_some_and(Region::is_on_gpu);
+            if moved < chunk.transfer.length {
+                chunk.flaw = Some(error!(
+                    Remote,
+                    "the peer could not register its memory; its log says why"
+                ));
+            } else if needs_flush && let Some(flush) = connection.flush(&[chunk.transfer])? {
+                (chunk.request, chunk.is_flushing) = (flush, true);
+                continue;
+            }
+            let (purpose, flaw) = (chunk.purpose, chunk.flaw.take());
+            self.flying.pop_front();
+            self.flaws[1] = self.flaws[1].take().or(flaw);
+            if let Some(purpose) = purpose {
+                return Ok(Some((purpose, self.flaws[1].take())));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Cuts the parts at the boundaries of the lengths too, as far as both reach.
+pub fn align(parts: impl IntoIterator<Item = Part>, lengths: &[usize]) -> Vec<Part> {
+    let (mut pieces, mut lengths, mut wanted) = (Vec::new(), lengths.iter(), 0);
+    for mut part in parts {
+        while part.length > 0 {
+            if wanted == 0 {
+                let Some(&length) = lengths.next() else {
+                    return pieces;
+                };
+                wanted = length;
+            }
+            let piece = part.take(wanted);
+            wanted -= piece.length;
+            pieces.push(piece);
+        }
+    }
+    pieces
+}

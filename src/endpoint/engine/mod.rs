@@ -1,0 +1,391 @@
+//! All that one context has under way. It makes no thread wait, and whoever holds it may drive it.
+
+mod bulk;
+mod control;
+mod link;
+mod mailbox;
+mod operations;
+mod serve;
+mod session;
+
+use std::sync::Arc;
+
+use link::Link;
+use mailbox::Mailbox;
+use operations::{Holder, Operations, Slot, Stage};
+
+use super::exposure::Exposures;
+use super::hub::Post;
+use super::rest::{Need, Rest};
+use super::wire::{self, EARLY_COST, Header, kind};
+use super::{
+    Access, Completion, Counter, Filter, Kind, Operation, Outcome, PeerContext, Region, Slice, lock,
+};
+use crate::error::{Error, Result, error};
+use crate::setup::Connection;
+
+/// While one link is awaited, the others are polled once in this many turns.
+const TURNS_PER_ROUND: u32 = 16;
+
+/// An operation to transmit, whose arguments have been checked.
+pub struct Order<'a> {
+    kind: Kind,
+    header: Header,
+    length: usize,
+    slices: &'a [Slice<'a>],
+    body: [&'a [u8]; 2],
+    holder: Holder,
+}
+
+impl<'a> Order<'a> {
+    pub fn new(kind: Kind, header: Header, length: usize, slices: &'a [Slice]) -> Self {
+        Self {
+            kind,
+            header,
+            length,
+            slices,
+            body: [&[]; 2],
+            holder: Holder::Caller,
+        }
+    }
+
+    pub fn carrying(self, body: [&'a [u8]; 2]) -> Self {
+        Self { body, ..self }
+    }
+
+    pub fn injected(self) -> Self {
+        let holder = Holder::Injected;
+        Self { holder, ..self }
+    }
+}
+
+/// What all links of a context share.
+struct Books {
+    post: Arc<Post>,
+    operations: Operations,
+    mailbox: Mailbox,
+    exposures: Exposures,
+    /// Receives into GPU memory whose message has come in host memory.
+    for_gpu: Vec<Slot>,
+    scratch: Vec<u8>,
+}
+
+impl Books {
+    fn served(&mut self, succeeded: bool) {
+        self.operations.count(Counter::Served, succeeded);
+    }
+
+    fn finish(&mut self, slot: Slot) {
+        let pending = &self.operations[slot];
+        if (pending.kind, pending.header.kind) == (Kind::Receive, kind::GET_PULL) {
+            self.exposures.remove(pending.header.label.get());
+        }
+        self.operations.finish(slot);
+    }
+
+    fn fail(&mut self, slot: Slot, why: Error) {
+        self.operations[slot].outcome = Outcome::Failed(why);
+        self.finish(slot);
+    }
+}
+
+pub struct Engine {
+    // First, so that the lanes stop before the operations let go of their regions.
+    /// A link that has failed is not made again, as its peer may have missed what was sent.
+    links: Vec<Result<Box<Link>>>,
+    /// For each peer and each of its contexts, the link.
+    routes: Vec<Vec<Option<(PeerContext, usize)>>>,
+    books: Books,
+    turns: u32,
+    /// The progress thread may be asleep, having seen the context as it is now.
+    pub is_watched: bool,
+    /// Its holder is in a wait that has come to sleeping.
+    pub holder_sleeps: bool,
+}
+
+impl Engine {
+    pub fn new(post: Arc<Post>) -> Self {
+        Self {
+            links: Vec::new(),
+            routes: Vec::new(),
+            books: Books {
+                post,
+                operations: Operations::new(),
+                mailbox: Mailbox::default(),
+                exposures: Exposures::default(),
+                for_gpu: Vec::new(),
+                scratch: Vec::new(),
+            },
+            turns: 0,
+            is_watched: false,
+            holder_sleeps: false,
+        }
+    }
+
+    pub fn operations(&mut self) -> &mut Operations {
+        &mut self.books.operations
+    }
+
+    pub fn exposures(&mut self) -> &mut Exposures {
+        &mut self.books.exposures
+    }
+
+    fn find_link(&self, peer: PeerContext) -> Option<usize> {
+        let (known, index) = (*self.routes.get(peer.peer.index())?.get(peer.context)?)?;
+        (known == peer).then_some(index)
+    }
+
+    fn link_to(&mut self, peer: PeerContext) -> Result<usize> {
+        if let Some(index) = self.find_link(peer) {
+            return Ok(index);
+        }
+        let index = self.links.len();
+        self.links
+            .push(Ok(Link::new(index, peer, &self.books.post)?));
+        let peers = self.routes.len().max(peer.peer.index() + 1);
+        self.routes.resize(peers, Vec::new());
+        let routes = &mut self.routes[peer.peer.index()];
+        routes.resize(routes.len().max(peer.context + 1), None);
+        routes[peer.context] = Some((peer, index));
+        Ok(index)
+    }
+
+    /// The link, if operations can begin on it.
+    fn usable_link_to(&mut self, peer: PeerContext) -> Result<usize> {
+        let index = self.link_to(peer)?;
+        let link = self.links[index].as_ref().map_err(Error::clone)?;
+        link.ending().map_or(Ok(index), |why| Err(lost(peer, why)))
+    }
+
+    fn with_link(&mut self, index: usize, visit: impl FnOnce(&mut Link, &mut Books)) {
+        if let Ok(link) = &mut self.links[index] {
+            visit(link, &mut self.books);
+            link.speak(&mut self.books);
+        }
+    }
+
+    fn enqueue(&mut self, slot: Slot, index: usize) {
+        let pending = &mut self.books.operations[slot];
+        (pending.link, pending.header.id) = (Some(index), pending.id.into());
+        let header = pending.header;
+        self.with_link(index, |link, _| link.session.enqueue(slot, &header));
+    }
+
+    /// There is room for it.
+    pub fn transmit(&mut self, to: PeerContext, order: Order) -> Result<Operation> {
+        let index = self.usable_link_to(to)?;
+        let (slot, operation) = self.books.operations.open(order.kind, Stage::Queued);
+        let pending = &mut self.books.operations[slot];
+        (pending.holder, pending.peer, pending.length) = (order.holder, Some(to), order.length);
+        (pending.header, pending.envelope) = (order.header, order.header.envelope());
+        pending
+            .parts
+            .extend(order.slices.iter().filter_map(Slice::part));
+        match order.header.kind {
+            kind::OFFER | kind::PUT_OFFER => {
+                let lengths = pending.parts.iter().map(|part| part.length);
+                wire::write_lengths(lengths, &mut pending.body);
+            }
+            _ => (order.body.iter()).for_each(|bytes| pending.body.extend_from_slice(bytes)),
+        }
+        let body = match order.header.kind {
+            kind::MESSAGE | kind::PUT => order.length,
+            _ => pending.body.len(),
+        };
+        pending.header.body = (body as u32).into();
+        self.enqueue(slot, index);
+        // Else a caller that never waits would learn of no answer and no refund.
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(4 * TURNS_PER_ROUND) {
+            self.advance(None);
+        }
+        Ok(operation)
+    }
+
+    /// There is room for it.
+    pub fn receive(&mut self, filter: Filter, into: &[Slice]) -> Result<Operation> {
+        let link = filter.source.map(|peer| self.link_to(peer)).transpose()?;
+        let (slot, operation) = self.books.operations.open(Kind::Receive, Stage::Posted);
+        let pending = &mut self.books.operations[slot];
+        (pending.filter, pending.link, pending.peer) = (filter, link, filter.source);
+        pending.parts.extend(into.iter().filter_map(Slice::part));
+        if let Some(early) = self.books.mailbox.take_message(&filter) {
+            let (header, body) = (&early.header, &early.body);
+            if self.links[early.link].is_ok() {
+                self.with_link(early.link, |link, books| {
+                    link.session.deliver(slot, header, body, books)
+                });
+            } else {
+                serve::deliver_whole(slot, early.source, header, body, &mut self.books);
+            }
+            self.books.mailbox.recycle(early);
+        } else if let Some(Err(why)) = link.map(|index| &self.links[index]) {
+            self.books.fail(slot, why.clone());
+        } else {
+            self.books.mailbox.posted.push_back(slot);
+        }
+        Ok(operation)
+    }
+
+    pub fn cancel(&mut self, operation: Operation) -> Result<()> {
+        let slot = self.books.operations.held(operation)?;
+        let pending = &mut self.books.operations[slot];
+        match (pending.stage, pending.link) {
+            (Stage::Posted, _) => self.books.mailbox.posted.retain(|&other| other != slot),
+            (Stage::Queued, Some(index)) => {
+                self.with_link(index, |link, _| link.session.dequeue(slot));
+            }
+            (Stage::Started, Some(index)) if pending.header.kind == kind::OFFER => {
+                // The code of an offer is otherwise unused, and notes that this has been said.
+                if pending.awaits_answer && std::mem::replace(&mut pending.header.code, 1) == 0 {
+                    let withdrawal = Header::new(kind::WITHDRAW, pending.id);
+                    self.with_link(index, |link, _| link.session.outbox.say(withdrawal, &[]));
+                }
+                return Ok(());
+            }
+            _ => return Ok(()),
+        }
+        self.books.operations.finish_as(slot, Outcome::Cancelled);
+        Ok(())
+    }
+
+    /// For when its holder has gone.
+    pub fn abandon(&mut self) {
+        let operations = &mut self.books.operations;
+        for slot in operations.slots() {
+            operations.detach_slot(slot);
+        }
+        for slot in self.books.mailbox.posted.drain(..) {
+            operations.finish_as(slot, Outcome::Cancelled);
+        }
+    }
+
+    pub fn take_completion(&mut self) -> Option<Completion> {
+        let (completion, link) = self.books.operations.take_oldest()?;
+        if let Some(index) = link {
+            self.with_link(index, |link, _| link.session.free(EARLY_COST));
+        }
+        Some(completion)
+    }
+
+    /// Does what can be done now, and returns whether there was anything.
+    pub fn advance(&mut self, awaited: Option<Operation>) -> bool {
+        let mut worked = self.books.post.bell.take_news() && self.take_news();
+        let operations = &self.books.operations;
+        let awaited = awaited.and_then(|operation| operations.held(operation).ok());
+        self.turns = self.turns.wrapping_add(1);
+        let links = match awaited.and_then(|slot| operations[slot].link) {
+            Some(index) if !self.turns.is_multiple_of(TURNS_PER_ROUND) => index..index + 1,
+            _ => 0..self.links.len(),
+        };
+        for index in links {
+            if let Ok(link) = &mut self.links[index] {
+                let peer = link.session.peer;
+                worked |= link
+                    .advance(&mut self.books, awaited)
+                    .unwrap_or_else(|why| {
+                        self.bury(index, lost(peer, &why));
+                        true
+                    });
+            }
+        }
+        for slot in std::mem::take(&mut self.books.for_gpu) {
+            if let Err(why) = self.copy_to_gpu(slot) {
+                self.books.fail(slot, why);
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    /// Returns whether a peer has connected.
+    fn take_news(&mut self) -> bool {
+        let arrivals = std::mem::take(&mut *lock(&self.books.post.arrivals));
+        let any = !arrivals.is_empty();
+        for arrival in arrivals {
+            match self.link_to(arrival.from) {
+                Ok(index) => self.with_link(index, |link, books| {
+                    link.attach(arrival.pipe, arrival.is_bulk, &books.post)
+                }),
+                Err(why) => why.report(),
+            }
+        }
+        self.links
+            .iter_mut()
+            .flatten()
+            .for_each(|link| link.sweep());
+        any
+    }
+
+    /// Only a NIC can write there, so the receive becomes a get from this very context.
+    fn copy_to_gpu(&mut self, slot: Slot) -> Result<()> {
+        let Post { site, context, .. } = &*self.books.post;
+        let own = lock(&site.table).insert(&site.address).context(*context);
+        let index = self.usable_link_to(own)?;
+        let secret = u64::from_ne_bytes(crate::random::bytes()?);
+        let pending = &mut self.books.operations[slot];
+        let copy = Region::holding(&pending.body)?;
+        pending.parts = bulk::align(pending.parts.drain(..), &[copy.len()]);
+        pending.header = Header::new(kind::GET_PULL, 0);
+        pending.header.label = secret.into();
+        self.books.exposures.insert(secret, copy, Access::Read);
+        self.enqueue(slot, index);
+        Ok(())
+    }
+
+    /// Stops a link's lanes, and then fails all that needed it.
+    fn bury(&mut self, index: usize, why: Error) {
+        self.links[index] = Err(why.clone());
+        let books = &mut self.books;
+        let Mailbox { posted, early, .. } = &mut books.mailbox;
+        early.retain(|early| early.link != index || early.header.kind == kind::MESSAGE);
+        posted.retain(|&slot| books.operations[slot].link != Some(index));
+        for slot in books.operations.slots() {
+            let pending = &books.operations[slot];
+            let why = match (pending.stage, pending.kind) {
+                _ if pending.link != Some(index) => continue,
+                (Stage::Free | Stage::Finished, _) => continue,
+                (Stage::Started, Kind::Atomic) => {
+                    error!(
+                        Remote,
+                        "an atomic was carried out once or not at all: {why}"
+                    )
+                }
+                _ => why.clone(),
+            };
+            books.fail(slot, why);
+        }
+    }
+
+    pub fn connections(&self, peer: PeerContext) -> impl Iterator<Item = &Connection> {
+        let link = (self.find_link(peer)).and_then(|index| self.links[index].as_ref().ok());
+        let pipes = link.into_iter().flat_map(|link| link.pipes());
+        pipes.map(|pipe| &pipe.connection)
+    }
+
+    pub fn watch(&self, rest: &mut Rest) {
+        self.links
+            .iter()
+            .flatten()
+            .for_each(|link| link.watch(rest));
+        if !self.books.for_gpu.is_empty() {
+            rest.need(Need::Polling);
+        }
+    }
+
+    pub fn owes_delivery(&self) -> bool {
+        let mut links = self.links.iter().flatten();
+        links.any(|link| link.ending().is_none() && link.session.owes_delivery())
+    }
+
+    /// Closes its connections and lets go of all regions.
+    pub fn close(&mut self) {
+        lock(&self.books.post.arrivals).clear();
+        *self = Self::new(self.books.post.clone());
+    }
+}
+
+#[cold]
+fn lost(peer: PeerContext, why: &Error) -> Error {
+    error!(Remote, "{peer} is lost: {why}")
+}

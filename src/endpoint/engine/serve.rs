@@ -1,0 +1,279 @@
+//! What a context does with a peer's frames. All that they say is checked here.
+
+use super::Books;
+use super::bulk::{Piece, Purpose, align};
+use super::mailbox::Early;
+use super::operations::{Slot, Stage};
+use super::session::{Pull, Session};
+use crate::endpoint::region::Part;
+use crate::endpoint::wire::{
+    self, EARLY_COST, Header, Refusal, SLOT_BYTES, WINDOW, flag, kind, violation,
+};
+use crate::endpoint::{
+    Access, Atomic, Completion, EARLY_BYTES, Kind, MAX_ATOMIC_BYTES, MAX_INJECT, MAX_PARTS,
+    MAX_PENDING, Outcome, PeerContext, atomic,
+};
+use crate::error::{Result, error};
+
+/// More frames or runs of pieces than can wait for a peer that keeps to its limits.
+const MAX_BACKLOG: usize = 2 * MAX_PENDING + 4 * WINDOW;
+
+type Served<T> = std::result::Result<T, Refusal>;
+
+impl Session {
+    pub fn on_frames(&mut self, mut bytes: &[u8], books: &mut Books) -> Result<()> {
+        while !bytes.is_empty() {
+            let (header, body) = wire::split_frame(&mut bytes)?;
+            self.held += header.cost();
+            if self.held > EARLY_BYTES {
+                return Err(violation("more early messages than it has room for"));
+            }
+            self.on_frame(header, body, books)?;
+        }
+        self.free(0);
+        let pieces = self.bulk_in.backlog() + self.bulk_out.backlog();
+        let backlog = (self.outbox.backlog().max(self.pulls.len())).max(pieces / (2 * MAX_PARTS));
+        if backlog > MAX_BACKLOG {
+            return Err(violation("more operations than its window"));
+        }
+        Ok(())
+    }
+
+    fn on_frame(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        match header.kind {
+            kind::WELCOME => self.is_welcome = true,
+            kind::DIAL => self.is_asked_for_bulk = true,
+            kind::REFUND => {
+                let left = self.spent.checked_sub(header.length.get() as usize);
+                self.spent = left.ok_or_else(|| violation("a refund of more than was spent"))?;
+            }
+            kind::MESSAGE | kind::OFFER => self.on_message(header, body, books)?,
+            kind::WITHDRAW => self.on_withdraw(header, books),
+            kind::PUT => self.on_put(header, body, books),
+            kind::PUT_OFFER => self.on_put_offer(header, body, books)?,
+            kind::GET => self.answer(header, books, read),
+            kind::GET_PULL => self.on_get_pull(header, body, books)?,
+            kind::ATOMIC => self.answer(header, books, |header, books| apply(header, body, books)),
+            kind::PULL => self.on_pull(header, body, books)?,
+            kind::DONE => self.on_done(header, body, books)?,
+            _ => return Err(violation("a frame of an unknown kind")),
+        }
+        Ok(())
+    }
+
+    /// Refunds go in batches, unless the peer may be waiting for one.
+    pub fn free(&mut self, cost: usize) {
+        self.freed += cost;
+        if self.freed >= EARLY_BYTES / 4 || self.freed > 0 && self.held + SLOT_BYTES > EARLY_BYTES {
+            let mut refund = Header::new(kind::REFUND, 0);
+            refund.length = (self.freed as u64).into();
+            self.outbox.say(refund, &[]);
+            self.held -= std::mem::take(&mut self.freed);
+        }
+    }
+
+    fn on_message(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        if header.kind == kind::OFFER {
+            wire::read_lengths(body, MAX_PARTS)?;
+        }
+        match (books.mailbox).take_receive(&books.operations, self.peer, header) {
+            Some(slot) => self.deliver(slot, header, body, books),
+            None => books.mailbox.hold(self.link, self.peer, header, body),
+        }
+        Ok(())
+    }
+
+    /// Gives a receive its message or offer.
+    pub fn deliver(&mut self, slot: Slot, header: &Header, body: &[u8], books: &mut Books) {
+        self.free(header.cost());
+        if header.kind == kind::MESSAGE {
+            return deliver_whole(slot, self.peer, header, body, books);
+        }
+        // They were checked when they came.
+        let lengths = wire::read_lengths(body, MAX_PARTS).unwrap_or_default();
+        open_envelope(slot, self.peer, header, lengths.iter().sum(), books);
+        let pending = &mut books.operations[slot];
+        let pieces = align(pending.parts.drain(..), &lengths);
+        if pieces.is_empty() {
+            self.outbox.say(Header::done(header.id.get(), Ok(())), &[]);
+            return books.finish(slot);
+        }
+        (pending.link, pending.awaits_bulk) = (Some(self.link), true);
+        self.pulls.push_back(Pull {
+            header: Header::new(kind::PULL, header.id.get()),
+            pieces,
+            purpose: Purpose::Own(slot),
+        });
+    }
+
+    /// If a receive has taken the offer, the pull is its answer.
+    fn on_withdraw(&mut self, header: &Header, books: &mut Books) {
+        let is_offer = |early: &Early| {
+            (early.link, early.header.kind, early.header.id) == (self.link, kind::OFFER, header.id)
+        };
+        if let Some(offer) = books.mailbox.take_early(is_offer) {
+            self.free(offer.header.cost());
+            let answer = Header::done(header.id.get(), Err(Refusal::Withdrawn));
+            self.outbox.say(answer, &[]);
+        }
+    }
+
+    fn on_put(&mut self, header: &Header, body: &[u8], books: &mut Books) {
+        let target = open_on_host(header, body.len() as u64, Access::Write, books);
+        let outcome = target.map(|target| Part::scatter(&[target], body));
+        let data = header.envelope().data;
+        self.end_put(header.id.get(), body.len(), data, outcome, books);
+    }
+
+    fn on_put_offer(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        let lengths = wire::read_lengths(body, MAX_PARTS)?;
+        let (id, length, data) = (
+            header.id.get(),
+            lengths.iter().sum(),
+            header.envelope().data,
+        );
+        match open(header, length as u64, Access::Write, books) {
+            Ok(target) => self.pulls.push_back(Pull {
+                header: Header::new(kind::PULL, id),
+                pieces: align([target], &lengths),
+                purpose: Purpose::PeersPut { id, length, data },
+            }),
+            Err(refusal) => self.end_put(id, length, data, Err(refusal), books),
+        }
+        Ok(())
+    }
+
+    pub fn end_put(
+        &mut self,
+        id: u64,
+        length: usize,
+        data: Option<u64>,
+        outcome: Served<()>,
+        books: &mut Books,
+    ) {
+        self.outbox.say(Header::done(id, outcome), &[]);
+        books.served(outcome.is_ok());
+        match (data, outcome) {
+            (None, _) => {}
+            (Some(_), Err(_)) => self.free(EARLY_COST),
+            (Some(_), Ok(())) => {
+                let completion = Completion {
+                    operation: None,
+                    kind: Kind::PutArrived,
+                    outcome: Outcome::Done,
+                    length,
+                    peer: Some(self.peer),
+                    tag: None,
+                    data,
+                };
+                books.operations.notify(completion, Some(self.link));
+            }
+        }
+    }
+
+    fn on_get_pull(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        let lengths = wire::read_lengths(body, MAX_PARTS)?;
+        let length: usize = lengths.iter().sum();
+        let outcome = open(header, length as u64, Access::Read, books).map(|source| {
+            let pieces = align([source], &lengths).into_iter().map(Piece::Bytes);
+            self.bulk_out.queue(pieces, Purpose::PeersGet);
+        });
+        if outcome.is_err() {
+            let pieces = lengths.into_iter().map(Piece::Missing);
+            self.bulk_out.queue(pieces, Purpose::Nothing);
+            books.served(false);
+        }
+        self.outbox.say(Header::done(header.id.get(), outcome), &[]);
+        Ok(())
+    }
+
+    /// `serve` leaves the body of the answer in the scratch space.
+    fn answer(
+        &mut self,
+        header: &Header,
+        books: &mut Books,
+        serve: impl FnOnce(&Header, &mut Books) -> Served<()>,
+    ) {
+        books.scratch.clear();
+        let outcome = serve(header, books);
+        let answer = Header::done(header.id.get(), outcome);
+        self.outbox.say(answer, &books.scratch);
+        books.served(outcome.is_ok());
+    }
+}
+
+/// Gives a receive a message that came in its frame, even from a peer that has since gone.
+pub fn deliver_whole(
+    slot: Slot,
+    source: PeerContext,
+    header: &Header,
+    body: &[u8],
+    books: &mut Books,
+) {
+    open_envelope(slot, source, header, body.len(), books);
+    let pending = &mut books.operations[slot];
+    if !body.is_empty() && pending.parts.iter().any(Part::is_on_gpu) {
+        pending.body.extend_from_slice(body);
+        pending.link = None;
+        return books.for_gpu.push(slot);
+    }
+    Part::scatter(&pending.parts, body);
+    books.finish(slot);
+}
+
+fn open_envelope(
+    slot: Slot,
+    source: PeerContext,
+    header: &Header,
+    length: usize,
+    books: &mut Books,
+) {
+    let pending = &mut books.operations[slot];
+    (pending.stage, pending.peer) = (Stage::Started, Some(source));
+    (pending.envelope, pending.length) = (header.envelope(), length);
+    let room: usize = pending.parts.iter().map(|part| part.length).sum();
+    if length > room {
+        pending.outcome = Outcome::Failed(error!(
+            InvalidUsage,
+            "a message of {length} bytes from {source} was cut to its receive of {room}"
+        ));
+    }
+}
+
+fn open(header: &Header, length: u64, needed: Access, books: &Books) -> Served<Part> {
+    (books.exposures).open(header.label.get(), header.offset.get(), length, needed)
+}
+
+fn open_on_host(header: &Header, length: u64, needed: Access, books: &Books) -> Served<Part> {
+    let part = open(header, length, needed, books)?;
+    Some(part)
+        .filter(|part| !part.is_on_gpu())
+        .ok_or(Refusal::OnGpu)
+}
+
+fn read(header: &Header, books: &mut Books) -> Served<()> {
+    let source = open_on_host(header, header.length.get(), Access::Read, books)?;
+    if source.length > MAX_INJECT {
+        return Err(Refusal::Unsupported);
+    }
+    books.scratch.resize(source.length, 0);
+    Part::gather(&[source], &mut books.scratch);
+    Ok(())
+}
+
+fn apply(header: &Header, body: &[u8], books: &mut Books) -> Served<()> {
+    let atomic = Atomic::from_code(header.code)
+        .filter(|_| header.length.get() <= MAX_ATOMIC_BYTES as u64)
+        .ok_or(Refusal::Unsupported)?;
+    let needed = match (atomic, header.has(flag::FETCH)) {
+        (Atomic::Read, _) => Access::Read,
+        (_, true) => Access::ReadWrite,
+        (_, false) => Access::Write,
+    };
+    let target = open(header, header.length.get(), needed, books)?;
+    atomic::execute(atomic, header.value, &target, body, &mut books.scratch)?;
+    if !header.has(flag::FETCH) {
+        books.scratch.clear();
+    }
+    Ok(())
+}

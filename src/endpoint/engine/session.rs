@@ -1,0 +1,237 @@
+//! What two contexts have under way, and our operations' part in it. `serve` has the peer's.
+
+use std::collections::VecDeque;
+
+use super::Books;
+use super::bulk::{Bulk, Piece, Purpose, align};
+use super::control::Outbox;
+use super::operations::{Slot, Stage};
+use crate::endpoint::region::Part;
+use crate::endpoint::wire::{self, Header, Refusal, WINDOW, flag, kind, violation};
+use crate::endpoint::{EARLY_BYTES, Kind, MAX_PARTS, Outcome, PeerContext};
+use crate::error::{Error, Result, error};
+
+/// Bytes that we have a place for, and have yet to ask for.
+pub struct Pull {
+    pub header: Header,
+    pub pieces: Vec<Part>,
+    pub purpose: Purpose,
+}
+
+pub struct Session {
+    pub link: usize,
+    pub peer: PeerContext,
+    pub outbox: Outbox,
+    pub bulk_out: Bulk,
+    pub bulk_in: Bulk,
+    pub pulls: VecDeque<Pull>,
+    pub is_welcome: bool,
+    pub has_asked_for_bulk: bool,
+    pub is_asked_for_bulk: bool,
+    /// Operations that have not left. Those that take room at the peer are apart, since they may
+    /// wait for its host.
+    queues: [VecDeque<Slot>; 2],
+    /// How much of [`WINDOW`] is taken.
+    unfinished: usize,
+    /// How much of the peer's room for early messages we have taken.
+    pub spent: usize,
+    /// How much of ours it has taken, and how much of that is free and not yet refunded.
+    pub held: usize,
+    pub freed: usize,
+}
+
+impl Session {
+    pub fn new(link: usize, peer: PeerContext) -> Self {
+        Self {
+            link,
+            peer,
+            outbox: Outbox::default(),
+            bulk_out: Bulk::default(),
+            bulk_in: Bulk::default(),
+            pulls: VecDeque::new(),
+            is_welcome: false,
+            has_asked_for_bulk: false,
+            is_asked_for_bulk: false,
+            queues: Default::default(),
+            unfinished: 0,
+            spent: 0,
+            held: 0,
+            freed: 0,
+        }
+    }
+
+    pub fn has_queued(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.is_empty())
+    }
+
+    pub fn owes_delivery(&self) -> bool {
+        self.has_queued() || self.unfinished > 0 || self.outbox.is_busy() || self.bulk_out.is_busy()
+    }
+
+    pub fn enqueue(&mut self, slot: Slot, header: &Header) {
+        self.queues[usize::from(header.cost() > 0)].push_back(slot);
+    }
+
+    pub fn dequeue(&mut self, slot: Slot) {
+        (self.queues.iter_mut()).for_each(|queue| queue.retain(|&other| other != slot));
+    }
+
+    /// Starts the operations that can be, and returns whether there were any.
+    pub fn start_queued(&mut self, books: &mut Books) -> bool {
+        let mut started = false;
+        for queue in 0..self.queues.len() {
+            while let Some(&slot) = self.queues[queue].front()
+                && self.start(slot, books)
+            {
+                self.queues[queue].pop_front();
+                started = true;
+            }
+        }
+        started
+    }
+
+    fn start(&mut self, slot: Slot, books: &mut Books) -> bool {
+        let pending = &mut books.operations[slot];
+        let (header, is_message) = (pending.header, pending.kind == Kind::Send);
+        if !self.is_welcome
+            || self.spent + header.cost() > EARLY_BYTES
+            || !is_message && self.unfinished == WINDOW
+        {
+            return false;
+        }
+        if header.kind == kind::GET_PULL {
+            pending.awaits_bulk = true;
+            self.pulls.push_back(Pull {
+                header,
+                pieces: pending.parts.drain(..).collect(),
+                purpose: Purpose::Own(slot),
+            });
+        } else {
+            let Some(body) = self.outbox.begin(&header) else {
+                return false;
+            };
+            if matches!(header.kind, kind::MESSAGE | kind::PUT) && !pending.parts.is_empty() {
+                Part::gather(&pending.parts, body);
+                pending.parts.clear();
+            } else {
+                body.copy_from_slice(&pending.body);
+            }
+        }
+        self.spent += header.cost();
+        self.unfinished += usize::from(!is_message);
+        (pending.stage, pending.in_window) = (Stage::Started, !is_message);
+        pending.awaits_answer = header.kind != kind::MESSAGE;
+        self.settle(slot, books);
+        true
+    }
+
+    /// Finishes an operation if it awaits nothing more.
+    fn settle(&mut self, slot: Slot, books: &mut Books) {
+        let pending = &books.operations[slot];
+        if !pending.awaits_answer && !pending.awaits_bulk {
+            self.unfinished -= usize::from(pending.in_window);
+            books.finish(slot);
+        }
+    }
+
+    /// Asks for what has a place, once that is registered with the bulk connection.
+    pub fn send_pulls(&mut self, books: &mut Books) {
+        if self.bulk_in.pipe.is_none() && !std::mem::replace(&mut self.has_asked_for_bulk, true) {
+            self.outbox.say(Header::new(kind::DIAL, 0), &[]);
+        }
+        while let Some(pipe) = &mut self.bulk_in.pipe
+            && let Some(pull) = self.pulls.pop_front()
+        {
+            let mut regions = pull.pieces.iter().map(|piece| &piece.region);
+            if let Err(why) = regions.try_for_each(|region| pipe.register(region).map(drop)) {
+                self.fail_pull(pull, why, books);
+                continue;
+            }
+            let lengths = pull.pieces.iter().map(|piece| piece.length);
+            wire::write_lengths(lengths, &mut books.scratch);
+            self.outbox.say(pull.header, &books.scratch);
+            let pieces = pull.pieces.into_iter().map(Piece::Bytes);
+            self.bulk_in.queue(pieces, pull.purpose);
+        }
+    }
+
+    fn fail_pull(&mut self, pull: Pull, why: Error, books: &mut Books) {
+        why.report();
+        drop(pull.pieces);
+        if let Purpose::Own(slot) = pull.purpose {
+            if pull.header.kind == kind::PULL {
+                let refusal = Header::done(pull.header.id.get(), Err(Refusal::Unregistered));
+                self.outbox.say(refusal, &[]);
+            }
+            books.operations[slot].awaits_answer = false;
+        }
+        self.on_moved(pull.purpose, Some(why), books);
+    }
+
+    /// A run of pieces has left or arrived.
+    pub fn on_moved(&mut self, purpose: Purpose, flaw: Option<Error>, books: &mut Books) {
+        match purpose {
+            Purpose::Own(slot) => {
+                let pending = &mut books.operations[slot];
+                pending.awaits_bulk = false;
+                if let (Outcome::Done, Some(flaw)) = (&pending.outcome, flaw) {
+                    pending.outcome = Outcome::Failed(flaw);
+                }
+                self.settle(slot, books);
+            }
+            Purpose::PeersPut { id, length, data } => {
+                let outcome = flaw.map_or(Ok(()), |_| Err(Refusal::Unregistered));
+                self.end_put(id, length, data, outcome, books);
+            }
+            Purpose::PeersGet => books.served(flaw.is_none()),
+            Purpose::Nothing => {}
+        }
+    }
+
+    pub fn on_pull(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        let slot = books.operations.answered(header.id.get(), self.link)?;
+        let (pending, lengths) = (
+            &mut books.operations[slot],
+            wire::read_lengths(body, 2 * MAX_PARTS)?,
+        );
+        let may_be_pulled = match pending.header.kind {
+            kind::OFFER => true,
+            kind::PUT_OFFER => lengths.iter().sum::<usize>() == pending.length,
+            _ => false,
+        };
+        let pieces = align(pending.parts.drain(..), &lengths);
+        if !may_be_pulled || !pieces.iter().map(|piece| piece.length).eq(lengths) {
+            return Err(violation("a pull that does not fit the offer"));
+        }
+        (pending.awaits_answer, pending.awaits_bulk) = (pending.kind == Kind::Put, true);
+        let pieces = pieces.into_iter().map(Piece::Bytes);
+        self.bulk_out.queue(pieces, Purpose::Own(slot));
+        Ok(())
+    }
+
+    pub fn on_done(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+        let slot = books.operations.answered(header.id.get(), self.link)?;
+        let (pending, peer) = (&mut books.operations[slot], self.peer);
+        let fetches = pending.header.kind == kind::GET || pending.header.has(flag::FETCH);
+        match header.code {
+            0 if body.len() != if fetches { pending.length } else { 0 } => {
+                return Err(violation("an answer of the wrong length"));
+            }
+            0 if fetches => Part::scatter(&pending.parts, body),
+            0 => {}
+            code if code == Refusal::Withdrawn as u8 => pending.outcome = Outcome::Cancelled,
+            code => {
+                let (kind, length, offset) = (pending.kind, pending.length, pending.header.offset);
+                let (kind, why) = (format!("{kind:?}").to_lowercase(), Refusal::explain(code));
+                let what = format!("{peer} refused the {kind} of {length} bytes");
+                pending.outcome = Outcome::Failed(match code == Refusal::Unregistered as u8 {
+                    true => error!(Remote, "{what}: {why}"),
+                    false => error!(InvalidArgument, "{what} at offset {offset}: {why}"),
+                });
+            }
+        }
+        pending.awaits_answer = false;
+        self.settle(slot, books);
+        Ok(())
+    }
+}

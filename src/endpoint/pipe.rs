@@ -1,0 +1,80 @@
+//! A connection that registers regions as they come, and keeps them mapped while it needs them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Region;
+use super::region::Mapping;
+use super::rest::{Bell, Need, Rest};
+use crate::error::Result;
+use crate::memory::RegionId;
+use crate::setup::{Connection, Transfer};
+
+pub struct Pipe {
+    // First, so that the lanes stop before their memory is freed.
+    pub connection: Connection,
+    /// By the address of the mapping's record.
+    registered: BTreeMap<usize, (Arc<Mapping>, RegionId)>,
+    bell: Option<Arc<Bell>>,
+}
+
+impl Pipe {
+    pub fn new(connection: Connection) -> Self {
+        Self {
+            connection,
+            registered: BTreeMap::new(),
+            bell: None,
+        }
+    }
+
+    /// Hands it to the context that has this bell.
+    pub fn report_to(&mut self, bell: &Arc<Bell>) {
+        self.connection.wake_after_monitor(bell.clone().into());
+        self.bell = Some(bell.clone());
+        self.sweep();
+    }
+
+    /// The caller holds a clone of the region for as long as a request on it is unfinished.
+    pub fn register(&mut self, region: &Region) -> Result<RegionId> {
+        let mapping = region.mapping();
+        let name = Arc::as_ptr(mapping).addr();
+        if let Some(&(_, id)) = self.registered.get(&name) {
+            return Ok(id);
+        }
+        // SAFETY: the mapping is kept until it is deregistered or the connection has been dropped,
+        // and the caller's clone keeps the region from lending a reference to a request's buffer.
+        let id = unsafe {
+            self.connection
+                .register(mapping.address, mapping.length, mapping.memory())
+        }?;
+        self.bell
+            .iter()
+            .for_each(|bell| mapping.tell_when_retired(bell));
+        self.registered.insert(name, (mapping.clone(), id));
+        Ok(id)
+    }
+
+    /// All of a region, as [`Self::register`] allows.
+    pub fn transfer(&mut self, region: &Region) -> Result<Transfer> {
+        Ok(Transfer {
+            address: region.mapping().address,
+            length: region.len(),
+            tag: 0,
+            region: Some(self.register(region)?),
+        })
+    }
+
+    /// Lets go of the regions that nobody can use again.
+    pub fn sweep(&mut self) {
+        self.registered.retain(|_, (mapping, id)| {
+            !mapping.is_retired() || self.connection.deregister(*id).is_err()
+        });
+    }
+
+    /// Without sockets to wait on, it needs `otherwise`.
+    pub fn watch(&self, rest: &mut Rest, otherwise: Need) {
+        if !self.connection.sockets(&mut rest.sockets) {
+            rest.need(otherwise);
+        }
+    }
+}

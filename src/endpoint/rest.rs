@@ -1,0 +1,118 @@
+//! How a thread that has found nothing to do gives up the processor.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Wake;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::error::{Doing, Result};
+
+/// The longest sleep while only polling can show progress.
+pub const LONGEST_NAP: Nanos = MILLISECOND;
+
+/// How long without progress lanes that are being timed are still polled all the time.
+const TIMING_PATIENCE: Nanos = 20 * MILLISECOND;
+
+/// Wakes whichever thread serves its owner.
+pub struct Bell {
+    event: EventFd,
+    news: AtomicBool,
+}
+
+impl Bell {
+    pub fn new() -> Result<Arc<Self>> {
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        Ok(Arc::new(Self {
+            event: event.doing("make an event descriptor")?,
+            news: AtomicBool::new(false),
+        }))
+    }
+
+    pub fn ring(&self) {
+        // It fails only if it is already ringing.
+        let _ = self.event.write(1);
+    }
+
+    /// Rings, and leaves a mark for a thread that is not asleep.
+    pub fn announce(&self) {
+        self.news.store(true, Ordering::Release);
+        self.ring();
+    }
+
+    pub fn take_news(&self) -> bool {
+        self.news.load(Ordering::Relaxed) && self.news.swap(false, Ordering::Acquire)
+    }
+
+    pub fn silence(&self) {
+        let _ = self.event.read();
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.announce();
+    }
+}
+
+/// What would show the next progress, from the cheapest up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// A socket or a bell.
+    #[default]
+    Event,
+    Polling,
+    /// Polling with no pause, since the policy times each piece by when it is seen to finish.
+    Timing,
+}
+
+/// What one sleep waits for.
+#[derive(Default)]
+pub struct Rest {
+    pub sockets: Vec<libc::pollfd>,
+    need: Need,
+}
+
+impl Rest {
+    pub fn clear(&mut self) {
+        self.sockets.clear();
+        self.need = Need::Event;
+    }
+
+    pub fn need(&mut self, need: Need) {
+        self.need = self.need.max(need);
+    }
+
+    /// Returns its place, for [`Self::has_rung`].
+    pub fn listen_for(&mut self, bell: &Bell) -> usize {
+        self.sockets.push(libc::pollfd {
+            fd: bell.event.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        });
+        self.sockets.len() - 1
+    }
+
+    pub fn has_rung(&self, place: usize) -> bool {
+        self.sockets[place].revents != 0
+    }
+
+    /// Naps grow with the time that the thread has been `idle`, so they add an eighth to a wait.
+    pub fn sleep(&mut self, idle: Nanos, limit: Nanos) {
+        let nap = match self.need {
+            Need::Event => 3600 * SECOND,
+            Need::Timing if idle < TIMING_PATIENCE => return std::thread::yield_now(),
+            _ => (idle / 8).clamp(10 * MICROSECOND, LONGEST_NAP),
+        };
+        let nap = nap.min(limit);
+        let timeout = libc::timespec {
+            tv_sec: (nap / SECOND) as _,
+            tv_nsec: (nap % SECOND) as _,
+        };
+        let (sockets, count) = (self.sockets.as_mut_ptr(), self.sockets.len() as _);
+        // SAFETY: the list has `count` entries. One that has since been closed only ends the sleep.
+        unsafe { libc::ppoll(sockets, count, &timeout, std::ptr::null()) };
+    }
+}

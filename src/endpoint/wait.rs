@@ -1,0 +1,195 @@
+//! The calls that wait for operations, and drive them meanwhile.
+
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::rest::Rest;
+use super::{Completion, Context, Counter, Counts, MAX_PENDING, Operation, lock};
+use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+use crate::error::{Result, error};
+
+/// How long without progress a wait keeps the processor, and then how long it only offers it.
+const SPIN: Nanos = 30 * MICROSECOND;
+const YIELD: Nanos = MILLISECOND;
+
+/// How long a full context waits for a detached or injected operation to make room.
+const ROOM_WAIT: Duration = Duration::from_secs(1);
+
+/// A `timeout` of `None` waits for ever, and one of zero looks once. The waiting thread does the
+/// context's work itself: it polls for a millisecond after the last progress, and then sleeps.
+impl Context {
+    /// Takes an operation's completion. `None` means that it is still pending. The error is for a
+    /// handle that is stale or another context's.
+    pub fn wait(
+        &mut self,
+        operation: Operation,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Completion>> {
+        self.drive(Some(operation), timeout, |engine| {
+            engine.operations().take(operation).transpose()
+        })
+        .transpose()
+    }
+
+    /// Blocks until an operation has ended, and returns an error unless it was done.
+    pub fn finish(&mut self, operation: Operation) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.wait(operation, None)? {
+                return completion.into_result();
+            }
+        }
+    }
+
+    /// Takes the oldest completion: of any operation, or of a peer's put with data.
+    pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        self.drive(None, timeout, Engine::take_completion)
+    }
+
+    /// Returns whether an operation's slices are no longer touched, which for a put comes before
+    /// its completion. The completion is not taken.
+    pub fn wait_reusable(
+        &mut self,
+        operation: Operation,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        let reusable = self.drive(Some(operation), timeout, |engine| {
+            let reusable = engine.operations().is_reusable(operation);
+            Some(reusable).filter(|reusable| !matches!(reusable, Ok(false)))
+        });
+        reusable.unwrap_or(Ok(false))
+    }
+
+    /// Waits until a counter's successes and errors together reach `total`. `None` means that
+    /// they have not yet.
+    pub fn wait_counts(
+        &mut self,
+        counter: Counter,
+        total: u64,
+        timeout: Option<Duration>,
+    ) -> Option<Counts> {
+        self.drive(None, timeout, |engine| {
+            let counts = *engine.operations().counts(counter);
+            (counts.successes.saturating_add(counts.errors) >= total).then_some(counts)
+        })
+    }
+
+    /// Reads a counter.
+    pub fn counts(&mut self, counter: Counter) -> Counts {
+        let mut engine = self.enter();
+        engine.advance(None);
+        *engine.operations().counts(counter)
+    }
+
+    /// Sets a counter, which goes on from there.
+    pub fn set_counts(&mut self, counter: Counter, counts: Counts) {
+        *self.enter().operations().counts(counter) = counts;
+    }
+
+    /// Gives up the handle of an operation, which goes on. It is counted, and leaves a completion
+    /// for [`Self::wait_any`] only if it fails.
+    pub fn detach(&mut self, operation: Operation) -> Result<()> {
+        self.enter().operations().detach(operation)
+    }
+
+    /// Cancels an operation that has had no effect yet: a receive that no message has matched, a
+    /// large send that no receive has, or anything that has not left. It then completes as
+    /// [`Outcome::Cancelled`](super::Outcome::Cancelled). Any other operation ends as it would
+    /// have. Either way there is one completion.
+    pub fn cancel(&mut self, operation: Operation) -> Result<()> {
+        self.enter().cancel(operation)
+    }
+
+    /// Every call begins here, and keeps the progress thread away by doing its work.
+    pub(super) fn enter(&self) -> MutexGuard<'_, Engine> {
+        let station = self.station();
+        let is_due = station.unattended.load(Ordering::Relaxed);
+        if is_due {
+            station.unattended.store(false, Ordering::Relaxed);
+        }
+        let mut engine = lock(&station.engine);
+        engine.holder_sleeps = false;
+        if std::mem::take(&mut engine.is_watched) {
+            // What it sleeps on is about to change.
+            self.open.hub.bell.ring();
+        }
+        if is_due {
+            engine.advance(None);
+        }
+        engine
+    }
+
+    pub(super) fn enter_with_room(&self) -> Result<MutexGuard<'_, Engine>> {
+        let mut engine = self.enter();
+        if engine.operations().has_room() {
+            return Ok(engine);
+        }
+        let may_free = engine.operations().has_detached();
+        drop(engine);
+        let has_room = |engine: &mut Engine| engine.operations().has_room().then_some(());
+        if may_free && self.drive(None, Some(ROOM_WAIT), has_room).is_some() {
+            return Ok(self.enter());
+        }
+        Err(error!(
+            InvalidUsage,
+            "the context already has {MAX_PENDING} operations; wait for some and try again"
+        ))
+    }
+
+    /// Advances the context until `goal` gives something. The peer of `awaited` comes first.
+    fn drive<T>(
+        &self,
+        awaited: Option<Operation>,
+        timeout: Option<Duration>,
+        mut goal: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
+        let mut engine = self.enter();
+        if let Some(reached) = goal(&mut engine) {
+            return Some(reached);
+        }
+        let mut last_work = clock::now();
+        let span = timeout.and_then(|timeout| Nanos::try_from(timeout.as_nanos()).ok());
+        let deadline = span.map_or(Nanos::MAX, |span| last_work.saturating_add(span));
+        let (station, mut rest) = (self.station(), Rest::default());
+        let mut awaited = awaited.filter(|_| span != Some(0));
+        let reached = loop {
+            let worked = engine.advance(awaited);
+            let reached = goal(&mut engine);
+            if reached.is_some() {
+                break reached;
+            }
+            let now = clock::now();
+            if now >= deadline {
+                break None;
+            } else if worked {
+                last_work = now;
+            }
+            let idle = now - last_work;
+            if idle < YIELD {
+                // Others need the lock, to expose a region or revoke a key.
+                drop(engine);
+                if idle > SPIN {
+                    std::thread::yield_now();
+                }
+                engine = self.enter();
+            } else if awaited.take().is_none() {
+                rest.clear();
+                engine.watch(&mut rest);
+                engine.holder_sleeps = true;
+                drop(engine);
+                let bell = rest.listen_for(&station.post.bell);
+                rest.sleep(idle, deadline - now);
+                if rest.has_rung(bell) {
+                    station.post.bell.silence();
+                }
+                engine = lock(&station.engine);
+            }
+        };
+        if engine.holder_sleeps {
+            drop(engine);
+            drop(self.enter());
+        }
+        reached
+    }
+}
