@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use braid_faults::Network;
+use braid_faults::{End, Network};
 use braid_host::Plugin;
 use braid_soft_fabric::{Config, Fabric, LinkLayer, Placement};
 
@@ -68,6 +68,10 @@ pub struct Setup {
     )]
     library: PathBuf,
 
+    /// The braid command, for puts and collectives
+    #[arg(long, value_name = "PATH", default_value = "build/bin/braid")]
+    pub command: PathBuf,
+
     /// Holds the soft fabric as libibverbs.so.1 and libibverbs.so
     #[arg(long, value_name = "DIR", default_value = "build/soft-fabric")]
     soft_fabric: PathBuf,
@@ -92,6 +96,9 @@ impl Setup {
     /// Names the first file that a side needs and lacks.
     pub fn check(&self, row: &Row, side: Side) -> Result<()> {
         let mut needs = Vec::from_iter(self.library(side.program(row)));
+        if row.measure.needs_command() {
+            needs.push((self.command.clone(), "make"));
+        }
         if !row.ground.is_tcp() {
             // Without it, both sides would quietly use the machine's real libibverbs.
             needs.push((self.soft_fabric.join("libibverbs.so.1"), "make"));
@@ -205,6 +212,19 @@ impl Contender {
 
     /// Completes a command that runs one of this program's hidden subcommands.
     pub fn equip(&self, mut command: Command) -> Command {
+        command.args(&self.source);
+        self.with_environment(command)
+    }
+
+    /// Completes a command that starts both of its ends itself.
+    pub fn on_loopback(&self, mut command: Command) -> Result<Command> {
+        if let Some(network) = &self.network {
+            network.enter(End::Sender, &mut command)?;
+        }
+        Ok(self.with_environment(command))
+    }
+
+    fn with_environment(&self, mut command: Command) -> Command {
         for (name, _) in std::env::vars_os() {
             let text = name.to_string_lossy();
             let is_setting = text.starts_with("NCCL_") || text.starts_with("RCCL_");
@@ -212,9 +232,7 @@ impl Contender {
                 command.env_remove(name);
             }
         }
-        command
-            .args(&self.source)
-            .envs(self.environment.iter().cloned());
+        command.envs(self.environment.iter().cloned());
         command
     }
 

@@ -5,6 +5,7 @@ mod contender;
 mod counted;
 mod disturbed;
 mod nccl;
+mod operations;
 mod outcome;
 mod peer;
 mod report;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::bare::{BLOCKING, FOUR_STREAMS, ONE_STREAM, POLLING};
 use crate::nccl;
+use crate::operations::ucx::OUTSTANDING;
 use crate::rows::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,3 +108,23 @@ pub const BARE_LOOP: Peer = Peer {
     ],
     ..peer("bare loop", Program::Other, &[BLOCKING, ONE_STREAM])
 };
+
+pub const TWO_SIDED: Peer = peer("two-sided", Program::Other, &[]);
+pub const OPEN_MPI: Peer = peer("Open MPI", Program::Other, &[]);
+pub const UCX: Peer = Peer {
+    alternatives: &[&[(OUTSTANDING, "1")]],
+    ..peer("ucx_perftest", Program::Other, &[(OUTSTANDING, "8")])
+};
+pub const UCX_TUNED: Peer = Peer {
+    settings: &large_segments("8"),
+    alternatives: &[&large_segments("1")],
+    ..UCX
+};
+
+const fn large_segments(outstanding: &'static str) -> [(&'static str, &'static str); 3] {
+    [
+        ("UCX_TCP_TX_SEG_SIZE", "256k"),
+        ("UCX_TCP_RX_SEG_SIZE", "256k"),
+        (OUTSTANDING, outstanding),
+    ]
+}

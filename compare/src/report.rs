@@ -38,7 +38,7 @@ fn ground(ground: Ground) -> String {
         Ground::Hashed(_) => format!("soft hashed {paths}"),
         Ground::Fused(_) => format!("soft fused {paths}"),
         Ground::Namespaces(_) => format!("TCP netns {paths}"),
-        Ground::Loopback => "TCP loopback".into(),
+        Ground::Loopback | Ground::Isolated => "TCP loopback".into(),
     }
 }
 
@@ -61,6 +61,9 @@ fn measure(measure: Measure) -> String {
         }
         Measure::Doorbells(Traffic { size, .. }) => ("doorbells", size),
         Measure::Stream(trial, size) => (trial.unit(), size),
+        Measure::Puts(size) => ("MB/s put", size),
+        Measure::PutShare(size) => ("% of sum put", size),
+        Measure::Collective(_) => return "µs, 2 ranks".into(),
         Measure::MeanOf(_) => return "MB/s, geometric mean".into(),
     };
     format!("{unit}, {}", format_size(size))

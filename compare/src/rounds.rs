@@ -10,8 +10,9 @@ use braid_cli::units;
 use crate::contender::{Identity, Setup, Side};
 use crate::counted::{self, Counts, Traffic, Workload};
 use crate::disturbed::Shortfall;
+use crate::operations::{Bench, OpenMpi, ucx};
 use crate::outcome::{Outcome, Samples, Summary};
-use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer};
+use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer, SOCKET, UCX};
 use crate::rows::{self, Figure, Ground, Measure, Row};
 use crate::{bare, timed};
 
@@ -61,6 +62,11 @@ impl Method {
                 (1 + u16::from(self.side.is_none()), 0, Summary::Median)
             }
             (Measure::Latency(_), _) => (15, 80, Summary::Median),
+            // Each round starts a launcher or builds a namespace.
+            (Measure::Collective(_), _) => (11, 150, Summary::Median),
+            (_, Ground::Isolated) => (5, 150, Summary::Median),
+            (Measure::Puts(_), Ground::Loopback) => (15, 250, Summary::Median),
+            (Measure::Puts(_) | Measure::PutShare(_), _) => (3, 700, Summary::Median),
             (_, Ground::Loopback) => (25, 120, Summary::Median),
             _ => (5, 700, Summary::Median),
         };
@@ -78,6 +84,7 @@ pub struct Rounds<'a> {
     method: &'a Method,
     outcomes: HashMap<&'static str, Outcome>,
     counts: HashMap<(Identity, Workload, u16), Counts>,
+    open_mpi: Option<OpenMpi>,
 }
 
 impl<'a> Rounds<'a> {
@@ -86,6 +93,7 @@ impl<'a> Rounds<'a> {
             method,
             outcomes: HashMap::new(),
             counts: HashMap::new(),
+            open_mpi: None,
         }
     }
 
@@ -121,7 +129,7 @@ impl<'a> Rounds<'a> {
                 let mut figure = self.sample(row, side, round, time);
                 // NCCL's socket transport can lose its place when a full TCP window parts a header
                 // from its inline data. Turning inline data off would slow the peer down.
-                if let (Err(error), Side::Peer, Ground::Loopback) = (&figure, side, row.ground) {
+                if let (Err(error), Side::Peer, SOCKET) = (&figure, side, row.peer) {
                     eprintln!("{}: repeating the peer's round after: {error:#}", row.name);
                     figure = self.sample(row, side, round, time);
                 }
@@ -185,6 +193,11 @@ impl<'a> Rounds<'a> {
     fn sample(&mut self, row: &Row, side: Side, round: u16, time: Duration) -> Result<f64> {
         let is_peer = |peer: Peer| side == Side::Peer && row.peer.name == peer.name;
         let contender = self.method.setup.enter(row, side, round)?;
+        let bench = Bench {
+            command: &self.method.setup.command,
+            contender: &contender,
+            time,
+        };
         let figure = match row.measure {
             Measure::Bandwidth(size) if is_peer(BARE_LOOP) => {
                 bare::bandwidth(row.peer.settings, size, time)?
@@ -223,6 +236,19 @@ impl<'a> Rounds<'a> {
             }
             Measure::Doorbells(traffic) => counted::doorbells(&contender, traffic)?,
             Measure::Stream(trial, size) => trial.run(&contender, row.ground, size, round, time)?,
+            Measure::Puts(size) if is_peer(UCX) => {
+                ucx::put_bandwidth(&contender, row.peer.settings, size, time)?
+            }
+            Measure::Puts(size) => bench.bandwidth(side == Side::Braid, size)?,
+            Measure::PutShare(size) => {
+                let sum: f64 = row.ground.rates().iter().sum();
+                100.0 * bench.bandwidth(side == Side::Braid, size)? / sum
+            }
+            Measure::Collective(collective) if side == Side::Peer => {
+                let open_mpi = self.open_mpi.take().map_or_else(OpenMpi::compile, Ok)?;
+                self.open_mpi.insert(open_mpi).time(collective, time)?
+            }
+            Measure::Collective(collective) => bench.collective(collective)?,
             Measure::MeanOf(_) => unreachable!("a mean has no rounds of its own"),
         };
         contender.leave()?;

@@ -6,6 +6,7 @@ use braid_faults::End;
 
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::operations::Collective;
 use crate::peer::Peer;
 pub use table::ROWS;
 
@@ -26,17 +27,19 @@ pub enum Ground {
     Apart(&'static str),
     /// TCP.
     Loopback,
+    /// The same in a network namespace of its own.
+    Isolated,
     /// TCP between network namespaces, on paths with these rates.
     Namespaces(&'static str),
 }
 
 impl Ground {
     pub fn is_tcp(self) -> bool {
-        matches!(self, Self::Loopback | Self::Namespaces(_))
+        matches!(self, Self::Loopback | Self::Isolated | Self::Namespaces(_))
     }
 
     pub fn has_namespaces(self) -> bool {
-        matches!(self, Self::Apart(_) | Self::Namespaces(_))
+        matches!(self, Self::Apart(_) | Self::Isolated | Self::Namespaces(_))
     }
 
     pub fn members(self) -> usize {
@@ -52,6 +55,8 @@ impl Ground {
             | Self::Apart(paths)
             | Self::Namespaces(paths) => paths,
             Self::Loopback => "unlimited",
+            // The path out of the namespace, which nothing takes.
+            Self::Isolated => "1",
         }
     }
 
@@ -90,6 +95,20 @@ pub enum Measure {
     Stream(Trial, usize),
     /// The geometric mean of these rows.
     MeanOf(&'static [&'static str]),
+    /// Bandwidth, with 8 in flight.
+    Puts(usize),
+    /// The same, of the sum of the paths.
+    PutShare(usize),
+    Collective(Collective),
+}
+
+impl Measure {
+    pub fn needs_command(self) -> bool {
+        matches!(
+            self,
+            Self::Puts(_) | Self::PutShare(_) | Self::Collective(_)
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

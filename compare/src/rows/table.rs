@@ -5,6 +5,7 @@ use braid_faults::End;
 use super::{Figure, Ground, Measure, Row, Settings, Target};
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::operations::Collective::{Allreduce, Barrier};
 use crate::peer::*;
 
 const KIB: usize = 1 << 10;
@@ -60,7 +61,7 @@ const TCP_SIZES: &[&str] = &["tcp-64", "tcp-4k", "tcp-128k", "tcp-512k", "tcp-4m
 #[rustfmt::skip]
 pub const ROWS: &[Row] = {
     use Figure::*;
-    use Ground::Loopback;
+    use Ground::{Isolated, Loopback};
     use Workload::*;
     use Measure::*;
     use Target::*;
@@ -113,6 +114,16 @@ pub const ROWS: &[Row] = {
         row("tcp-latency-8",            Loopback, Latency(8),                                   SOCKET,         DEFAULTS, Some(AtMost(1.05))),
         row("tcp-bare-512k",            Loopback, Bandwidth(512 * KIB),                         BARE_LOOP,      DEFAULTS, Some(AtLeast(0.9))),
         row("tcp-capped-512k",          CAPPED,   Stream(CappedShare, 512 * KIB),               SOCKET_TUNED,   DEFAULTS, Some(AtLeast(1.0))),
+
+        row("put-verbs-1m",             EQUAL,    Puts(1024 * KIB),                             TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
+        row("put-uneven-1m",            UNEVEN,   PutShare(1024 * KIB),                         TWO_SIDED,      DEFAULTS, Some(Reaches(90.0))),
+        row("put-tcp-1m",               Loopback, Puts(1024 * KIB),                             TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
+        row("put-ucx-64k",              Isolated, Puts(64 * KIB),                               UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("put-ucx-1m",               Isolated, Puts(1024 * KIB),                             UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("put-ucx-tuned-64k",        Isolated, Puts(64 * KIB),                               UCX_TUNED,      DEFAULTS, None),
+        row("put-ucx-tuned-1m",         Isolated, Puts(1024 * KIB),                             UCX_TUNED,      DEFAULTS, None),
+        row("mpi-barrier",              Loopback, Collective(Barrier),                          OPEN_MPI,       DEFAULTS, Some(AtMost(1.1))),
+        row("mpi-allreduce-8",          Loopback, Collective(Allreduce),                        OPEN_MPI,       DEFAULTS, Some(AtMost(1.1))),
 
         row("share-uneven-128k",    UNEVEN,    Stream(Share, 128 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),
         row("share-uneven-512k",    UNEVEN,    Stream(Share, 512 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),

@@ -1,0 +1,87 @@
+//! Puts and collectives, measured by `braid bench` and held against other programs.
+
+mod open_mpi;
+pub mod ucx;
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::contender::Contender;
+use crate::timed::IN_FLIGHT;
+pub use open_mpi::OpenMpi;
+
+/// Between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    Barrier,
+    /// The sum of one 8-byte number.
+    Allreduce,
+}
+
+impl Collective {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::Allreduce => "allreduce",
+        }
+    }
+}
+
+/// `braid bench`, for one size.
+pub struct Bench<'a> {
+    pub command: &'a Path,
+    pub contender: &'a Contender,
+    pub time: Duration,
+}
+
+impl Bench<'_> {
+    /// In MB/s, of puts or else of sends and receives.
+    pub fn bandwidth(&self, puts: bool, size: usize) -> Result<f64> {
+        let mut flags = vec!["--only=flood".into(), format!("--in-flight={IN_FLIGHT}")];
+        flags.extend(only_size(size));
+        flags.extend(puts.then(|| "--op=put".into()));
+        self.run(&flags, "megabytes_per_second")
+    }
+
+    /// The slower rank's median, in microseconds.
+    pub fn collective(&self, collective: Collective) -> Result<f64> {
+        let mut flags = vec![format!("--op={}", collective.name())];
+        if collective == Collective::Allreduce {
+            flags.extend(only_size(8));
+        }
+        self.run(&flags, "latency_median_us")
+    }
+
+    fn run(&self, flags: &[String], field: &str) -> Result<f64> {
+        let mut command = self.contender.on_loopback(Command::new(self.command))?;
+        command.args(["bench", "--json", "--ranks=2"]).args(flags);
+        command.arg(format!("--duration={}ms", self.time.as_millis()));
+        let results: Value = serde_json::from_str(&printed(command)?)?;
+        let figure = results["series"][0]["rows"][0][field].as_f64();
+        figure.with_context(|| format!("braid bench gave no {field}"))
+    }
+}
+
+fn only_size(size: usize) -> [String; 2] {
+    ["min", "max"].map(|end| format!("--{end}-size={size}"))
+}
+
+/// The standard output of a command that succeeds.
+fn printed(mut command: Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.with_context(|| format!("running {program}"))?;
+    let [out, complaint] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    let status = output.status;
+    ensure!(
+        status.success(),
+        "{program} failed ({status}): {}",
+        format!("{complaint}{out}").trim()
+    );
+    Ok(out.into_owned())
+}

@@ -1,0 +1,101 @@
+//! UCX's puts over TCP, by `ucx_perftest`.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::printed;
+use crate::contender::Contender;
+use crate::rows::Settings;
+
+/// Among a peer's settings, the puts in flight. With no limit, as by default, it is much slower.
+pub const OUTSTANDING: &str = "outstanding";
+
+const PORT: u16 = 13337;
+const TIME_LIMIT_SECONDS: u32 = 60;
+
+/// It takes a count and not a time, so one is worked out for this rate.
+const ASSUMED_BYTES_PER_SECOND: f64 = 1e9;
+
+/// In MB/s. The server listens on every address, so the contender must have a namespace.
+pub fn put_bandwidth(
+    contender: &Contender,
+    settings: Settings,
+    size: usize,
+    time: Duration,
+) -> Result<f64> {
+    ensure!(contender.network.is_some(), "this needs a namespace");
+    let perftest = || -> Result<Command> {
+        let mut command = contender.on_loopback(Command::new("ucx_perftest"))?;
+        command.envs([("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")]);
+        command.args(["-p", &PORT.to_string()]);
+        // SAFETY: alarm is safe to call between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                libc::alarm(TIME_LIMIT_SECONDS);
+                Ok(())
+            });
+        }
+        Ok(command)
+    };
+    let server = perftest()?.stdout(Stdio::null()).spawn();
+    let mut server = Server(server.context("this needs UCX (Debian: apt-get install ucx-utils)")?);
+    server.wait_until_listening()?;
+
+    let puts = (time.as_secs_f64() * ASSUMED_BYTES_PER_SECOND) as usize / size + 1;
+    let mut client = perftest()?;
+    client.args(["127.0.0.1", "-t", "ucp_put_bw", "-f", "-v"]);
+    for (flag, value) in [("-s", size), ("-n", puts), ("-w", puts / 5 + 1)] {
+        client.args([flag, &value.to_string()]);
+    }
+    for (_, limit) in settings.iter().filter(|(name, _)| *name == OUTSTANDING) {
+        client.args(["-O", limit]);
+    }
+    let table = printed(client)?;
+    megabytes_per_second(&table).with_context(|| format!("ucx_perftest printed {table:?}"))
+}
+
+fn megabytes_per_second(table: &str) -> Option<f64> {
+    let names = table.lines().find(|line| line.starts_with("iterations,"))?;
+    let mut columns = names.split(',').zip(table.lines().last()?.split(','));
+    let (_, mebibytes) = columns.find(|(name, _)| *name == "overall_bw")?;
+    Some(mebibytes.trim().parse::<f64>().ok()? * f64::from(1 << 20) / 1e6)
+}
+
+struct Server(Child);
+
+impl Server {
+    fn wait_until_listening(&mut self) -> Result<()> {
+        let sockets = format!("/proc/{}/net/tcp", self.0.id());
+        let listening = format!(":{PORT:04X} 00000000:0000 0A");
+        while !std::fs::read_to_string(&sockets).is_ok_and(|table| table.contains(&listening)) {
+            if let Some(status) = self.0.try_wait()? {
+                bail!("ucx_perftest's server ended ({status})");
+            }
+            sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_megabytes_are_binary() {
+        let table = "iterations,avg_bw,overall_bw,avg_mr\n 200,7.00,1000.00,136\n";
+        assert_eq!(megabytes_per_second(table), Some(1048.576));
+        assert_eq!(megabytes_per_second("connect() failed\n"), None);
+    }
+}
