@@ -30,6 +30,7 @@ pub use meeting::Meeting;
 use root::Root;
 
 use crate::error::{Result, error};
+use crate::settings::Settings;
 
 /// Ranks of one job.
 pub const MAX_RANKS: usize = 16_384;
@@ -60,10 +61,10 @@ impl Launch {
     /// The root address is `NCCL_BRAID_ROOT`. Without it, it is on loopback if all ranks are on
     /// this machine, and otherwise on `MASTER_ADDR` or the first node of the Slurm step.
     pub fn from_environment() -> Result<Option<Self>> {
-        let root = std::env::var("NCCL_BRAID_ROOT").ok();
+        let (settings, _) = Settings::from_environment();
         launchers::read(
             &|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
-            root.as_deref().filter(|root| !root.trim().is_empty()),
+            settings.launch_root.as_deref(),
         )
     }
 
