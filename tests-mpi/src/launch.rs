@@ -104,14 +104,20 @@ fn obstacle(ground: Ground, env: &Env) -> Option<&'static str> {
     }
 }
 
-fn mpirun(ranks: usize, variables: &Env) -> Command {
+/// A command that runs `program` over TCP, on ranks of this machine.
+pub fn local_mpirun(ranks: usize, program: &str) -> Command {
     let mut command = Command::new("mpirun");
-    if let Some(furnish) = variables.0.get(NAMESPACE) {
-        command = in_namespace(furnish);
-        command.arg("mpirun");
-    }
+    isolate(&mut command);
+    command.args(COMMON_OPTIONS.split_whitespace());
+    command.args(LOCAL_OPTIONS.split_whitespace());
+    command.envs(Ground::Tcp.env().set("NCCL_SOCKET_IFNAME", "lo").0);
+    command.args(["-np", &ranks.to_string(), program]);
+    command
+}
+
+/// A case states all its settings, so none is inherited.
+fn isolate(command: &mut Command) {
     command.stdin(Stdio::null());
-    // A case states all its settings, so none is inherited.
     for (name, _) in std::env::vars_os() {
         if [b"NCCL_", b"RCCL_"].map(|prefix| name.as_encoded_bytes().starts_with(prefix))
             != [false; 2]
@@ -119,6 +125,15 @@ fn mpirun(ranks: usize, variables: &Env) -> Command {
             command.env_remove(name);
         }
     }
+}
+
+fn mpirun(ranks: usize, variables: &Env) -> Command {
+    let mut command = Command::new("mpirun");
+    if let Some(furnish) = variables.0.get(NAMESPACE) {
+        command = in_namespace(furnish);
+        command.arg("mpirun");
+    }
+    isolate(&mut command);
     command.args(COMMON_OPTIONS.split_whitespace());
     match host_file() {
         Some(file) => {

@@ -4,5 +4,6 @@ mod cast;
 mod clusters;
 mod collectives;
 mod conformance;
+mod groups;
 mod harness;
 mod library;

@@ -1,0 +1,181 @@
+//! What the members of a group say to each other.
+//!
+//! A step of a collective is a tagged message of bare elements. Its 64 bits of completion data are
+//! the call's stamp, so that members in different calls notice.
+
+use std::fmt;
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Element, Group, Reduction};
+use crate::endpoint::Address;
+use crate::error::{Error, ErrorKind};
+use crate::launch::fingerprint;
+
+pub const VERSION: u32 = 1;
+
+/// What each rank brings to the meeting. The version comes first in every version.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Introduction {
+    pub version: U32,
+    pub context: U32,
+    /// Rank 0's goes into every tag, so that nothing left by an earlier job on a context matches.
+    pub salt: U32,
+    pub address: [u8; Address::BYTES],
+}
+
+/// In place of a group in a tag: notices, and a message that is never sent.
+pub const NOTICES: Group = Group(Group::ALL.0 + 1);
+pub const SILENCE: Group = Group(Group::ALL.0 + 2);
+
+pub fn tag(salt: u32, group: Group) -> u64 {
+    u64::from(salt) << 33 | group.0
+}
+
+/// A collective and its arguments, as far as all members must agree on them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Commit {
+        membership: u64,
+    },
+    Barrier,
+    Allreduce {
+        /// `None` is a user's function.
+        reduction: Option<Reduction>,
+        scalar: u8,
+        element_bytes: usize,
+        elements: usize,
+    },
+}
+
+impl Call {
+    pub fn allreduce<T: Element>(reduction: Option<Reduction>, elements: usize) -> Self {
+        Self::Allreduce {
+            reduction,
+            scalar: T::CODE,
+            element_bytes: size_of::<T>(),
+            elements,
+        }
+    }
+
+    /// `sequence` counts the group's earlier collectives.
+    pub fn stamp(self, sequence: u64) -> u64 {
+        let (kind, detail) = match self {
+            Self::Commit { membership } => (1, membership),
+            Self::Barrier => (2, 0),
+            Self::Allreduce {
+                reduction,
+                scalar,
+                element_bytes,
+                elements,
+            } => {
+                let kind = match reduction {
+                    None => 3,
+                    Some(Reduction::Min) => 4,
+                    Some(Reduction::Max) => 5,
+                    Some(Reduction::Sum) => 6,
+                };
+                let element = (element_bytes as u64) << 16 | u64::from(scalar) << 8;
+                (element | kind, elements as u64)
+            }
+        };
+        fingerprint([kind, detail].into_iter().flat_map(u64::to_le_bytes)).wrapping_add(sequence)
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Commit { .. } => f.write_str("a commit"),
+            Self::Barrier => f.write_str("a barrier"),
+            Self::Allreduce {
+                reduction,
+                element_bytes,
+                elements,
+                ..
+            } => {
+                write!(f, "an allreduce of {elements} × {element_bytes} bytes by ")?;
+                match reduction {
+                    Some(reduction) => write!(f, "{reduction:?}"),
+                    None => f.write_str("a function"),
+                }
+            }
+        }
+    }
+}
+
+pub fn membership(ranks: &[usize]) -> u64 {
+    fingerprint(ranks.iter().flat_map(|&rank| (rank as u32).to_le_bytes()))
+}
+
+pub const MAX_NOTICE: usize = 1024;
+
+/// A message outside the steps of a collective.
+#[derive(Clone, Debug)]
+pub struct Notice {
+    pub group: Group,
+    pub sender: usize,
+    pub news: News,
+}
+
+#[derive(Clone, Debug)]
+pub enum News {
+    /// The sender is committing these members, and the receiver is the next of them.
+    Proposal { membership: u64 },
+    /// The sender will not finish this collective or any later one.
+    Failure { sequence: u64, error: Error },
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct NoticeHeader {
+    kind: U32,
+    sender: U32,
+    group: U64,
+    value: U64,
+}
+
+impl Notice {
+    pub fn encode(&self) -> Vec<u8> {
+        let (kind, value, text) = match &self.news {
+            News::Proposal { membership } => (1, *membership, String::new()),
+            News::Failure { sequence, error } => {
+                let is_usage = error.kind() == ErrorKind::InvalidUsage;
+                (2 + u32::from(is_usage), *sequence, error.to_string())
+            }
+        };
+        let header = NoticeHeader {
+            kind: kind.into(),
+            sender: (self.sender as u32).into(),
+            group: self.group.0.into(),
+            value: value.into(),
+        };
+        let text = &text[..text.floor_char_boundary(MAX_NOTICE - size_of::<NoticeHeader>())];
+        [header.as_bytes(), text.as_bytes()].concat()
+    }
+
+    /// `None` for a kind that this version does not know.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (header, text) = NoticeHeader::read_from_prefix(bytes).ok()?;
+        let text = String::from_utf8_lossy(text).replace(char::is_control, " ");
+        let failure = |kind| News::Failure {
+            sequence: header.value.get(),
+            error: Error::new(kind, &text),
+        };
+        let news = match header.kind.get() {
+            1 => News::Proposal {
+                membership: header.value.get(),
+            },
+            2 => failure(ErrorKind::Remote),
+            3 => failure(ErrorKind::InvalidUsage),
+            _ => return None,
+        };
+        Some(Self {
+            group: Group(header.group.get()),
+            sender: header.sender.get() as usize,
+            news,
+        })
+    }
+}

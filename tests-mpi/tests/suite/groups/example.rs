@@ -1,0 +1,49 @@
+use std::process::{Child, Command, Stdio};
+
+use braid_tests_mpi::local_mpirun;
+
+const EXAMPLE: &str = env!("CARGO_BIN_EXE_allreduce-example");
+
+fn start(command: &mut Command) -> Child {
+    command.stdout(Stdio::piped()).spawn().unwrap()
+}
+
+fn lines(child: Child) -> Vec<String> {
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    let mut lines: Vec<_> = text.lines().map(String::from).collect();
+    lines.sort();
+    lines
+}
+
+#[test]
+fn the_example_runs_alone() {
+    let settings = [
+        ("NCCL_BRAID_TRANSPORT", "tcp"),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+    ];
+    let alone = start(Command::new(EXAMPLE).env_clear().envs(settings));
+    let due = [
+        "rank 0 of 1: the last even rank is 0",
+        "rank 0 of 1: the sums are [1.0, 0.0]",
+    ];
+    assert_eq!(lines(alone), due);
+}
+
+#[test]
+fn the_example_runs_as_two_jobs_at_once() {
+    // Two of Open MPI 4's launchers can race to make one session directory.
+    let homes = [(); 2].map(|_| tempfile::tempdir().unwrap());
+    let job = |home| start(local_mpirun(3, EXAMPLE).env("TMPDIR", home));
+    let due = [
+        "rank 0 of 3: the last even rank is 2",
+        "rank 0 of 3: the sums are [3.0, 3.0]",
+        "rank 1 of 3: the sums are [3.0, 3.0]",
+        "rank 2 of 3: the last even rank is 2",
+        "rank 2 of 3: the sums are [3.0, 3.0]",
+    ];
+    for job in homes.each_ref().map(|home| job(home.path())) {
+        assert_eq!(lines(job), due);
+    }
+}
