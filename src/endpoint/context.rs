@@ -184,6 +184,11 @@ impl Context {
             .unwrap_or_else(|| Err(error!(InvalidUsage, "there is no connection with {peer}")))
     }
 
+    /// Drops the small early messages whose tags nobody will ask for, and refunds their room.
+    pub(crate) fn discard_early(&mut self, is_unwanted: impl Fn(u64) -> bool) {
+        self.enter().discard_early(is_unwanted);
+    }
+
     fn transmit(&mut self, to: PeerContext, order: Order) -> Result<Operation> {
         self.enter_with_room()?.transmit(to, order)
     }

@@ -4,6 +4,7 @@
 //! while there is no other clone. Connections keep the mapping beneath registered, and so alive,
 //! until they hear that the last clone has gone.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::os::fd::{AsFd, OwnedFd};
@@ -163,7 +164,7 @@ impl Region {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let address = self.locate_on_host(offset, bytes.len())?;
         // SAFETY: the range is within the region, which lends no reference while it is borrowed.
-        unsafe { std::ptr::copy(bytes.as_ptr(), address, bytes.len()) };
+        unsafe { copy_shared(bytes.as_ptr(), address, bytes.len()) };
         fence(Ordering::Release);
         Ok(())
     }
@@ -173,7 +174,7 @@ impl Region {
         let address = self.locate_on_host(offset, bytes.len())?;
         fence(Ordering::Acquire);
         // SAFETY: as in `write`.
-        unsafe { std::ptr::copy(address, bytes.as_mut_ptr(), bytes.len()) };
+        unsafe { copy_shared(address, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -232,6 +233,18 @@ impl Region {
         self.slice(offset..offset.saturating_add(length)).length()?;
         Ok(self.as_ptr().wrapping_add(offset))
     }
+}
+
+/// Copies bytes that other threads or a NIC may be writing. The compiler assumes that nothing
+/// races with a copy that it can see, so this one is a call that it cannot look into.
+///
+/// # Safety
+/// Both ranges are valid.
+unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
+    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    // SAFETY: the static is valid to read, and the ranges are the caller's promise.
+    unsafe { std::ptr::read_volatile(&MOVE)(to.cast(), from.cast(), length) };
 }
 
 impl fmt::Debug for Region {

@@ -75,6 +75,14 @@ impl Context {
         })
     }
 
+    /// Returns whether all that has been transmitted has left or failed, and every put, get and
+    /// atomic has ended, so that the process may exit. A large send that no receive has matched is
+    /// not waited for.
+    pub fn flush(&mut self, timeout: Option<Duration>) -> bool {
+        let is_flushed = |engine: &mut Engine| (!engine.owes_delivery()).then_some(());
+        self.drive(None, timeout, is_flushed).is_some()
+    }
+
     /// Reads a counter.
     pub fn counts(&mut self, counter: Counter) -> Counts {
         let mut engine = self.enter();
@@ -148,9 +156,11 @@ impl Context {
         if let Some(reached) = goal(&mut engine) {
             return Some(reached);
         }
-        let mut last_work = clock::now();
+        let start = clock::now();
+        // So that a caller who waits again and again does not poll anew each time.
+        let mut last_work = engine.idle_since.take().unwrap_or(start);
         let span = timeout.and_then(|timeout| Nanos::try_from(timeout.as_nanos()).ok());
-        let deadline = span.map_or(Nanos::MAX, |span| last_work.saturating_add(span));
+        let deadline = span.map_or(Nanos::MAX, |span| start.saturating_add(span));
         let (station, mut rest) = (self.station(), Rest::default());
         let mut awaited = awaited.filter(|_| span != Some(0));
         let reached = loop {
@@ -160,10 +170,12 @@ impl Context {
                 break reached;
             }
             let now = clock::now();
-            if now >= deadline {
-                break None;
-            } else if worked {
+            if worked {
                 last_work = now;
+            }
+            if now >= deadline {
+                engine.idle_since = Some(last_work);
+                break None;
             }
             let idle = now - last_work;
             if idle < YIELD {

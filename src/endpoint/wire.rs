@@ -72,6 +72,8 @@ pub mod flag {
     pub const TAGGED: u8 = 1;
     pub const DATA: u8 = 2;
     pub const FETCH: u8 = 4;
+    /// A context's get from itself on behalf of a receive, which is not counted as served.
+    pub const OWN: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

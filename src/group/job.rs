@@ -15,8 +15,7 @@ use crate::error::{Error, Result, error};
 use crate::launch::Meeting;
 use crate::random;
 
-/// How long a wait lasts before it looks for notices. Each new wait polls for a while before it
-/// sleeps, so they grow.
+/// How long a wait lasts before it looks for notices. They grow, so that a long one sleeps.
 const FIRST_WAIT: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_millis(160);
 

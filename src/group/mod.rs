@@ -22,6 +22,8 @@
 //! # Ok::<(), braid::Error>(())
 //! ```
 
+#![warn(missing_docs)]
+
 mod collective;
 mod job;
 mod notices;

@@ -41,6 +41,12 @@ impl Notices {
 
     /// Acts on every notice that has come.
     pub fn read(&mut self, post: &mut Post, rosters: &mut Rosters) -> Result<()> {
+        // Steps that will never be received would fill the room for early messages in the end.
+        let is_over = |group| {
+            let roster = rosters.get(&group);
+            self.deleted.contains_key(&group) || roster.is_some_and(|roster| roster.has_failed)
+        };
+        (post.context).discard_early(|tag| wire::group_of(post.salt, tag).is_some_and(is_over));
         loop {
             let filter = Filter::tagged(wire::tag(post.salt, NOTICES));
             let operation = match self.receiving {
@@ -148,9 +154,7 @@ impl Post {
 
     /// So that the caller may exit at once, and its neighbours still learn why.
     pub fn flush(&mut self) {
-        let sent = crate::endpoint::Counter::Transmit;
-        self.context
-            .wait_counts(sent, u64::MAX, Some(LAST_WORDS / 10));
+        self.context.flush(Some(LAST_WORDS));
     }
 
     pub fn give_up(&mut self, operation: Operation) {

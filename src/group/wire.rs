@@ -34,6 +34,12 @@ pub fn tag(salt: u32, group: Group) -> u64 {
     u64::from(salt) << 33 | group.0
 }
 
+/// `None` if the tag is another job's.
+pub fn group_of(salt: u32, tag: u64) -> Option<Group> {
+    let group = Group(tag % (1 << 33));
+    (self::tag(salt, group) == tag).then_some(group)
+}
+
 /// A collective and its arguments, as far as all members must agree on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {

@@ -15,6 +15,8 @@
 //! # Ok::<(), braid::Error>(())
 //! ```
 
+#![warn(missing_docs)]
+
 mod caller;
 mod hub;
 mod launchers;

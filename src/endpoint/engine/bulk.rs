@@ -28,7 +28,7 @@ pub enum Purpose {
         data: Option<u64>,
     },
     PeersGet,
-    /// It has been refused and counted.
+    /// Nothing is counted or said when it ends.
     Nothing,
 }
 

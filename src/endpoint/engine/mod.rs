@@ -11,16 +11,17 @@ mod session;
 use std::sync::Arc;
 
 use link::Link;
-use mailbox::Mailbox;
+use mailbox::{Early, Mailbox};
 use operations::{Holder, Operations, Slot, Stage};
 
 use super::exposure::Exposures;
 use super::hub::Post;
 use super::rest::{Need, Rest};
-use super::wire::{self, EARLY_COST, Header, kind};
+use super::wire::{self, EARLY_COST, Header, flag, kind};
 use super::{
     Access, Completion, Counter, Filter, Kind, Operation, Outcome, PeerContext, Region, Slice, lock,
 };
+use crate::clock::Nanos;
 use crate::error::{Error, Result, error};
 use crate::setup::Connection;
 
@@ -101,6 +102,8 @@ pub struct Engine {
     pub is_watched: bool,
     /// Its holder is in a wait that has come to sleeping.
     pub holder_sleeps: bool,
+    /// Since when the holder's waits have been in vain, if nothing has happened since the last.
+    pub idle_since: Option<Nanos>,
 }
 
 impl Engine {
@@ -119,6 +122,7 @@ impl Engine {
             turns: 0,
             is_watched: false,
             holder_sleeps: false,
+            idle_since: None,
         }
     }
 
@@ -194,6 +198,7 @@ impl Engine {
         };
         pending.header.body = (body as u32).into();
         self.enqueue(slot, index);
+        self.idle_since = None;
         // Else a caller that never waits would learn of no answer and no refund.
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(4 * TURNS_PER_ROUND) {
@@ -249,6 +254,16 @@ impl Engine {
         Ok(())
     }
 
+    /// An offer stays, for its sender to withdraw.
+    pub fn discard_early(&mut self, is_unwanted: impl Fn(u64) -> bool) {
+        let fits = |Early { header, .. }: &Early| {
+            header.kind == kind::MESSAGE && header.envelope().tag.is_some_and(&is_unwanted)
+        };
+        while let Some(early) = self.books.mailbox.take_early(fits) {
+            self.with_link(early.link, |link, _| link.session.free(early.header.cost()));
+        }
+    }
+
     /// For when its holder has gone.
     pub fn abandon(&mut self) {
         let operations = &mut self.books.operations;
@@ -295,6 +310,9 @@ impl Engine {
             }
             worked = true;
         }
+        if worked {
+            self.idle_since = None;
+        }
         worked
     }
 
@@ -327,7 +345,7 @@ impl Engine {
         let copy = Region::holding(&pending.body)?;
         pending.parts = bulk::align(pending.parts.drain(..), &[copy.len()]);
         pending.header = Header::new(kind::GET_PULL, 0);
-        pending.header.label = secret.into();
+        (pending.header.flags, pending.header.label) = (flag::OWN, secret.into());
         self.books.exposures.insert(secret, copy, Access::Read);
         self.enqueue(slot, index);
         Ok(())

@@ -9,7 +9,7 @@ use crate::endpoint::{
     Completion, Counter, Counts, Envelope, Filter, Kind, MAX_PENDING, Operation, Outcome,
     PeerContext, next_serial,
 };
-use crate::error::{Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 
 /// A place in the table.
 pub type Slot = usize;
@@ -54,6 +54,16 @@ pub struct Pending {
     pub in_window: bool,
     pub outcome: Outcome,
     finished_as: u64,
+}
+
+impl Pending {
+    /// Both ends may find fault with a transfer, in either order. What is only known as the peer's
+    /// failure gives way to a cause.
+    pub fn blame(&mut self, why: Error) {
+        if !matches!(&self.outcome, Outcome::Failed(known) if known.kind() != ErrorKind::Remote) {
+            self.outcome = Outcome::Failed(why);
+        }
+    }
 }
 
 /// A completion that holds no slot.

@@ -176,7 +176,11 @@ impl Session {
         let length: usize = lengths.iter().sum();
         let outcome = open(header, length as u64, Access::Read, books).map(|source| {
             let pieces = align([source], &lengths).into_iter().map(Piece::Bytes);
-            self.bulk_out.queue(pieces, Purpose::PeersGet);
+            let purpose = match header.has(flag::OWN) {
+                true => Purpose::Nothing,
+                false => Purpose::PeersGet,
+            };
+            self.bulk_out.queue(pieces, purpose);
         });
         if outcome.is_err() {
             let pieces = lengths.into_iter().map(Piece::Missing);

@@ -174,8 +174,8 @@ impl Session {
             Purpose::Own(slot) => {
                 let pending = &mut books.operations[slot];
                 pending.awaits_bulk = false;
-                if let (Outcome::Done, Some(flaw)) = (&pending.outcome, flaw) {
-                    pending.outcome = Outcome::Failed(flaw);
+                if let Some(flaw) = flaw {
+                    pending.blame(flaw);
                 }
                 self.settle(slot, books);
             }
@@ -224,7 +224,7 @@ impl Session {
                 let (kind, length, offset) = (pending.kind, pending.length, pending.header.offset);
                 let (kind, why) = (format!("{kind:?}").to_lowercase(), Refusal::explain(code));
                 let what = format!("{peer} refused the {kind} of {length} bytes");
-                pending.outcome = Outcome::Failed(match code == Refusal::Unregistered as u8 {
+                pending.blame(match code == Refusal::Unregistered as u8 {
                     true => error!(Remote, "{what}: {why}"),
                     false => error!(InvalidArgument, "{what} at offset {offset}: {why}"),
                 });

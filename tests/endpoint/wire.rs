@@ -1,0 +1,185 @@
+//! A peer made of bare connections, which pins the wire format and then breaks it.
+
+use braid::endpoint::{Access, Context, Endpoint, Exposed, Filter, PeerContext, Region};
+use braid::{Connection, Handle, Listener, Memory, Network, Transfer};
+
+use crate::ground::{Ground, on};
+use crate::pair::*;
+
+const PREAMBLE: &[u8; 12] = b"braid-ep\x01\x00\x01\x00";
+
+fn until_some<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut found = None;
+    until(what, || {
+        found = attempt();
+        found.is_some()
+    });
+    found.unwrap()
+}
+
+/// Sends or receives one message, and returns it.
+fn pass(connection: &Connection, bytes: &[u8]) -> braid::Result<Vec<u8>> {
+    let region = holding(bytes);
+    let (address, length) = (region.as_ptr() as u64, region.len());
+    // SAFETY: the region is deregistered before it is dropped, or else its lanes have stopped.
+    let id = unsafe { connection.register(address, length, Memory::Host) }?;
+    let transfer = Transfer {
+        address,
+        length,
+        tag: 0,
+        region: Some(id),
+    };
+    let request = until_some("it can begin", || match connection.is_send_half() {
+        true => connection.send(transfer).transpose(),
+        false => connection.receive(&[transfer]).transpose(),
+    })?;
+    let mut moved = 0;
+    until_some("it has passed", || {
+        let tested = connection.test(request, |_, bytes| moved = bytes as usize);
+        tested.map(|done| done.then_some(())).transpose()
+    })?;
+    connection.deregister(id)?;
+    Ok(contents(&region)[..moved].to_vec())
+}
+
+fn hear(connection: &Connection) -> Vec<u8> {
+    pass(connection, &[0; 8256]).unwrap()
+}
+
+fn from_hex(text: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&text[at..at + 2], 16).unwrap();
+    (0..text.len()).step_by(2).map(byte).collect()
+}
+
+struct Scene {
+    network: Network,
+    listener: Listener,
+    address: Vec<u8>,
+    endpoint: Endpoint,
+    context: Context,
+    peer: PeerContext,
+    region: Region,
+    exposed: Exposed,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let (network, endpoint, region) = (Network::open().unwrap(), endpoint(1), blank(65536));
+        let (listener, handle) = network.listen(0).unwrap();
+        let address = [&PREAMBLE[..], &[0; 20], &handle.to_bytes()].concat();
+        let peer = endpoint.insert_all([&address]).remove(0).unwrap();
+        Self {
+            context: endpoint.context(0).unwrap(),
+            exposed: endpoint.expose(&region, Access::ReadWrite).unwrap(),
+            peer: peer.context(0),
+            network,
+            listener,
+            address,
+            endpoint,
+            region,
+        }
+    }
+
+    fn dial(&self, is_bulk: bool) -> Connection {
+        let address = self.endpoint.address().to_bytes();
+        assert_eq!(address[..32], self.address[..32]);
+        let handle = Handle::from_bytes(address[32..].try_into().unwrap()).unwrap();
+        let mut connecting = self.network.connect(0, handle, None).unwrap();
+        let connection = until_some("it connects", || connecting.poll().unwrap());
+        let hello = [&[1, 0, is_bulk.into(), 0, 0, 0, 0, 0], &self.address[..]].concat();
+        pass(&connection, &hello).unwrap();
+        connection
+    }
+
+    fn answer(&mut self, is_bulk: bool) -> Connection {
+        let connection = until_some("it dials", || self.listener.accept().unwrap());
+        let address = self.endpoint.address().to_bytes();
+        let hello = [&[1, 0, is_bulk.into(), 0, 0, 0, 0, 0], &address[..]].concat();
+        assert_eq!(hear(&connection), hello);
+        connection
+    }
+
+    /// As the fixture writes them.
+    fn frame(&self, text: &str) -> Vec<u8> {
+        let key = self.exposed.key().to_bytes();
+        assert_eq!(&key[..8], b"braidk\x01\x00");
+        let field = |(index, word): (usize, &str)| match (index, word) {
+            (0 | 7, _) => from_hex(word),
+            (1, _) => word.parse::<u32>().unwrap().to_le_bytes().into(),
+            (_, "KEY") => key[8..].into(),
+            _ => word.parse::<u64>().unwrap().to_le_bytes().into(),
+        };
+        text.split_whitespace()
+            .enumerate()
+            .flat_map(field)
+            .collect()
+    }
+}
+
+#[test]
+fn version_1_is_spoken() {
+    on(Ground::Tcp, || {
+        let mut scene = Scene::new();
+        let (out, back) = (scene.dial(false), scene.answer(false));
+        let (mut bulk_out, mut bulk_back) = (None, None);
+        for line in include_str!("wire-v1.txt").lines() {
+            match line.split_once(' ').unwrap_or((line, "")) {
+                ("#", _) => {}
+                ("peer", frame) => drop(pass(&out, &scene.frame(frame)).unwrap()),
+                ("context", frame) => assert_eq!(hear(&back), scene.frame(frame), "{line}"),
+                ("peer-dials-bulk", _) => bulk_out = Some(scene.dial(true)),
+                ("context-dials-bulk", _) => bulk_back = Some(scene.answer(true)),
+                ("peer-bulk", hex) => {
+                    drop(pass(bulk_out.as_ref().unwrap(), &from_hex(hex)).unwrap())
+                }
+                ("context-bulk", hex) => {
+                    assert_eq!(hear(bulk_back.as_ref().unwrap()), from_hex(hex))
+                }
+                _ => panic!("{line}"),
+            }
+        }
+        assert_eq!(scene.context.wait_any(AT_ONCE).unwrap().data, Some(99));
+        let (got, bytes) = take(&mut scene.context, Filter::tagged(77).sent_by(scene.peer));
+        assert_eq!((got.data, &bytes[..]), (Some(88), &b"hi"[..]));
+    });
+}
+
+#[test]
+fn a_frame_that_breaks_the_protocol_ends_only_its_link() {
+    on(Ground::Tcp, || {
+        let flood = format!("02000000 8192 0 0 0 0 0 {}", "00".repeat(8192));
+        let cases = [
+            ("02000000 0 0", 1, "impossible length"),
+            ("04000000 9 1 KEY 0 9 0 ff", 1, "impossible length"),
+            ("63000000 0 0 0 0 0 0", 1, "unknown kind"),
+            ("0a000000 0 0 0 0 0 0", 1, "nothing awaits"),
+            ("08000000 8 5 0 0 0 0 0100000000000000", 1, "nothing awaits"),
+            ("0c000000 0 0 0 0 1 0", 1, "refund of more"),
+            ("05000000 0 1 KEY 0 0 0", 1, "list of lengths"),
+            (
+                "07000000 8 1 KEY 0 0 0 ffffffffffffffff",
+                1,
+                "list of lengths",
+            ),
+            ("03000000 3 1 0 0 0 0 010000", 1, "list of lengths"),
+            (&flood, 32, "more early messages"),
+        ];
+        for (frame, times, words) in cases {
+            let mut scene = Scene::new();
+            let (out, _back) = (scene.dial(false), scene.answer(false));
+            let filter = Filter::tagged(1).sent_by(scene.peer);
+            let receive = scene.context.receive(filter, &[]).unwrap();
+            // The last may find the connection closed.
+            (0..times).for_each(|_| drop(pass(&out, &scene.frame(frame))));
+            says(failed(&mut scene.context, receive), words);
+            assert!(contents(&scene.region).iter().all(|&byte| byte == 0));
+
+            let own = scene.endpoint.insert(&scene.endpoint.address()).context(0);
+            let get = scene
+                .context
+                .get(own, scene.exposed.key().at(0), &[])
+                .unwrap();
+            done(&mut scene.context, get);
+        }
+    });
+}
