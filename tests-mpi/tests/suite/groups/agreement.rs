@@ -145,8 +145,9 @@ fn by_mpi<T: Equivalence + Copy>(mpi: &SimpleCommunicator, how: Reduction, mine:
 }
 
 fn overlapping_groups(rank: &Rank, job: &mut Job) {
+    type Has = fn(usize) -> bool;
     // The first two make a pair of disjoint groups with one number.
-    let rules: [(u32, fn(usize) -> bool); 4] = [
+    let rules: [(u32, Has); 4] = [
         (0, |rank| rank % 2 == 0),
         (0, |rank| rank % 2 == 1),
         (1, |rank| rank < 5),
@@ -197,7 +198,7 @@ fn a_late_rank(rank: &Rank, job: &mut Job, late: usize) {
             says(other, "timed out and has to be called again");
         }
         rank.barrier();
-        done(call(job, if late % 2 == 0 { None } else { LONG }));
+        done(call(job, LONG.filter(|_| late % 2 == 1)));
     };
     resume(job, &mut |job, timeout| job.commit(group, timeout));
     resume(job, &mut |job, timeout| job.barrier(group, timeout));

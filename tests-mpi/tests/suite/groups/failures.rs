@@ -1,5 +1,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use braid::endpoint::{EARLY_BYTES, MAX_INJECT};
 use braid::group::{Group, Job, MAX_ELEMENT, MAX_GROUPS, Reduction};
 use braid_tests_mpi::Ground::{Tcp, Verbs};
 use braid_tests_mpi::{Env, Ground, Rank, on_ranks};
@@ -59,6 +60,23 @@ fn mistakes_are_named_and_harm_no_other_group() {
             done(job.allreduce(Group::ALL, Reduction::Sum, &mut count, LONG));
             assert_eq!(count, [5]);
         }
+    });
+}
+
+/// Each group leaves a step that is never received, and together they exceed the early room.
+#[test]
+fn what_failed_groups_leave_behind_blocks_nothing() {
+    on_ranks(2, Tcp, Env::default(), |rank| {
+        let job = &mut join(rank);
+        for number in 0..2 * (EARLY_BYTES / MAX_INJECT) as u32 {
+            let group = committed(job, number, &[0, 1]);
+            if rank.index == 0 {
+                let sum = job.allreduce(group, Reduction::Sum, &mut [1u32; MAX_INJECT / 4], LONG);
+                says(sum, "rank 1 has left");
+            }
+            job.delete(group).unwrap();
+        }
+        done(job.barrier(Group::ALL, LONG));
     });
 }
 

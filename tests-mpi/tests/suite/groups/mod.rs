@@ -3,7 +3,7 @@
 
 mod agreement;
 mod allocations;
-mod example;
+mod examples;
 mod failures;
 
 use braid::Network;

@@ -2,7 +2,7 @@ use std::process::{Child, Command, Stdio};
 
 use braid_tests_mpi::local_mpirun;
 
-const EXAMPLE: &str = env!("CARGO_BIN_EXE_allreduce-example");
+const ALLREDUCE: &str = env!("CARGO_BIN_EXE_allreduce-example");
 
 fn start(command: &mut Command) -> Child {
     command.stdout(Stdio::piped()).spawn().unwrap()
@@ -17,25 +17,37 @@ fn lines(child: Child) -> Vec<String> {
     lines
 }
 
-#[test]
-fn the_example_runs_alone() {
+fn alone(example: &str) -> Child {
     let settings = [
         ("NCCL_BRAID_TRANSPORT", "tcp"),
         ("NCCL_SOCKET_IFNAME", "lo"),
     ];
-    let alone = start(Command::new(EXAMPLE).env_clear().envs(settings));
+    start(Command::new(example).env_clear().envs(settings))
+}
+
+#[test]
+fn the_transfer_example_moves_its_weights() {
+    let said = lines(alone(env!("CARGO_BIN_EXE_transfer-example")));
+    assert_eq!(
+        said,
+        ["version 7 of the weights has arrived: 16777216 bytes"]
+    );
+}
+
+#[test]
+fn the_allreduce_example_runs_alone() {
     let due = [
         "rank 0 of 1: the last even rank is 0",
         "rank 0 of 1: the sums are [1.0, 0.0]",
     ];
-    assert_eq!(lines(alone), due);
+    assert_eq!(lines(alone(ALLREDUCE)), due);
 }
 
 #[test]
-fn the_example_runs_as_two_jobs_at_once() {
+fn the_allreduce_example_runs_as_two_jobs_at_once() {
     // Two of Open MPI 4's launchers can race to make one session directory.
     let homes = [(); 2].map(|_| tempfile::tempdir().unwrap());
-    let job = |home| start(local_mpirun(3, EXAMPLE).env("TMPDIR", home));
+    let job = |home| start(local_mpirun(3, ALLREDUCE).env("TMPDIR", home));
     let due = [
         "rank 0 of 3: the last even rank is 2",
         "rank 0 of 3: the sums are [3.0, 3.0]",
