@@ -7,6 +7,7 @@ FABRIC := build/soft-fabric
 
 # Renaming never disturbs a process that has the old file loaded.
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
+print = mkdir -p build/share/$(dir $(2)) && build/bin/braid $(1) >build/share/$(2)
 
 .PHONY: all soft-fabric packages demo test test-unit test-mpi test-rdma test-gpu compare lint clean
 .NOTPARALLEL:
@@ -17,6 +18,10 @@ all:
 	@ln -sf $(notdir $(LIBRARY)) build/lib/librccl-net-braid.so
 	@$(call place,plugin-abi/include/braid_inspect.h,build/include/braid_inspect.h)
 	@$(call place,$(TARGET)/braid,build/bin/braid)
+	@$(call print,manual,man/man1/braid.1)
+	@$(call print,completions bash,bash-completion/completions/braid)
+	@$(call print,completions zsh,zsh/site-functions/_braid)
+	@$(call print,completions fish,fish/vendor_completions.d/braid.fish)
 
 soft-fabric:
 	$(CARGO) build --release --locked -p braid-soft-fabric -p braid-soft-fabric-verbs

@@ -4,10 +4,15 @@ pub mod bench;
 pub mod doctor;
 #[doc(hidden)]
 pub mod job;
+#[doc(hidden)]
+pub mod manual;
 pub mod measure;
 mod memory_flags;
 pub mod metrics;
 pub mod operations;
 pub mod ranks;
+#[doc(hidden)]
+pub mod report;
+mod results;
 pub mod top;
 pub mod units;

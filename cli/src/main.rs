@@ -1,21 +1,47 @@
 //! The `braid` command.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, doctor, job, metrics, ranks, top};
+use braid_cli::{bench, doctor, job, manual, metrics, ranks, report, top};
 use braid_host::{Inspect, Plugin, Table};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+
+const OVERVIEW: &str = "\
+Examples:
+  braid doctor                                  Is this machine set up?
+  braid bench                                   Bandwidth and latency between two local ranks
+  braid top                                     The lanes of the running jobs
+  braid bench --help                            A command's flags, with examples
+
+Sizes are written like 4096, 64K, 64KiB or 1m, in powers of 1024. Times are written like 250ms,
+2s or 5m. 1 MB/s is a million bytes a second.";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(braid completions bash)
+  braid completions zsh > ~/.zfunc/_braid
+  braid completions fish > ~/.config/fish/completions/braid.fish";
+
+const MANUAL_EXAMPLES: &str = "\
+Examples:
+  braid manual | man -l -
+  braid manual > ~/.local/share/man/man1/braid.1";
 
 /// Tools for braid, a network plugin for NCCL and RCCL
 #[derive(Parser)]
-#[command(name = "braid", version)]
+#[command(name = "braid", version, after_help = OVERVIEW)]
 enum Command {
-    /// Measure bandwidth, latency and each lane's share between two local ranks
+    /// Measure bandwidth, latency and each lane's share, on this machine or under a launcher
     #[command(after_help = bench::EXAMPLES)]
-    Bench(bench::Options),
+    Bench(Box<bench::Options>),
+
+    /// Show the saved results of a benchmark, or compare two
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::Options),
 
     /// Check this machine, or under a launcher every pair of NICs
     #[command(after_help = doctor::EXAMPLES)]
@@ -29,20 +55,34 @@ enum Command {
     #[command(after_help = metrics::EXAMPLES)]
     Metrics(metrics::Options),
 
+    /// Print completions for a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions {
+        /// The shell that will load them
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
+
+    /// Print the manual page
+    #[command(after_help = MANUAL_EXAMPLES)]
+    Manual,
+
     /// One rank of a benchmark
     #[command(hide = true)]
     Rank { plugin: Option<PathBuf> },
 }
 
 fn main() -> ExitCode {
+    let success = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
-        Command::Bench(options) => {
-            bench::run(&options, &mut io::stdout()).map(|()| ExitCode::SUCCESS)
-        }
+        Command::Bench(options) => bench::run(&options, &mut io::stdout()).map(success),
+        Command::Report(options) => report::run(&options, &mut io::stdout()).map(success),
         Command::Doctor(options) => doctor::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Metrics(options) => metrics::run(&options),
-        Command::Rank { plugin } => ranks::serve(|| load(plugin)).map(|()| ExitCode::SUCCESS),
+        Command::Completions { shell } => print_completions(shell).map(success),
+        Command::Manual => manual::write(Command::command(), &mut io::stdout()).map(success),
+        Command::Rank { plugin } => ranks::serve(|| load(plugin)).map(success),
     };
     let error = match outcome {
         Ok(status) => return status,
@@ -53,6 +93,18 @@ fn main() -> ExitCode {
         job::report(&error);
     }
     ExitCode::FAILURE
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator offers hidden commands too, and panics if it cannot write.
+    let all = Command::command();
+    let shown = all.get_subcommands().filter(|part| !part.is_hide_set());
+    let mut command = clap::Command::new("braid")
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommands(shown.cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "braid", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 fn load(path: Option<PathBuf>) -> Result<Plugin> {
@@ -67,7 +119,8 @@ fn load(path: Option<PathBuf>) -> Result<Plugin> {
     let plugin = unsafe {
         match path {
             Some(path) => Plugin::load(path),
-            None => Plugin::new(Table::V8(&braid_plugin::ncclNetPlugin_v8), inspect),
+            None => Plugin::new(Table::V8(&braid_plugin::ncclNetPlugin_v8), inspect)
+                .map(|plugin| plugin.with_kill_lane(braid_plugin::braidKillLane)),
         }
     };
     Ok(plugin?)

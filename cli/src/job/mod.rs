@@ -27,7 +27,7 @@ pub(crate) struct JobFlags {
 
     /// Where rank 0 awaits the others under a launcher [default: NCCL_BRAID_ROOT, or the launcher's]
     #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "ranks")]
-    root: Option<String>,
+    pub root: Option<String>,
 
     /// Give up after this long without progress or with a rank missing, at least 1s
     #[arg(long, value_name = "TIME", value_parser = parse_timeout, default_value = "30s")]
@@ -99,9 +99,11 @@ pub(crate) struct Failure {
 impl From<&anyhow::Error> for Failure {
     fn from(error: &anyhow::Error) -> Self {
         let kind = error.downcast_ref().map(braid::Error::kind);
+        let code = error.downcast_ref().and_then(braid_host::Error::code);
         Self {
             message: format!("{error:#}"),
-            remote: kind == Some(braid::ErrorKind::Remote),
+            remote: kind == Some(braid::ErrorKind::Remote)
+                || code == Some(braid_host::Code::Remote),
         }
     }
 }

@@ -8,18 +8,24 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use braid_host::{Comm, Pattern, RecvComm, Request, SendComm};
+use braid_host::{Comm, Pattern, RecvComm, Region, Request, SendComm};
 
 use super::memory::{GpuMemory, Store};
+use super::{Completion, Registering, Style};
 
 const TAG: i32 = 0;
 const SLOT_ALIGN: usize = 128;
+/// Buffers that are registered one by one share no page.
+const PAGE: usize = 4096;
 
-/// Registered memory for one window of messages.
+/// The buffers that a window of messages cycles over.
 pub(super) struct Slots {
+    /// `None` if each is registered for each use.
+    region: Option<Region>,
     store: Store,
     size: usize,
     stride: usize,
+    len: usize,
     window: usize,
 }
 
@@ -29,18 +35,31 @@ impl Slots {
         memory: Option<&GpuMemory>,
         size: usize,
         window: usize,
+        style: &Style,
     ) -> Result<Self> {
-        let stride = size.next_multiple_of(SLOT_ALIGN);
+        let beforehand = style.registering == Registering::Before;
+        let stride = size.next_multiple_of(if beforehand { SLOT_ALIGN } else { PAGE });
+        let len = stride * style.buffers.unwrap_or(window);
+        let store = Store::new(memory, len)?;
         Ok(Self {
-            store: Store::new(comm, memory, stride * window)?,
+            region: beforehand
+                .then(|| store.register(comm, 0..len))
+                .transpose()?,
+            store,
             size,
             stride,
+            len,
             window,
         })
     }
 
+    fn region(&self) -> &Region {
+        let region = self.region.as_ref();
+        region.expect("only a sender registers for each use")
+    }
+
     pub fn release(self) -> Result<()> {
-        Ok(self.store.region.deregister()?)
+        Ok(self.region.map_or(Ok(()), Region::deregister)?)
     }
 }
 
@@ -93,7 +112,7 @@ impl<'a> Window<'a> {
         self.pending.push_back((request, self.next_offset));
         self.posted += 1;
         self.next_offset += self.slots.stride;
-        if self.next_offset == self.slots.stride * self.slots.window {
+        if self.next_offset == self.slots.len {
             self.next_offset = 0;
         }
         true
@@ -118,6 +137,11 @@ pub(super) struct Outflow<'a> {
     window: Window<'a>,
     /// The next slot is ready, so a refused send need not prepare it again.
     filled: bool,
+    /// Registrations for a single use, oldest first.
+    loans: VecDeque<Region>,
+    in_bulk: bool,
+    /// A whole window must finish before more is posted.
+    draining: bool,
     mark_size: usize,
 }
 
@@ -127,7 +151,17 @@ impl<'a> Outflow<'a> {
             comm,
             window: Window::new(slots, seed),
             filled: false,
+            loans: VecDeque::new(),
+            in_bulk: false,
+            draining: false,
             mark_size: 0,
+        }
+    }
+
+    pub fn completing(self, completion: Completion) -> Self {
+        Self {
+            in_bulk: completion == Completion::Bulk,
+            ..self
         }
     }
 
@@ -157,10 +191,10 @@ impl<'a> Outflow<'a> {
     /// Whether a message was posted.
     pub fn post(&mut self) -> Result<bool> {
         let window = &mut self.window;
-        if !window.has_room() {
+        if self.draining || !window.has_room() {
             return Ok(false);
         }
-        let Slots { store, size, .. } = window.slots;
+        let slots @ Slots { store, size, .. } = window.slots;
         let slot = window.next_slot(if window.end.is_some() {
             self.mark_size
         } else {
@@ -169,15 +203,28 @@ impl<'a> Outflow<'a> {
         if !self.filled {
             let pattern = window.seed.map(|seed| Pattern(seed + window.posted));
             store.prepare(slot.start, slot.len(), pattern)?;
+            if slots.region.is_none() {
+                let whole = window.next_slot(*size);
+                self.loans.push_back(store.register(self.comm, whole)?);
+            }
         }
-        let posted = window.push(self.comm.isend(store.region.span(slot), TAG)?);
+        let region = self.loans.back().unwrap_or_else(|| slots.region());
+        let posted = window.push(self.comm.isend(region.span(slot), TAG)?);
         self.filled = !posted;
+        self.draining = self.in_bulk && !window.has_room();
         Ok(posted)
     }
 
     /// Whether the oldest send has finished.
     pub fn test(&mut self) -> Result<bool> {
-        Ok(self.window.pop(self.comm)?.is_some())
+        if self.window.pop(self.comm)?.is_none() {
+            return Ok(false);
+        }
+        self.draining &= !self.window.pending.is_empty();
+        if let Some(loan) = self.loans.pop_front() {
+            loan.deregister()?;
+        }
+        Ok(true)
     }
 }
 
@@ -226,8 +273,8 @@ impl<'a> Inflow<'a> {
         if !window.has_room() {
             return Ok(false);
         }
-        let Slots { store, size, .. } = window.slots;
-        let span = store.region.span(window.next_slot(*size));
+        let slots = window.slots;
+        let span = slots.region().span(window.next_slot(slots.size));
         Ok(window.push(self.comm.irecv(span, TAG)?))
     }
 
@@ -237,7 +284,7 @@ impl<'a> Inflow<'a> {
             return Ok(false);
         };
         let index = self.messages;
-        let Slots { store, size, .. } = self.window.slots;
+        let slots @ Slots { store, size, .. } = self.window.slots;
         if usize::try_from(arrived) == Ok(self.mark_size) {
             self.window.end = Some(index);
             return Ok(true);
@@ -253,7 +300,7 @@ impl<'a> Inflow<'a> {
         if store.needs_flush()
             && let Some(mut flush) = self
                 .comm
-                .iflush(&[store.region.span(offset..offset + size)])?
+                .iflush(&[slots.region().span(offset..offset + size)])?
         {
             while !self.comm.test(&mut flush)? {}
         }

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use braid_host::{Comm, Error, RecvComm, SendComm};
-use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::flow::{Inflow, Outflow, Slots};
-use super::{Amount, Flood, GpuMemory, Latency, Work};
+use super::watch::Watch;
+use super::{Amount, Flood, GpuMemory, Latency, Seen, Style, Timings, Watching, Work};
 
 /// One receive is always posted ahead, so that its credit is not part of the round trip.
 const PING_PONG_WINDOW: usize = 2;
+const NO_WARM_UP: Amount = Amount::Messages(0);
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
@@ -37,12 +38,22 @@ pub enum Role {
     Follower,
 }
 
+/// What one rank saw of a flood.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Streams {
+    pub sent: Option<Flood>,
+    pub received: Option<Flood>,
+    pub seen: Option<Seen>,
+}
+
 /// A connection to the other rank and one from it. Both ranks make the same calls on theirs.
 ///
 /// No call has a deadline: a plugin can hang inside a call too, so [`progress`] is watched from
 /// outside.
 pub struct Link {
     role: Role,
+    /// The two halves are those of one connection.
+    to_self: bool,
     sender: SendComm,
     receiver: RecvComm,
     /// `None` for host memory.
@@ -54,10 +65,18 @@ impl Link {
     pub fn new(role: Role, sender: SendComm, receiver: RecvComm) -> Self {
         Self {
             role,
+            to_self: false,
             sender,
             receiver,
             memory: None,
             runs: 0,
+        }
+    }
+
+    pub(crate) fn to_self(sender: SendComm, receiver: RecvComm) -> Self {
+        Self {
+            to_self: true,
+            ..Self::new(Role::Leader, sender, receiver)
         }
     }
 
@@ -66,8 +85,13 @@ impl Link {
         self.memory = memory;
     }
 
-    fn slots(&self, comm: &Comm, size: usize, window: usize) -> Result<Slots> {
-        Slots::new(comm, self.memory.as_ref(), size, window)
+    fn out_slots(&self, size: usize, window: usize, style: &Style) -> Result<Slots> {
+        Slots::new(&self.sender, self.memory.as_ref(), size, window, style)
+    }
+
+    fn in_slots(&self, size: usize, window: usize) -> Result<Slots> {
+        let usual = &Style::default();
+        Slots::new(&self.receiver, self.memory.as_ref(), size, window, usual)
     }
 
     pub fn close(self) -> Result<()> {
@@ -77,75 +101,125 @@ impl Link {
 
     /// Streams messages from the leader to the follower.
     pub fn flood(&mut self, work: &Work) -> Result<Flood> {
-        let (warm_up_seed, seed) = (self.next_seed(work), self.next_seed(work));
-        let comm: &Comm = match self.role {
-            Role::Leader => &self.sender,
-            Role::Follower => &self.receiver,
-        };
-        let slots = self.slots(comm, work.size, work.in_flight)?;
-        let outflow = |seed| Outflow::new(&self.sender, &slots, seed);
-        let inflow = |seed| Inflow::new(&self.receiver, &slots, seed);
-        let run = |outflow, inflow, amount| match self.role {
-            Role::Leader => send_flood(outflow, amount, work.size),
-            Role::Follower => receive_flood(inflow),
-        };
+        let streams = self.stream(work, &Style::default(), Watching::No)?;
+        let flood = streams.received.or(streams.sent);
+        Ok(flood.expect("a rank sends or receives"))
+    }
 
-        run(
-            outflow(warm_up_seed).with_long_marks(),
-            inflow(warm_up_seed).with_long_marks(),
-            work.warm_up,
-        )?;
-        let before = lane_bytes(comm)?;
+    /// A flood in any style. Only the leader watches.
+    pub(crate) fn stream(
+        &mut self,
+        work: &Work,
+        style: &Style,
+        watching: Watching,
+    ) -> Result<Streams> {
+        let (warm_up_seed, seed) = (self.next_seed(work), self.next_seed(work));
+        let (leads, both_ways) = (self.role == Role::Leader, style.duplex || self.to_self);
+        let out_slots = (leads || both_ways)
+            .then(|| self.out_slots(work.size, work.in_flight, style))
+            .transpose()?;
+        let in_slots = (!leads || both_ways)
+            .then(|| self.in_slots(work.size, work.in_flight))
+            .transpose()?;
+        let outflow = |seed| {
+            let outflow = Outflow::new(&self.sender, out_slots.as_ref()?, seed);
+            Some(outflow.completing(style.completion))
+        };
+        let inflow = |seed| Some(Inflow::new(&self.receiver, in_slots.as_ref()?, seed));
+
+        if work.warm_up != NO_WARM_UP {
+            let outflow = outflow(warm_up_seed).map(Outflow::with_long_marks);
+            let inflow = inflow(warm_up_seed).map(Inflow::with_long_marks);
+            drive(outflow, inflow, work.warm_up, work.size, None)?;
+        }
+        let halves: [&Comm; 2] = [&self.sender, &self.receiver];
+        let before = [lane_bytes(halves[0])?, lane_bytes(halves[1])?];
         self.await_follower()?;
 
-        let (messages, elapsed) = run(outflow(seed), inflow(seed), work.amount)?;
-        let after = lane_bytes(comm)?;
-        slots.release()?;
-        Ok(Flood {
-            size: work.size,
-            messages,
-            elapsed,
-            lane_bytes: std::iter::zip(after, before)
-                .map(|(after, before)| after.saturating_sub(before))
-                .collect(),
+        let mut watch = Watch::start(
+            &self.sender,
+            if leads { watching } else { Watching::No },
+            work,
+        )?;
+        let runs = drive(
+            outflow(seed),
+            inflow(seed),
+            work.amount,
+            work.size,
+            watch.as_mut(),
+        )?;
+        let seen = watch.map(Watch::finish).transpose()?;
+        let flood = |half: usize| -> Result<_> {
+            let Some((messages, elapsed)) = runs[half] else {
+                return Ok(None);
+            };
+            Ok(Some(Flood {
+                size: work.size,
+                messages,
+                elapsed,
+                lane_bytes: std::iter::zip(lane_bytes(halves[half])?, &before[half])
+                    .map(|(after, before)| after.saturating_sub(*before))
+                    .collect(),
+            }))
+        };
+        let (sent, received) = (flood(0)?, flood(1)?);
+        let mut slots = out_slots.into_iter().chain(in_slots);
+        slots.try_for_each(Slots::release)?;
+        Ok(Streams {
+            sent,
+            received,
+            seen,
         })
     }
 
     /// Bounces one message at a time. Only the leader learns the latency.
     pub fn ping_pong(&mut self, work: &Work) -> Result<Option<Latency>> {
-        let out_slots = self.slots(&self.sender, work.size, PING_PONG_WINDOW)?;
-        let in_slots = self.slots(&self.receiver, work.size, PING_PONG_WINDOW)?;
-        let mut latency = None;
-        for amount in [work.warm_up, work.amount] {
+        self.bounce(work, &Style::default())
+    }
+
+    /// A ping-pong with the style's buffers.
+    pub(crate) fn bounce(&mut self, work: &Work, style: &Style) -> Result<Option<Latency>> {
+        let out_slots = self.out_slots(work.size, PING_PONG_WINDOW, style)?;
+        let in_slots = self.in_slots(work.size, PING_PONG_WINDOW)?;
+        let warm_up = Some(work.warm_up).filter(|&amount| amount != NO_WARM_UP);
+        let mut round_trip = None;
+        for amount in warm_up.into_iter().chain([work.amount]) {
             let seed = self.next_seed(work);
             let mut outflow = Outflow::new(&self.sender, &out_slots, seed);
             let mut inflow = Inflow::new(&self.receiver, &in_slots, seed);
             match self.role {
-                Role::Leader => latency = Some(ping(&mut outflow, &mut inflow, amount)?),
+                Role::Leader => round_trip = Some(ping(&mut outflow, &mut inflow, amount)?),
                 Role::Follower => pong(&mut outflow, &mut inflow)?,
             }
             finish(outflow, inflow)?;
         }
         out_slots.release()?;
         in_slots.release()?;
-        Ok(latency)
+        // A rank's message to itself is its own reply.
+        let legs = if self.to_self { 1 } else { 2 };
+        Ok(round_trip.map(|Latency { median, p99 }| Latency {
+            median: median / legs,
+            p99: p99 / legs,
+        }))
     }
 
     /// A short run from the follower, so that the connection being measured carries nothing else.
     fn await_follower(&self) -> Result<()> {
+        let slot = |comm: &Comm| Slots::new(comm, None, 1, 1, &Style::default());
+        let one = |outflow: Option<Outflow>, inflow: Option<Inflow>| {
+            drive(outflow, inflow, Amount::Messages(1), 1, None).map(drop)
+        };
         match self.role {
-            Role::Leader => receive_flood(Inflow::new(
-                &self.receiver,
-                &Slots::new(&self.receiver, None, 1, 1)?,
-                None,
-            )),
-            Role::Follower => send_flood(
-                Outflow::new(&self.sender, &Slots::new(&self.sender, None, 1, 1)?, None),
-                Amount::Messages(1),
-                1,
-            ),
+            _ if self.to_self => Ok(()),
+            Role::Leader => {
+                let slot = slot(&self.receiver)?;
+                one(None, Some(Inflow::new(&self.receiver, &slot, None)))
+            }
+            Role::Follower => {
+                let slot = slot(&self.sender)?;
+                one(Some(Outflow::new(&self.sender, &slot, None)), None)
+            }
         }
-        .map(drop)
     }
 
     /// Each run has its own range of seeds, so that bytes left by an earlier one never pass.
@@ -162,36 +236,59 @@ fn lane_bytes(comm: &Comm) -> Result<Vec<u64>> {
     }
 }
 
-fn send_flood(mut outflow: Outflow, amount: Amount, size: usize) -> Result<(u64, Duration)> {
-    // Reading the clock would be a noticeable part of a small message's cost.
-    let clock_mask = if size <= 4096 { 15 } else { 0 };
+/// Runs a flood in either direction or both. Returns the messages and time of each.
+fn drive(
+    mut outflow: Option<Outflow>,
+    mut inflow: Option<Inflow>,
+    amount: Amount,
+    size: usize,
+    mut watch: Option<&mut Watch>,
+) -> Result<[Option<(u64, Duration)>; 2]> {
+    let clock_mask = clock_mask(size);
+    let mut runs = [None; 2];
     let start = Instant::now();
-    while !outflow.is_finished() {
-        let posted = outflow.post()?;
-        let sent = outflow.messages();
-        let enough = posted
-            && match amount {
-                Amount::Messages(count) => sent >= count,
-                Amount::Time(time) => sent & clock_mask == 0 && start.elapsed() >= time,
-            };
-        if enough {
-            outflow.end();
+    while outflow.is_some() || inflow.is_some() {
+        let mut moved = false;
+        if let Some(flow) = &mut outflow {
+            if flow.post()? {
+                let sent = flow.messages();
+                let enough = match amount {
+                    Amount::Messages(count) => sent >= count,
+                    Amount::Time(time) => sent & clock_mask == 0 && start.elapsed() >= time,
+                };
+                if enough && !watch.as_deref().is_some_and(Watch::wants_more) {
+                    flow.end();
+                }
+                moved = true;
+            } else if flow.test()? {
+                if let Some(watch) = &mut watch {
+                    watch.on_finished_send()?;
+                }
+                if flow.is_finished() {
+                    (runs[0], outflow) = (Some((flow.messages(), start.elapsed())), None);
+                }
+                moved = true;
+            }
         }
-        end_pass(posted || outflow.test()?);
+        if let Some(flow) = &mut inflow {
+            moved |= flow.post()? || flow.test()?;
+            if flow.is_finished() {
+                (runs[1], inflow) = (Some((flow.messages(), start.elapsed())), None);
+            }
+        }
+        end_pass(moved);
     }
-    Ok((outflow.messages(), start.elapsed()))
+    Ok(runs)
 }
 
-fn receive_flood(mut inflow: Inflow) -> Result<(u64, Duration)> {
-    let start = Instant::now();
-    while !inflow.is_finished() {
-        end_pass(inflow.post()? || inflow.test()?);
-    }
-    Ok((inflow.messages(), start.elapsed()))
+/// Reading the clock for each small message would be a noticeable part of its cost.
+pub(super) fn clock_mask(size: usize) -> u64 {
+    if size <= 4096 { 15 } else { 0 }
 }
 
+/// Returns the time of a whole round trip.
 fn ping(outflow: &mut Outflow, inflow: &mut Inflow, amount: Amount) -> Result<Latency> {
-    let mut round_trips = Histogram::<u64>::new(3)?;
+    let mut round_trips = Timings::new()?;
     let start = Instant::now();
     loop {
         while inflow.post()? {}
@@ -203,17 +300,13 @@ fn ping(outflow: &mut Outflow, inflow: &mut Inflow, amount: Amount) -> Result<La
             end_pass(posted || inflow.post()? || (inflow.test()? | outflow.test()?));
         }
         let now = Instant::now();
-        round_trips.record((now - sent_at).as_nanos().try_into()?)?;
+        round_trips.record(now - sent_at)?;
         let enough = match amount {
             Amount::Messages(count) => round >= count,
             Amount::Time(time) => now - start >= time,
         };
         if enough {
-            let half = |quantile| Duration::from_nanos(round_trips.value_at_quantile(quantile) / 2);
-            return Ok(Latency {
-                median: half(0.5),
-                p99: half(0.99),
-            });
+            return Ok(round_trips.latency());
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Where a rank keeps its messages, and how the plugin reaches them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -81,77 +82,82 @@ impl GpuMemory {
     }
 }
 
-/// Registered memory, with whatever copies lie between it and the messages' home.
+/// Memory for the plugin, with whatever copies lie between it and the messages' home.
 pub(super) struct Store {
-    pub region: Region,
+    exposed: Buffer,
     on_gpu: Option<OnGpu>,
 }
 
 struct OnGpu {
     home: Arc<gpu::Buffer>,
     staging: Option<Arc<gpu::Buffer>>,
+    route: Route,
 }
 
 impl Store {
-    pub fn new(comm: &Comm, memory: Option<&GpuMemory>, len: usize) -> Result<Self> {
-        let registering = || format!("registering {len} bytes");
+    pub fn new(memory: Option<&GpuMemory>, len: usize) -> Result<Self> {
         let Some(GpuMemory {
             gpu,
             placement,
             route,
         }) = memory
         else {
-            let buffer = Buffer::new(len);
-            buffer.set(.., FILLER);
-            let region = comm.register(&buffer).with_context(registering)?;
+            let exposed = Buffer::new(len);
+            exposed.set(.., FILLER);
             return Ok(Self {
-                region,
+                exposed,
                 on_gpu: None,
             });
         };
         let home = Arc::new(gpu.allocate(*placement, len)?);
         home.fill(FILLER)?;
-        let mut staging = None;
-        let how = match route {
-            Route::AsHostMemory => Registration::Host,
-            Route::PeerMemory => Registration::Gpu,
-            Route::DmaBuf => {
+        let staging = match route {
+            Route::Staged(_) => Some(Arc::new(gpu.allocate(Placement::Pinned, len)?)),
+            _ => None,
+        };
+        let exposed = staging.as_ref().unwrap_or(&home).clone();
+        Ok(Self {
+            // SAFETY: the owner is the allocation itself.
+            exposed: unsafe { Buffer::foreign(exposed.address() as *mut u8, len, exposed) },
+            on_gpu: Some(OnGpu {
+                home,
+                staging,
+                route: route.clone(),
+            }),
+        })
+    }
+
+    pub fn register(&self, comm: &Comm, range: Range<usize>) -> Result<Region> {
+        let how = match self.on_gpu.as_ref().map(|gpu| (&gpu.route, &gpu.home)) {
+            Some((Route::PeerMemory, _)) => Registration::Gpu,
+            Some((Route::DmaBuf, home)) => {
                 let gpu::DmaBuf { fd, offset, .. } = home.dma_buf()?;
                 Registration::DmaBuf { fd, offset }
             }
-            Route::Staged(_) => {
-                staging = Some(Arc::new(gpu.allocate(Placement::Pinned, len)?));
-                Registration::Host
-            }
+            _ => Registration::Host,
         };
-        let exposed = staging.as_ref().unwrap_or(&home).clone();
-        // SAFETY: the owner is the allocation itself.
-        let buffer = unsafe { Buffer::foreign(exposed.address() as *mut u8, len, exposed) };
-        let region = comm
-            .registrar()
-            .register_as(&buffer, .., how)
-            .with_context(registering)?;
-        Ok(Self {
-            region,
-            on_gpu: Some(OnGpu { home, staging }),
-        })
+        let len = range.len();
+        comm.registrar()
+            .register_as(&self.exposed, range, how)
+            .with_context(|| format!("registering {len} bytes"))
     }
 
     /// Whether the NIC writes straight into a GPU, so that each receive must be flushed.
     pub fn needs_flush(&self) -> bool {
-        matches!(&self.on_gpu, Some(OnGpu { home, staging: None }) if home.placement() == Placement::Device)
+        matches!(&self.on_gpu, Some(OnGpu { home, staging: None, .. }) if home.placement() == Placement::Device)
     }
 
     /// Readies bytes for sending, giving them a pattern first if there is one.
     pub fn prepare(&self, at: usize, len: usize, pattern: Option<Pattern>) -> Result<()> {
         match (&self.on_gpu, pattern) {
-            (None, Some(pattern)) => self.region.buffer().fill(at..at + len, pattern),
+            (None, Some(pattern)) => self.exposed.fill(at..at + len, pattern),
             (Some(OnGpu { home, .. }), Some(pattern)) => home.write(at, &pattern.bytes(len))?,
             (_, None) => {}
         }
         if let Some(OnGpu {
             home,
             staging: Some(staging),
+            ..
         }) = &self.on_gpu
         {
             staging.copy_from(at, home, at, len)?;
@@ -164,6 +170,7 @@ impl Store {
         if let Some(OnGpu {
             home,
             staging: Some(staging),
+            ..
         }) = &self.on_gpu
         {
             home.copy_from(at, staging, at, len)?;
@@ -174,7 +181,7 @@ impl Store {
     /// Looks at the bytes in their home.
     pub fn find_damage(&self, at: usize, len: usize, pattern: Pattern) -> Result<Option<Mismatch>> {
         let Some(OnGpu { home, .. }) = &self.on_gpu else {
-            return Ok(self.region.buffer().check(at..at + len, pattern).err());
+            return Ok(self.exposed.check(at..at + len, pattern).err());
         };
         let mut bytes = vec![0; len];
         home.read(at, &mut bytes)?;

@@ -4,6 +4,7 @@ mod flow;
 mod link;
 mod memory;
 mod style;
+mod watch;
 
 use std::time::Duration;
 
@@ -11,8 +12,11 @@ use serde::{Deserialize, Serialize};
 
 pub use link::{Link, Role, progress};
 pub use memory::{GpuChoice, GpuMemory};
-#[allow(unused_imports)]
-pub(crate) use {link::end_pass, style::*};
+pub(crate) use {
+    link::{Streams, end_pass},
+    style::{Completion, Operation, Registering, Style, Timings},
+    watch::{Seen, Watching},
+};
 
 /// How long a run lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,7 +31,7 @@ pub struct Work {
     pub size: usize,
     /// Requests that each side of a flood keeps posted.
     pub in_flight: usize,
-    /// An untimed run that comes first, over the same buffers.
+    /// An untimed run that comes first, over the same buffers; `Messages(0)` skips it.
     pub warm_up: Amount,
     pub amount: Amount,
     /// Gives each message its own pattern, and checks every byte on arrival.

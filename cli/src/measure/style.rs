@@ -1,5 +1,4 @@
 //! What is measured, and the habits of the program that is imitated.
-#![allow(dead_code)]
 
 use std::time::Duration;
 

@@ -1,19 +1,27 @@
-//! Two ranks as child processes: [`Pair`] is the parent's side and [`serve`] the child's.
+//! Ranks as child processes: [`Pair`] is the parent's side of two, and [`serve`] the child's.
 //!
 //! They talk in lines of JSON over a socket pair, which the child gets as its standard input.
 //! Both ends are the same program, so the format can change freely.
 
+mod crew;
+mod on_endpoint;
+mod on_plugin;
 mod pair;
 mod serve;
+mod steps;
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Flood, GpuChoice, Latency, Role, Work};
+use crate::job::Failure;
+use crate::measure::{GpuChoice, Latency, Operation, Role, Streams, Style, Watching, Work};
+pub(crate) use crew::{Crew, Roster};
 pub use pair::Pair;
 pub use serve::serve;
+pub(crate) use steps::{RankPair, Task};
 
 /// What carries the messages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,29 +34,66 @@ pub struct Carrier {
     pub lanes: Option<i32>,
 }
 
+/// What a rank says of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    pub carrier: Carrier,
+    pub host: String,
+    pub can_drill: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 enum Order {
-    Listen { device: i32 },
-    Connect { role: Role, handle: Vec<u8> },
+    /// Comes first, and loads the plugin.
+    Open {
+        device: i32,
+    },
+    /// Comes first instead, for operations on endpoints. The environment tells the rank its place.
+    Join {
+        device: i32,
+        root: Option<String>,
+        timeout: Duration,
+    },
+    Listen,
+    Connect {
+        role: Role,
+        handle: Vec<u8>,
+    },
+    ConnectToSelf,
     UseMemory(Option<GpuChoice>),
-    Flood(Work),
-    PingPong(Work),
+    Flood(Assignment, Watching),
+    PingPong(Assignment),
+    Disconnect,
     Close,
+}
+
+/// One rank's part in a measurement.
+#[derive(Serialize, Deserialize)]
+struct Assignment {
+    operation: Operation,
+    work: Work,
+    style: Style,
+    /// The rank to which it starts one-sided operations.
+    target: Option<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Reply {
+    Opened(Introduction),
     Listening {
         handle: Vec<u8>,
     },
-    Connected(Carrier),
+    Connected {
+        lanes: Option<i32>,
+    },
     UsingMemory(String),
-    Flooded(Flood),
+    Flooded(Streams),
     Bounced(Option<Latency>),
+    Disconnected,
     Closed,
     /// Not an answer: requests have moved since the last of these.
     Progress,
-    Failed(String),
+    Failed(Failure),
 }
 
 pub(crate) fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {

@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use braid_host::{Handle, Plugin, log};
+use anyhow::{Context, Result, bail};
+use braid_host::{Plugin, log};
 
-use super::{Carrier, Order, Reply, write_line};
-use crate::measure::{self, GpuChoice, GpuMemory, Link, Role};
+use super::on_plugin::OnPlugin;
+use super::{Carrier, Introduction, Order, Reply, on_endpoint, write_line};
+use crate::measure;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
@@ -27,14 +28,33 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>) -> Result<()> {
     };
     let debug = std::env::var("NCCL_DEBUG").unwrap_or_default();
     let verbose = matches!(debug.trim().to_uppercase().as_str(), "INFO" | "TRACE");
-    log::echo(if verbose { log::INFO } else { log::WARN });
 
     let replies = parent.replies.clone();
     thread::spawn(move || report_progress(&replies));
-    if let Err(error) = load().and_then(|plugin| obey(plugin, &mut parent)) {
-        reply(&parent.replies, &Reply::Failed(format!("{error:#}")))?;
+    let opened = match parent.order()? {
+        Order::Open { device } => {
+            log::echo(if verbose { log::INFO } else { log::WARN });
+            load().and_then(|plugin| OnPlugin::open(plugin, device))
+        }
+        Order::Join {
+            device,
+            root,
+            timeout,
+        } => on_endpoint::join(device, root.as_deref(), timeout, verbose),
+        _ => bail!("no device is open"),
+    };
+    let (mut rank, introduction) = match opened {
+        Ok(opened) => opened,
+        Err(error) => return parent.answer(Err(error)),
+    };
+    parent.answer(Ok(Reply::Opened(introduction)))?;
+    loop {
+        match parent.order()? {
+            Order::Close => return parent.answer(rank.close().map(|()| Reply::Closed)),
+            // Closing after an error would fail the peer too, and its error could hide this one.
+            order => parent.answer(rank.obey(order))?,
+        }
     }
-    Ok(())
 }
 
 struct Parent {
@@ -47,6 +67,11 @@ impl Parent {
         let mut line = String::new();
         self.orders.read_line(&mut line)?;
         serde_json::from_str(&line).context("the parent process has gone")
+    }
+
+    fn answer(&self, outcome: Result<Reply>) -> Result<()> {
+        let answer = outcome.unwrap_or_else(|error| Reply::Failed((&error).into()));
+        Ok(reply(&self.replies, &answer)?)
     }
 }
 
@@ -64,90 +89,15 @@ fn report_progress(replies: &Mutex<UnixStream>) -> io::Result<()> {
     }
 }
 
-fn obey(plugin: Plugin, parent: &mut Parent) -> Result<()> {
-    let (mut link, ptr_support) = connect(plugin, parent)?;
-    loop {
-        let outcome = match parent.order()? {
-            Order::UseMemory(choice) => use_memory(&mut link, choice, ptr_support),
-            Order::Flood(work) => link.flood(&work).map(Reply::Flooded),
-            Order::PingPong(work) => link.ping_pong(&work).map(Reply::Bounced),
-            Order::Close => break,
-            Order::Listen { .. } | Order::Connect { .. } => bail!("already connected"),
-        };
-        match outcome {
-            Ok(answer) => reply(&parent.replies, &answer)?,
-            Err(error) => {
-                // Closing would fail the other rank too, and its error could hide this one.
-                reply(&parent.replies, &Reply::Failed(format!("{error:#}")))?;
-            }
-        }
-    }
-    link.close()?;
-    Ok(reply(&parent.replies, &Reply::Closed)?)
+pub trait Rank {
+    fn obey(&mut self, order: Order) -> Result<Reply>;
+    fn close(self: Box<Self>) -> Result<()>;
 }
 
-fn use_memory(link: &mut Link, choice: Option<GpuChoice>, ptr_support: i32) -> Result<Reply> {
-    let memory = choice
-        .map(|choice| GpuMemory::open(&choice, ptr_support))
-        .transpose()?;
-    let description = memory
-        .as_ref()
-        .map_or("host memory".into(), GpuMemory::describe);
-    link.use_memory(memory);
-    Ok(Reply::UsingMemory(description))
-}
-
-/// Also returns the device's `ptrSupport`.
-fn connect(plugin: Plugin, parent: &mut Parent) -> Result<(Link, i32)> {
-    let Order::Listen { device } = parent.order()? else {
-        bail!("not listening yet");
-    };
-    let name = plugin.name();
-    let devices = (0..plugin.devices()?)
-        .map(|index| Ok(format!("{index} ({})", plugin.properties(index)?.name)))
-        .collect::<Result<Vec<_>>>()?;
-    ensure!(
-        !devices.is_empty(),
-        "{name} found no device; run with NCCL_DEBUG=INFO to see why"
-    );
-    ensure!(
-        usize::try_from(device).is_ok_and(|index| index < devices.len()),
-        "there is no device {device}; {name} has {}",
-        devices.join(", ")
-    );
-    let (listener, Handle(handle)) = plugin.listen(device)?;
-    let handle = handle.to_vec();
-    reply(&parent.replies, &Reply::Listening { handle })?;
-
-    let Order::Connect { role, handle } = parent.order()? else {
-        bail!("not connected yet");
-    };
-    let handle = Handle(handle.as_slice().try_into()?);
-    // The parent keeps the time.
-    let connect = || plugin.connect_within(device, handle, Duration::MAX);
-    let accept = || listener.accept_within(Duration::MAX);
-    // One connection after the other: where a fabric deals out its paths in turn, two made at
-    // once would each get only some of them.
-    let (sender, receiver) = match role {
-        Role::Leader => (connect()?, accept()?),
-        Role::Follower => {
-            let receiver = accept()?;
-            (connect()?, receiver)
-        }
-    };
-
-    let properties = plugin.properties(device)?;
-    // Of braid's transports, only verbs has registrations that hold for every connection.
-    let transport = match properties.reg_is_global {
-        0 => "TCP",
-        _ => "verbs",
-    };
-    let carrier = Carrier {
-        transport: (name == "braid").then(|| transport.into()),
-        plugin: name,
-        device: properties.name,
-        lanes: sender.lane_count().ok(),
-    };
-    reply(&parent.replies, &Reply::Connected(carrier))?;
-    Ok((Link::new(role, sender, receiver), properties.ptr_support))
+pub fn introduce(carrier: Carrier, can_drill: bool) -> Result<Introduction> {
+    Ok(Introduction {
+        carrier,
+        host: nix::unistd::gethostname()?.to_string_lossy().into(),
+        can_drill,
+    })
 }

@@ -1,0 +1,226 @@
+//! Starting, directing and ending the processes that measure.
+//!
+//! A plugin reads its settings once and may hang in any call, so the command never loads it. It
+//! has a child for each rank: for all of them on one machine, or under a launcher for its own
+//! rank only. There every copy of the command takes the same steps, and rank 0 gets the replies.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use braid::launch::Meeting;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Order, Reply, write_line};
+use crate::job::{Failure, Process, summarise};
+
+/// After one rank reports an error, how long another has to turn out dead, and so the cause.
+const DEATH_NOTICE: Duration = Duration::from_millis(200);
+/// How often the copies of the command compare progress while they wait.
+const TICK: Duration = Duration::from_millis(250);
+/// How long a rank that has closed may take to tidy up and exit.
+const LEAVE: Duration = Duration::from_secs(3);
+
+/// A rank's number and its reply; `None` once it has gone.
+type Event = (usize, Option<Reply>);
+
+/// Which ranks are this process's to direct, and how it reaches those that direct the others.
+#[derive(Clone)]
+pub(crate) struct Roster {
+    pub size: usize,
+    pub mine: Range<usize>,
+    meeting: Option<Arc<Mutex<Meeting>>>,
+    timeout: Duration,
+}
+
+impl Roster {
+    pub fn local(size: usize, timeout: Duration) -> Self {
+        Self {
+            size,
+            mine: 0..size,
+            meeting: None,
+            timeout,
+        }
+    }
+
+    pub fn launched(meeting: Meeting, timeout: Duration) -> Self {
+        Self {
+            size: meeting.size(),
+            mine: meeting.rank()..meeting.rank() + 1,
+            meeting: Some(Arc::new(Mutex::new(meeting))),
+            timeout,
+        }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.mine.start == 0
+    }
+
+    /// Each process's value in order of rank, at the root. The others get none.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, mine: T) -> Result<Vec<T>> {
+        let Some(meeting) = &self.meeting else {
+            return Ok(vec![mine]);
+        };
+        let mine = serde_json::to_vec(&mine)?;
+        let all = lock(meeting).gather(&mine, self.timeout + TICK)?;
+        all.iter()
+            .map(|part| Ok(serde_json::from_slice(part)?))
+            .collect()
+    }
+
+    /// Returns the root's `verdict` everywhere.
+    pub fn announce(&self, verdict: bool) -> Result<bool> {
+        Ok(self.deal(vec![vec![verdict.into()]; self.size])?[0] == [1])
+    }
+
+    /// Given a part for every rank at the root, returns those of this process's ranks.
+    pub(super) fn deal(&self, parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        match &self.meeting {
+            Some(meeting) => Ok(vec![lock(meeting).scatter(&parts, self.timeout)?]),
+            None => Ok(parts),
+        }
+    }
+
+    pub fn abort(&self, error: &Error) {
+        if let Some(meeting) = &self.meeting {
+            lock(meeting).abort(&format!("{error:#}"));
+        }
+    }
+}
+
+/// The children are killed when this is dropped, and when the thread that started them ends.
+pub(crate) struct Crew {
+    pub(super) roster: Roster,
+    children: Vec<Process>,
+    events: Receiver<Event>,
+}
+
+impl Crew {
+    /// Each rank's `command` must end up in [`super::serve`].
+    pub fn start(roster: &Roster, command: impl Fn(usize) -> Command) -> Result<Self> {
+        let (reporter, events) = mpsc::channel();
+        let spawn = |rank| {
+            let (mut command, reporter) = (command(rank), reporter.clone());
+            // Whatever a plugin prints must stay out of the results.
+            command.stdout(io::stderr());
+            Process::spawn(command, move |reply| drop(reporter.send((rank, reply))))
+                .with_context(|| format!("starting rank {rank}"))
+        };
+        Ok(Self {
+            roster: roster.clone(),
+            children: roster.mine.clone().map(spawn).collect::<Result<_>>()?,
+            events,
+        })
+    }
+
+    /// Returns once every rank that has an order has answered, and fails once one of them has made
+    /// no progress for the timeout. The root gets every rank's answer, and the others get none.
+    pub(super) fn ask(
+        &mut self,
+        order: impl Fn(usize) -> Option<Order>,
+    ) -> Result<Vec<Option<Reply>>> {
+        // When each rank that owes an answer was last heard of.
+        let mut owing = BTreeMap::new();
+        for (rank, child) in self.roster.mine.clone().zip(&self.children) {
+            if let Some(order) = order(rank) {
+                // If the rank has gone, its last event says why.
+                let _ = write_line(&child.socket, &order);
+                owing.insert(rank, Instant::now());
+            }
+        }
+        let mut replies: Vec<_> = self.children.iter().map(|_| None).collect();
+        let timeout = self.roster.timeout;
+        loop {
+            self.listen(&mut owing, &mut replies)?;
+            let silences = owing.iter().map(|(&rank, heard)| (rank, heard.elapsed()));
+            let silences = self.roster.gather(silences.collect::<Vec<_>>())?.concat();
+            if silences.iter().any(|(_, silence)| *silence >= timeout) {
+                // A rank that hangs soon holds up its peer, and either may be found first.
+                let stuck = silences.iter().filter(|(_, time)| *time >= timeout / 2);
+                let stuck: Vec<_> = stuck.map(|(rank, _)| *rank).collect();
+                bail!("timed out: no progress for {timeout:?} on {}", name(&stuck));
+            }
+            if self.roster.announce(silences.is_empty())? {
+                return Ok(self.roster.gather(replies)?.into_iter().flatten().collect());
+            }
+        }
+    }
+
+    /// For one tick at most.
+    fn listen(
+        &mut self,
+        owing: &mut BTreeMap<usize, Instant>,
+        replies: &mut [Option<Reply>],
+    ) -> Result<()> {
+        let end = Instant::now() + TICK;
+        while !owing.is_empty()
+            && let Ok((rank, event)) = self.events.recv_timeout(end - Instant::now())
+        {
+            let reply = &mut replies[rank - self.roster.mine.start];
+            match event {
+                Some(Reply::Progress) => {
+                    owing.entry(rank).and_modify(|at| *at = Instant::now());
+                }
+                Some(Reply::Failed(failure)) => return Err(self.cause(rank, failure)),
+                Some(answer) => {
+                    *reply = Some(answer);
+                    owing.remove(&rank);
+                }
+                None if matches!(reply, Some(Reply::Closed)) => {}
+                None => return Err(self.death(rank)),
+            }
+        }
+        Ok(())
+    }
+
+    fn cause(&mut self, rank: usize, failure: Failure) -> Error {
+        let mut failures = vec![(rank, failure)];
+        let end = Instant::now() + DEATH_NOTICE;
+        while failures.len() < self.children.len()
+            && let Ok((rank, event)) = self.events.recv_timeout(end - Instant::now())
+        {
+            match event {
+                Some(Reply::Failed(failure)) => failures.push((rank, failure)),
+                None if failures.iter().all(|(failed, _)| *failed != rank) => {
+                    return self.death(rank);
+                }
+                _ => {}
+            }
+        }
+        anyhow!(summarise(&failures, self.roster.size))
+    }
+
+    fn death(&mut self, rank: usize) -> Error {
+        match self.children[rank - self.roster.mine.start].reap() {
+            Ok(status) => anyhow!("rank {rank} died ({status})"),
+            Err(error) => anyhow!("rank {rank} is lost: {error}"),
+        }
+    }
+
+    /// Closes the connections in good order.
+    pub fn close(mut self) -> Result<()> {
+        self.ask(|_| Some(Order::Close)).context("closing")?;
+        // The channel closes with the last child.
+        while self.events.recv_timeout(LEAVE).is_ok() {}
+        Ok(())
+    }
+}
+
+fn name(ranks: &[usize]) -> String {
+    const LISTED: usize = 8;
+    let listed: Vec<_> = ranks.iter().take(LISTED).map(ToString::to_string).collect();
+    match ranks.len() {
+        1 => format!("rank {}", listed[0]),
+        ..=LISTED => format!("ranks {}", listed.join(", ")),
+        count => format!("ranks {} and {} more", listed.join(", "), count - LISTED),
+    }
+}
+
+fn lock(meeting: &Mutex<Meeting>) -> MutexGuard<'_, Meeting> {
+    meeting.lock().expect("only one thread uses it")
+}
