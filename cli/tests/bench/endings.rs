@@ -1,9 +1,12 @@
 //! However a run ends, it ends promptly and leaves no rank behind.
 
-use std::fs;
-use std::io::{BufRead, BufReader};
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Output, Stdio};
 use std::time::Duration;
+
+use nix::pty::{Winsize, openpty};
 
 use crate::{assert_fails_saying, bench};
 
@@ -22,6 +25,10 @@ impl Run {
         let mut parent = command.spawn().unwrap();
         let mut lines = BufReader::new(parent.stdout.as_mut().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().contains("MB/s")));
+        Self::of(parent)
+    }
+
+    fn of(parent: Child) -> Self {
         let ranks: Vec<_> = fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
@@ -79,9 +86,47 @@ fn the_ranks_end_with_their_parent() {
 }
 
 #[test]
+fn a_terminal_shows_progress_and_ctrl_c_there_leaves_nothing() {
+    let window = Winsize {
+        ws_row: 24,
+        ws_col: 100,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    let terminal = openpty(&window, None).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = bench("--duration 30s --max-size 32 --json r.json");
+    command.current_dir(&directory).env("TERM", "xterm");
+    command.stdout(terminal.slave.try_clone().unwrap());
+    command.stderr(terminal.slave);
+    // SAFETY: these calls are safe between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setsid();
+            libc::ioctl(1, libc::TIOCSCTTY, 0);
+            // A shell that started the tests in the background has left it ignored.
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        });
+    }
+    let parent = command.spawn().unwrap();
+    drop(command);
+    let (mut screen, mut shown) = (File::from(terminal.master), Vec::new());
+    while !String::from_utf8_lossy(&shown).contains("left: 16 B") {
+        let mut more = [0; 4096];
+        let count = screen.read(&mut more).expect("no progress was shown");
+        shown.extend(&more[..count]);
+    }
+    let run = Run::of(parent);
+    screen.write_all(b"\x03").unwrap();
+    assert_eq!(run.finish().status.signal(), Some(libc::SIGINT));
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+}
+
+#[test]
 fn a_killed_rank_is_named_as_the_cause() {
-    for victim in 0..2 {
-        let run = Run::start("");
+    for (victim, flags) in [(0, ""), (1, ""), (1, "--op put")] {
+        let run = Run::start(flags);
         signal(run.ranks[victim], libc::SIGKILL);
         assert_fails_saying(&run.finish(), "died (signal: 9");
     }

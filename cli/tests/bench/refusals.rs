@@ -1,4 +1,4 @@
-use crate::{assert_fails_saying, bench};
+use crate::{assert_fails_saying, bench, spy};
 
 #[test]
 fn bad_and_contradictory_flags_are_named_before_anything_is_measured() {
@@ -42,4 +42,43 @@ fn bad_and_contradictory_flags_are_named_before_anything_is_measured() {
 fn a_plugin_without_devices_is_an_error() {
     let output = bench("").env("NCCL_SOCKET_IFNAME", "=no-such-nic").output();
     assert_fails_saying(&output.unwrap(), "braid found no device");
+}
+
+#[test]
+fn flags_that_contradict_a_mode_are_named() {
+    #[rustfmt::skip]
+    let cases = [
+        ("--completion blocking --in-flight 4", "one message in flight, not --in-flight 4"),
+        ("--only ping-pong --duplex", "--duplex cannot be used with --only ping-pong"),
+        ("--op put --drill", "--drill cannot be used with --op put"),
+        ("--op get --plugin other.so", "--plugin cannot be used with --op get"),
+        ("--op atomic --max-size 1M", "--max-size cannot be used with --op atomic"),
+        ("--op barrier --pairing all", "--pairing cannot be used with --op barrier"),
+        ("--op allreduce --min-size 12", "12 is not a multiple"),
+        ("--op put --device 1", "no device 1"),
+        ("--check --buffers 2", "raise --buffers to 8"),
+        ("--buffers 65536", "65536 buffers of 2 MiB take more than 8 GiB"),
+        ("--ranks 1 --duplex", "--duplex needs at least two ranks"),
+        ("--ranks 257", "1..=256"),
+        ("--ranks 2 --root localhost", "cannot be used with '--root"),
+        ("--root localhost", "--root needs a launcher"),
+        ("--max-step 1", "more than 4096 sizes"),
+        ("--json --csv", "--json and --csv cannot both be printed"),
+    ];
+    for (flags, words) in cases {
+        let output = bench(flags).output().unwrap();
+        assert_fails_saying(&output, words);
+        assert_eq!(output.stdout, b"", "{flags}");
+    }
+}
+
+#[test]
+fn braids_own_features_are_refused_for_another_plugin() {
+    for (flags, words) in [
+        ("--policy even", "braid's settings, and this plugin is spy"),
+        ("--drill", "needs a plugin that exports braidKillLane"),
+    ] {
+        let output = bench(flags).arg("--plugin").arg(spy()).output();
+        assert_fails_saying(&output.unwrap(), words);
+    }
 }

@@ -1,8 +1,6 @@
-use std::path::Path;
+use braid_soft_fabric::Fabric;
 
-use braid_soft_fabric::{Fabric, install_library};
-
-use crate::{bench, built_library, stdout_of_success};
+use crate::{assert_says, bench, built_library, put_on_fabric, spy, stdout_of_success};
 
 /// Each row's size, and its other cells.
 fn rows(table: &str) -> Vec<(String, Vec<&str>)> {
@@ -55,6 +53,25 @@ fn sizes_double_and_the_largest_is_always_included() {
 }
 
 #[test]
+fn sizes_grow_by_at_most_the_largest_step() {
+    assert_eq!(
+        sizes("--iterations 1 --min-size 1K --max-size 11k --max-step 3KiB"),
+        ["1 KiB", "2 KiB", "4 KiB", "7 KiB", "10 KiB", "11 KiB"]
+    );
+}
+
+#[test]
+fn another_plugin_runs_beside_braids_policies() {
+    let mut command = bench("--iterations 5 --max-size 16 --policy even,cast --plugin built-in");
+    let table = stdout_of_success(command.arg("--plugin").arg(spy()));
+    assert_says(&table, "built-in cast: braid over TCP, device 0 (lo)");
+    assert_says(&table, "libspy.so: spy, device 0 (<b>&\")\n");
+    let rows = table.lines().filter_map(|line| line.split_once("16 B  "));
+    let labels: Vec<_> = rows.map(|(_, cells)| cells[..13].trim()).collect();
+    assert_eq!(labels, ["built-in even", "built-in cast", "libspy.so"]);
+}
+
+#[test]
 fn a_default_size_gives_way_to_the_other_end() {
     assert_eq!(sizes("--iterations 1 --max-size 1"), ["1 B"]);
     assert_eq!(sizes("--iterations 1 --min-size 3m"), ["3 MiB"]);
@@ -70,10 +87,9 @@ fn the_smallest_and_largest_windows_carry_checked_bytes() {
 
 #[test]
 fn a_library_runs_two_policies_side_by_side_on_verbs() {
-    let verbs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench-soft-fabric");
-    install_library(&built_library("libsoft_fabric.so"), &verbs).unwrap();
     let fabric = Fabric::create(&"240,240,240,10".parse().unwrap()).unwrap();
-    let output = bench("--min-size 512K --max-size 512K --iterations 12 --lanes 4 --check")
+    let mut command = bench("--min-size 512K --max-size 512K --iterations 12 --lanes 4 --check");
+    let output = put_on_fabric(&mut command, &fabric)
         .args([
             "--policy",
             " Even,,cast,even",
@@ -81,10 +97,8 @@ fn a_library_runs_two_policies_side_by_side_on_verbs() {
             "libbraid_plugin.so",
         ])
         .current_dir(built_library(""))
-        .env("NCCL_BRAID_TRANSPORT", "verbs")
         .env("NCCL_IB_SPLIT_DATA_ON_QPS", "1")
         .env("NCCL_DEBUG", "info")
-        .envs(fabric.env(verbs))
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
