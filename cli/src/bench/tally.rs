@@ -114,6 +114,7 @@ fn timeline(pair: RankPair, flood: &Flood, seen: Seen) -> Timeline {
         from: pair.from,
         to: pair.to,
         size: flood.size,
+        draining_seconds: seen.draining.map(|at| at.as_secs_f64()),
         samples: seen.samples,
     }
 }

@@ -184,6 +184,10 @@ impl<'a> Outflow<'a> {
         self.window.end = Some(self.messages());
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.window.end.is_some()
+    }
+
     pub fn is_finished(&self) -> bool {
         self.window.is_finished()
     }

@@ -256,8 +256,11 @@ fn drive(
                     Amount::Messages(count) => sent >= count,
                     Amount::Time(time) => sent & clock_mask == 0 && start.elapsed() >= time,
                 };
-                if enough && !watch.as_deref().is_some_and(Watch::wants_more) {
+                if enough && !flow.has_ended() && !watch.as_deref().is_some_and(Watch::wants_more) {
                     flow.end();
+                    if let Some(watch) = &mut watch {
+                        watch.on_last_post();
+                    }
                 }
                 moved = true;
             } else if flow.test()? {

@@ -15,7 +15,7 @@ use crate::results::Sample;
 const MAX_SAMPLES: usize = 120;
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 /// Shares of fewer messages would show only which lanes those few took.
-const MIN_MESSAGES_PER_SAMPLE: u64 = 4;
+const MIN_MESSAGES_PER_SAMPLE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Watching {
@@ -28,6 +28,8 @@ pub(crate) enum Watching {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Seen {
     pub samples: Vec<Sample>,
+    /// When the last message was posted.
+    pub draining: Option<Duration>,
     pub kill: Option<Kill>,
     /// The longest waits for a send to finish, before the kill and after it.
     pub stalls: [Duration; 2],
@@ -51,6 +53,8 @@ pub(super) struct Watch<'a> {
     /// When the kill is due, in a drill.
     kill_after: Option<Duration>,
     interval: Duration,
+    /// At least a window, since that many can be found finished at once.
+    messages_per_sample: u64,
     clock_mask: u64,
     finished: u64,
     last_finish: Duration,
@@ -77,12 +81,14 @@ impl<'a> Watch<'a> {
             first: first.clone(),
             seen: Seen {
                 samples: Vec::new(),
+                draining: None,
                 kill: None,
                 stalls: [Duration::ZERO; 2],
                 resent_bytes: 0,
             },
             kill_after: drills.then_some(length / 3),
             interval: MIN_INTERVAL.max(length / 60),
+            messages_per_sample: work.in_flight.max(MIN_MESSAGES_PER_SAMPLE) as u64,
             clock_mask: if drills { 0 } else { clock_mask(work.size) },
             finished: 0,
             last_finish: Duration::ZERO,
@@ -99,6 +105,10 @@ impl<'a> Watch<'a> {
             let over = |kill: Kill| self.start.elapsed() >= kill.at + 2 * third;
             !self.seen.kill.is_some_and(over)
         })
+    }
+
+    pub fn on_last_post(&mut self) {
+        self.seen.draining = Some(self.start.elapsed());
     }
 
     pub fn on_finished_send(&mut self) -> Result<()> {
@@ -169,7 +179,10 @@ impl<'a> Watch<'a> {
                     .collect(),
             });
         }
-        self.due = (now + self.interval, self.finished + MIN_MESSAGES_PER_SAMPLE);
+        self.due = (
+            now + self.interval,
+            self.finished + self.messages_per_sample,
+        );
     }
 
     pub fn finish(mut self) -> Result<Seen> {

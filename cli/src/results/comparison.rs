@@ -133,7 +133,7 @@ impl<'a> Comparison<'a> {
 
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         for ((name, file), run) in RUN_NAMES.iter().zip(&self.files).zip(self.runs) {
-            let line = format!("{name}: {file}, {}: {}", run.started, run.title());
+            let line = format!("{name}: {file}, {}: {}", run.when(), run.title());
             writeln!(out, "{}", printable(&line))?;
         }
         for difference in self.differences() {

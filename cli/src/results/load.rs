@@ -94,6 +94,7 @@ fn check_series(series: &Series, ranks: usize) -> Result<()> {
 
 fn check_timeline(timeline: &Timeline, ranks: usize) -> Result<()> {
     check_ranks(timeline.from, timeline.to, ranks)?;
+    check_figures(&[timeline.draining_seconds])?;
     ensure!(timeline.samples.len() >= 2, "a timeline lacks samples");
     for (earlier, later) in timeline.samples.iter().zip(&timeline.samples[1..]) {
         check_figures(&[Some(earlier.seconds), Some(later.seconds)])?;

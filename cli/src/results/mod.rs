@@ -112,6 +112,8 @@ pub struct Timeline {
     pub to: usize,
     pub size: usize,
     pub samples: Vec<Sample>,
+    /// When the last message was posted. From then on, lanes fall idle one by one.
+    pub draining_seconds: Option<f64>,
 }
 
 /// What each lane has delivered since the start.

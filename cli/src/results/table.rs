@@ -144,6 +144,15 @@ pub fn end(results: &Results, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "\n{}", notes.join("\n"))?;
     }
     for series in &results.series {
+        if let Some(words) = series.slowest_pair(&results.setup) {
+            let line = match results.series.len() {
+                1 => format!("Slowest {words}"),
+                _ => format!("Slowest with {} {words}", series.label),
+            };
+            writeln!(out, "{}", printable(&line))?;
+        }
+    }
+    for series in &results.series {
         if let Some(drill) = &series.drill {
             let label = printable(&series.label);
             writeln!(out, "\nDrill ({label}): {}\n", drill.heading())?;
@@ -165,7 +174,13 @@ pub fn write(results: &Results, out: &mut impl Write) -> io::Result<()> {
 /// Sixths of the run, cut again where the lane died and where it came back.
 fn write_phases(drill: &Drill, out: &mut impl Write) -> io::Result<()> {
     let samples = &drill.timeline.samples;
-    let last = samples.len() - 1;
+    // The end, where the window drains, would show idle lanes.
+    let end = drill.timeline.draining_seconds.unwrap_or(f64::MAX);
+    let end = end.max(drill.restored_seconds.unwrap_or(drill.killed_seconds));
+    let last = samples
+        .partition_point(|sample| sample.seconds <= end)
+        .max(2)
+        - 1;
     let index = |seconds: f64| samples[..last].partition_point(|sample| sample.seconds < seconds);
     let killed = index(drill.killed_seconds);
     let restored = drill.restored_seconds.map_or(last, index);

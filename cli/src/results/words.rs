@@ -1,5 +1,7 @@
 //! The phrases that the table and the page share.
 
+use std::collections::BTreeSet;
+
 use super::{Drill, Results, Series, Setup, total};
 use crate::units::{format_number, format_size};
 
@@ -47,10 +49,35 @@ impl Series {
             words += &format!(" over {transport}");
         }
         words += &format!(", device {} ({})", self.device_index, self.devices[0]);
+        let others = self.devices.iter().collect::<BTreeSet<_>>().len() - 1;
+        if others > 0 {
+            words += &format!(" and {others} more");
+        }
         if let Some(lanes) = self.lanes {
             words += &format!(", {}", counted(lanes.max(0) as usize, "lane"));
         }
         words
+    }
+
+    pub(super) fn place(&self, setup: &Setup, rank: usize) -> String {
+        format!(
+            "rank {rank} ({}, {})",
+            setup.hosts[rank], self.devices[rank]
+        )
+    }
+
+    /// Where to look, at the largest size.
+    pub(super) fn slowest_pair(&self, setup: &Setup) -> Option<String> {
+        let row = self.rows.last()?;
+        let pair = row.slowest.as_ref()?;
+        let median = row.megabytes_per_second.filter(|&rate| rate > 0.0)?;
+        Some(format!(
+            "at {}: {} to {}, {:.0}% of the median.",
+            format_size(row.size),
+            self.place(setup, pair.from),
+            self.place(setup, pair.to),
+            100.0 * pair.megabytes_per_second? / median
+        ))
     }
 }
 
@@ -62,6 +89,20 @@ impl Results {
         agree.then_some(first)
     }
 
+    /// As it could be typed into a shell again.
+    pub(super) fn command_line(&self) -> String {
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_./,:=".contains(letter);
+        let quote = |word: &String| match !word.is_empty() && word.chars().all(is_plain) {
+            true => word.clone(),
+            false => format!("'{}'", word.replace('\'', r"'\''")),
+        };
+        self.command.iter().map(quote).collect::<Vec<_>>().join(" ")
+    }
+
+    pub(super) fn when(&self) -> String {
+        self.started.replace('T', " ").replace('Z', " UTC")
+    }
+
     pub(super) fn title(&self) -> String {
         let parts = self.carrier().into_iter().chain(self.setup.phrases());
         parts.collect::<Vec<_>>().join(", ")
@@ -71,7 +112,7 @@ impl Results {
 impl Setup {
     /// Leaves out what is usual.
     pub(super) fn phrases(&self) -> Vec<String> {
-        let machines: std::collections::BTreeSet<_> = self.hosts.iter().collect();
+        let machines: BTreeSet<_> = self.hosts.iter().collect();
         let mut phrases = vec![match &self.launcher {
             None => counted(self.hosts.len(), "local rank"),
             Some(launcher) => format!(
@@ -158,7 +199,11 @@ impl Drill {
     }
 
     pub(super) fn outcome(&self) -> [String; 3] {
-        let megabytes = |bytes: u64| format_number(bytes as f64 / 1e6);
+        let megabytes = |bytes: u64| match bytes {
+            0 => "none".into(),
+            ..1000 => format!("{bytes} B"),
+            _ => format!("{} MB", format_number(bytes as f64 / 1e6)),
+        };
         [
             format!(
                 "The longest stall was {} ms after the kill, and {} ms before it.",
@@ -173,7 +218,7 @@ impl Drill {
                 None => "The lane had not been replaced when the drill ended.".into(),
             },
             format!(
-                "All {} MB were verified, of which {} MB had to be sent again.",
+                "All {} were verified, of which {} had to be sent again.",
                 megabytes(self.verified_bytes),
                 megabytes(self.resent_bytes)
             ),

@@ -93,8 +93,32 @@ fn the_plots_show_the_figures() {
     assert_eq!((cells.len(), alike.count()), (12, 1));
     assert_eq!(bad["y"], cell("rank 3 to rank 0")["y"]);
     assert_eq!(bad["x"], cell("rank 0 to rank 1")["x"]);
-    assert_says(seen["slowest"][0].as_str().unwrap(), "rank 3, ");
-    assert_says(seen["slowest"][1].as_str().unwrap(), "rank 1, ");
+    assert_says(seen["slowest"][0].as_str().unwrap(), "rank 3 (");
+    assert_says(seen["slowest"][1].as_str().unwrap(), "rank 1 (");
+}
+
+#[test]
+fn one_bad_pair_among_many_ranks_still_shows() {
+    if skipped_without("chromium") {
+        return;
+    }
+    const RANKS: usize = 66;
+    let mut run = sample();
+    run["setup"]["hosts"] = json!(vec!["node"; RANKS]);
+    run["series"].as_array_mut().unwrap().truncate(1);
+    run["series"][0]["devices"] = json!(vec!["mlx5_0"; RANKS]);
+    let pair = |nth| {
+        let (from, to) = (nth / RANKS, nth % RANKS);
+        let rate = if (from, to) == (5, 65) { 1 } else { 9 };
+        json!({"from": from, "to": to, "megabytes_per_second": rate})
+    };
+    run["series"][0]["pairs"] = (0..RANKS * RANKS).map(pair).collect();
+    let seen = look_at(&shown(&[&run], "--html -"));
+    let cells = items(&seen["cells"][0]);
+    let odd = cells.iter().filter(|cell| cell["fill"] != cells[0]["fill"]);
+    let odd: Vec<_> = odd.map(|cell| &cell["title"]).collect();
+    assert_eq!(cells.len(), 33 * 33);
+    assert_eq!(odd, ["rank 5 to rank 65: 1.00 MB/s"]);
 }
 
 #[test]
@@ -109,7 +133,7 @@ fn a_device_with_an_odd_name_stays_text() {
     let text = seen["text"].as_str().unwrap();
     assert_says(text, &format!("device 0 ({ODD_NAME})"));
     assert_says(text, &format!("NCCL_REMARK={script}"));
-    assert!(seen["slowest"][0].as_str().unwrap().ends_with(ODD_NAME));
+    assert_says(seen["slowest"][0].as_str().unwrap(), ODD_NAME);
     assert_eq!(items(&seen["bandwidth"][0]).len(), 3);
 }
 
@@ -120,6 +144,7 @@ fn a_comparison_draws_both_runs_and_marks_what_got_worse() {
     }
     let mut after = sample();
     after["series"][0]["devices"][0] = json!(ODD_NAME);
+    after["command"] = json!(["braid", "--json", "it's $(mine)"]);
     for (figure, factor) in [("megabytes_per_second", 0.5), ("latency_p99_us", 0.25)] {
         let figure = &mut after["series"][1]["rows"][0][figure];
         *figure = json!(number(figure) * factor);
@@ -127,5 +152,7 @@ fn a_comparison_draws_both_runs_and_marks_what_got_worse() {
     let seen = look_at(&shown(&[&sample(), &after], "--html -"));
     assert_eq!(items(&seen["bandwidth"]).len(), 4);
     assert_eq!(seen["worse"], json!(["0.50"]));
-    assert_says(seen["text"].as_str().unwrap(), ODD_NAME);
+    let text = seen["text"].as_str().unwrap();
+    assert_says(text, ODD_NAME);
+    assert_says(text, r"braid --json 'it'\''s $(mine)'");
 }

@@ -3,6 +3,7 @@
 use braid_soft_fabric::Fabric;
 use serde_json::{Value, json};
 
+use crate::report::shown;
 use crate::{assert_says, bench, items, number, put_on_fabric, results, spy, stdout_of_success};
 
 fn pairs(results: &Value) -> Vec<[u64; 2]> {
@@ -98,6 +99,7 @@ fn a_list_of_devices_is_dealt_to_the_ranks() {
     let results = results(put_on_fabric(&mut command, &fabric));
     let devices = &results["series"][0]["devices"];
     assert_eq!(*devices, json!(["soft1", "soft0", "soft1"]));
+    assert_says(&shown(&[&results], ""), "device 1 (soft1) and 1 more, ");
 }
 
 #[test]
@@ -157,7 +159,9 @@ fn a_drill_kills_a_lane_and_loses_no_byte() {
 
         let last = items(&drill["timeline"]["samples"]).last().unwrap();
         let killed = number(&drill["killed_seconds"]);
-        assert!(killed >= 0.2 && number(&last["seconds"]) >= killed + 0.4);
+        let draining = number(&drill["timeline"]["draining_seconds"]);
+        assert!(killed >= 0.2 && draining >= killed + 0.4, "{drill}");
+        assert!(draining <= number(&last["seconds"]), "{drill}");
         assert!(lane_total(last) >= number(&drill["verified_bytes"]));
     }
     assert_eq!(fabric.counters().violations, 0);

@@ -4,6 +4,8 @@ use maud::{Markup, html};
 
 use crate::units::{format_number, format_size};
 
+/// The classes `c0` onwards in the style sheet.
+pub const COLOURS: usize = 16;
 pub const WIDTH: f64 = 540.0;
 pub const HEIGHT: f64 = 290.0;
 pub const LEFT: f64 = 62.0;
@@ -134,7 +136,7 @@ pub fn pixel(position: f64) -> f64 {
 
 /// The class that gives the nth series or lane its colour.
 pub fn colour(nth: usize) -> String {
-    format!("c{}", nth % 16)
+    format!("c{}", nth % COLOURS)
 }
 
 pub struct Chart {

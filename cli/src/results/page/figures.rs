@@ -3,10 +3,10 @@
 use maud::{Markup, html};
 
 use super::Shown;
-use super::chart::colour;
+use super::chart::{COLOURS, colour};
 use crate::results::comparison::Comparison;
 use crate::results::table::{by_size, columns, label_heading};
-use crate::results::{Results, Row};
+use crate::results::{Results, Row, total};
 use crate::units::{format_number, format_size};
 
 /// Ratios nearer to 1 than this are not coloured.
@@ -41,20 +41,19 @@ fn tiles(shown: &Shown) -> Vec<Tile> {
             name: "Slowest pair",
             value: pair.megabytes_per_second?,
             unit: "MB/s",
-            detail: format!(
-                "rank {} to rank {}, at {}",
-                pair.from,
-                pair.to,
-                format_size(row.size)
-            ),
+            detail: format!("{}→{} at {}", pair.from, pair.to, format_size(row.size)),
         })
     };
     let stall = series.drill.as_ref().map(|drill| Tile {
-        name: "Longest stall in the drill",
+        name: "Longest stall after the kill",
         value: drill.stall_ms,
         unit: "ms",
-        detail: "every byte verified".into(),
+        detail: format!("{} ms before", format_number(drill.stall_before_ms)),
     });
+    let rate = match &*shown.setup.operation {
+        "send" => "messages/s",
+        _ => "operations/s",
+    };
     let tiles = [
         best(
             "Peak bandwidth",
@@ -63,7 +62,7 @@ fn tiles(shown: &Shown) -> Vec<Tile> {
             1.0,
         ),
         best("Lowest latency", "µs", |row| row.latency_median_us, -1.0),
-        best("Peak rate", "a second", |row| row.messages_per_second, 1.0),
+        best("Peak rate", rate, |row| row.messages_per_second, 1.0),
         slowest(),
         stall,
     ];
@@ -121,13 +120,30 @@ pub fn table(results: &Results) -> Markup {
                             td { (format_size(row.size)) }
                             @if heading.is_some() { td.text { (series.label) } }
                             @for column in &columns {
-                                td.text[column.width.is_none()] { ((column.cell)(row)) }
+                                td.text[column.width.is_none()] {
+                                    @if column.width.is_none() { (share_bar(&row.lane_bytes)) }
+                                    ((column.cell)(row))
+                                }
                             }
                         }
                     }
                 }
             }
             p.notes { (results.setup.notes().join(" ")) }
+        }
+    }
+}
+
+/// Nothing if there are more lanes than colours.
+fn share_bar(lane_bytes: &[u64]) -> Markup {
+    let all = total(lane_bytes);
+    html! {
+        @if all > 0.0 && lane_bytes.len() <= COLOURS {
+            span.bar {
+                @for (lane, &bytes) in lane_bytes.iter().enumerate() {
+                    i class=(colour(lane)) style={"flex:" (format!("{:.1}", 100.0 * bytes as f64 / all))} {}
+                }
+            }
         }
     }
 }
@@ -174,8 +190,8 @@ pub fn provenance(results: &Results) -> Markup {
     };
     html! {
         dl.card.wide {
-            dt { "Command" } dd { code { (results.command.join(" ")) } }
-            dt { "Started" } dd { (results.started) ", braid " (results.braid_version) }
+            dt { "Command" } dd { code { (results.command_line()) } }
+            dt { "Started" } dd { (results.when()) ", braid " (results.braid_version) }
             dt { "Machines" } dd { (hosts.join(", ")) }
             dt { "Each measurement" } dd { (length) }
             @for series in &results.series {

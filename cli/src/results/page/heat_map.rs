@@ -21,10 +21,10 @@ const TOP: f64 = 38.0;
 
 /// Each class, the least speed that it stands for as a part of the median pair's, and its key.
 const GRADES: [(&str, f64, &str); 5] = [
-    ("h0", 0.9, "90% or more of the median pair's speed"),
-    ("h1", 0.75, "75%"),
-    ("h2", 0.5, "50%"),
-    ("h3", 0.25, "25%"),
+    ("h0", 0.9, "90% or more"),
+    ("h1", 0.75, "75–90%"),
+    ("h2", 0.5, "50–75%"),
+    ("h3", 0.25, "25–50%"),
     ("h4", 0.0, "less"),
 ];
 
@@ -57,10 +57,7 @@ pub fn draw(shown: &Shown) -> Markup {
     ];
     let ranked = maps.each_ref().map(|map| map.worst_first(shown));
     let worst = ranked.iter().find(|pairs| !pairs.is_empty());
-    let place = |rank: usize| {
-        let (host, device) = (&shown.setup.hosts[rank], &shown.series.devices[rank]);
-        format!("rank {rank}, {host}, {device}")
-    };
+    let place = |rank| shown.series.place(shown.setup, rank);
     html! {
         div.cards {
             @for (map, pairs) in maps.iter().zip(&ranked) {
@@ -147,11 +144,14 @@ impl Map {
             .filter_map(|(pair, _)| (self.figure)(pair));
         let median = format_number(results::median(figures.collect()).unwrap_or(0.0));
         let (size, unit) = (format_size(self.size), self.unit);
-        let mut detail = format!("{size} messages; the median pair has {median} {unit}");
+        let mut detail = format!("{size} messages; median {median} {unit}");
         if block > 1 {
-            detail += &format!(". A cell shows the worst of {block} by {block} ranks");
+            detail += &format!("; a cell is the worst of {block}×{block} pairs");
         }
-        let legend = html! { @for (class, _, label) in GRADES { (key(class, label)) } };
+        let legend = html! {
+            li { "Of the median speed:" }
+            @for (class, _, label) in GRADES { (key(class, label)) }
+        };
         card("heat-map", self.title, &detail, plot, legend)
     }
 }

@@ -2,12 +2,9 @@
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, BOTTOM, Chart, TOP, card, colour, key, pixel};
+use super::chart::{Axis, BOTTOM, COLOURS, Chart, RIGHT, TOP, card, colour, key, pixel};
 use crate::results::{Drill, Timeline, total};
 use crate::units::{format_number, format_size};
-
-/// More lanes than this would make the legend larger than the plot.
-const MAX_KEYS: usize = 16;
 
 /// The time between two samples, in seconds.
 struct Step {
@@ -61,11 +58,12 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
                 title { (name(lane)) }
             }
         }
+        (veil(&shares, timeline))
         (marks(&shares, drill))
     };
     let legend = html! {
-        @for &lane in order.iter().take(MAX_KEYS) { (key(&class(lane), &name(lane))) }
-        @if order.len() > MAX_KEYS { li { "and " (order.len() - MAX_KEYS) " more" } }
+        @for &lane in order.iter().take(COLOURS) { (key(&class(lane), &name(lane))) }
+        @if order.len() > COLOURS { li { "and " (order.len() - COLOURS) " more" } }
     };
 
     let rates = || steps.iter().map(|step| step.megabytes_per_second);
@@ -77,6 +75,7 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
             polygon.under points=(speed.points(outline.iter().copied().chain(ground))) {}
             polyline points=(speed.points(outline.iter().copied())) {}
         }
+        (veil(&speed, timeline))
         (marks(&speed, drill))
     };
     let detail = format!(
@@ -112,6 +111,20 @@ fn band(chart: &Chart, steps: &[Step], lane: usize, floor: &mut [f64]) -> String
     }
     outline.extend(stairs(steps, floor.iter().copied()));
     chart.points(outline.into_iter())
+}
+
+/// Fades the end of the flood, where idle lanes would look like dead ones.
+fn veil(chart: &Chart, timeline: &Timeline) -> Markup {
+    const LABEL_WIDTH: f64 = 24.0;
+    html! {
+        @if let Some(from) = timeline.draining_seconds.map(|at| chart.x(at)) {
+            g.veil {
+                title { "Nothing more is posted, and the window drains" }
+                rect x=(from) y=(TOP - 1.0) width=(pixel(RIGHT + 1.0 - from)) height=(BOTTOM - TOP) {}
+                @if RIGHT - from > LABEL_WIDTH { text x=(RIGHT) y=(TOP - 6.0) { "draining" } }
+            }
+        }
+    }
 }
 
 fn marks(chart: &Chart, drill: Option<&Drill>) -> Markup {

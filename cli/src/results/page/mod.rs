@@ -29,7 +29,7 @@ fn shown<'a>(results: &'a Results, prefix: &str) -> Vec<Shown<'a>> {
 
 pub fn of_run(results: &Results) -> String {
     let all = shown(results, "");
-    let header = html! { p { (results.title()) } p.when { (results.started) } };
+    let header = html! { p { (results.title()) } p.when { (results.when()) } };
     let body = html! {
         (plots(&all))
         h2 { "Figures" }
@@ -45,7 +45,7 @@ pub fn of_comparison(comparison: &Comparison) -> String {
     let all = runs().flat_map(|(name, run)| shown(run, &format!("{name}: ")));
     let header = html! {
         @for ((name, run), file) in runs().zip(&comparison.files) {
-            p { strong { (name) } " " (file) ": " (run.title()) " " span.when { (run.started) } }
+            p { strong { (name) } " " (file) ": " (run.title()) " " span.when { (run.when()) } }
         }
         @for difference in comparison.differences() { p.when { (difference) } }
     };
@@ -68,6 +68,9 @@ fn plots(all: &[Shown]) -> Markup {
     html! {
         (figures::headlines(all))
         (curves::draw(all))
+        @for shown in all.iter().filter(|shown| shown.series.pairs.len() > 1) {
+            section.pairs { (heading("Pairs", shown)) (heat_map::draw(shown)) }
+        }
         @for shown in all {
             @if let Some(drill) = &shown.series.drill {
                 section.drill {
@@ -76,9 +79,6 @@ fn plots(all: &[Shown]) -> Markup {
                     (lanes::draw(&drill.timeline, Some(drill)))
                 }
             }
-        }
-        @for shown in all.iter().filter(|shown| shown.series.pairs.len() > 1) {
-            section.pairs { (heading("Pairs", shown)) (heat_map::draw(shown)) }
         }
         @for shown in all {
             @if let Some(timeline) = &shown.series.timeline {
