@@ -38,7 +38,8 @@ demo: all soft-fabric
 	@echo; echo "A soft fabric with paths of 240, 240, 240 and 60 MB/s:"
 	NCCL_BRAID_TRANSPORT=verbs $(FABRIC)/soft-fabric run --paths 240,240,240,60 --lib-dir $(FABRIC) -- \
 		build/bin/braid bench --plugin $(LIBRARY) --policy even,cast,adaptive \
-		--min-size 512K --max-size 512K --duration 1s
+		--min-size 512K --max-size 512K --duration 1s --html build/demo.html
+	@echo "build/demo.html has the plots."
 
 test: test-unit test-mpi
 

@@ -212,7 +212,7 @@ impl Drill {
             ),
             match self.restored_seconds {
                 Some(at) => format!(
-                    "The lane was replaced after {} ms.",
+                    "The lane was replaced within {} ms.",
                     format_number((at - self.killed_seconds).max(0.0) * 1e3)
                 ),
                 None => "The lane had not been replaced when the drill ended.".into(),
