@@ -169,7 +169,7 @@ mod tests {
             []
         ]);
         let mut accepted = 0;
-        for place in places(&stored, "", 1) {
+        for place in places(&stored, "", 2) {
             for value in odd.as_array().unwrap() {
                 let mut damaged = stored.clone();
                 *damaged.pointer_mut(&place).unwrap() = value.clone();

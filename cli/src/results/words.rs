@@ -201,7 +201,7 @@ impl Drill {
     pub(super) fn outcome(&self) -> [String; 3] {
         let megabytes = |bytes: u64| match bytes {
             0 => "none".into(),
-            ..1000 => format!("{bytes} B"),
+            1..1000 => format!("{bytes} B"),
             _ => format!("{} MB", format_number(bytes as f64 / 1e6)),
         };
         [
