@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use namespaces::{Network, Treatment};
+pub use namespaces::{Cable, Cluster, Network, Treatment};
 pub use rank::{Rank, connect};
 pub use resiliency::{Calls, Resiliency};
 pub use serve::serve;

@@ -3,6 +3,8 @@
 //! The namespaces have no names and no link to the outside, and vanish with their last process or
 //! handle. The router deals new TCP streams to its paths in turn.
 
+mod cluster;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -13,6 +15,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use crate::End;
+pub use cluster::{Cable, Cluster};
 
 /// What the router does with a path's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +65,17 @@ impl Namespace {
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{}", complaint.trim());
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    /// Until the kernel has noticed the carrier, an interface does not count as running.
+    fn await_carrier(&self, interface: &str, present: bool) -> Result<()> {
+        let count = u8::from(present);
+        let script = format!(
+            "for _ in $(seq 500); do
+                 [ $(ip link show dev {interface} | grep -c 'state UP') = {count} ] && exit; sleep 0.01
+             done; echo 'the carrier of {interface} did not change' >&2; exit 1"
+        );
+        self.run(&script).map(drop)
     }
 }
 
@@ -139,15 +153,8 @@ impl Network {
         self.router.run(&format!(
             "{script}'\n{classes}echo 1 >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
         ))?;
-        // Until the kernel has noticed the carrier, an interface does not count as running.
-        for machine in &self.machines {
-            machine.run(&format!(
-                "for _ in $(seq 500); do
-                     ip link show dev {wire} | grep -q 'state UP' && exit; sleep 0.01
-                 done; echo '{wire} did not come up' >&2; exit 1"
-            ))?;
-        }
-        Ok(())
+        let mut machines = self.machines.iter();
+        machines.try_for_each(|machine| machine.await_carrier(wire, true))
     }
 
     /// Makes the command run on one of the machines.

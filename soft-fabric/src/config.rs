@@ -54,7 +54,8 @@ pub enum Placement {
     /// either end is in error, reset or destroyed.
     #[default]
     Spread,
-    /// A hash of both queue pair numbers, the first end's flow label and the seed.
+    /// A hash of the seed, the first end's flow label and both GIDs. Without a label, the queue
+    /// pair numbers stand in for the GIDs.
     Hash { seed: u64 },
 }
 

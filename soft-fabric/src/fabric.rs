@@ -136,11 +136,16 @@ impl Fabric {
     /// Takes a device's port down or brings it up, and sends the event to every process. While
     /// it is down, only queue pairs that are connected to themselves work on it.
     pub fn set_port_up(&self, device: usize, up: bool) {
-        let down = u32::from(!up);
-        if self.shared.devices()[device].is_down.swap(down) != down {
+        if self.shared.devices()[device].set_trouble(Device::DOWN, !up) {
             self.shared
                 .announce(device, if up { PortEvent::Up } else { PortEvent::Down });
         }
+    }
+
+    /// Has a port lose every packet while it still reports an active link, as behind a switch port
+    /// in the wrong VLAN.
+    pub fn set_port_silent(&self, device: usize, silent: bool) {
+        self.shared.devices()[device].set_trouble(Device::SILENT, silent);
     }
 
     /// Reads one of the 32 entries of a device's GID table.

@@ -58,6 +58,37 @@ pub fn choose_roce(table: &[GidEntry], settings: &Settings) -> Choice {
     Ok((forced, doubt))
 }
 
+/// Why `chosen` is used, in words.
+pub fn explain(chosen: &GidEntry, infiniband: bool, settings: &Settings) -> String {
+    if infiniband {
+        return match routable_lid(&chosen.gid) {
+            0 => "the port's own; no GID has a FLID for crossing routers".into(),
+            _ => "it has a FLID, so it can cross routers".into(),
+        };
+    } else if settings.gid_index.is_some() {
+        return "NCCL_IB_GID_INDEX names it".into();
+    }
+    let family = match settings.gid_family {
+        Family::V4 => "IPv4",
+        Family::V6 => "IPv6",
+    };
+    let wishes = [
+        Some("routable".to_owned()),
+        settings.gid_range.map(|range| format!("within {range}")),
+        Some(format!("RoCE v{}", settings.roce_version)),
+        Some(family.to_owned()),
+    ];
+    let listed = |faulty: bool| {
+        let judged = wishes.iter().zip(faults(chosen, settings));
+        let words = judged.filter_map(|(wish, fault)| wish.as_deref().filter(|_| fault == faulty));
+        words.collect::<Vec<_>>().join(", ")
+    };
+    match listed(true).as_str() {
+        "" => format!("the first that is {}", listed(false)),
+        unmet => format!("the best there is, though not {unmet}"),
+    }
+}
+
 fn is_link_local(gid: &[u8; 16]) -> bool {
     let address = Ipv6Addr::from(*gid);
     address.is_unicast_link_local()

@@ -10,10 +10,11 @@ mod tests;
 
 use std::path::Path;
 
-pub use gid::routable_lid;
+pub use gid::{describe as describe_gid, explain as explain_gid, routable_lid};
 pub use interface::{Interface, find_interfaces};
 pub use pairing::{pair_members, same_subnet};
-pub use port::{LinkLayer, Port, PortAddress, find_ports};
+pub use port::{LinkLayer, Port, PortAddress, find_ports, take_inventory};
+pub use survey::Found;
 
 /// What a host wants to know of a device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -184,30 +184,45 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
     Ok((1..=limits.phys_port_cnt).map(port).collect())
 }
 
+pub struct Inventory {
+    pub usable: Vec<Arc<Port>>,
+    /// Every port, usable or not.
+    pub found: Vec<Found>,
+    /// Why the settings or their state rule ports out.
+    pub passed_over: Vec<String>,
+    /// Why hardware could not be listed or opened.
+    pub failures: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
 /// Returns the usable ports, and for all other RDMA hardware the reason that it is passed over.
 pub fn find_ports(settings: &Arc<Settings>) -> (Vec<Arc<Port>>, Vec<String>) {
-    let mut passed_over = Vec::new();
+    let inventory = take_inventory(settings);
+    for warning in &inventory.warnings {
+        log::warn!("{warning}");
+    }
+    let reasons = [inventory.failures, inventory.passed_over].concat();
+    (inventory.usable, reasons)
+}
+
+pub fn take_inventory(settings: &Arc<Settings>) -> Inventory {
+    let mut failures = Vec::new();
     let devices = braid_verbs::list_devices().unwrap_or_else(|why| {
         let has_hardware = std::fs::read_dir("/sys/class/infiniband")
             .is_ok_and(|mut entries| entries.next().is_some());
         log::info!("no verbs: {why}");
-        passed_over.extend(has_hardware.then(|| why.to_string()));
+        failures.extend(has_hardware.then(|| why.to_string()));
         Vec::new()
     });
     let opened = devices.into_iter().filter_map(|device| {
         let name = device.name.clone();
         ports_of(device)
-            .inspect_err(|cause| passed_over.push(format!("cannot open {name}: {cause}")))
+            .inspect_err(|cause| failures.push(format!("cannot open {name}: {cause}")))
             .ok()
     });
     let (found, contexts): (Vec<_>, Vec<_>) = opened.flatten().unzip();
 
     let selection = survey::select(&found, settings);
-    selection
-        .warnings
-        .iter()
-        .for_each(|warning| log::warn!("{warning}"));
-    passed_over.extend(selection.passed_over);
     let ports = selection.chosen.into_iter().filter_map(|chosen| {
         let opened = Port::open(
             &contexts[chosen.found],
@@ -216,9 +231,15 @@ pub fn find_ports(settings: &Arc<Settings>) -> (Vec<Arc<Port>>, Vec<String>) {
             settings,
         );
         opened
-            .inspect_err(|why| passed_over.push(why.to_string()))
+            .inspect_err(|why| failures.push(why.to_string()))
             .ok()
             .map(Arc::new)
     });
-    (ports.collect(), passed_over)
+    Inventory {
+        usable: ports.collect(),
+        found,
+        passed_over: selection.passed_over,
+        failures,
+        warnings: selection.warnings,
+    }
 }

@@ -42,14 +42,14 @@ pub struct Selection {
 }
 
 impl Found {
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         match self.ports_on_device {
             0 | 1 => self.device.clone(),
             _ => format!("{}:{}", self.device, self.number),
         }
     }
 
-    fn megabits(&self) -> u32 {
+    pub fn megabits(&self) -> u32 {
         // sysfs first: the queried speed has no code for the newest links.
         let rate = std::fs::read_to_string(self.sysfs.join(format!("ports/{}/rate", self.number)));
         let gigabits = rate
@@ -69,7 +69,7 @@ impl Found {
         from_sysfs.or_else(queried).unwrap_or(UNKNOWN_MEGABITS)
     }
 
-    fn choose(
+    pub fn choose(
         &self,
         found: usize,
         settings: &Settings,

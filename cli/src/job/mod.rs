@@ -72,7 +72,6 @@ impl JobFlags {
 
     /// Runs `body` on every rank. With `--ranks`, those are copies of this command, and the status
     /// is the highest of theirs. With neither that nor a launcher, `body` gets no meeting.
-    #[allow(dead_code)]
     pub fn run(
         &self,
         body: impl FnOnce(Option<&mut Meeting>) -> Result<ExitCode>,

@@ -30,7 +30,8 @@ struct GidSlot {
 
 #[repr(C)]
 pub struct Device {
-    pub is_down: U32,
+    /// [`Self::DOWN`] and [`Self::SILENT`]. With either, no packet passes.
+    pub troubles: U32,
     pub is_roce: U32,
     /// An `IBV_MTU_*` value.
     pub mtu: U32,
@@ -43,6 +44,28 @@ pub struct Device {
 }
 
 impl Device {
+    pub const DOWN: u32 = 1;
+    pub const SILENT: u32 = 2;
+
+    pub fn is_down(&self) -> bool {
+        self.troubles.get() & Self::DOWN != 0
+    }
+
+    /// Says whether that was a change.
+    pub fn set_trouble(&self, trouble: u32, present: bool) -> bool {
+        loop {
+            let old = self.troubles.get();
+            let new = if present {
+                old | trouble
+            } else {
+                old & !trouble
+            };
+            if self.troubles.replace(old, new) {
+                return old != new;
+            }
+        }
+    }
+
     pub fn lid(index: usize) -> u16 {
         index as u16 + 1
     }

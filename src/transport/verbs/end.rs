@@ -47,6 +47,10 @@ impl LaneAddress {
         128 << u32::from(self.mtu).min(IBV_MTU_4096)
     }
 
+    pub fn flow_label(&self) -> u32 {
+        self.flow_label.get()
+    }
+
     fn options(&self) -> Option<ibv_ece> {
         let [vendor_id, options, comp_mask] = self.options.map(U32::get);
         (self.has_options != 0).then_some(ibv_ece {
@@ -102,7 +106,15 @@ impl Service {
         }
     }
 
-    pub(super) fn of_receiver(settings: &Settings, offer: &LaneAddress) -> Self {
+    /// Takes the path of an earlier queue pair.
+    pub fn with_flow_label(self, label: Option<u32>) -> Self {
+        Self {
+            flow_label: label.map(|label| label % FLOW_LABELS),
+            ..self
+        }
+    }
+
+    pub fn of_receiver(settings: &Settings, offer: &LaneAddress) -> Self {
         Self {
             traffic_class: settings.credit_traffic_class.unwrap_or(offer.traffic_class),
             level: offer.service_level % 16,
@@ -111,7 +123,7 @@ impl Service {
     }
 }
 
-pub(super) struct End {
+pub struct End {
     // First, so that it is destroyed before what it uses.
     pub queue_pair: QueuePair,
     pub address: LaneAddress,
@@ -120,7 +132,7 @@ pub(super) struct End {
 }
 
 /// A queue pair's sizes, and what the other end may do.
-pub(super) struct Wanted {
+pub struct Wanted {
     pub sends: u32,
     pub receives: u32,
     pub access: u32,
@@ -217,7 +229,7 @@ impl End {
         })
     }
 
-    pub fn member(&self) -> &Member {
+    pub(super) fn member(&self) -> &Member {
         &self.resources.members[usize::from(self.address.member)]
     }
 

@@ -14,7 +14,7 @@ mod receive;
 mod resources;
 mod send;
 
-pub use end::{LaneAddress, Service};
+pub use end::{End, LaneAddress, Service, Wanted};
 pub use flush::Flusher;
 pub use lane::Lane;
 pub use receive::ReceiveQueues;

@@ -208,7 +208,7 @@ unsafe extern "C" fn ibv_query_port(context: &Context, port: u8, out: *mut ibv_p
     const DISABLED: u8 = 3;
     const LINK_UP: u8 = 5;
     errno_of(context.port(port.into()).map(|device| {
-        let is_up = device.is_down.get() == 0;
+        let is_up = !device.is_down();
         let attributes = ibv_port_attr {
             state: if is_up {
                 IBV_PORT_ACTIVE

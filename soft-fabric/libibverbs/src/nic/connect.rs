@@ -318,7 +318,14 @@ fn choose_path(shared: &Shared, qp: &QpSlot) -> usize {
             .unwrap_or(0);
     }
     let (number, peer) = (qp.number.get(), qp.peer.get());
-    let inputs = [number.min(peer), number.max(peer), qp.flow_label.get()];
+    let label = qp.flow_label.get();
+    // As in RoCE v2, a label takes the place of the queue pair numbers in the UDP source port.
+    let inputs = if label == 0 {
+        [number.min(peer), number.max(peer), 0]
+    } else {
+        let [own, theirs] = [&qp.gid, &qp.peer_gid].map(|gid| gid.get().to_bits() as u32);
+        [own.min(theirs), own.max(theirs), label]
+    };
     // Not std's hasher, so that a seed means the same under every Rust version.
     let hash = inputs
         .into_iter()

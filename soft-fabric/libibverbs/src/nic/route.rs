@@ -56,7 +56,7 @@ impl Site {
             return Err(Loss::Silence);
         }
         let fault = self.path_of(qp).map(Path::fault);
-        let is_down = |end: &QpSlot| self.device_of(end).is_down.get() != 0;
+        let is_down = |end: &QpSlot| self.device_of(end).troubles.get() != 0;
         if fault == Some(Fault::Silent) || (fault.is_some() && (is_down(qp) || is_down(peer))) {
             return Err(Loss::Silence);
         }

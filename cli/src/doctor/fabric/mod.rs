@@ -1,0 +1,204 @@
+//! Probing every pair of NICs, and finding what is to blame. Nothing here makes a system call:
+//! the network and the clock are behind [`Prober`].
+//!
+//! A quick *sweep* in parallel rounds raises suspicions. Only what fails again when it is measured
+//! again, with more patience or alone, is named.
+
+mod islands;
+mod losses;
+mod rounds;
+mod sites;
+mod slowness;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod witness;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use braid::probe::{Counters, Fate, Flow, Pace, Speed};
+pub use sites::{Site, deal};
+
+use super::finding::{Finding, Kind, Severity, count};
+
+/// Some flows from one site to another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trial {
+    pub from: usize,
+    pub to: usize,
+    /// `None` for a fresh one.
+    pub labels: Vec<Option<u32>>,
+}
+
+impl Trial {
+    fn fresh(from: usize, to: usize, flows: usize) -> Self {
+        let labels = vec![None; flows];
+        Self { from, to, labels }
+    }
+}
+
+pub trait Prober {
+    /// Runs the trials at the same time, and returns a flow for each label of each.
+    fn run(&mut self, trials: &[Trial], pace: Pace) -> Result<Vec<Vec<Flow>>>;
+
+    /// Since the probe began.
+    fn elapsed(&self) -> Duration;
+
+    fn show_progress(&mut self, _step: &'static str, _done: usize, _of: usize) {}
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// In each trial.
+    pub flows: usize,
+    pub time: Duration,
+}
+
+#[derive(Clone, Debug)]
+struct Outcome {
+    from: usize,
+    to: usize,
+    flows: Vec<Flow>,
+    /// Its lost flows have been lost twice.
+    is_confirmed: bool,
+}
+
+fn speed(flow: &Flow) -> Option<Speed> {
+    match flow.fate {
+        Fate::Passed(speed) => Some(speed),
+        _ => None,
+    }
+}
+
+fn is_lost(flow: &Flow) -> bool {
+    matches!(flow.fate, Fate::Silent(_) | Fate::OnlySmall)
+}
+
+impl Outcome {
+    fn new(trial: &Trial, flows: Vec<Flow>) -> Self {
+        Self {
+            from: trial.from,
+            to: trial.to,
+            flows,
+            is_confirmed: false,
+        }
+    }
+
+    fn speeds(&self) -> impl Iterator<Item = Speed> {
+        self.flows.iter().filter_map(speed)
+    }
+
+    fn best_rate(&self) -> Option<f32> {
+        self.speeds().map(|speed| speed.rate).reduce(f32::max)
+    }
+
+    /// The trial that takes the same paths.
+    fn again(&self) -> Trial {
+        let label = |flow: &Flow| Some(flow.label).filter(|&label| label != 0);
+        Trial {
+            from: self.from,
+            to: self.to,
+            labels: self.flows.iter().map(label).collect(),
+        }
+    }
+}
+
+/// The value that `share` of them are below.
+fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> Option<f32> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    let place = ((values.len() as f32 * share) as usize).min(values.len().checked_sub(1)?);
+    Some(*values.select_nth_unstable_by(place, f32::total_cmp).1)
+}
+
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub sites: Vec<Site>,
+    /// For each site, the median rate of the flows that it sent and that it received.
+    pub rates: Vec<[Option<f32>; 2]>,
+    /// For each site, those that rose during the probe, and by how much.
+    pub counters: Vec<Counters>,
+    /// Each direction counts.
+    pub pairs: usize,
+    pub pairs_probed: usize,
+    pub rounds: usize,
+    pub flows: usize,
+    pub time: Duration,
+    pub findings: Vec<Finding>,
+}
+
+pub fn probe(sites: &[Site], limits: Limits, prober: &mut impl Prober) -> Result<Probe> {
+    let mut sweep = sweep::run(sites, limits, prober)?;
+    losses::confirm(&mut sweep, limits, prober)?;
+    let mut findings = losses::diagnose(sites, &sweep);
+    findings.extend(slowness::diagnose(sites, &sweep, limits, prober)?);
+    findings.extend(untried(sites, &sweep.outcomes));
+    if sweep.pairs == 0 {
+        let remedy = "Start ranks on two machines or more that have the same kind of NIC.";
+        findings.push(Finding::new(
+            Severity::Note,
+            Kind::ProbeIncomplete,
+            "there is no pair of NICs to probe",
+            remedy,
+        ));
+    } else if sweep.pairs_left > 0 {
+        let summary = format!(
+            "the time ran out with {} of {} pairs not probed",
+            sweep.pairs_left, sweep.pairs
+        );
+        let remedy = "Every NIC took part in each round. Raise --time-limit to try every pair.";
+        findings.push(Finding::new(
+            Severity::Note,
+            Kind::ProbeIncomplete,
+            summary,
+            remedy,
+        ));
+    }
+
+    let mut rates = vec![[Vec::new(), Vec::new()]; sites.len()];
+    for outcome in &sweep.outcomes {
+        for (way, site) in [outcome.from, outcome.to].into_iter().enumerate() {
+            rates[site][way].extend(outcome.speeds().map(|speed| speed.rate));
+        }
+    }
+    let was_tried = |flow: &Flow| speed(flow).is_some() || is_lost(flow);
+    Ok(Probe {
+        sites: sites.to_vec(),
+        rates: rates
+            .into_iter()
+            .map(|ways| ways.map(|rates| quantile(rates, 0.5)))
+            .collect(),
+        counters: vec![Counters::new(); sites.len()],
+        pairs: sweep.pairs,
+        pairs_probed: sweep
+            .outcomes
+            .iter()
+            .filter(|outcome| outcome.flows.iter().any(was_tried))
+            .count(),
+        rounds: sweep.rounds,
+        flows: limits.flows,
+        time: prober.elapsed(),
+        findings,
+    })
+}
+
+/// Pairs that a rank could not even try.
+fn untried(sites: &[Site], outcomes: &[Outcome]) -> Option<Finding> {
+    let mut causes: BTreeMap<&str, Vec<&Outcome>> = BTreeMap::new();
+    for outcome in outcomes {
+        if let Some(Fate::Untried(why)) = outcome.flows.first().map(|flow| &flow.fate) {
+            causes.entry(why).or_default().push(outcome);
+        }
+    }
+    let (why, sufferers) = causes.iter().max_by_key(|(_, sufferers)| sufferers.len())?;
+    let pairs = count(causes.values().map(Vec::len).sum(), "pair");
+    let [from, to] = [sufferers[0].from, sufferers[0].to].map(|site| &sites[site].name);
+    let finding = Finding::new(
+        Severity::Warning,
+        Kind::ProbeIncomplete,
+        format!("{pairs} could not be probed, such as {from} to {to}: {why}"),
+        "A job would meet the same refusal. Check `ulimit -n`, `ulimit -l` and the settings that it names.",
+    );
+    Some(finding.of_ranks([from.rank, to.rank]))
+}

@@ -1,0 +1,138 @@
+//! What one rank finds out by itself.
+
+mod environment;
+mod plugin;
+mod spelling;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use braid::probe::{Machine, Survey};
+use serde::{Deserialize, Serialize};
+
+use super::finding::{Finding, Kind, Severity};
+use environment::Environment;
+pub use environment::Given;
+pub use plugin::Library;
+
+/// Settings that the host reads and that decide what becomes of braid.
+pub const HOST_SETTINGS: [&str; 3] = ["NCCL_NET_PLUGIN", "NCCL_NET", "NCCL_CROSS_NIC"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Host {
+    #[default]
+    Nccl,
+    Rccl,
+}
+
+impl Host {
+    /// As in the names of its files.
+    fn stem(self) -> &'static str {
+        match self {
+            Self::Nccl => "nccl",
+            Self::Rccl => "rccl",
+        }
+    }
+}
+
+impl std::fmt::Display for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.stem().to_uppercase())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rank {
+    pub survey: Survey,
+    pub host: Host,
+    /// The vendor of the machine's GPUs.
+    pub gpu: Option<String>,
+    /// The plugin that the host would use.
+    pub library: Option<Library>,
+    /// Those of braid's and [`HOST_SETTINGS`] that are set.
+    pub given: BTreeMap<String, Given>,
+    /// About the plugin and the settings.
+    pub findings: Vec<Finding>,
+}
+
+impl Rank {
+    pub fn text_of(&self, name: &str) -> Option<&str> {
+        self.given.get(name).map(|given| given.text.as_str())
+    }
+}
+
+pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
+    let gpus = [
+        ("/dev/nvidiactl", "NVIDIA", Host::Nccl),
+        ("/dev/kfd", "AMD", Host::Rccl),
+    ];
+    let gpu = gpus
+        .into_iter()
+        .find(|(device, ..)| Path::new(device).exists());
+    let host = host.or(gpu.map(|(.., host)| host)).unwrap_or_default();
+
+    let (environment, mut findings) = Environment::of_this_process(host);
+    let (machine, survey) = Machine::open(&|name| environment.text(name).map(Into::into))?;
+    let (library, about_plugin) = plugin::search(host, &environment, &plugin::open);
+    findings.extend(about_plugin);
+
+    let read = survey.settings.iter().flat_map(|setting| &setting.names);
+    let unused = survey.unused_settings.iter().map(|(name, _)| name);
+    let known: Vec<_> = read
+        .chain(unused)
+        .map(String::as_str)
+        .chain(HOST_SETTINGS)
+        .collect();
+    findings.extend(
+        environment
+            .names()
+            .filter_map(|name| spelling::check(name, &known)),
+    );
+    findings.extend(about_values(&survey, &environment));
+    let given = known
+        .iter()
+        .filter_map(|&name| Some((name.into(), environment.get(name)?.clone())));
+    let rank = Rank {
+        given: given.collect(),
+        gpu: gpu.map(|(_, vendor, _)| vendor.into()),
+        survey,
+        host,
+        library,
+        findings,
+    };
+    Ok((machine, rank))
+}
+
+fn about_values(survey: &Survey, environment: &Environment) -> Vec<Finding> {
+    let warning = |summary: &String, name: Option<&str>| {
+        let remedy = match name.and_then(|name| environment.get(name)) {
+            Some(given) => format!("Correct or remove the setting in {}.", given.source),
+            None => "Correct or remove the setting.".into(),
+        };
+        Finding::new(Severity::Warning, Kind::BadSetting, summary, remedy)
+    };
+    let values = survey.settings.iter();
+    let values = values.filter_map(|setting| {
+        Some(warning(
+            setting.warning.as_ref()?,
+            setting.given_as.as_deref(),
+        ))
+    });
+    let others = survey.warnings.iter().map(|summary| {
+        let mut words = summary.split([' ', ':', '=', ';']);
+        warning(summary, words.find(|word| word.contains("CCL_")))
+    });
+    let unused = survey.unused_settings.iter().filter_map(|(name, why)| {
+        let remedy = format!("It can be removed from {}.", environment.get(name)?.source);
+        let summary = format!("{name} is not used: {why}");
+        Some(Finding::new(
+            Severity::Note,
+            Kind::UnusedSetting,
+            summary,
+            remedy,
+        ))
+    });
+    values.chain(others).chain(unused).collect()
+}

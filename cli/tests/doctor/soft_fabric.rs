@@ -1,0 +1,70 @@
+//! Eight ranks with a NIC each, as RoCE on the soft fabric.
+
+use braid_soft_fabric::{Config, Fault, LinkLayer, Placement, Rate};
+
+use crate::{Report, Soft, assert_says, blamed, flows};
+
+fn eight_nics() -> Soft {
+    Soft::new(&Config {
+        devices: 8,
+        link_layer: LinkLayer::Roce,
+        placement: Placement::Hash { seed: 1 },
+        .."100,100,100,100".parse().unwrap()
+    })
+}
+
+#[track_caller]
+fn examine(soft: &Soft) -> Report {
+    let report = Report::of(&mut soft.doctor("--ranks 8"));
+    assert_eq!(soft.fabric.counters().violations, 0);
+    report
+}
+
+#[test]
+fn flows_that_only_collide_are_no_finding() {
+    let report = examine(&eight_nics());
+    report.expect([]);
+    assert_eq!(report.0["probe"]["pairs_probed"], 56);
+}
+
+#[test]
+fn a_bad_port_is_named() {
+    let soft = eight_nics();
+    soft.fabric.set_port_silent(5, true);
+    let report = examine(&soft);
+    let [finding] = report.expect(["dead-port"]);
+    assert_eq!(blamed(finding), [(5, "soft5")]);
+    assert_eq!(flows(finding)[0]["failure"], "error 12, retries exhausted");
+}
+
+#[test]
+fn a_dead_path_is_named_and_no_port_is_blamed() {
+    let soft = eight_nics();
+    soft.fabric.set_fault(2, Fault::Silent);
+    let report = examine(&soft);
+    let [finding] = report.expect(["dead-path"]);
+    assert_eq!(blamed(finding), []);
+    for flow in flows(finding) {
+        assert!(flow["flow_label"].as_u64() > Some(0), "{flow}");
+        assert!(
+            flow["from"]["port"].as_u64() >= Some(0xc000) && flow["to"]["port"] == 4791,
+            "{flow}"
+        );
+    }
+}
+
+#[test]
+fn a_slow_path_and_one_with_a_small_mtu_are_named_together() {
+    let soft = eight_nics();
+    soft.fabric.set_rate(1, Rate::megabytes_per_second(5.0));
+    soft.fabric.set_largest_packet(3, Some(1024));
+    let report = examine(&soft);
+    let [dropping, slow] = report.expect(["dead-path", "slow-path"]);
+    assert_says(dropping, "drops full-sized packets");
+    for flow in flows(slow) {
+        assert!(
+            flow["bytes_per_second"].as_u64() < Some(6_000_000),
+            "{flow}"
+        );
+    }
+}

@@ -1,0 +1,280 @@
+//! What the plugin would find on this machine, and why.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use braid_verbs::sys::*;
+use nix::net::if_::InterfaceFlags;
+use nix::sys::resource::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::counters::{interface_of, read_number};
+use super::{Station, netdev, tcp, verbs};
+use crate::device::{self, Found, Interface, Port};
+use crate::error::Result;
+use crate::settings::{Settings, Transport, UNUSED};
+use crate::telemetry::host_name;
+
+/// About what NCCL registers for one communicator.
+const TRIAL_REGISTRATION: usize = 128 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub host: String,
+    /// Equal for processes that share a kernel and a network namespace.
+    pub machine: String,
+    pub uses_verbs: bool,
+    pub policy: String,
+    pub lanes: usize,
+    /// What carries the lanes.
+    pub nics: Vec<Nic>,
+    /// The other RDMA ports, and the interfaces that the settings name but that are not running.
+    pub idle: Vec<Nic>,
+    /// Where connections are set up.
+    pub setup_interface: Option<String>,
+    /// Why RDMA hardware could not be listed or opened.
+    pub failures: Vec<String>,
+    /// What the plugin would log, apart from the warnings in `settings`.
+    pub warnings: Vec<String>,
+    /// In bytes; `None` is unlimited.
+    pub locked_memory_limit: Option<u64>,
+    /// Why a trial registration failed.
+    pub registration_failure: Option<String>,
+    pub settings: Vec<Setting>,
+    /// NCCL's settings that braid knows and ignores, each with the reason.
+    pub unused_settings: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Medium {
+    #[default]
+    Tcp,
+    InfiniBand,
+    Roce,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Link {
+    #[default]
+    Up,
+    Down,
+    /// Down since the driver was loaded.
+    NeverUp,
+    /// InfiniBand that no subnet manager has made active.
+    Unmanaged,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Nic {
+    pub name: String,
+    pub medium: Medium,
+    pub link: Link,
+    pub megabits: u32,
+    pub mtu: Option<u32>,
+    /// The interface's, or the chosen GID.
+    pub address: Option<IpAddr>,
+    pub lid: Option<u16>,
+    pub gid: Option<Gid>,
+    /// The Ethernet interface under a RoCE port.
+    pub interface: Option<String>,
+    pub peer_memory: bool,
+    pub dma_buf: bool,
+    /// The settings leave it out, or ask for it by its whole name.
+    pub is_excluded: bool,
+    pub is_named: bool,
+    /// Why the plugin could not use it.
+    pub obstacle: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gid {
+    pub index: u8,
+    pub reason: String,
+    pub table: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setting {
+    /// The first that is set wins.
+    pub names: Vec<String>,
+    pub given_as: Option<String>,
+    pub value: String,
+    pub warning: Option<String>,
+}
+
+pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Station>)> {
+    let interfaces = device::find_interfaces(settings)?;
+    let inventory = device::take_inventory(settings);
+    let uses_verbs = match settings.transport {
+        Some(transport) => transport == Transport::Verbs,
+        None => !settings.verbs_disabled && !inventory.usable.is_empty(),
+    };
+    let transport = if uses_verbs {
+        Transport::Verbs
+    } else {
+        Transport::Tcp
+    };
+    let usable = inventory.usable.iter();
+    let ports: Vec<_> = usable
+        .filter(|_| uses_verbs && !settings.verbs_disabled)
+        .collect();
+
+    let mut idle: Vec<_> = inventory
+        .found
+        .iter()
+        .map(|found| of_port(found, settings))
+        .collect();
+    let (mut nics, mut stations) = (Vec::new(), Vec::new());
+    for &port in &ports {
+        if let Some(place) = idle.iter().position(|nic| nic.name == port.properties.name) {
+            nics.push(in_use(idle.remove(place), port));
+            stations.push(Station::Verbs(verbs::Station::new(port.clone())));
+        }
+    }
+    if !uses_verbs {
+        for interface in &interfaces {
+            nics.push(of_interface(interface));
+            stations.push(Station::Tcp(tcp::Station::new(interface, &interfaces)));
+        }
+    }
+    idle.extend(stopped_interfaces(settings));
+
+    let flows_are_capped = !uses_verbs && interfaces.iter().any(Interface::caps_flows);
+    let limit = getrlimit(Resource::RLIMIT_MEMLOCK)
+        .ok()
+        .map(|(soft, _)| soft);
+    let registration = ports
+        .first()
+        .map(|port| verbs::try_registering(port, TRIAL_REGISTRATION));
+    let survey = Survey {
+        host: host_name(),
+        machine: machine(),
+        uses_verbs,
+        policy: format!("{:?}", settings.policy()).to_lowercase(),
+        lanes: settings.lanes(transport, 1, flows_are_capped),
+        nics,
+        idle,
+        setup_interface: interfaces
+            .first()
+            .map(|first| format!("{} {}", first.name, first.address.ip())),
+        failures: inventory.failures,
+        warnings: [inventory.warnings, settings.inherited_warnings(transport)].concat(),
+        locked_memory_limit: limit.filter(|&limit| limit != libc::RLIM_INFINITY),
+        registration_failure: registration
+            .and_then(Result::err)
+            .map(|why| why.to_string()),
+        settings: of_settings(settings),
+        unused_settings: UNUSED.map(|(name, why)| (name.into(), why.into())).into(),
+    };
+    Ok((survey, stations))
+}
+
+fn machine() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    format!("{} {} {}", host_name(), boot.trim(), namespace.display())
+}
+
+fn of_settings(settings: &Settings) -> Vec<Setting> {
+    let each = settings.in_effect().iter().map(|setting| Setting {
+        names: setting.names.iter().map(|&name| name.into()).collect(),
+        given_as: setting.given.as_ref().map(|(name, _)| (*name).into()),
+        value: setting.value.clone(),
+        warning: setting.warning.clone(),
+    });
+    each.collect()
+}
+
+fn of_port(found: &Found, settings: &Settings) -> Nic {
+    let attributes = &found.attributes;
+    let infiniband = attributes.link_layer == IBV_LINK_LAYER_INFINIBAND;
+    let interface = interface_of(&found.sysfs, found.number).filter(|_| !infiniband);
+    let losses = match &interface {
+        Some(name) => Path::new("/sys/class/net")
+            .join(name)
+            .join("carrier_up_count"),
+        None => found
+            .sysfs
+            .join(format!("ports/{}/counters/link_downed", found.number)),
+    };
+    let link = match attributes.state {
+        IBV_PORT_ACTIVE => Link::Up,
+        IBV_PORT_INIT | IBV_PORT_ARMED if infiniband => Link::Unmanaged,
+        _ if read_number(&losses) == Some(0) => Link::NeverUp,
+        _ => Link::Down,
+    };
+    let choice = found.choose(0, settings, &mut Vec::new());
+    let gid = choice.as_ref().ok().map(|chosen| chosen.gid);
+    let filter = &settings.hca;
+    let item = filter.matching_item(&found.device, Some(found.number));
+    Nic {
+        name: found.name(),
+        medium: if infiniband {
+            Medium::InfiniBand
+        } else {
+            Medium::Roce
+        },
+        link,
+        megabits: found.megabits(),
+        mtu: Some(128 << attributes.active_mtu.min(IBV_MTU_4096)),
+        address: gid.map(|gid| std::net::Ipv6Addr::from(gid.gid).to_canonical()),
+        lid: infiniband.then_some(attributes.lid),
+        gid: gid.map(|gid| Gid {
+            index: gid.index,
+            reason: device::explain_gid(&gid, infiniband, settings),
+            table: found.gids.iter().map(device::describe_gid).collect(),
+        }),
+        interface,
+        is_excluded: found.is_iwarp || !filter.admits(&found.device, Some(found.number)),
+        is_named: !filter.excludes && item.is_some_and(|item| item.name == found.device),
+        obstacle: choice.err(),
+        ..Nic::default()
+    }
+}
+
+fn in_use(nic: Nic, port: &Port) -> Nic {
+    Nic {
+        peer_memory: port.properties.peer_memory,
+        dma_buf: port.properties.dma_buf,
+        ..nic
+    }
+}
+
+fn of_interface(interface: &Interface) -> Nic {
+    Nic {
+        name: interface.name.clone(),
+        megabits: interface.properties(0).megabits,
+        mtu: netdev::mtu(&interface.name),
+        address: Some(interface.address.ip()),
+        ..Nic::default()
+    }
+}
+
+/// Those that `NCCL_SOCKET_IFNAME` asks for, that have an IP address, and that are not running.
+fn stopped_interfaces(settings: &Settings) -> Vec<Nic> {
+    let filter = &settings.interfaces;
+    let mut stopped: Vec<Nic> = Vec::new();
+    for entry in nix::ifaddrs::getifaddrs().into_iter().flatten() {
+        let name = entry.interface_name;
+        let address = entry.address.and_then(|raw| {
+            let v4 = raw.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            v4.or_else(|| raw.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        });
+        let is_wanted = !filter.excludes && filter.matching_item(&name, None).is_some();
+        let is_new = stopped.iter().all(|known| known.name != name);
+        let is_running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
+        if is_wanted && is_new && !is_running && address.is_some() {
+            stopped.push(Nic {
+                link: Link::Down,
+                mtu: netdev::mtu(&name),
+                address,
+                obstacle: Some(format!("{name} is down")),
+                name,
+                ..Nic::default()
+            });
+        }
+    }
+    stopped
+}
