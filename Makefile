@@ -45,6 +45,7 @@ test: test-unit test-mpi
 
 test-unit: packages all soft-fabric
 	ci/install-gpu-headers
+	ci/install-promtool
 	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
 	python3 -B -m unittest discover -q -s tests-gpu
 

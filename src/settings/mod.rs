@@ -122,9 +122,9 @@ settings! {
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
         "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
     telemetry: bool = "NCCL_BRAID_TELEMETRY", Flag, true => "1",
-        "Keep each lane's counters in a file, for `braid top` and `braid metrics`.";
+        "Publish each lane's counters, for [`braid top` and `braid metrics`](telemetry.md).";
     telemetry_directory: Option<PathBuf> = "NCCL_BRAID_TELEMETRY_DIR", Optional(parsed::<PathBuf>("a directory")),
-        None => "a private one in `/dev/shm`",
+        None => "none",
         "Where every user can read those counters, and where they and an event log outlive the process.";
     job: Option<String> = "NCCL_BRAID_JOB", Optional(parsed::<String>("a name")), None => "the launcher's",
         "The job's label in telemetry.";

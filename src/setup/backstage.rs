@@ -17,6 +17,7 @@ use super::wire::{Frame, Purpose};
 use crate::clock::{self, Nanos};
 use crate::connection::{Input, LaneOf, Link, Output};
 use crate::error::{Doing, Result};
+use crate::telemetry::Gauge;
 use crate::transport::verbs::Resources;
 
 /// What set-up settled about a half.
@@ -29,6 +30,8 @@ pub struct Facts {
     pub flushes: Option<Arc<Resources>>,
     /// What the weight log calls it.
     pub label: AtomicU64,
+    /// `None` if telemetry is off.
+    pub gauge: Option<Gauge>,
 }
 
 /// What a half has of its peer once they have introduced themselves.

@@ -19,6 +19,7 @@ use crate::error::{Error, Result, error};
 use crate::limits::MAX_MEMBERS;
 use crate::schedule::Scheduler;
 use crate::settings::Transport;
+use crate::telemetry::live::Direction;
 use crate::transport::tcp::SendStreams;
 use crate::transport::verbs::{Resources, SendQueues, Shape};
 
@@ -230,9 +231,11 @@ impl Connecting {
         let resources = resources
             .transpose()
             .inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
+        let lane_members: Vec<_> = plan.iter().map(|&[own, _]| own).collect();
         let facts = Facts {
             device: device.clone(),
-            lane_members: plan.iter().map(|&[own, _]| own).collect(),
+            gauge: device.gauge(Direction::Send, welcome, &lane_members),
+            lane_members,
             failover: settings.failover,
             flushes: None,
             label: 0.into(),

@@ -15,6 +15,7 @@ use crate::clock::Nanos;
 use crate::connection::Receiver;
 use crate::error::{Result, error};
 use crate::settings::Transport;
+use crate::telemetry::live::Direction;
 use crate::transport::tcp::ReceiveStreams;
 use crate::transport::verbs::{ReceiveQueues, Resources, Shape};
 
@@ -163,13 +164,12 @@ impl Listener {
         channel.send(&Frame::Welcome(welcome));
 
         let config = device.config(format!("{} <- {}", device.name(), hello.name()), failover);
+        let plan = device.plan(hello, &welcome);
+        let lane_members: Vec<_> = plan.iter().map(|&[_, own]| own).collect();
         let facts = Facts {
             device: device.clone(),
-            lane_members: device
-                .plan(hello, &welcome)
-                .iter()
-                .map(|&[_, own]| own)
-                .collect(),
+            gauge: device.gauge(Direction::Receive, hello, &lane_members),
+            lane_members,
             failover,
             flushes: resources.clone().filter(|_| !settings.skip_flush),
             label: 0.into(),

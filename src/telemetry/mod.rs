@@ -1,9 +1,27 @@
 //! Counters and log files. Log lines go through the `log` crate to the host's logger.
+//!
+//! Live counters go from a half's `gauge` to the `publisher`'s thread, where a `tracker` follows each
+//! connection, and the `ledger` sums them. `live` reads them from the process's `bulletin`, or from
+//! what its `store` has written in a shared directory.
 
+mod bulletin;
+mod events;
+mod folder;
+mod gauge;
+mod ledger;
 pub mod live;
+mod origin;
+mod publisher;
 mod round_trips;
+mod store;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod tracker;
 mod weight_log;
+mod window;
 
+pub use gauge::{Gauge, Sample, Work, set_text};
 pub use round_trips::RoundTrips;
 pub use weight_log::{LaneWeights, WeightLog};
 

@@ -1,14 +1,77 @@
 //! `braid top`.
 
+mod screen;
+pub(crate) mod source;
+pub(crate) mod view;
+
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use screen::Screen;
+use source::{Source, warn_of};
 
-pub const EXAMPLES: &str = "";
+use crate::units::parse_duration;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  braid top                                    your jobs on this machine; q quits
+  braid top --dir /var/log/braid               every job that writes there
+  braid top --dir /var/log/braid --job 4711 --since 12h --once
+                                               what a job saw before it died
+  braid top --json | jq '.processes[].snapshot.connections[0]'";
+
+/// Of `--json`.
+const FORMAT: u32 = 1;
 
 #[derive(clap::Args)]
-pub struct Options {}
+pub struct Options {
+    #[command(flatten)]
+    source: Source,
 
-pub fn run(_options: &Options) -> Result<ExitCode> {
-    bail!("not built yet")
+    /// Print once and exit, as when the output is not a terminal
+    #[arg(long)]
+    once: bool,
+
+    /// Print every counter once, as JSON
+    #[arg(long, conflicts_with = "lanes")]
+    json: bool,
+
+    /// Show at most this many lanes [default: what fits the screen; all if printed once]
+    #[arg(short = 'n', long, value_name = "N")]
+    lanes: Option<usize>,
+
+    /// The time between updates; jobs write once a second
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration,
+          conflicts_with_all = ["once", "json"])]
+    interval: Duration,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let mut reading = options.source.read()?;
+    let mut out = io::stdout().lock();
+    if options.json {
+        let all = serde_json::json!({
+            "format": FORMAT,
+            "processes": reading.processes,
+            "problems": reading.problems,
+        });
+        writeln!(out, "{all:#}")?;
+    } else if options.once || !out.is_terminal() {
+        warn_of(&reading);
+        for line in view::lines(&reading, options.lanes, None) {
+            writeln!(out, "{}", line.text)?;
+        }
+    } else {
+        let mut screen = Screen::open()?;
+        loop {
+            screen.draw(&view::lines(&reading, options.lanes, Some(screen.rows())))?;
+            if !screen.wait(options.interval)? {
+                break;
+            }
+            reading = options.source.read()?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

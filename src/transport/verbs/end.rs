@@ -76,11 +76,15 @@ impl LaneAddress {
 impl std::fmt::Display for LaneAddress {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (gid, mtu) = (Ipv6Addr::from(self.gid), self.mtu_bytes());
-        write!(
-            f,
-            "GID {gid}, LID {}, MTU {mtu}, traffic class {}",
-            self.lid, self.traffic_class
-        )
+        write!(f, "GID {gid}")?;
+        if self.lid.get() != 0 {
+            write!(f, ", LID {}", self.lid)?;
+        }
+        // Only this tells a connection's lanes apart in a switch.
+        if self.needs_global_route != 0 {
+            write!(f, ", flow label {:#07x}", self.flow_label())?;
+        }
+        write!(f, ", MTU {mtu}, traffic class {}", self.traffic_class)
     }
 }
 

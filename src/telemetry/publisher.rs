@@ -1,0 +1,233 @@
+//! The thread that writes telemetry. It exists only while there are connections, and is apart
+//! from the monitor so that a file system that hangs holds up nothing else.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
+
+use nix::sys::signal::SigSet;
+
+use super::bulletin::Bulletin;
+use super::gauge::Dial;
+use super::ledger::Ledger;
+use super::origin;
+use super::store::Store;
+use crate::settings::Settings;
+
+/// Between snapshots, and the least between those that faults bring forward.
+const PACE: Duration = Duration::from_secs(1);
+const HURRIED_PACE: Duration = Duration::from_millis(100);
+
+/// How long an exiting process waits for its last snapshot.
+const EXIT_WAIT: Duration = Duration::from_secs(1);
+
+/// While the file system hangs, connections beyond these go uncounted.
+const MAX_ARRIVALS: usize = 16_384;
+
+/// One for each directory and job label that this process, or one that it was forked from, has used.
+static ALL: Mutex<Vec<Arc<Publisher>>> = Mutex::new(Vec::new());
+
+#[derive(Default)]
+struct Inbox {
+    arrivals: Vec<Arc<Dial>>,
+    is_running: bool,
+    is_exiting: bool,
+}
+
+/// Kept while there is no thread, so that counters never go back.
+struct Books {
+    ledger: Ledger,
+    bulletin: Bulletin,
+    store: Option<Store>,
+    /// Of the bulletin, and of the store.
+    has_complained: [bool; 2],
+}
+
+pub struct Publisher {
+    process: u32,
+    directory: Option<PathBuf>,
+    job: Option<String>,
+    /// Never held during I/O.
+    inbox: Mutex<Inbox>,
+    /// A half rings it without the lock. At worst it is then heard after `PACE`.
+    bell: Condvar,
+    has_news: AtomicBool,
+    gauges: AtomicUsize,
+    books: Mutex<Books>,
+}
+
+impl Publisher {
+    /// `None` if telemetry is off.
+    pub fn of(settings: &Settings) -> Option<Arc<Self>> {
+        if !settings.telemetry {
+            return None;
+        }
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: `finish_all` never unwinds, and the C library runs it if we are unloaded.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(finish_all) });
+
+        let (directory, job) = (&settings.telemetry_directory, &settings.job);
+        let mut all = lock(&ALL);
+        let fits = |each: &&Arc<Self>| {
+            each.process == std::process::id() && each.directory == *directory && each.job == *job
+        };
+        if let Some(known) = all.iter().find(fits) {
+            return Some(known.clone());
+        }
+        // A pid alone is not unique among containers.
+        let salt = u32::from_ne_bytes(crate::random::bytes().ok()?);
+        let id = format!("{}-{salt:08x}", std::process::id());
+        // The host may change its working directory.
+        let store =
+            |root: &PathBuf| Store::new(std::path::absolute(root).unwrap_or(root.clone()), &id);
+        let publisher = Arc::new(Self {
+            process: std::process::id(),
+            directory: directory.clone(),
+            job: job.clone(),
+            inbox: Mutex::default(),
+            bell: Condvar::new(),
+            has_news: AtomicBool::new(false),
+            gauges: AtomicUsize::new(0),
+            books: Mutex::new(Books {
+                ledger: Ledger::new(origin::of_this_process(job.as_deref())),
+                bulletin: Bulletin::new(&id),
+                store: directory.as_ref().map(store),
+                has_complained: [false; 2],
+            }),
+        });
+        all.push(publisher.clone());
+        Some(publisher)
+    }
+
+    /// If it returns `true`, `on_dropped` must follow.
+    pub fn admit(self: &Arc<Self>, dial: Arc<Dial>) -> bool {
+        let mut inbox = lock(&self.inbox);
+        if inbox.is_exiting || inbox.arrivals.len() == MAX_ARRIVALS {
+            return false;
+        }
+        if !inbox.is_running {
+            // A job that crashes in its first second should still leave a trace.
+            self.has_news
+                .store(self.directory.is_some(), Ordering::Relaxed);
+            let own = self.clone();
+            let thread = std::thread::Builder::new().name("braid telemetry".into());
+            if let Err(cause) = thread.spawn(move || own.run()) {
+                log::info!("cannot start the telemetry thread: {cause}");
+                return false;
+            }
+        }
+        inbox.is_running = true;
+        inbox.arrivals.push(dial);
+        self.gauges.fetch_add(1, Ordering::AcqRel);
+        true
+    }
+
+    pub fn hurry(&self) {
+        self.has_news.store(true, Ordering::Relaxed);
+        self.bell.notify_all();
+    }
+
+    pub fn on_dropped(&self) {
+        if self.gauges.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.bell.notify_all();
+        }
+    }
+
+    fn run(&self) {
+        // The host's signals are for the host's threads.
+        let _ = SigSet::all().thread_block();
+        let is_over = |inbox: &Inbox| inbox.is_exiting || self.gauges.load(Ordering::Acquire) == 0;
+        loop {
+            let inbox = self.wait(lock(&self.inbox), HURRIED_PACE, is_over);
+            let mut inbox = self.wait(inbox, PACE - HURRIED_PACE, |inbox| {
+                self.has_news.swap(false, Ordering::Relaxed) || is_over(inbox)
+            });
+            let (arrivals, is_exiting) = (std::mem::take(&mut inbox.arrivals), inbox.is_exiting);
+            drop(inbox);
+
+            let is_closed = lock(&self.books).publish(arrivals, is_exiting);
+            let mut inbox = lock(&self.inbox);
+            if is_closed && inbox.arrivals.is_empty() {
+                inbox.is_running = false;
+                return self.bell.notify_all();
+            }
+        }
+    }
+
+    fn wait<'a>(
+        &self,
+        inbox: MutexGuard<'a, Inbox>,
+        limit: Duration,
+        until: impl Fn(&Inbox) -> bool,
+    ) -> MutexGuard<'a, Inbox> {
+        let waited = self
+            .bell
+            .wait_timeout_while(inbox, limit, |inbox| !until(inbox));
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+impl Books {
+    /// Returns whether that was the last snapshot.
+    fn publish(&mut self, arrivals: Vec<Arc<Dial>>, is_exiting: bool) -> bool {
+        let Self {
+            ledger,
+            bulletin,
+            store,
+            has_complained,
+        } = self;
+        if ledger.origin.boot.is_empty() {
+            ledger.origin.boot = origin::boot_id();
+        }
+        arrivals.into_iter().for_each(|dial| ledger.admit(dial));
+        let snapshot = ledger.update(is_exiting);
+        let counters = serde_json::to_vec(&snapshot).unwrap_or_default();
+        if snapshot.closed {
+            bulletin.withdraw();
+        } else if let Err(cause) = bulletin.post(&counters)
+            && !std::mem::replace(&mut has_complained[0], true)
+        {
+            log::info!("cannot publish counters for braid top: {cause}");
+        }
+        let Some(store) = store else {
+            ledger.events.unlogged.clear();
+            return snapshot.closed;
+        };
+        if let Err(cause) = store.write(&counters, &snapshot.origin, &mut ledger.events.unlogged)
+            && !std::mem::replace(&mut has_complained[1], true)
+        {
+            log::warn!(
+                "cannot write telemetry in {:?}: {cause}; the job is not affected; set \
+                 NCCL_BRAID_TELEMETRY_DIR to a directory that this user can write",
+                store.root()
+            );
+        }
+        if snapshot.closed {
+            store.close();
+        }
+        snapshot.closed
+    }
+}
+
+pub(super) extern "C" fn finish_all() {
+    let _ = std::panic::catch_unwind(|| {
+        // In a forked child, a lock that another thread held is held for ever.
+        let all = (0..1000).find_map(|_| {
+            std::thread::yield_now();
+            ALL.try_lock().ok().map(|all| all.clone())
+        });
+        for each in all.into_iter().flatten() {
+            if each.process == std::process::id() {
+                let mut inbox = lock(&each.inbox);
+                inbox.is_exiting = true;
+                each.bell.notify_all();
+                drop(each.wait(inbox, EXIT_WAIT, |inbox| !inbox.is_running));
+            }
+        }
+    });
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

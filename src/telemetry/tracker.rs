@@ -1,0 +1,144 @@
+//! Follows one half through its samples, and tells of what changes.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
+
+use super::events::Events;
+use super::gauge::{Dial, LaneSample};
+use super::live::snapshot::printable;
+use super::live::{Connection, Counters, Lane, LaneState};
+use super::window::Window;
+use crate::clock::{Nanos, SECOND};
+
+/// A lane that is being built, or moved to another path, is not down unless that takes this long.
+const GRACE: Nanos = SECOND;
+
+pub struct Tracker {
+    dial: Arc<Dial>,
+    window: Window,
+    /// As of the last sample.
+    pub connection: Connection,
+    pub has_ended: bool,
+    pub is_dropped: bool,
+}
+
+impl Tracker {
+    pub fn new(dial: Arc<Dial>, number: u64) -> Self {
+        let lane = |port: &String| Lane {
+            port: printable(port),
+            ..Lane::default()
+        };
+        Self {
+            window: Window::new(dial.ports.len(), dial.since),
+            connection: Connection {
+                number,
+                ends: dial.ends.clone(),
+                failure: String::new(),
+                lanes: dial.ports.iter().map(lane).collect(),
+            },
+            has_ended: false,
+            is_dropped: false,
+            dial,
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        !self.connection.failure.is_empty()
+    }
+
+    pub fn update(&mut self, events: &mut Events) {
+        self.is_dropped = self.dial.dropped.load(Ordering::Acquire);
+        let guard = self.dial.sample.lock();
+        let sample = guard.unwrap_or_else(PoisonError::into_inner).clone();
+        self.window.advance(&sample);
+        let Connection {
+            number,
+            ends,
+            failure,
+            lanes,
+        } = &mut self.connection;
+        let all = lanes.iter_mut().zip(&sample.lanes).zip(&self.window.lanes);
+        for (index, ((lane, now), window)) in all.enumerate() {
+            let (was, before) = (lane.state, lane.counters);
+            fill(lane, now);
+            let is_failing = now.sender.is_some()
+                && (now.stats.stranded.is_some() || now.stats.fences > now.stats.recoveries);
+            let is_down = !now.stats.up && (is_failing || sample.at >= now.changed_at + GRACE);
+            lane.recent = if sample.ended {
+                Default::default()
+            } else {
+                window.recent
+            };
+            lane.state = match () {
+                _ if sample.failure.is_some() => LaneState::Failed,
+                _ if sample.ended => was,
+                _ if is_down => LaneState::Down,
+                _ if window.is_slow() => LaneState::Slow,
+                _ => LaneState::Up,
+            };
+
+            let mut tell = |at, kind, what: std::fmt::Arguments| {
+                let flow = match &*lane.flow {
+                    "" => String::new(),
+                    flow => format!(" ({flow})"),
+                };
+                events.add(
+                    at,
+                    kind,
+                    format_args!("{ends} #{number}: lane {index}{flow} {what}"),
+                );
+            };
+            let fences = lane.counters.failovers - before.failovers;
+            if fences > 0 {
+                let times = if fences > 1 {
+                    format!(" {fences} times")
+                } else {
+                    String::new()
+                };
+                let resent = lane.counters.resent_bytes - before.resent_bytes;
+                let evidence = &lane.evidence;
+                tell(
+                    now.fenced_at,
+                    "fenced",
+                    format_args!("was fenced{times}: {evidence}; {resent} bytes went again"),
+                );
+            }
+            let was_down = was == LaneState::Down || fences > 0;
+            match (was, lane.state) {
+                (LaneState::Down, LaneState::Down) | (_, LaneState::Failed) => {}
+                (_, LaneState::Down) if fences > 0 => {}
+                (_, LaneState::Down) => tell(now.changed_at, "down", format_args!("is down")),
+                _ if sample.ended => {}
+                _ if was_down => tell(now.changed_at, "up", format_args!("is back")),
+                (LaneState::Up, LaneState::Slow) => {
+                    let percent = 100.0 * lane.recent.share;
+                    let what = format_args!("is slow, and carries {percent:.0}% of the bytes");
+                    tell(sample.at, "slow", what)
+                }
+                (LaneState::Slow, LaneState::Up) => {
+                    tell(sample.at, "up", format_args!("is no longer slow"))
+                }
+                _ => {}
+            }
+        }
+        if let Some(why) = sample.failure.filter(|_| failure.is_empty()) {
+            *failure = printable(&why.to_string());
+            events.add(sample.at, "failed", format_args!("#{number}: {why}"));
+        }
+        self.has_ended = sample.ended || self.is_dropped;
+    }
+}
+
+fn fill(lane: &mut Lane, now: &LaneSample) {
+    lane.counters = Counters {
+        bytes: now.stats.bytes,
+        pieces: now.stats.pieces,
+        ..Counters::default()
+    };
+    // A receiver cannot tell a failover from a healthy lane's move to another path.
+    if let Some(sender) = &now.sender {
+        lane.counters.failovers = now.stats.fences.into();
+        lane.counters.resent_bytes = now.stats.resent_bytes;
+        (lane.flow, lane.evidence) = (printable(&sender.flow), printable(&sender.evidence));
+    }
+}
