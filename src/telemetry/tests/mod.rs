@@ -2,6 +2,7 @@
 
 mod counting;
 mod files;
+mod manual;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
