@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use braid::launch::Meeting;
 use clap::value_parser;
 
@@ -31,6 +31,10 @@ Examples:
   braid doctor --json --fail-on fault       For a health check
 
 Exit status: 0 healthy, 1 findings, 2 could not run.";
+
+/// The link that is sought may be the one that keeps the ranks from meeting.
+const IF_ALL_RUN: &str = "if every rank is running, suspect that rank's link to the root address, \
+    and give --root an address on another network so that the link can be probed";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -68,9 +72,17 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
+    let mut have_met = false;
+    let status = options.job.run(|meeting| {
+        have_met = true;
+        examine(options, meeting)
+    });
     // The command's usual status for an error would read as a finding.
-    let status = options.job.run(|meeting| examine(options, meeting));
-    Ok(status.unwrap_or_else(|error| {
+    Ok(status.unwrap_or_else(|mut error| {
+        let kind = error.downcast_ref().map(braid::Error::kind);
+        if !have_met && kind == Some(braid::ErrorKind::Remote) {
+            error = anyhow!("{error:#}; {IF_ALL_RUN}");
+        }
         job::report(&error);
         Status::CouldNotRun.into()
     }))

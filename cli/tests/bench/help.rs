@@ -26,7 +26,7 @@ fn flags(text: &str) -> Vec<&str> {
 
 #[test]
 fn every_command_has_examples_whose_flags_exist() {
-    for command in ["bench", "report", "completions", "manual"] {
+    for command in COMMANDS {
         let help = braid(&format!("{command} --help"));
         let (usage, examples) = help.split_once("Examples:").expect(command);
         let call = format!("braid {command}");

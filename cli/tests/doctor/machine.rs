@@ -177,7 +177,10 @@ fn a_run_that_cannot_take_place_has_its_own_status() {
     let mut lonely = doctor("--timeout 1s");
     lonely.envs(launch.environment(0));
     for (mut command, words) in [
-        (lonely, "rank 1"),
+        (
+            lonely,
+            "rank 1 of 2 did not join before rank 0's timeout; if every rank is running",
+        ),
         (doctor("--root 127.0.0.1"), "--root needs a launcher"),
         (doctor("--flows 17"), "17"),
     ] {

@@ -20,6 +20,8 @@ const PACE: Pace = Pace {
     patience: Duration::from_secs(1),
     window: Duration::from_millis(40),
 };
+/// On one TCP stream, in bytes a second.
+const ANY_PROCESSOR_CARRIES: f32 = 125e6;
 /// In which a flow must be slow.
 const HEARINGS: usize = 3;
 /// In which a busy processor may leave that open.
@@ -147,12 +149,12 @@ fn ceilings<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> impl Iterato
 }
 
 impl<P: Prober> Court<'_, P> {
-    /// One TCP stream's rate also depends on where its threads happen to run.
-    fn slow_share(&self) -> f32 {
-        if self.medium == Medium::Tcp {
-            0.25
-        } else {
-            0.5
+    /// Below this a flow is slow, where others reach `usual`.
+    fn bar_for(&self, usual: f32) -> f32 {
+        match self.medium {
+            // One stream's rate also depends on where its threads happen to run.
+            Medium::Tcp => ANY_PROCESSOR_CARRIES.min(usual / 2.0).max(usual / 4.0),
+            _ => usual / 2.0,
         }
     }
 
@@ -204,7 +206,7 @@ impl<P: Prober> Court<'_, P> {
             }
         }
         let yardstick = quantile(yardsticks, 0.5).unwrap_or(0.0);
-        let bar = self.bar.min(yardstick * self.slow_share());
+        let bar = self.bar.min(self.bar_for(yardstick));
         let mut flows = Vec::new();
         for run in runs.into_iter().rev().take(trials.len()) {
             let judged = run.flows.into_iter().zip(&records);
@@ -217,7 +219,8 @@ impl<P: Prober> Court<'_, P> {
 
     fn judge(&mut self, outcomes: &[&Outcome]) -> Result<Vec<Finding>> {
         let swept = self.controls[0].best_rate().unwrap_or(0.0);
-        self.bar = self.run_control()?.max(swept) * self.slow_share();
+        let usual = self.run_control()?.max(swept);
+        self.bar = self.bar_for(usual);
         let ports = self.judge_ports(outcomes)?;
         let is_unexplained = |outcome: &&Outcome| {
             !ports.contains_key(&outcome.from) && !ports.contains_key(&outcome.to)

@@ -357,6 +357,20 @@ fn small_jobs_blame_only_what_they_can_tell() {
 }
 
 #[test]
+fn on_tcp_a_third_of_the_rate_is_slow_only_where_no_processor_explains_it() {
+    let mut ranks = ranks(4, 1);
+    for rank in &mut ranks {
+        rank.survey.nics[0].medium = braid::probe::Medium::Tcp;
+    }
+    let verdicts_at = |usual: f32| {
+        let rate = |flow: Passage| if flow.touches(2) { usual / 3.0 } else { usual };
+        verdicts(&probed(&ranks, |flow| Some(at(rate(flow) / LINE_RATE))))
+    };
+    assert_eq!(verdicts_at(3e9), []);
+    assert_eq!(verdicts_at(120e6), [(Kind::SlowPort, vec![2])]);
+}
+
+#[test]
 fn a_slower_kind_of_nic_is_compared_with_its_own_kind() {
     let mut ranks = ranks(4, 2);
     ranks
