@@ -156,20 +156,19 @@ impl Context {
         if let Some(reached) = goal(&mut engine) {
             return Some(reached);
         }
+        let mut awaited = awaited.filter(|_| timeout != Some(Duration::ZERO));
+        let mut worked = engine.advance(awaited);
+        if let Some(reached) = goal(&mut engine) {
+            return Some(reached);
+        }
         let start = clock::now();
         // So that a caller who waits again and again does not poll anew each time.
         let mut last_work = engine.idle_since.take().unwrap_or(start);
         let span = timeout.and_then(|timeout| Nanos::try_from(timeout.as_nanos()).ok());
         let deadline = span.map_or(Nanos::MAX, |span| start.saturating_add(span));
         let (station, mut rest) = (self.station(), Rest::default());
-        let mut awaited = awaited.filter(|_| span != Some(0));
+        let mut now = start;
         let reached = loop {
-            let worked = engine.advance(awaited);
-            let reached = goal(&mut engine);
-            if reached.is_some() {
-                break reached;
-            }
-            let now = clock::now();
             if worked {
                 last_work = now;
             }
@@ -197,6 +196,11 @@ impl Context {
                 }
                 engine = lock(&station.engine);
             }
+            worked = engine.advance(awaited);
+            if let Some(reached) = goal(&mut engine) {
+                break Some(reached);
+            }
+            now = clock::now();
         };
         if engine.holder_sleeps {
             drop(engine);

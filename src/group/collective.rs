@@ -180,8 +180,10 @@ impl Collective {
                 self.start_step(setting, step)?;
                 continue;
             }
-            let [own, _] = setting.buffers.bytes()?;
-            vector.bytes[segment.clone()].copy_from_slice(&own[..segment.len()]);
+            if !segment.is_empty() {
+                let [own, _] = setting.buffers.bytes()?;
+                vector.bytes[segment.clone()].copy_from_slice(&own[..segment.len()]);
+            }
             (self.offset, self.index) = (segment.end, 0);
             if self.offset == vector.bytes.len() {
                 return Ok(true);
@@ -191,9 +193,9 @@ impl Collective {
 
     fn load(&mut self, buffers: &mut Buffers, segment: &[u8]) -> Result<()> {
         buffers.reserve(segment.len())?;
-        let [own, _] = buffers.bytes()?;
-        own[..segment.len()].copy_from_slice(segment);
         if let Call::Allreduce { reduction, .. } = self.call {
+            let [own, _] = buffers.bytes()?;
+            own[..segment.len()].copy_from_slice(segment);
             let schedule = &mut self.schedule;
             schedule.elements = segment.len() / self.element_bytes;
             schedule.algorithm =
@@ -215,7 +217,9 @@ impl Collective {
                 post.peers[rank],
                 Envelope::tagged(tag).with_data(self.stamp),
             );
-            let sent = if range.len() <= MAX_INJECT {
+            let sent = if range.is_empty() {
+                post.context.inject(to, envelope, &[]).map(|()| None)
+            } else if range.len() <= MAX_INJECT {
                 let [own, _] = buffers.bytes()?;
                 post.context.inject(to, envelope, &own[range]).map(|_| None)
             } else {

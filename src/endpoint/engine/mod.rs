@@ -172,7 +172,12 @@ impl Engine {
         let pending = &mut self.books.operations[slot];
         (pending.link, pending.header.id) = (Some(index), pending.id.into());
         let header = pending.header;
-        self.with_link(index, |link, _| link.session.enqueue(slot, &header));
+        if let Ok(link) = &mut self.links[index] {
+            link.session.enqueue(slot, &header);
+            if !link.session.may_wait_for_company(&header) {
+                link.speak(&mut self.books);
+            }
+        }
     }
 
     /// There is room for it.

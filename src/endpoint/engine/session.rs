@@ -11,6 +11,8 @@ use crate::endpoint::wire::{self, Header, Refusal, WINDOW, flag, kind, violation
 use crate::endpoint::{EARLY_BYTES, Kind, MAX_PARTS, Outcome, PeerContext};
 use crate::error::{Error, Result, error};
 
+const BUSY_WINDOW: usize = 3;
+
 /// Bytes that we have a place for, and have yet to ask for.
 pub struct Pull {
     pub header: Header,
@@ -70,6 +72,12 @@ impl Session {
 
     pub fn enqueue(&mut self, slot: Slot, header: &Header) {
         self.queues[usize::from(header.cost() > 0)].push_back(slot);
+    }
+
+    /// A large put needs another turn in any case, to be pulled. Behind enough others to keep the
+    /// lanes busy, its offer waits for that turn too, and shares a message with the next ones.
+    pub fn may_wait_for_company(&self, header: &Header) -> bool {
+        header.kind == kind::PUT_OFFER && self.unfinished >= BUSY_WINDOW
     }
 
     pub fn dequeue(&mut self, slot: Slot) {
