@@ -75,3 +75,22 @@ fn failing_paths(#[values(Fault::Silent, Fault::LoseAcks)] fault: Fault) {
         assert!(fences > 0);
     });
 }
+
+#[test]
+fn a_source_is_not_reusable_while_slow_paths_still_read_it() {
+    on(Ground::SoftFabric, || {
+        const SIZE: usize = 2 << 20;
+        let fabric = Fabric::attach().unwrap();
+        (0..4).for_each(|path| fabric.set_rate(path, Rate::megabytes_per_second(5.0)));
+        let pair = Pair::new(1);
+        let (mut near, to) = (pair.near.context(0).unwrap(), pair.to_far.context(0));
+        let (source, target) = (holding(&pattern(1, SIZE)), blank(SIZE));
+        let exposed = pair.far.expose(&target, Access::Write).unwrap();
+        let put = near.put(to, exposed.key().at(0), &[source.all()], None);
+        let put = put.unwrap();
+        assert!(near.wait_reusable(put, PATIENCE).unwrap());
+        source.write(0, &vec![0; SIZE]).unwrap();
+        done(&mut near, put);
+        assert!(contents(&target) == pattern(1, SIZE));
+    });
+}

@@ -1,6 +1,6 @@
 //! A peer made of bare connections, which pins the wire format and then breaks it.
 
-use braid::endpoint::{Access, Context, Endpoint, Exposed, Filter, PeerContext, Region};
+use braid::endpoint::{Access, Context, Endpoint, Envelope, Exposed, Filter, PeerContext, Region};
 use braid::{Connection, Handle, Listener, Memory, Network, Transfer};
 
 use crate::ground::{Ground, on};
@@ -180,6 +180,42 @@ fn a_frame_that_breaks_the_protocol_ends_only_its_link() {
                 .get(own, scene.exposed.key().at(0), &[])
                 .unwrap();
             done(&mut scene.context, get);
+        }
+    });
+}
+
+#[test]
+fn an_answer_that_does_not_fit_its_request_moves_nothing() {
+    on(Ground::Tcp, || {
+        const GET: &str = "06000000 0 0 KEY 3 2 0";
+        const PUT: &str = "05000000 8 0 KEY 3 65536 0 0000010000000000";
+        const OFFER: &str = "03000000 8 0 0 0 0 0 0000010000000000";
+        let cases = [
+            (GET, "0a000000 3 0 0 0 0 0 ffffff", "wrong length"),
+            (GET, "0a000000 1 0 0 0 0 0 ff", "wrong length"),
+            (GET, "0a000000 2 4096 0 0 0 0 ffff", "nothing awaits"),
+            (GET, "08000000 8 0 0 0 0 0 0200000000000000", "not fit"),
+            (PUT, "08000000 8 0 0 0 0 0 ffff000000000000", "not fit"),
+            (OFFER, "08000000 8 0 0 0 0 0 0100010000000000", "not fit"),
+        ];
+        for (request, answer, words) in cases {
+            let mut scene = Scene::new();
+            let (out, back) = (scene.dial(false), scene.answer(false));
+            let welcome = scene.frame("01000000 0 0 0 0 0 0");
+            assert_eq!(hear(&back), welcome);
+            pass(&out, &welcome).unwrap();
+            let (context, region) = (&mut scene.context, &scene.region);
+            let (peer, place) = (scene.peer, scene.exposed.key().at(3));
+            let operation = match request {
+                GET => context.get(peer, place, &[region.slice(..2)]),
+                PUT => context.put(peer, place, &[region.all()], None),
+                _ => context.send(peer, Envelope::PLAIN, &[region.all()]),
+            };
+            assert_eq!(hear(&back), scene.frame(request));
+            // It may find the connection closed.
+            drop(pass(&out, &scene.frame(answer)));
+            says(failed(&mut scene.context, operation.unwrap()), words);
+            assert!(contents(&scene.region).iter().all(|&byte| byte == 0));
         }
     });
 }
