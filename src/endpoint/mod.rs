@@ -32,6 +32,7 @@ mod door;
 mod engine;
 mod exposure;
 mod hub;
+mod manners;
 mod matching;
 mod pipe;
 mod progress;

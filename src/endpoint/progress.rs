@@ -9,11 +9,12 @@ use super::door::Door;
 use super::engine::Engine;
 use super::hub::{Hub, Station};
 use super::lock;
+use super::manners::{Manners, Pause};
 use super::rest::{Need, Rest};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 /// How long it looks for more work before it sleeps.
-const SPIN: Nanos = 100 * MICROSECOND;
+const POLLING_TIME: Nanos = 100 * MICROSECOND;
 
 /// Between looks at a context that is being called. The pause grows while that lasts.
 const SHORTEST_PAUSE: Nanos = MILLISECOND;
@@ -61,6 +62,7 @@ pub fn run(hub: &Hub, mut door: Door) {
     let _ = SigSet::all().thread_block();
     let mut watches = vec![Watch::default(); hub.stations.len()];
     let (mut rest, mut last_work, mut deadline) = (Rest::default(), 0, None);
+    let mut manners = Manners::default();
     loop {
         let now = clock::now();
         if hub.bell.take_news() {
@@ -80,14 +82,19 @@ pub fn run(hub: &Hub, mut door: Door) {
             break;
         } else if worked {
             last_work = clock::now();
-        } else if now < last_work + SPIN {
-            std::thread::yield_now();
-        } else {
-            rest.clear();
-            if door.is_busy() || deadline.is_some() {
-                rest.need(Need::Polling);
+            continue;
+        }
+        let idle = now.saturating_sub(last_work);
+        match manners.pause(now, idle, POLLING_TIME) {
+            Pause::None => {}
+            Pause::Offer => manners.offer_processor(),
+            Pause::Sleep => {
+                rest.clear();
+                if door.is_busy() || deadline.is_some() {
+                    rest.need(Need::Polling);
+                }
+                sleep(hub, &door, &mut watches, &mut rest, now, idle);
             }
-            sleep(hub, &door, &mut watches, &mut rest, now, now - last_work);
         }
     }
     drop(door);

@@ -5,20 +5,20 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::manners::Pause;
 use super::rest::Rest;
 use super::{Completion, Context, Counter, Counts, MAX_PENDING, Operation, lock};
-use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Result, error};
 
-/// How long without progress a wait keeps the processor, and then how long it only offers it.
-const SPIN: Nanos = 30 * MICROSECOND;
-const YIELD: Nanos = MILLISECOND;
+/// How long without progress a wait polls before it sleeps.
+const POLLING_TIME: Nanos = MILLISECOND;
 
 /// How long a full context waits for a detached or injected operation to make room.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
 
 /// A `timeout` of `None` waits for ever, and one of zero looks once. The waiting thread does the
-/// context's work itself: it polls for a millisecond after the last progress, and then sleeps.
+/// context's work itself: it polls for up to a millisecond after the last progress, then sleeps.
 impl Context {
     /// Takes an operation's completion. `None` means that it is still pending. The error is for a
     /// handle that is stale or another context's.
@@ -177,13 +177,16 @@ impl Context {
                 break None;
             }
             let idle = now - last_work;
-            if idle < YIELD {
+            let mut manners = engine.manners;
+            let pause = manners.pause(now, idle, POLLING_TIME);
+            if pause != Pause::Sleep {
                 // Others need the lock, to expose a region or revoke a key.
                 drop(engine);
-                if idle > SPIN {
-                    std::thread::yield_now();
+                if pause == Pause::Offer {
+                    manners.offer_processor();
                 }
                 engine = self.enter();
+                engine.manners = manners;
             } else if awaited.take().is_none() {
                 rest.clear();
                 engine.watch(&mut rest);

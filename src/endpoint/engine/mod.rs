@@ -16,6 +16,7 @@ use operations::{Holder, Operations, Slot, Stage};
 
 use super::exposure::Exposures;
 use super::hub::Post;
+use super::manners::Manners;
 use super::rest::{Need, Rest};
 use super::wire::{self, EARLY_COST, Header, flag, kind};
 use super::{
@@ -104,6 +105,8 @@ pub struct Engine {
     pub holder_sleeps: bool,
     /// Since when the holder's waits have been in vain, if nothing has happened since the last.
     pub idle_since: Option<Nanos>,
+    /// Its holder's.
+    pub manners: Manners,
 }
 
 impl Engine {
@@ -123,6 +126,7 @@ impl Engine {
             is_watched: false,
             holder_sleeps: false,
             idle_since: None,
+            manners: Manners::default(),
         }
     }
 

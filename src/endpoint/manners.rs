@@ -1,0 +1,103 @@
+//! Whether a polling thread keeps its processor, offers it or sleeps.
+//!
+//! How long an offer takes shows who else is there. Another poller soon hands the processor back,
+//! and may be the very peer that is awaited. A thread that computes keeps it for a time slice,
+//! whereas a sleeper would be woken ahead of it.
+
+use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+
+/// How long without progress the processor is kept, unless other pollers share it.
+const SPIN: Nanos = 30 * MICROSECOND;
+
+/// An offer that takes longer was taken by a poller, or by a thread that computes.
+const TAKEN: Nanos = 5 * MICROSECOND;
+const KEPT: Nanos = 500 * MICROSECOND;
+
+/// How long each is remembered. One late return may be chance, so the time grows with repeats.
+const SHARED_TIME: Nanos = MILLISECOND;
+const SHORTEST_CROWDING: Nanos = 4 * MILLISECOND;
+const LONGEST_CROWDING: Nanos = 256 * MILLISECOND;
+const REPEAT_TIME: Nanos = 20 * MILLISECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    None,
+    Offer,
+    Sleep,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Manners {
+    shared_until: Nanos,
+    crowded_until: Nanos,
+    crowding: Nanos,
+}
+
+impl Manners {
+    /// For a thread that has been `idle` so long, and polls for at most `patience`.
+    pub fn pause(&self, now: Nanos, idle: Nanos, patience: Nanos) -> Pause {
+        let is_crowded = now < self.crowded_until;
+        let is_shared = now < self.shared_until && !is_crowded;
+        if idle == 0 || idle <= SPIN && !is_shared {
+            Pause::None
+        } else if idle < patience && !is_crowded {
+            Pause::Offer
+        } else {
+            Pause::Sleep
+        }
+    }
+
+    pub fn offer_processor(&mut self) {
+        let before = clock::now();
+        std::thread::yield_now();
+        self.on_return(before, clock::now());
+    }
+
+    fn on_return(&mut self, before: Nanos, after: Nanos) {
+        if after - before > KEPT {
+            self.crowding = match before < self.crowded_until + REPEAT_TIME {
+                true => (4 * self.crowding).clamp(SHORTEST_CROWDING, LONGEST_CROWDING),
+                false => SHORTEST_CROWDING,
+            };
+            self.crowded_until = after + self.crowding;
+        } else if after - before > TAKEN {
+            self.shared_until = after + SHARED_TIME;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::SECOND;
+
+    /// After 1 µs, 100 µs and 2 ms without progress.
+    fn pauses(manners: &Manners, now: Nanos) -> [Pause; 3] {
+        [1, 100, 2000].map(|micros| manners.pause(now, micros * MICROSECOND, MILLISECOND))
+    }
+
+    #[test]
+    fn a_poller_suits_its_company() {
+        let (mut manners, mut now) = (Manners::default(), SECOND);
+        let mut offer = |manners: &mut Manners, time| {
+            manners.on_return(now, now + time);
+            now += time;
+            now
+        };
+        let alone = [Pause::None, Pause::Offer, Pause::Sleep];
+        let now = offer(&mut manners, MICROSECOND);
+        assert_eq!(pauses(&manners, now), alone);
+
+        let now = offer(&mut manners, 20 * MICROSECOND);
+        let shared = [Pause::Offer, Pause::Offer, Pause::Sleep];
+        assert_eq!(pauses(&manners, now), shared);
+
+        let now = offer(&mut manners, 3 * MILLISECOND);
+        let crowded = [Pause::None, Pause::Sleep, Pause::Sleep];
+        assert_eq!(pauses(&manners, now), crowded);
+        assert_eq!(pauses(&manners, now + 10 * MILLISECOND), alone);
+
+        let now = offer(&mut manners, 3 * MILLISECOND);
+        assert_eq!(pauses(&manners, now + 10 * MILLISECOND), crowded);
+    }
+}
