@@ -116,7 +116,7 @@ fn an_update_shares_tokens_by_inverse_rtt(#[values(Verbs, Tcp)] ground: Ground) 
                     state.init()
                 );
             }
-            assert_eq!(state.init_tot_tokens, state.init().iter().sum());
+            assert_eq!(state.init_tot_tokens, state.init().iter().sum::<i32>());
             // Trimmed, and never topped up.
             assert_eq!(state.active(), [state.init()[0].min(99), 1]);
         });
