@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use super::manners::Pause;
-use super::rest::Rest;
 use super::{Completion, Context, Counter, Counts, MAX_PENDING, Operation, lock};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Result, error};
@@ -166,8 +165,7 @@ impl Context {
         let mut last_work = engine.idle_since.take().unwrap_or(start);
         let span = timeout.and_then(|timeout| Nanos::try_from(timeout.as_nanos()).ok());
         let deadline = span.map_or(Nanos::MAX, |span| start.saturating_add(span));
-        let (station, mut rest) = (self.station(), Rest::default());
-        let mut now = start;
+        let (station, mut now) = (self.station(), start);
         let reached = loop {
             if worked {
                 last_work = now;
@@ -188,6 +186,7 @@ impl Context {
                 engine = self.enter();
                 engine.manners = manners;
             } else if awaited.take().is_none() {
+                let mut rest = std::mem::take(&mut engine.rest);
                 rest.clear();
                 engine.watch(&mut rest);
                 engine.holder_sleeps = true;
@@ -198,6 +197,7 @@ impl Context {
                     station.post.bell.silence();
                 }
                 engine = lock(&station.engine);
+                engine.rest = rest;
             }
             worked = engine.advance(awaited);
             if let Some(reached) = goal(&mut engine) {

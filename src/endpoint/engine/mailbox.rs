@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::operations::{Operations, Slot};
-use crate::endpoint::wire::Header;
+use crate::endpoint::wire::{EARLY_COST, Header};
 use crate::endpoint::{Filter, PeerContext};
 
 /// Bodies that are kept, so that a message which is a little early allocates nothing.
@@ -21,7 +21,7 @@ pub struct Early {
 pub struct Mailbox {
     pub posted: VecDeque<Slot>,
     pub early: VecDeque<Early>,
-    spare: Vec<Vec<u8>>,
+    spare: VecDeque<Vec<u8>>,
 }
 
 impl Mailbox {
@@ -45,8 +45,10 @@ impl Mailbox {
 
     pub fn hold(&mut self, link: usize, source: PeerContext, header: &Header, bytes: &[u8]) {
         // A roomier one would hold more memory than its message is charged for.
-        let is_snug = |body: &Vec<u8>| body.capacity() <= bytes.len() + 64;
-        let mut body = self.spare.pop().filter(is_snug).unwrap_or_default();
+        let snug = bytes.len()..=bytes.len() + EARLY_COST;
+        let place = (self.spare.iter()).rposition(|body| snug.contains(&body.capacity()));
+        let spare = place.and_then(|place| self.spare.remove(place));
+        let mut body = spare.unwrap_or_default();
         body.clear();
         body.reserve_exact(bytes.len());
         body.extend_from_slice(bytes);
@@ -59,8 +61,9 @@ impl Mailbox {
     }
 
     pub fn recycle(&mut self, early: Early) {
-        if self.spare.len() < SPARE_BODIES {
-            self.spare.push(early.body);
+        if self.spare.len() == SPARE_BODIES {
+            self.spare.pop_front();
         }
+        self.spare.push_back(early.body);
     }
 }

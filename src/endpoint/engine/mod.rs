@@ -105,8 +105,9 @@ pub struct Engine {
     pub holder_sleeps: bool,
     /// Since when the holder's waits have been in vain, if nothing has happened since the last.
     pub idle_since: Option<Nanos>,
-    /// Its holder's.
+    /// What its holder's waits keep from one to the next.
     pub manners: Manners,
+    pub rest: Rest,
 }
 
 impl Engine {
@@ -127,6 +128,7 @@ impl Engine {
             holder_sleeps: false,
             idle_since: None,
             manners: Manners::default(),
+            rest: Rest::default(),
         }
     }
 
