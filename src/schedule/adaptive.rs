@@ -2,11 +2,13 @@
 
 use arrayvec::ArrayVec;
 
-use super::meter::{Meter, RATE_SAMPLE_BYTES};
+use super::forecast::Forecast;
+use super::meter::{Load, Meter, RATE_SAMPLE_BYTES};
+use super::trial::Trial;
 use super::{Cut, Rotation};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
-use crate::limits::{CUT_ALIGNMENT, MAX_LANES};
+use crate::limits::CUT_ALIGNMENT;
 
 /// Lanes weighed for one message, so that its cost does not grow with the lanes.
 const CANDIDATES: usize = 8;
@@ -14,14 +16,14 @@ const CANDIDATES: usize = 8;
 /// Lanes whose rates are within this factor count as alike.
 const ALIKE: f64 = 1.25;
 
-/// Between reviews of which lanes are quick enough for small messages.
+/// Between reviews of which lanes are quick enough for small messages, and of the outlook.
 const REVIEW_PACE: Nanos = MILLISECOND;
 
 /// Beyond twice the best lane's latency, no more than this is put down to the hosts.
 const JITTER_LIMIT: Nanos = 150 * MICROSECOND;
 
 /// Small messages between two that are timed. Timing one costs about as much as placing it.
-const UNTIMED: u32 = 24;
+const UNTIMED: u32 = 60;
 
 /// A lane that has had nothing for this long gets a cheap sample, in case it has recovered.
 const RESAMPLE_AFTER: Nanos = 20 * MILLISECOND;
@@ -29,45 +31,50 @@ const RESAMPLE_AFTER: Nanos = 20 * MILLISECOND;
 /// The smallest piece of a cut, and so the cheapest sample of a rate.
 const SMALLEST_PIECE: u32 = 2 * RATE_SAMPLE_BYTES;
 
-/// A lane's prospects, in nanoseconds from now.
-#[derive(Clone, Copy)]
-struct Forecast {
-    lane: usize,
-    /// When an empty piece would be acknowledged.
-    ready: f64,
-    nanos_per_byte: f64,
+/// Cutting is tried apart for sizes from 4 KiB up, four times as large each.
+const SIZE_CLASSES: usize = 6;
+
+/// Some lanes in turn, without a search.
+struct Round {
+    lanes: LaneSet,
+    count: u32,
+    successors: [u8; 256],
+    turn: u8,
 }
 
-impl Forecast {
-    /// `assumed` is the rate of a lane that has not been measured.
-    fn of(lane: usize, meter: &Meter, assumed: f64, now: Nanos) -> Self {
-        let mut nanos_per_byte = meter.nanos_per_byte().unwrap_or(assumed);
-        let mut ready = meter.latency as f64;
-        if meter.queued_pieces > 0 {
-            let backlog = meter.queued_bytes as f64 * nanos_per_byte;
-            let oldest = backlog / f64::from(meter.queued_pieces);
-            let served = now.saturating_sub(meter.serving_since) as f64;
-            // An overdue piece counts against its lane, so a silent one loses its share.
-            let slowdown = (served
-                / (2.0 * oldest + meter.latency.max(meter.quickest) as f64 + MICROSECOND as f64))
-                .max(1.0);
-            nanos_per_byte *= slowdown;
-            ready += if slowdown > 1.0 {
-                served + backlog * slowdown
-            } else {
-                backlog - served.min(oldest)
-            };
-        }
-        Self {
-            lane,
-            ready,
-            nanos_per_byte,
+impl Round {
+    const EMPTY: Self = Self {
+        lanes: LaneSet::EMPTY,
+        count: 0,
+        successors: [0; 256],
+        turn: 0,
+    };
+
+    fn set(&mut self, lanes: LaneSet) {
+        if std::mem::replace(&mut self.lanes, lanes) != lanes {
+            let from = |lane: usize| lanes.next_from(lane).unwrap_or(0) as u8;
+            lanes
+                .iter()
+                .for_each(|lane| self.successors[lane] = from(lane + 1));
+            (self.turn, self.count) = (from(self.turn.into()), lanes.len() as u32);
         }
     }
 
-    fn finish(&self, size: u32) -> f64 {
-        self.ready + f64::from(size) * self.nanos_per_byte
+    #[inline(always)]
+    fn next(&mut self) -> usize {
+        let lane = usize::from(self.turn);
+        self.turn = self.successors[lane];
+        lane
     }
+}
+
+/// What the last forecasts showed, so that most large messages need none.
+struct Outlook {
+    until: Nanos,
+    /// No usable lane is much worse than `best`.
+    is_even: bool,
+    best: usize,
+    usable: Round,
 }
 
 pub struct Adaptive {
@@ -76,16 +83,15 @@ pub struct Adaptive {
     smallest_piece: u32,
     nominal_nanos_per_byte: f64,
     rotation: Rotation,
-    /// Lanes that take small messages in turn, until the next review.
-    quick: LaneSet,
+    /// Lanes that take small messages, until the next review.
+    quick: Round,
     next_review: Nanos,
-    /// The quick lane after each lane, and the one whose turn it is.
-    successors: [u8; MAX_LANES],
-    turn: u8,
     /// Small messages before the next that is timed.
     untimed: u32,
     /// Small messages to time in a row first.
-    timed: usize,
+    timed: u32,
+    outlook: Outlook,
+    trials: [Trial; SIZE_CLASSES],
 }
 
 impl Adaptive {
@@ -97,28 +103,26 @@ impl Adaptive {
                 .next_multiple_of(CUT_ALIGNMENT),
             nominal_nanos_per_byte: 8000.0 / f64::from(megabits.max(1)),
             rotation: Rotation::default(),
-            quick: LaneSet::EMPTY,
+            quick: Round::EMPTY,
             next_review: 0,
-            successors: [0; MAX_LANES],
-            turn: 0,
             untimed: 0,
             timed: 0,
+            outlook: Outlook {
+                until: 0,
+                is_even: false,
+                best: 0,
+                usable: Round::EMPTY,
+            },
+            trials: [Trial::NEW; SIZE_CLASSES],
         }
     }
 
     pub fn on_lanes_changed(&mut self) {
-        (self.next_review, self.untimed) = (0, 0);
+        (self.next_review, self.untimed, self.outlook.until) = (0, 0, 0);
     }
 
     pub fn time_next_round(&mut self) {
-        (self.untimed, self.timed) = (0, self.quick.len());
-    }
-
-    #[inline(always)]
-    fn take_turn(&mut self) -> usize {
-        let lane = usize::from(self.turn) % MAX_LANES;
-        self.turn = self.successors[lane];
-        lane
+        (self.untimed, self.timed) = (0, self.quick.count.min(CANDIDATES as u32));
     }
 
     /// The lane for a small message that need not be timed.
@@ -126,12 +130,47 @@ impl Adaptive {
     pub fn place_untimed(&mut self, size: u32) -> Option<usize> {
         (size < RATE_SAMPLE_BYTES && self.untimed > 0).then(|| {
             self.untimed -= 1;
-            self.take_turn()
+            self.quick.next()
         })
     }
 
+    #[inline(always)]
     pub fn may_cut(&self, size: u32) -> bool {
         size / 2 >= self.smallest_piece
+    }
+
+    #[inline(always)]
+    fn trial(&mut self, size: u32) -> &mut Trial {
+        let class = (size / SMALLEST_PIECE).checked_ilog2().unwrap_or(0) / 2;
+        &mut self.trials[(class as usize).min(SIZE_CLASSES - 1)]
+    }
+
+    /// The lane for a large message, if the outlook still holds and says that it goes whole.
+    #[inline(always)]
+    pub fn place_steadily(
+        &mut self,
+        size: u32,
+        meters: &[Meter],
+        load: &Load,
+        now: Nanos,
+    ) -> Option<usize> {
+        if size < RATE_SAMPLE_BYTES || now >= self.outlook.until {
+            return None;
+        }
+        let (is_even, lanes) = (self.outlook.is_even, u64::from(self.outlook.usable.count));
+        let is_idle = load.queued_bytes == 0;
+        let goes_whole = (is_idle || is_even)
+            && (!is_idle && is_deep(load.queued_bytes, size, lanes.min(CANDIDATES as u64))
+                || !self.may_cut(size)
+                || self.trial(size).keeps_whole());
+        if !goes_whole {
+            None
+        } else if is_even {
+            let mut turns = (0..CANDIDATES).map(|_| self.outlook.usable.next());
+            turns.find(|&lane| is_idle || meters[lane].queued_bytes * lanes <= load.queued_bytes)
+        } else {
+            Some(self.outlook.best)
+        }
     }
 
     /// Returns the lane for the whole message, or fills `cuts`.
@@ -140,26 +179,28 @@ impl Adaptive {
         &mut self,
         size: u32,
         meters: &[Meter],
+        load: &Load,
         usable: LaneSet,
         now: Nanos,
         cuts: &mut Vec<Cut>,
     ) -> Option<usize> {
         if size >= RATE_SAMPLE_BYTES {
-            return self.place_large(size, meters, usable, now, cuts);
+            return self.place_large(size, meters, load, usable, now, cuts);
         }
         if now >= self.next_review {
             self.review(meters, usable, now);
-            let mut slow = usable.without(self.quick).iter();
-            if let Some(lane) = slow.find(|&lane| wants_sample(&meters[lane], now)) {
+            let mut slow = usable.without(self.quick.lanes).iter();
+            let wants_sample = |meter: &Meter| is_due(meter, meter.serving_since, now);
+            if let Some(lane) = slow.find(|&lane| wants_sample(&meters[lane])) {
                 return Some(lane);
             }
         }
         self.timed = self.timed.saturating_sub(1);
         if self.timed == 0 {
             // Whole rounds, so that the next to be timed is on the next lane.
-            self.untimed = UNTIMED.next_multiple_of(self.quick.len() as u32);
+            self.untimed = UNTIMED.next_multiple_of(self.quick.count);
         }
-        Some(self.take_turn())
+        Some(self.quick.next())
     }
 
     #[inline(never)]
@@ -168,15 +209,9 @@ impl Adaptive {
             |lane: usize| Forecast::of(lane, &meters[lane], self.nominal_nanos_per_byte, now).ready;
         let best = usable.iter().map(ready).fold(f64::INFINITY, f64::min);
         let limit = 2.0 * best + (10.0 * self.piece_cost).min(JITTER_LIMIT as f64);
-        let quick: LaneSet = usable.iter().filter(|&lane| ready(lane) <= limit).collect();
-        if std::mem::replace(&mut self.quick, quick) != quick {
-            let from = |lane: usize| quick.next_from(lane).unwrap_or(0) as u8;
-            quick
-                .iter()
-                .for_each(|lane| self.successors[lane] = from(lane + 1));
-            self.turn = from(self.turn.into());
-        }
-        self.next_review = now + REVIEW_PACE;
+        let quick = usable.iter().filter(|&lane| ready(lane) <= limit).collect();
+        self.quick.set(quick);
+        self.next_review = now + REVIEW_PACE * self.quick.count.div_ceil(CANDIDATES as u32) as u64;
     }
 
     #[inline(never)]
@@ -184,11 +219,20 @@ impl Adaptive {
         &mut self,
         size: u32,
         meters: &[Meter],
+        load: &Load,
         usable: LaneSet,
         now: Nanos,
         cuts: &mut Vec<Cut>,
     ) -> Option<usize> {
-        let lanes = || usable.iter_from(self.rotation.0).take(CANDIDATES);
+        let lanes: ArrayVec<_, CANDIDATES> =
+            usable.iter_from(self.rotation.0).take(CANDIDATES).collect();
+        let step = if usable.len() > CANDIDATES {
+            CANDIDATES - 1
+        } else {
+            0
+        };
+        self.rotation.0 = lanes[step] + 1;
+        let lanes = || lanes.iter().copied();
         // An unmeasured lane is taken to be as good as the best, which soon measures it.
         let assumed = lanes()
             .filter_map(|lane| meters[lane].nanos_per_byte())
@@ -197,34 +241,41 @@ impl Adaptive {
         let mut forecasts: ArrayVec<_, CANDIDATES> = lanes()
             .map(|lane| Forecast::of(lane, &meters[lane], assumed, now))
             .collect();
-        let queued: u64 = lanes().map(|lane| meters[lane].queued_bytes).sum();
-        let unsampled = lanes().find(|&lane| wants_sample(&meters[lane], now));
-        self.rotation.0 = forecasts[if usable.len() > CANDIDATES {
-            CANDIDATES - 1
-        } else {
-            0
-        }]
-        .lane
-            + 1;
-
         let best = *forecasts
             .iter()
             .min_by(|a, b| a.finish(size).total_cmp(&b.finish(size)))?;
-        if !self.may_cut(size) {
-            return Some(unsampled.unwrap_or(best.lane));
-        }
-        // Enough whole messages keep equal lanes as busy as pieces would, for less.
         let alike = forecasts
             .iter()
             .all(|forecast| forecast.nanos_per_byte <= ALIKE * assumed);
-        if alike && 2 * queued >= 3 * u64::from(size) * forecasts.len() as u64 {
-            let lanes = forecasts.iter().map(|forecast| forecast.lane);
-            return lanes.min_by_key(|&lane| meters[lane].queued_bytes);
+        if now >= self.outlook.until || !alike {
+            self.outlook.is_even = alike && self.is_even(size, meters, usable, best.lane, assumed);
+            self.outlook.usable.set(usable);
+            (self.outlook.until, self.outlook.best) = (now + REVIEW_PACE, best.lane);
         }
 
+        if !self.may_cut(size) {
+            // On TCP it may be copied, and so be no sample: any use of the lane has to count.
+            let idle = lanes().find(|&lane| is_due(&meters[lane], meters[lane].serving_since, now));
+            return Some(idle.unwrap_or(best.lane));
+        }
+        let queued = lanes().map(|lane| meters[lane].queued_bytes).sum();
+        let is_deep = is_deep(queued, size, forecasts.len() as u64);
+        if alike && is_deep {
+            return lanes().min_by_key(|&lane| meters[lane].queued_bytes);
+        }
+
+        let unsampled = lanes().find(|&lane| is_due(&meters[lane], meters[lane].sampled_at, now));
+        let unsampled = unsampled.filter(|&lane| lane != best.lane);
+        let is_cut = is_deep || self.trial(size).cuts(size, load);
+        if alike && !is_cut {
+            return Some(unsampled.unwrap_or(best.lane));
+        }
         cuts.clear();
         let mut left = size;
-        if let Some(lane) = unsampled.filter(|&lane| lane != best.lane && !alike) {
+        // A lane that is as fast and as ready as the others is used without being asked for.
+        let is_behind =
+            |lane: usize| !alike || meters[lane].latency as f64 > best.ready + self.piece_cost;
+        if let Some(lane) = unsampled.filter(|&lane| is_behind(lane)) {
             forecasts.retain(|forecast| forecast.lane != lane);
             cuts.push(Cut {
                 lane,
@@ -232,8 +283,26 @@ impl Adaptive {
             });
             left -= self.smallest_piece;
         }
-        self.level(left, &mut forecasts, best, cuts);
+        let rivals = if is_cut { forecasts.len() } else { 0 };
+        self.level(left, &mut forecasts[..rivals], best, cuts);
         (cuts.len() == 1).then(|| cuts[0].lane)
+    }
+
+    /// Whether every lane, if idle, would deliver this many bytes about as soon as `best`.
+    fn is_even(
+        &self,
+        size: u32,
+        meters: &[Meter],
+        usable: LaneSet,
+        best: usize,
+        assumed: f64,
+    ) -> bool {
+        let time = |lane: usize| {
+            let meter = &meters[lane];
+            meter.latency as f64 + f64::from(size) * meter.nanos_per_byte().unwrap_or(assumed)
+        };
+        let limit = ALIKE * time(best) + self.piece_cost;
+        usable.iter().all(|lane| time(lane) <= limit)
     }
 
     /// Cuts `size` so that its pieces finish together, over as many lanes as pay.
@@ -272,6 +341,13 @@ impl Adaptive {
     }
 }
 
-fn wants_sample(meter: &Meter, now: Nanos) -> bool {
-    meter.queued_pieces == 0 && now >= meter.serving_since + RESAMPLE_AFTER
+/// Enough whole messages keep equal lanes as busy as pieces would, for less.
+#[inline(always)]
+fn is_deep(queued_bytes: u64, size: u32, lanes: u64) -> bool {
+    2 * queued_bytes >= 3 * u64::from(size) * lanes
+}
+
+/// Whether a lane is due a sample, having had none `since`.
+fn is_due(meter: &Meter, since: Nanos, now: Nanos) -> bool {
+    meter.queued_pieces == 0 && now >= since + RESAMPLE_AFTER
 }

@@ -27,6 +27,8 @@ pub struct Meter {
     started_idle: bool,
     /// When the oldest piece had the lane to itself, or the lane fell idle.
     pub serving_since: Nanos,
+    /// When it last gave a sample of its rate.
+    pub sampled_at: Nanos,
     /// The round trip of a small piece; 0 until there has been one.
     pub latency: Nanos,
     /// The shortest that a piece of any size has taken on the idle lane; 0 until there has been one.
@@ -57,10 +59,14 @@ impl Meter {
         }
         if prompt && length >= RATE_SAMPLE_BYTES {
             let took = if self.started_idle {
+                // Small pieces may never be timed again, and one that sat out a fault must not
+                // speak for the lane for ever.
+                self.latency = self.latency.min(took);
                 took - self.latency.min(took / 2)
             } else {
                 took
             };
+            self.sampled_at = now;
             self.bytes = self.bytes * MEMORY + f64::from(length);
             self.busy = self.busy * MEMORY + took as i64 as f64;
             self.totals.pieces += 1;
@@ -90,5 +96,32 @@ impl Meter {
 
     pub fn backlog_time(&self) -> Nanos {
         self.time_for(self.queued_bytes)
+    }
+}
+
+/// All lanes together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub queued_bytes: u64,
+    pub delivered_bytes: u64,
+    /// The time for which anything was queued, counted up to `since`.
+    pub busy: Nanos,
+    since: Nanos,
+}
+
+impl Load {
+    #[inline]
+    pub fn on_queued(&mut self, length: u32, now: Nanos) {
+        if self.queued_bytes == 0 {
+            self.since = now;
+        }
+        self.queued_bytes += u64::from(length);
+    }
+
+    #[inline]
+    pub fn on_delivered(&mut self, length: u32, now: Nanos) {
+        self.queued_bytes -= u64::from(length);
+        self.delivered_bytes += u64::from(length);
+        self.busy += now.saturating_sub(std::mem::replace(&mut self.since, now));
     }
 }

@@ -4,16 +4,18 @@
 mod adaptive;
 mod cast;
 mod cut;
+mod forecast;
 mod meter;
 mod rehash;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod trial;
 
 use adaptive::Adaptive;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
-use meter::Meter;
+use meter::{Load, Meter};
 use rehash::{Advice, Rehash};
 
 use crate::clock::Nanos;
@@ -99,6 +101,8 @@ pub struct LaneFacts {
     pub hashes_lanes: bool,
 }
 
+// The default policy is not boxed: it is on the path of every message.
+#[allow(clippy::large_enum_variant)]
 enum Rule {
     Adaptive(Adaptive),
     Cast(Box<Cast>),
@@ -111,6 +115,7 @@ pub struct Scheduler {
     /// Those of them that are not resting.
     usable: LaneSet,
     meters: Box<[Meter]>,
+    load: Load,
     cuts: Vec<Cut>,
     rehash: Option<Rehash>,
 }
@@ -141,6 +146,7 @@ impl Scheduler {
             admitted: LaneSet::EMPTY,
             usable: LaneSet::EMPTY,
             meters: vec![Meter::default(); lanes].into(),
+            load: Load::default(),
             cuts: Vec::with_capacity(lanes),
             rehash: rehashes.then(|| Rehash::new(lanes)),
         }
@@ -154,11 +160,19 @@ impl Scheduler {
     /// A fresh lane, of which nothing is known, takes this place.
     pub fn admit(&mut self, lane: usize) {
         self.admitted.insert(lane);
+        self.on_emptied(lane);
         self.meters[lane] = Meter::default();
         if let Rule::Cast(cast) = &mut self.rule {
             cast.forget(lane);
         }
         self.on_change(lane);
+    }
+
+    /// What the lane had queued will never be delivered on it.
+    pub fn on_emptied(&mut self, lane: usize) {
+        let meter = &mut self.meters[lane];
+        self.load.queued_bytes -= meter.queued_bytes;
+        (meter.queued_bytes, meter.queued_pieces) = (0, 0);
     }
 
     /// A lane has been fenced for a fault.
@@ -205,6 +219,26 @@ impl Scheduler {
         splits && size > CUT_ALIGNMENT
     }
 
+    /// The lane for a small message whose piece need not be timed.
+    #[inline(always)]
+    pub fn place_untimed(&mut self, size: u32) -> Option<usize> {
+        match &mut self.rule {
+            Rule::Adaptive(adaptive) => adaptive.place_untimed(size),
+            Rule::Cast(_) | Rule::Even { .. } => None,
+        }
+    }
+
+    /// The lane for a whole message that is metered, if it takes no thought.
+    #[inline(always)]
+    pub fn place_steadily(&mut self, size: u32, now: Nanos) -> Option<usize> {
+        match &mut self.rule {
+            Rule::Adaptive(adaptive) => {
+                adaptive.place_steadily(size, &self.meters, &self.load, now)
+            }
+            Rule::Cast(_) | Rule::Even { .. } => None,
+        }
+    }
+
     /// Places one of the `group` messages of a receive. Some lane must be usable.
     #[inline(always)]
     pub fn place(
@@ -214,9 +248,7 @@ impl Scheduler {
         group: usize,
         clock: impl FnOnce() -> Nanos,
     ) -> Placement {
-        if let Rule::Adaptive(adaptive) = &mut self.rule
-            && let Some(lane) = adaptive.place_untimed(size)
-        {
+        if let Some(lane) = self.place_untimed(size) {
             return Placement {
                 whole_on: Some(lane),
                 timing: Timing::None,
@@ -224,7 +256,10 @@ impl Scheduler {
             };
         }
         let now = clock();
-        let (whole_on, timing) = self.place_timed(route, size, group, now);
+        let (whole_on, timing) = match self.place_steadily(size, now) {
+            Some(lane) => (Some(lane), Timing::Metered),
+            None => self.place_timed(route, size, group, now),
+        };
         Placement {
             whole_on,
             timing,
@@ -244,6 +279,7 @@ impl Scheduler {
             rule,
             usable,
             meters,
+            load,
             cuts,
             ..
         } = self;
@@ -255,7 +291,7 @@ impl Scheduler {
         };
         match rule {
             Rule::Adaptive(adaptive) => (
-                adaptive.place(size, meters, usable, now, cuts),
+                adaptive.place(size, meters, load, usable, now, cuts),
                 Timing::Metered,
             ),
             Rule::Cast(cast) => {
@@ -315,6 +351,7 @@ impl Scheduler {
     #[inline]
     pub fn on_queued(&mut self, lane: usize, length: u32, now: Nanos) {
         self.meters[lane].on_queued(length, now);
+        self.load.on_queued(length, now);
     }
 
     /// `prompt` says that the host was waiting for the piece, so `now` is about when it arrived.
@@ -329,6 +366,7 @@ impl Scheduler {
         now: Nanos,
     ) {
         self.meters[lane].on_delivered(length, prompt, now);
+        self.load.on_delivered(length, now);
         if let (true, Some(posted), Rule::Cast(cast)) = (prompt, posted, &mut self.rule) {
             cast.sample(lane, now.saturating_sub(posted), length, now);
         }

@@ -1,8 +1,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use rstest::rstest;
 
 use super::*;
-use crate::clock::{MICROSECOND, MILLISECOND};
+use crate::clock::{MICROSECOND, MILLISECOND, SECOND};
 
 const CAST: (&str, &str) = ("NCCL_BRAID_POLICY", "cast");
 const SPLIT: (&str, &str) = ("NCCL_IB_SPLIT_DATA_ON_QPS", "1");
@@ -146,6 +147,67 @@ fn unscheduled_messages_rotate_over_the_usable_lanes() {
         let mut scheduler = scheduler(4, &[policy]);
         scheduler.exclude(1);
         assert_eq!(lanes_of_small_messages(&mut scheduler, 4), [0, 2, 3, 0]);
+    }
+}
+
+/// Sends one message on idle lanes, and returns its pieces. `took` gives each piece's time.
+fn exchange(
+    scheduler: &mut Scheduler,
+    size: u32,
+    now: &mut Nanos,
+    took: impl Fn(&Cut) -> Nanos,
+) -> Vec<Cut> {
+    let (mut pieces, start) = (pieces(scheduler, size, 1, *now), *now);
+    pieces.sort_by_key(&took);
+    for piece in &pieces {
+        scheduler.on_queued(piece.lane, piece.length, start);
+    }
+    for piece in &pieces {
+        *now = start + took(piece);
+        // As on TCP, where a small message is copied and so is no sample.
+        let prompt = size > 16 << 10;
+        scheduler.on_delivered(piece.lane, piece.length, prompt, None, *now);
+    }
+    pieces
+}
+
+#[rstest]
+#[case::large_piece(256 << 10)]
+#[case::small_piece(64)]
+fn a_lane_whose_piece_sat_out_a_fault_gets_its_share_back(#[case] stuck: u32) {
+    let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
+    let at_40_megabytes = |piece: &Cut| 25 * u64::from(piece.length);
+    exchange(&mut scheduler, 256 << 10, &mut now, at_40_megabytes);
+    scheduler.on_queued(0, stuck, now);
+    now += 5 * SECOND;
+    scheduler.on_delivered(0, stuck, true, None, now);
+
+    let (mut bytes, back) = ([0; 4], now + 3 * SECOND);
+    while now < back + SECOND {
+        for size in [64, 64, 7000, 256 << 10] {
+            for piece in exchange(&mut scheduler, size, &mut now, at_40_megabytes) {
+                bytes[piece.lane] += u32::from(now > back) * piece.length;
+            }
+        }
+    }
+    assert!(5 * bytes[0] > bytes.iter().sum(), "{bytes:?}");
+}
+
+#[test]
+fn a_message_is_cut_only_while_that_gets_it_there_sooner() {
+    const SIZE: u32 = 512 << 10;
+    let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
+    for one_port in [true, false, true] {
+        let took = |piece: &Cut| u64::from(if one_port { SIZE } else { piece.length }) / 50;
+        let is_cut = |_: &u32| exchange(&mut scheduler, SIZE, &mut now, took).len() > 1;
+        let cut = (0..8000)
+            .filter(is_cut)
+            .filter(|&message| message >= 6000)
+            .count();
+        assert!(
+            if one_port { cut < 40 } else { cut > 1960 },
+            "{one_port}: {cut}"
+        );
     }
 }
 

@@ -41,7 +41,7 @@ fn a_broken_lane_is_replaced_on_another_path(
 }
 
 #[rstest]
-#[ignore = "known fault: on a loaded machine this often does not finish, for a cause not yet found"]
+
 #[case(Adaptive)]
 #[case(Cast)]
 #[case(Even)]

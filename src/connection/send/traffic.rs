@@ -230,6 +230,7 @@ impl Traffic {
         self.orphans.extend(queue.pieces());
         queue.clear();
         self.backlog.remove(lane);
+        self.scheduler.on_emptied(lane);
         bytes
     }
 

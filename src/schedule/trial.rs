@@ -1,0 +1,132 @@
+//! Finds out whether cutting messages pays, by now and then doing the other thing.
+//!
+//! Each lane's own rate cannot tell. Lanes that all meet in one port, or wait for one processor,
+//! look just like lanes on separate paths, yet a message is no sooner there for being cut.
+
+use super::meter::Load;
+use crate::clock::Nanos;
+
+/// Cutting must be this much faster to be worth its pieces.
+const GAIN: f64 = 1.15;
+
+/// Each way is measured over this many messages, or twice what is queued.
+const MESSAGES: u64 = 4;
+
+/// Messages between trials. The spell grows while trials agree, and further if they are dear:
+/// where cutting pays, a whole message may take several times as long.
+const FIRST_SPELL: u32 = 64;
+const LONGEST_WHOLE_SPELL: u32 = 1024;
+const LONGEST_CUT_SPELL: u32 = 4096;
+
+/// A measurement that lasts until the lanes have delivered up to `end`.
+#[derive(Clone, Copy)]
+struct Window {
+    start: u64,
+    end: u64,
+    busy: Nanos,
+}
+
+impl Window {
+    fn open(size: u32, load: &Load) -> Self {
+        let bytes = (MESSAGES * u64::from(size)).max(2 * load.queued_bytes);
+        Self {
+            start: load.delivered_bytes,
+            end: load.delivered_bytes + bytes,
+            busy: load.busy,
+        }
+    }
+
+    fn rate(&self, load: &Load) -> Option<f64> {
+        let (bytes, busy) = (load.delivered_bytes - self.start, load.busy - self.busy);
+        (load.delivered_bytes >= self.end).then(|| bytes as f64 / busy.max(1) as f64)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Holding,
+    Usual(Window),
+    /// What went the usual way is still being delivered.
+    Changing {
+        usual: f64,
+        until: u64,
+    },
+    Other {
+        usual: f64,
+        window: Window,
+    },
+}
+
+/// For messages of about one size.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pays: bool,
+    /// Messages before the next trial.
+    left: u32,
+    spell: u32,
+    stage: Stage,
+}
+
+impl Trial {
+    pub const NEW: Self = Self {
+        pays: true,
+        left: FIRST_SPELL,
+        spell: FIRST_SPELL,
+        stage: Stage::Holding,
+    };
+
+    /// Counts a message, if it is settled that it goes whole.
+    #[inline(always)]
+    pub fn keeps_whole(&mut self) -> bool {
+        let whole = !self.pays && self.left > 0;
+        if whole {
+            self.left -= 1;
+        }
+        whole
+    }
+
+    /// Counts a message, and returns whether it may be cut.
+    pub fn cuts(&mut self, size: u32, load: &Load) -> bool {
+        match self.stage {
+            Stage::Holding if self.left > 0 => self.left -= 1,
+            Stage::Holding => self.stage = Stage::Usual(Window::open(size, load)),
+            Stage::Usual(window) => {
+                if let Some(usual) = window.rate(load) {
+                    let until = load.delivered_bytes + load.queued_bytes;
+                    self.stage = Stage::Changing { usual, until };
+                }
+            }
+            Stage::Changing { .. } => {}
+            Stage::Other { usual, window } => {
+                if let Some(other) = window.rate(load) {
+                    self.conclude(usual, other);
+                }
+            }
+        }
+        if let Stage::Changing { usual, until } = self.stage
+            && load.delivered_bytes >= until
+        {
+            let window = Window::open(size, load);
+            self.stage = Stage::Other { usual, window };
+        }
+        self.pays == matches!(self.stage, Stage::Holding | Stage::Usual(_))
+    }
+
+    fn conclude(&mut self, usual: f64, other: f64) {
+        let (cut, whole, longest) = match self.pays {
+            true => (usual, other, LONGEST_CUT_SPELL),
+            false => (other, usual, LONGEST_WHOLE_SPELL),
+        };
+        let pays = cut > GAIN * whole;
+        let spell = match pays == self.pays {
+            true => (4 * self.spell).min(longest),
+            false => FIRST_SPELL / 2,
+        };
+        *self = Self {
+            pays,
+            left: spell,
+            spell,
+            stage: Stage::Holding,
+        };
+    }
+}
