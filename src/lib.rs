@@ -7,6 +7,7 @@ mod clock;
 mod error;
 mod fork;
 mod lane_set;
+mod lane_table;
 mod limits;
 mod random;
 
@@ -47,3 +48,5 @@ pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;
 pub use setup::{Connecting, Connection, Handle, Listener, Network, Status, Transfer};
 pub use telemetry::{LaneStats, live};
+#[doc(hidden)]
+pub use transport::Glance;

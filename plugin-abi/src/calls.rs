@@ -1,4 +1,4 @@
-//! The host's calls, as every version of the table shares them.
+//! The host's calls off the data path, as every version of the table shares them.
 //!
 //! # Safety
 //! Each pointer is null or valid as NCCL's headers describe it, and the host closes nothing that
@@ -8,8 +8,7 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
-use arrayvec::ArrayVec;
-use braid::{Connection, Error, Handle, Listener, MAX_GROUP, Memory, Request, Result, Transfer};
+use braid::{Error, Handle, Listener, Memory, Result};
 use braid_abi::{HANDLE_BYTES, Status, memory};
 
 use crate::attempts;
@@ -182,12 +181,20 @@ pub unsafe extern "C" fn deregister(comm: Opaque, mhandle: Opaque) -> Status {
 /// The type in which a version passes sizes.
 pub trait Size: Copy {
     fn bytes(self) -> Result<usize>;
+
+    /// A negative size becomes one that is far too large.
+    fn widened(self) -> usize;
 }
 
 impl Size for c_int {
     #[inline(always)]
     fn bytes(self) -> Result<usize> {
         usize::try_from(self).map_err(|_| invalid("a size is negative"))
+    }
+
+    #[inline(always)]
+    fn widened(self) -> usize {
+        self as u32 as usize
     }
 }
 
@@ -196,131 +203,11 @@ impl Size for usize {
     fn bytes(self) -> Result<usize> {
         Ok(self)
     }
-}
 
-#[inline(always)]
-fn transfer(data: Opaque, size: impl Size, tag: c_int, mhandle: Opaque) -> Result<Transfer> {
-    Ok(Transfer {
-        address: data.expose_provenance() as u64,
-        length: size.bytes()?,
-        tag,
-        region: region(mhandle),
-    })
-}
-
-#[inline(always)]
-pub unsafe extern "C" fn send<S: Size>(
-    comm: Opaque,
-    data: Opaque,
-    size: S,
-    tag: c_int,
-    mhandle: Opaque,
-    request: *mut Opaque,
-) -> Status {
-    guard(|| {
-        let comm = Comm::new(comm);
-        // SAFETY: see the module.
-        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
-        *request = comm.request(connection.send(transfer(data, size, tag, mhandle)?)?);
-        Ok(())
-    })
-}
-
-#[inline(always)]
-fn group(
-    count: c_int,
-    buffer: impl Fn(usize) -> Result<Transfer>,
-) -> Result<ArrayVec<Transfer, MAX_GROUP>> {
-    if !(1..=MAX_GROUP as c_int).contains(&count) {
-        return Err(invalid(format_args!(
-            "a receive has 1 to {MAX_GROUP} buffers, not {count}"
-        )));
+    #[inline(always)]
+    fn widened(self) -> usize {
+        self
     }
-    (0..count as usize).map(buffer).collect()
-}
-
-#[inline(always)]
-pub unsafe extern "C" fn receive<S: Size>(
-    comm: Opaque,
-    count: c_int,
-    data: *mut Opaque,
-    sizes: *mut S,
-    tags: *mut c_int,
-    mhandles: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    guard(|| {
-        let comm = Comm::new(comm);
-        // SAFETY: see the module.
-        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
-        if data.is_null() || sizes.is_null() || tags.is_null() || mhandles.is_null() {
-            return Err(invalid("one of a receive's arrays is null"));
-        }
-        // SAFETY: each array has `count` entries.
-        let buffer = move |at: usize| unsafe {
-            transfer(
-                *data.add(at),
-                *sizes.add(at),
-                *tags.add(at),
-                *mhandles.add(at),
-            )
-        };
-        *request = comm.request(match count {
-            1 => connection.receive(&[buffer(0)?])?,
-            _ => receive_group(connection, count, buffer)?,
-        });
-        Ok(())
-    })
-}
-
-#[inline(never)]
-fn receive_group(
-    connection: &Connection,
-    count: c_int,
-    buffer: impl Fn(usize) -> Result<Transfer>,
-) -> Result<Option<Request>> {
-    connection.receive(&group(count, buffer)?)
-}
-
-/// A null request says that the flush is finished.
-pub unsafe extern "C" fn flush(
-    comm: Opaque,
-    count: c_int,
-    data: *mut Opaque,
-    sizes: *mut c_int,
-    mhandles: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    guard(|| {
-        let comm = Comm::new(comm);
-        // SAFETY: see the module.
-        let (request, connection) = unsafe { (output(request, null_mut())?, comm.get()?) };
-        if data.is_null() || sizes.is_null() || mhandles.is_null() {
-            return Err(invalid("one of a flush's arrays is null"));
-        }
-        // SAFETY: each array has `count` entries.
-        let buffer = |at| unsafe { transfer(*data.add(at), *sizes.add(at), 0, *mhandles.add(at)) };
-        *request = comm.request(connection.flush(&group(count, buffer)?)?);
-        Ok(())
-    })
-}
-
-pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
-    guard(|| {
-        let (comm, request) = Comm::of_request(request);
-        // SAFETY: see the module.
-        let (done, connection) = unsafe { (output(done, 0)?, comm.get()?) };
-        let report = move |buffer: usize, size: u32| {
-            if !sizes.is_null() {
-                // SAFETY: the host has room for a size for each of the request's buffers.
-                unsafe { sizes.add(buffer).write(size as c_int) };
-            }
-        };
-        if connection.test(request, report)? {
-            *done = 1;
-        }
-        Ok(())
-    })
 }
 
 /// After a failed set-up, hosts close what they never got.

@@ -4,10 +4,9 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 
-use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
 use std::ptr::without_provenance_mut;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use braid::{Connection, Error, ErrorKind, RegionId, Request, Result};
@@ -16,7 +15,8 @@ pub use braid_abi::slots::Opaque;
 
 use crate::guard::invalid;
 
-pub const MAX_COMMS: usize = 1 << 16;
+const SLOTS: usize = 1 << 16;
+pub const MAX_COMMS: usize = SLOTS - 1;
 
 /// The upper half of a comm. As the upper half of a request it would name generation 0.
 const COMM_MARK: u64 = 0xb4a1;
@@ -30,28 +30,30 @@ pub fn opaque(number: u64) -> Opaque {
     without_provenance_mut(number as usize)
 }
 
+#[repr(align(32))]
 struct Slot {
-    /// A generation other than 0 above the slot's index, or 0 while the slot is empty.
-    id: AtomicU32,
-    connection: UnsafeCell<MaybeUninit<Connection>>,
+    /// The comm, or 0 while the slot is empty. Its lower half is a generation above the slot's index.
+    comm: AtomicU64,
+    connection: UnsafeCell<Connection>,
 }
 
-// SAFETY: a slot is written only while its id is 0, by whoever took it from `VACANT`.
+// SAFETY: a slot is written only while its comm is 0, by whoever took it from `VACANT`.
 unsafe impl Sync for Slot {}
 
-/// Untouched slots cost no memory, and finding one takes no lock.
-static COMMS: [Slot; MAX_COMMS] = [const {
+/// Untouched slots cost no memory, and finding one takes no lock. The first stays empty, so a null
+/// comm finds an absent connection.
+static COMMS: [Slot; SLOTS] = [const {
     Slot {
-        id: AtomicU32::new(0),
-        connection: UnsafeCell::new(MaybeUninit::uninit()),
+        comm: AtomicU64::new(0),
+        connection: UnsafeCell::new(Connection::ABSENT),
     }
-}; MAX_COMMS];
+}; SLOTS];
 
 /// The last ids of slots that are empty again, and how many slots were ever used.
 static VACANT: Mutex<(Vec<u32>, u32)> = Mutex::new((Vec::new(), 0));
 
 #[derive(Clone, Copy)]
-pub struct Comm(u32);
+pub struct Comm(u64);
 
 impl Comm {
     pub fn insert(connection: Connection) -> Result<Opaque> {
@@ -66,72 +68,106 @@ impl Comm {
             }
             None => {
                 vacant.1 += 1;
-                vacant.1 - 1
+                vacant.1
             }
         };
         let id = last.checked_add(1 << 16).unwrap_or(last & 0xffff | 1 << 16);
         let comm = COMM_MARK << 32 | u64::from(id);
         connection.set_label(comm);
-        let slot = Self(id).slot();
+        let slot = slot(id);
         // SAFETY: the slot was vacant, so nobody else looks inside it.
-        unsafe { (*slot.connection.get()).write(connection) };
-        slot.id.store(id, Ordering::Release);
+        unsafe { *slot.connection.get() = connection };
+        slot.comm.store(comm, Ordering::Release);
         Ok(opaque(comm))
     }
 
     #[inline(always)]
     pub fn new(comm: Opaque) -> Self {
-        let number = comm.addr() as u64;
-        Self(if number >> 32 == COMM_MARK {
-            number as u32
-        } else {
-            0
-        })
-    }
-
-    #[inline(always)]
-    fn slot(self) -> &'static Slot {
-        &COMMS[self.0 as usize % MAX_COMMS]
+        Self(comm.addr() as u64)
     }
 
     /// # Safety
     /// The host does not close the comm during the call that this serves.
     #[inline(always)]
     pub unsafe fn get<'a>(self) -> Result<&'a Connection> {
-        let slot = self.slot();
-        if self.0 == 0 || slot.id.load(Ordering::Acquire) != self.0 {
-            return Err(invalid(
-                "the connection or request is null, closed or not braid's",
-            ));
-        }
-        // SAFETY: the id shows that the slot is filled, and the caller that it stays so.
-        Ok(unsafe { (*slot.connection.get()).assume_init_ref() })
+        // SAFETY: the caller's promise.
+        let found = unsafe { self.find() };
+        found.filter(|found| !found.is_absent()).ok_or_else(unknown)
+    }
+
+    /// For the usual calls, which turn down an absent connection at no cost.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn find<'a>(self) -> Option<&'a Connection> {
+        // SAFETY: the caller's promise.
+        unsafe { slot(self.0 as u32).get(|comm| comm == self.0) }
     }
 
     /// # Safety
     /// No other call on the comm is in progress.
     pub unsafe fn remove(self) -> Option<Connection> {
-        let slot = self.slot();
-        slot.id
+        let slot = slot(self.0 as u32);
+        slot.comm
             .compare_exchange(self.0, 0, Ordering::Acquire, Ordering::Relaxed)
             .ok()
-            .filter(|&id| id != 0)?;
-        // SAFETY: the slot was filled, and the exchange made it ours alone.
-        let connection = unsafe { (*slot.connection.get()).assume_init_read() };
-        lock(&VACANT).0.push(self.0);
+            .filter(|&comm| comm != 0)?;
+        // SAFETY: the exchange made the slot ours alone.
+        let connection = unsafe { slot.connection.get().replace(Connection::ABSENT) };
+        lock(&VACANT).0.push(self.0 as u32);
         Some(connection)
     }
 
     #[inline(always)]
     pub fn request(self, request: Option<Request>) -> Opaque {
-        opaque(request.map_or(0, |request| u64::from(self.0) << 32 | u64::from(request.0)))
+        opaque(request.map_or(0, |request| self.0 << 32 | u64::from(request.0)))
     }
 
+    /// # Safety
+    /// As for `get`.
     #[inline(always)]
-    pub fn of_request(request: Opaque) -> (Self, Request) {
-        let number = request.addr() as u64;
-        (Self((number >> 32) as u32), Request(number as u32))
+    pub unsafe fn get_request<'a>(request: Opaque) -> Result<(&'a Connection, Request)> {
+        // SAFETY: the caller's promise.
+        let found = unsafe { Self::find_request(request) };
+        found
+            .filter(|(found, _)| !found.is_absent())
+            .ok_or_else(unknown)
     }
+
+    /// As `find`.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn find_request<'a>(request: Opaque) -> Option<(&'a Connection, Request)> {
+        let number = request.addr() as u64;
+        let id = (number >> 32) as u32;
+        // SAFETY: the caller's promise.
+        let connection = unsafe { slot(id).get(|comm| comm as u32 == id) }?;
+        Some((connection, Request(number as u32)))
+    }
+}
+
+#[inline(always)]
+fn slot(id: u32) -> &'static Slot {
+    &COMMS[id as usize % SLOTS]
+}
+
+impl Slot {
+    /// # Safety
+    /// The comm that `is_wanted` accepts is not closed while the result is in use.
+    #[inline(always)]
+    unsafe fn get<'a>(&self, is_wanted: impl FnOnce(u64) -> bool) -> Option<&'a Connection> {
+        let is_filled = is_wanted(self.comm.load(Ordering::Acquire));
+        // SAFETY: the comm shows that nobody writes the slot: it is filled, or it is the first.
+        is_filled.then(|| unsafe { &*self.connection.get() })
+    }
+}
+
+#[cold]
+fn unknown() -> Error {
+    invalid("the connection or request is null, closed or not braid's")
 }
 
 #[inline(always)]

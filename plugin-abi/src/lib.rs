@@ -8,6 +8,7 @@ mod handles;
 mod inspect;
 mod logger;
 mod tables;
+mod transfers;
 
 pub use inspect::*;
 pub use tables::*;

@@ -13,10 +13,10 @@ use std::sync::Mutex;
 use braid_abi::slots::{Config, Members, Opaque, Profiler};
 use braid_abi::{Logger, Status, v6, v7, v8, v9, v10, v11, v12};
 
-use crate::calls;
 use crate::devices::{self, Numbering};
 use crate::guard::{guard, output};
 use crate::handles::{lock, new_id, opaque};
+use crate::{calls, transfers};
 
 /// The slots that never changed, then the given ones.
 macro_rules! table {
@@ -29,8 +29,8 @@ macro_rules! table {
             reg_mr: calls::register,
             reg_mr_dma_buf: Some(calls::register_dma_buf),
             dereg_mr: calls::deregister,
-            iflush: calls::flush,
-            test: calls::test,
+            iflush: transfers::flush,
+            test: transfers::test,
             close_send: calls::close::<true>,
             close_recv: calls::close::<false>,
             close_listen: calls::close_listener,
@@ -41,19 +41,22 @@ macro_rules! table {
 
 table!(ncclNetPlugin_v6: v6 = 6 {
     init, listen: listen::<6>, connect: connect_v6, accept: calls::accept,
-    isend: calls::send, irecv: calls::receive,
+    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
 });
 table!(ncclNetPlugin_v7: v7 = 7 {
     init, listen: listen::<7>, connect: connect_v7::<7>, accept: accept_v7,
-    isend: calls::send, irecv: calls::receive, get_device_mr: None, irecv_consumed: None,
+    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
+    get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v8: v8 = 8 {
     init, listen: listen::<8>, connect: connect_v7::<8>, accept: accept_v7,
-    isend: calls::send, irecv: calls::receive, get_device_mr: None, irecv_consumed: None,
+    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
+    get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v9: v9 = 9 {
     init, listen: listen::<9>, connect: connect_v7::<9>, accept: accept_v7,
-    isend: calls::send, irecv: calls::receive, get_device_mr: None, irecv_consumed: None,
+    isend: transfers::send::<9, _>, irecv: transfers::receive::<9, _>,
+    get_device_mr: None, irecv_consumed: None,
     make_v_device: Some(devices::fuse),
 });
 table!(ncclNetPlugin_v10: v10 = 10 {
@@ -209,10 +212,10 @@ adapters! {
 
     send_v10(comm: Opaque, data: Opaque, size: usize, tag: c_int, mhandle: Opaque, _: Opaque,
             request: *mut Opaque)
-        => calls::send(comm, data, size, tag, mhandle, request);
+        => transfers::send::<10, _>(comm, data, size, tag, mhandle, request);
     receive_v10(comm: Opaque, count: c_int, data: *mut Opaque, sizes: *mut usize, tags: *mut c_int,
             mhandles: *mut Opaque, _: *mut Opaque, request: *mut Opaque)
-        => calls::receive(comm, count, data, sizes, tags, mhandles, request);
+        => transfers::receive::<10, _>(comm, count, data, sizes, tags, mhandles, request);
 }
 
 fn class_of(context: Opaque) -> Option<u8> {

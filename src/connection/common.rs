@@ -1,5 +1,6 @@
 //! What both halves do alike: watch lanes, speak to the peer, and end.
 
+use super::allowance::Allowance;
 use super::pacing::Repeat;
 use super::silence::Watchdog;
 use super::{Config, Link, Output};
@@ -44,6 +45,7 @@ pub struct Health {
 
 pub struct Common<L: Lanes> {
     pub(super) lanes: L,
+    pub allowance: Allowance,
     /// Why nothing more can be started. Once it is set, no lane touches the host's memory.
     pub(super) ended: Option<Error>,
     /// Lanes that have passed their probe and are not being fenced.
@@ -71,6 +73,7 @@ pub struct Common<L: Lanes> {
 impl<L: Lanes> Common<L> {
     pub(super) fn new(lanes: L, config: Config) -> Self {
         Self {
+            allowance: Allowance::REVOKED,
             ended: None,
             up: LaneSet::EMPTY,
             config,
@@ -140,12 +143,22 @@ impl<L: Lanes> Common<L> {
         })
     }
 
+    /// Ends a call that has checked everything. `is_clear` is the half's own word on a usual post.
+    #[inline(always)]
+    pub(super) fn renew_allowance(&mut self, is_clear: impl FnOnce(&Self) -> bool) {
+        if !L::COPIES {
+            let posts = self.ended.is_none() && !self.lanes.has_failures() && is_clear(self);
+            self.allowance.renew(posts, self.lanes.can_glance());
+        }
+    }
+
     /// Whether the half has ended and has nothing more to say.
     pub fn is_finished(&self) -> bool {
         self.ended.is_some() && self.goodbye.is_none()
     }
 
     pub(super) fn begin_upkeep(&mut self) -> Nanos {
+        self.allowance.revoke();
         self.lanes.check_ports();
         let now = self.lanes.now();
         // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
@@ -395,6 +408,7 @@ impl<L: Lanes> Common<L> {
     /// Ends a half that has nothing in flight. Its lanes stay, to carry the goodbye.
     pub(super) fn end(&mut self, error: Error, parting: Parting) -> Error {
         self.was_closed |= self.ended.is_none() && parting == Parting::Closed;
+        self.allowance.revoke();
         if self.ended.is_none() && !self.peer_has_left {
             let deadline = self.lanes.now() + LINGER;
             self.goodbye = Some(Goodbye {

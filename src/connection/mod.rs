@@ -3,6 +3,7 @@
 //! These are state machines over [`Lanes`]. They make no system call of their own: what must be
 //! said to the peer or built leaves as an [`Output`], and what comes of it returns as an [`Input`].
 
+mod allowance;
 mod common;
 mod pacing;
 mod receive;
@@ -20,14 +21,11 @@ pub use send::Sender;
 
 use crate::clock::Nanos;
 use crate::error::{Error, Result};
-use crate::limits::MAX_GROUP;
+
 use crate::memory::RegionId;
 use crate::schedule::Scheduler;
 use crate::telemetry::{LaneStats, LaneWeights, RoundTrips};
-use crate::transport::{LaneId, Lanes, Note};
-
-/// The bytes that a finished request moved, for each of its buffers.
-pub type Sizes = arrayvec::ArrayVec<u32, MAX_GROUP>;
+use crate::transport::{Glance, LaneId, Lanes, Note};
 
 #[derive(Clone)]
 pub struct Config {
@@ -71,8 +69,12 @@ pub trait Half {
 
     fn common(&mut self) -> &mut Common<Self::Lanes>;
 
-    /// Whether the request has finished. If so it is forgotten, and `sizes` is filled.
-    fn test(&mut self, request: Request, sizes: &mut Sizes) -> Result<bool>;
+    /// Whether the request has finished. If so it is forgotten, and `moved` is called with the
+    /// index and the bytes of each of its buffers.
+    fn test(&mut self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool>;
+
+    /// As `test`, for less, on a healthy connection. When unsure it leaves the request to `test`.
+    fn glance(&mut self, request: Request, moved: impl FnMut(usize, u32)) -> Glance<()>;
 
     /// Ends the connection if a transfer still uses the region.
     fn release(&mut self, region: RegionId);

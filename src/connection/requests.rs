@@ -1,6 +1,6 @@
 //! The slots of a half's requests.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use crate::error::{Error, Result, error};
 use crate::limits::MAX_REQUESTS;
@@ -14,6 +14,11 @@ const SLOT_BITS: u32 = 9;
 const MAX_SLOTS: usize = 1 << SLOT_BITS;
 
 impl Request {
+    #[inline(always)]
+    pub(crate) fn slot(self) -> u16 {
+        (self.0 % MAX_SLOTS as u32) as u16
+    }
+
     /// No receive has this bit, since a receive half has only `MAX_REQUESTS` slots.
     const FLUSH: u32 = MAX_REQUESTS as u32;
 
@@ -29,19 +34,69 @@ impl Request {
 }
 
 struct Entry<T> {
-    /// The slot, under a generation that is odd while the host holds the request.
+    value: T,
+    /// While the host holds the request, its slot under a generation. Otherwise one more than it
+    /// last was, which no request for this slot can equal.
     name: u32,
     /// While it is free, the slot that was freed before it.
-    next_free: u16,
-    value: T,
+    next_free: u32,
 }
 
 /// The slot that was freed last is used first, so a few stay in the cache and the rest untouched.
 pub struct Pool<T> {
     entries: Vec<Entry<T>>,
     /// No slot at all, if none is free.
-    free: u16,
-    outstanding: usize,
+    free: u32,
+    slots: usize,
+}
+
+/// A slot, borrowed so that it is looked up only once.
+pub struct Place<'a, T> {
+    entry: &'a mut Entry<T>,
+    free: &'a mut u32,
+    pub slot: u16,
+}
+
+impl<T> Place<'_, T> {
+    /// Gives a vacant slot to the host.
+    #[inline(always)]
+    pub fn open(&mut self) -> Request {
+        *self.free = self.entry.next_free;
+        self.entry.name = self.entry.name.wrapping_add(MAX_SLOTS as u32 - 1);
+        Request(self.entry.name)
+    }
+
+    /// The host is told that the request has finished. Unless it `frees` the slot, `Pool::free` does.
+    #[inline(always)]
+    pub fn report(self, frees: bool) {
+        let request = self.request();
+        self.entry.name = request.0.wrapping_add(1);
+        if frees {
+            self.entry.next_free = std::mem::replace(self.free, request.slot().into());
+        }
+    }
+
+    /// For a slot that the host holds.
+    #[inline(always)]
+    pub fn request(&self) -> Request {
+        Request(self.entry.name)
+    }
+}
+
+impl<T> Deref for Place<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.entry.value
+    }
+}
+
+impl<T> DerefMut for Place<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.entry.value
+    }
 }
 
 impl<T: Default> Pool<T> {
@@ -49,84 +104,75 @@ impl<T: Default> Pool<T> {
         assert!(slots <= MAX_SLOTS);
         Self {
             entries: Vec::with_capacity(slots),
-            free: u16::MAX,
-            outstanding: 0,
+            free: u32::MAX,
+            slots,
         }
     }
 
+    /// Returns whether `vacant` will now find a slot.
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.outstanding == MAX_REQUESTS
+    pub fn make_room(&mut self) -> bool {
+        if self.free == u32::MAX && self.entries.len() < self.slots {
+            self.free = self.entries.len() as u32;
+            self.entries.push(Entry {
+                value: T::default(),
+                name: self.free + 1,
+                next_free: u32::MAX,
+            });
+        }
+        self.free != u32::MAX
     }
 
-    /// The value is as the slot's last user left it.
+    /// The value is as the slot's last user left it. The slot stays free unless it is opened.
     #[inline(always)]
-    pub fn open(&mut self) -> (u16, Request, &mut T) {
-        let mut slot = self.free;
-        if usize::from(slot) >= self.entries.len() {
-            slot = self.grow();
-        }
-        let entry = &mut self.entries[usize::from(slot)];
-        self.free = entry.next_free;
-        entry.name = entry.name.wrapping_add(1 << SLOT_BITS);
-        self.outstanding += 1;
-        (slot, Request(entry.name), &mut entry.value)
+    pub fn vacant(&mut self) -> Option<Place<'_, T>> {
+        self.place(self.free)
     }
 
-    #[cold]
-    fn grow(&mut self) -> u16 {
-        let slot = self.entries.len() as u16;
-        self.entries.push(Entry {
-            name: slot.into(),
-            next_free: u16::MAX,
-            value: T::default(),
-        });
-        slot
+    /// `None` unless the host holds the request.
+    #[inline(always)]
+    pub fn find(&mut self, request: Request) -> Option<Place<'_, T>> {
+        let place = self.place(request.slot().into())?;
+        (place.entry.name == request.0).then_some(place)
     }
 
     #[inline]
-    pub fn slot_of(&self, request: Request) -> Result<u16> {
-        let slot = request.0 as usize % MAX_SLOTS;
-        match self.entries.get(slot) {
-            Some(entry) if entry.name == request.0 && is_held(entry.name) => Ok(slot as u16),
-            _ => Err(stale()),
-        }
+    pub fn get(&mut self, request: Request) -> Result<Place<'_, T>> {
+        self.find(request).ok_or_else(stale)
     }
 
-    /// The host has been told that the request finished. Unless it `frees` the slot, `free` does.
-    #[inline]
-    pub fn report(&mut self, slot: u16, frees: bool) {
-        let entry = &mut self.entries[usize::from(slot)];
-        entry.name = entry.name.wrapping_add(1 << SLOT_BITS);
-        if frees {
-            entry.next_free = std::mem::replace(&mut self.free, slot);
-        }
-        self.outstanding -= 1;
+    #[inline(always)]
+    fn place(&mut self, slot: u32) -> Option<Place<'_, T>> {
+        Some(Place {
+            entry: self.entries.get_mut(slot as usize)?,
+            free: &mut self.free,
+            slot: slot as u16,
+        })
+    }
+
+    #[inline(always)]
+    pub fn get_slot(&mut self, slot: u16) -> Option<&mut T> {
+        Some(&mut self.entries.get_mut(usize::from(slot))?.value)
     }
 
     #[inline]
     pub fn is_reported(&self, slot: u16) -> bool {
-        !is_held(self.entries[usize::from(slot)].name)
+        self.entries[usize::from(slot)].name as usize % MAX_SLOTS != usize::from(slot)
     }
 
     /// For a slot that is reported.
     #[inline]
     pub fn free(&mut self, slot: u16) {
-        self.entries[usize::from(slot)].next_free = std::mem::replace(&mut self.free, slot);
+        self.entries[usize::from(slot)].next_free = std::mem::replace(&mut self.free, slot.into());
     }
 
     /// The requests that the host holds.
     pub fn held(&self) -> impl Iterator<Item = &T> {
-        self.entries
-            .iter()
-            .filter(|entry| is_held(entry.name))
-            .map(|entry| &entry.value)
+        let slots = 0..self.entries.len() as u16;
+        slots
+            .filter(|&slot| !self.is_reported(slot))
+            .map(|slot| &self[slot])
     }
-}
-
-#[inline]
-fn is_held(name: u32) -> bool {
-    name >> SLOT_BITS & 1 != 0
 }
 
 #[cold]

@@ -1,10 +1,9 @@
 //! The registration cache of one port. A region lives exactly as long as someone holds a lease.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use braid_verbs::Region;
 use braid_verbs::sys::*;
@@ -57,7 +56,7 @@ impl Memory<'_> {
 
 /// GPU memory can be freed while it is registered and its address used again, so a region is
 /// shared only with the very allocation that it was made for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Identity {
     Host,
     Allocation(u64),
@@ -67,6 +66,7 @@ enum Identity {
 }
 
 impl Identity {
+    #[inline(always)]
     fn of(memory: Memory, address: u64, page: u64) -> Self {
         static UNKNOWN: AtomicU64 = AtomicU64::new(0);
         let known = match memory {
@@ -88,28 +88,46 @@ impl Identity {
     }
 }
 
-/// Whose memory; its start and end; and the rights.
-type Extent = (Identity, u64, u64, u32);
-
 struct Entry {
+    start: u64,
+    end: u64,
+    identity: Identity,
+    access: u32,
+    pinned: Weak<Pinned>,
+}
+
+struct Pinned {
     region: Region,
-    leases: usize,
+    start: u64,
+    cache: Arc<Cache>,
 }
 
 pub struct Cache {
     port: Arc<Port>,
     page: u64,
     has_amd_gpus: bool,
-    entries: Mutex<BTreeMap<Extent, Entry>>,
+    /// By their starts. Shifting even ten thousand takes less than the registration that causes it.
+    entries: Mutex<Vec<Entry>>,
 }
 
 pub struct Lease {
-    cache: Arc<Cache>,
-    extent: Extent,
+    _pinned: Arc<Pinned>,
     key: u32,
 }
 
 impl Lease {
+    #[inline]
+    fn new(pinned: Arc<Pinned>, purpose: Use) -> Self {
+        let key = match purpose {
+            Use::Send => pinned.region.local_key(),
+            Use::Receive => pinned.region.remote_key(),
+        };
+        Self {
+            _pinned: pinned,
+            key,
+        }
+    }
+
     /// The local key for sending, the remote key for receiving.
     pub fn key(&self) -> u32 {
         self.key
@@ -139,12 +157,13 @@ impl Cache {
         }
     }
 
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<Extent, Entry>> {
+    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety
     /// The range stays mapped while the lease lives, and the NIC may use it as `purpose` says.
+    #[inline(always)]
     pub unsafe fn lease(
         self: &Arc<Self>,
         address: u64,
@@ -152,36 +171,39 @@ impl Cache {
         memory: Memory,
         purpose: Use,
     ) -> Result<Lease> {
-        let start = address & !(self.page - 1);
-        let end = (address + length).next_multiple_of(self.page);
-        let (identity, access) = (
-            Identity::of(memory, address, self.page),
-            memory.access(purpose),
-        );
-        let lend = |extent: Extent, entry: &mut Entry| {
-            entry.leases += 1;
-            let key = match purpose {
-                Use::Send => entry.region.local_key(),
-                Use::Receive => entry.region.remote_key(),
-            };
-            Lease {
-                cache: self.clone(),
-                extent,
-                key,
-            }
+        let identity = Identity::of(memory, address, self.page);
+        let (end, access) = (address + length, memory.access(purpose));
+        let entries = self.entries();
+        let below = &entries[..entries.partition_point(|entry| entry.start <= address)];
+        let covers = |entry: &&Entry| {
+            entry.end >= end && entry.access & access == access && entry.identity == identity
         };
-
-        let mut entries = self.entries();
-        let mut below = entries
-            .range_mut((identity, 0, 0, 0)..=(identity, start, u64::MAX, u32::MAX))
-            .rev()
-            .take(NEIGHBOURS);
-        if let Some((&extent, entry)) = below.find(|(e, _)| e.2 >= end && e.3 & access == access) {
-            return Ok(lend(extent, entry));
+        let mut covering = below.iter().rev().take(NEIGHBOURS).filter(covers);
+        if let Some(pinned) = covering.find_map(|entry| entry.pinned.upgrade()) {
+            return Ok(Lease::new(pinned, purpose));
         }
         // Pinning can take seconds, and other connections must not wait for it.
         drop(entries);
+        // SAFETY: the caller's promise.
+        unsafe { self.pin(address, length, memory, identity, purpose) }
+    }
 
+    /// # Safety
+    /// As for `lease`.
+    #[inline(never)]
+    unsafe fn pin(
+        self: &Arc<Self>,
+        address: u64,
+        length: u64,
+        memory: Memory,
+        identity: Identity,
+        purpose: Use,
+    ) -> Result<Lease> {
+        let start = address & !(self.page - 1);
+        let (end, access) = (
+            (address + length).next_multiple_of(self.page),
+            memory.access(purpose),
+        );
         let (domain, bytes, flags) = (
             &self.port.domain,
             (end - start) as usize,
@@ -203,13 +225,22 @@ impl Cache {
             }
         }
         .map_err(|cause| self.refusal(address, length, memory, cause))?;
-        let extent = (identity, start, end, access);
-        Ok(lend(
-            extent,
-            self.entries()
-                .entry(extent)
-                .or_insert(Entry { region, leases: 0 }),
-        ))
+        let pinned = Arc::new(Pinned {
+            region,
+            start,
+            cache: self.clone(),
+        });
+        let entry = Entry {
+            start,
+            end,
+            identity,
+            access,
+            pinned: Arc::downgrade(&pinned),
+        };
+        let mut entries = self.entries();
+        let place = entries.partition_point(|other| (other.start, other.end) <= (start, end));
+        entries.insert(place, entry);
+        Ok(Lease::new(pinned, purpose))
     }
 
     fn refusal(&self, address: u64, length: u64, memory: Memory, cause: io::Error) -> Error {
@@ -240,18 +271,14 @@ impl Cache {
     }
 }
 
-impl Drop for Lease {
+/// Unpinning is slow too, and comes after this, outside the lock.
+impl Drop for Pinned {
     fn drop(&mut self) {
         let mut entries = self.cache.entries();
-        let Some(entry) = entries.get_mut(&self.extent) else {
-            return;
-        };
-        entry.leases -= 1;
-        if entry.leases == 0 {
-            let unused = entries.remove(&self.extent);
-            // Unpinning is slow too.
-            drop(entries);
-            drop(unused);
+        let first = entries.partition_point(|entry| entry.start < self.start);
+        let is_own = |entry: &Entry| std::ptr::eq(entry.pinned.as_ptr(), self);
+        if let Some(place) = entries[first..].iter().position(is_own) {
+            entries.remove(first + place);
         }
     }
 }

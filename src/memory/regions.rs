@@ -25,6 +25,7 @@ pub struct Buffer {
     pub region: Option<RegionId>,
 }
 
+#[derive(Default)]
 pub struct Registered {
     start: u64,
     length: u64,
@@ -59,68 +60,82 @@ impl Registered {
 /// another connection's passes for a live one.
 #[derive(Default)]
 pub struct Regions {
-    slots: Vec<Option<(RegionId, Registered)>>,
+    slots: Vec<Slot>,
     free: Vec<u32>,
 }
 
+struct Slot {
+    /// 0 while it is vacant, and then its range is empty.
+    id: u64,
+    registered: Registered,
+}
+
 impl Regions {
+    #[inline(always)]
     pub fn insert(&mut self, registered: Registered) -> RegionId {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         const MARK: NonZeroU64 = NonZeroU64::new(1 << 62).unwrap();
-        let slot = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() as u32 - 1
-        });
+        let index = self.free.pop().unwrap_or(self.slots.len() as u32);
         let serial = u64::from(SERIAL.fetch_add(1, Ordering::Relaxed) % (1 << 30));
-        let id = RegionId(MARK | serial << 32 | u64::from(slot));
-        self.slots[slot as usize] = Some((id, registered));
+        let id = RegionId(MARK | serial << 32 | u64::from(index));
+        let slot = Slot {
+            id: id.0.get(),
+            registered,
+        };
+        match self.slots.get_mut(index as usize) {
+            Some(vacant) => *vacant = slot,
+            None => self.slots.push(slot),
+        }
         id
     }
 
-    #[inline]
-    fn get(&self, id: RegionId) -> Result<&Registered> {
-        match self.slots.get(id.0.get() as u32 as usize) {
-            Some(Some((current, registered))) if *current == id => Ok(registered),
-            _ => Err(unknown_region()),
-        }
+    #[inline(always)]
+    fn get(&self, id: u64) -> Option<&Registered> {
+        let slot = self.slots.get(id as u32 as usize)?;
+        (slot.id == id).then_some(&slot.registered)
     }
 
+    #[inline]
     pub fn remove(&mut self, id: RegionId) -> Result<Registered> {
-        let slot = id.0.get() as u32;
-        let entry = self
+        let index = id.0.get() as u32;
+        let slot = self
             .slots
-            .get_mut(slot as usize)
-            .and_then(|e| e.take_if(|e| e.0 == id));
-        let (_, registered) = entry.ok_or_else(unknown_region)?;
-        self.free.push(slot);
-        Ok(registered)
+            .get_mut(index as usize)
+            .filter(|slot| slot.id == id.0.get());
+        let slot = slot.ok_or_else(unknown_region)?;
+        slot.id = 0;
+        self.free.push(index);
+        Ok(std::mem::take(&mut slot.registered))
+    }
+
+    /// A buffer that is not empty and is covered by its registration.
+    #[inline(always)]
+    pub fn find(&self, id: Option<RegionId>, address: u64, length: usize) -> Option<Buffer> {
+        let region = self.get(id.map_or(0, |id| id.0.get()))?;
+        let room = region
+            .length
+            .checked_sub(address.wrapping_sub(region.start))?;
+        (length.wrapping_sub(1) < MAX_MESSAGE && length as u64 <= room).then(|| Buffer {
+            // SAFETY: the range is within one that `Registered::new` was promised, and a
+            // connection stops its lanes before it gives up a region that a transfer uses.
+            span: unsafe { Span::new(address, length as u32) }.placed(region.on_gpu),
+            keys: region.keys,
+            region: id,
+        })
     }
 
     /// An empty buffer needs no registration.
     #[inline(always)]
     pub fn check(&self, id: Option<RegionId>, address: u64, length: usize) -> Result<Buffer> {
-        let registered = id.map(|id| self.get(id)).transpose()?;
-        if length == 0 {
-            return Ok(Buffer::default());
+        if let Some(buffer) = self.find(id, address, length) {
+            return Ok(buffer);
         }
-        let covers = |region: &&Registered| {
-            let offset = address.wrapping_sub(region.start);
-            length <= MAX_MESSAGE
-                && offset <= region.length
-                && length as u64 <= region.length - offset
-        };
-        match registered.filter(covers) {
-            Some(region) => {
-                // SAFETY: the range is within one that `Registered::new` was promised, and a
-                // connection stops its lanes before it gives up a region that a transfer uses.
-                let span = unsafe { Span::new(address, length as u32) }.placed(region.on_gpu);
-                Ok(Buffer {
-                    span,
-                    keys: region.keys,
-                    region: id,
-                })
-            }
-            None => Err(not_covered(registered, address, length)),
+        let registered = id
+            .map(|id| self.get(id.0.get()).ok_or_else(unknown_region))
+            .transpose()?;
+        match length {
+            0 => Ok(Buffer::default()),
+            _ => Err(not_covered(registered, address, length)),
         }
     }
 }

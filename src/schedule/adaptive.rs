@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::coast::Coast;
 use super::forecast::Forecast;
 use super::meter::{Load, Meter, RATE_SAMPLE_BYTES};
 use super::trial::Trial;
@@ -87,11 +88,13 @@ pub struct Adaptive {
     quick: Round,
     next_review: Nanos,
     /// Small messages before the next that is timed.
-    untimed: u32,
+    untimed: i32,
     /// Small messages to time in a row first.
     timed: u32,
     outlook: Outlook,
+    deep_until: Nanos,
     trials: [Trial; SIZE_CLASSES],
+    pub coast: Coast,
 }
 
 impl Adaptive {
@@ -113,25 +116,64 @@ impl Adaptive {
                 best: 0,
                 usable: Round::EMPTY,
             },
+            deep_until: 0,
             trials: [Trial::NEW; SIZE_CLASSES],
+            coast: Coast::default(),
         }
     }
 
     pub fn on_lanes_changed(&mut self) {
         (self.next_review, self.untimed, self.outlook.until) = (0, 0, 0);
+        self.coast.interrupt();
     }
 
     pub fn time_next_round(&mut self) {
         (self.untimed, self.timed) = (0, self.quick.count.min(CANDIDATES as u32));
     }
 
-    /// The lane for a small message that need not be timed.
+    /// The lane for a message that need not be timed.
     #[inline(always)]
-    pub fn place_untimed(&mut self, size: u32) -> Option<usize> {
-        (size < RATE_SAMPLE_BYTES && self.untimed > 0).then(|| {
-            self.untimed -= 1;
-            self.quick.next()
-        })
+    pub fn place_untimed(
+        &mut self,
+        size: u32,
+        is_busy: impl FnOnce(usize) -> bool,
+    ) -> Option<usize> {
+        if size >= RATE_SAMPLE_BYTES {
+            std::hint::cold_path();
+            if !self.coast.takes(size) {
+                return None;
+            }
+            let lane = self.outlook.usable.next();
+            if !is_busy(lane) {
+                return None;
+            }
+            self.coast.count();
+            return Some(lane);
+        }
+        self.untimed -= 1;
+        (self.untimed >= 0).then(|| self.quick.next())
+    }
+
+    /// A message of this size has just been placed and queued.
+    #[inline(always)]
+    pub fn consider_coasting(
+        &mut self,
+        size: u32,
+        meters: &[Meter],
+        load: &Load,
+        is_calm: impl FnOnce() -> bool,
+    ) {
+        let lanes = self.outlook.usable.count;
+        if size >= RATE_SAMPLE_BYTES
+            && self.coast.is_due(load)
+            && is_deep(load.queued_bytes, size, lanes.into())
+        {
+            let pace = meters[self.outlook.best]
+                .nanos_per_byte()
+                .filter(|_| self.outlook.is_even && is_calm())
+                .map(|each| each * f64::from(size) / f64::from(lanes));
+            self.coast.start(size, pace, load);
+        }
     }
 
     #[inline(always)]
@@ -160,7 +202,8 @@ impl Adaptive {
         let (is_even, lanes) = (self.outlook.is_even, u64::from(self.outlook.usable.count));
         let is_idle = load.queued_bytes == 0;
         let goes_whole = (is_idle || is_even)
-            && (!is_idle && is_deep(load.queued_bytes, size, lanes.min(CANDIDATES as u64))
+            && (!is_idle
+                && self.stays_deep(load.queued_bytes, size, lanes.min(CANDIDATES as u64), now)
                 || !self.may_cut(size)
                 || self.trial(size).keeps_whole());
         if !goes_whole {
@@ -171,6 +214,21 @@ impl Adaptive {
         } else {
             Some(self.outlook.best)
         }
+    }
+
+    /// Lanes that finish together leave a dip, which the host is about to fill.
+    #[inline(always)]
+    fn stays_deep(&mut self, queued_bytes: u64, size: u32, lanes: u64, now: Nanos) -> bool {
+        if is_deep(queued_bytes, size, lanes) {
+            self.deep_until = now + REVIEW_PACE;
+        }
+        now < self.deep_until && queued_bytes >= u64::from(size) * lanes
+    }
+
+    /// `load` counts the pieces of the coast that are still queued.
+    pub fn end_coast(&mut self, load: &Load, now: Nanos) {
+        self.coast.end(load, self.outlook.usable.count);
+        self.deep_until = now + REVIEW_PACE;
     }
 
     /// Returns the lane for the whole message, or fills `cuts`.
@@ -187,6 +245,7 @@ impl Adaptive {
         if size >= RATE_SAMPLE_BYTES {
             return self.place_large(size, meters, load, usable, now, cuts);
         }
+        self.untimed = 0;
         if now >= self.next_review {
             self.review(meters, usable, now);
             let mut slow = usable.without(self.quick.lanes).iter();
@@ -198,7 +257,7 @@ impl Adaptive {
         self.timed = self.timed.saturating_sub(1);
         if self.timed == 0 {
             // Whole rounds, so that the next to be timed is on the next lane.
-            self.untimed = UNTIMED.next_multiple_of(self.quick.count);
+            self.untimed = UNTIMED.next_multiple_of(self.quick.count) as i32;
         }
         Some(self.quick.next())
     }
@@ -259,7 +318,7 @@ impl Adaptive {
             return Some(idle.unwrap_or(best.lane));
         }
         let queued = lanes().map(|lane| meters[lane].queued_bytes).sum();
-        let is_deep = is_deep(queued, size, forecasts.len() as u64);
+        let is_deep = self.stays_deep(queued, size, forecasts.len() as u64, now);
         if alike && is_deep {
             return lanes().min_by_key(|&lane| meters[lane].queued_bytes);
         }

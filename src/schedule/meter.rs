@@ -1,5 +1,6 @@
 //! What a lane has queued, and how fast it delivers.
 
+use super::rate::Rate;
 use crate::clock::Nanos;
 
 /// Below this a piece's time says more about latency than about rate.
@@ -7,9 +8,6 @@ pub const RATE_SAMPLE_BYTES: u32 = 2 << 10;
 
 /// Assumed of a lane that has not been measured, where being wrong must be safe: 4 MB/s.
 const UNKNOWN_NANOS_PER_BYTE: f64 = 250.0;
-
-/// What is left of the past after each sample.
-const MEMORY: f64 = 0.875;
 
 /// Of the pieces that have been samples of the lane's rate since it was admitted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,10 +31,7 @@ pub struct Meter {
     pub latency: Nanos,
     /// The shortest that a piece of any size has taken on the idle lane; 0 until there has been one.
     pub quickest: Nanos,
-    /// The rate is a ratio of sums, because completions that are polled together all but the first
-    /// seem to take no time.
-    bytes: f64,
-    busy: f64,
+    rate: Rate,
     pub totals: Totals,
 }
 
@@ -51,7 +46,7 @@ impl Meter {
     }
 
     /// `prompt` says that someone was waiting for the piece, so `now` is about when it arrived.
-    #[inline]
+    #[inline(always)]
     pub fn on_delivered(&mut self, length: u32, prompt: bool, now: Nanos) {
         let took = now.saturating_sub(self.serving_since);
         if prompt && self.started_idle && (self.quickest == 0 || took < self.quickest) {
@@ -67,8 +62,7 @@ impl Meter {
                 took
             };
             self.sampled_at = now;
-            self.bytes = self.bytes * MEMORY + f64::from(length);
-            self.busy = self.busy * MEMORY + took as i64 as f64;
+            self.rate.add(length, took);
             self.totals.pieces += 1;
             self.totals.bytes += u64::from(length);
             self.totals.busy += took;
@@ -87,7 +81,7 @@ impl Meter {
     }
 
     pub fn nanos_per_byte(&self) -> Option<f64> {
-        (self.busy > 0.0).then(|| self.busy / self.bytes)
+        self.rate.nanos_per_byte()
     }
 
     pub fn time_for(&self, bytes: u64) -> Nanos {
@@ -103,6 +97,7 @@ impl Meter {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub queued_bytes: u64,
+    pub queued_pieces: u32,
     pub delivered_bytes: u64,
     /// The time for which anything was queued, counted up to `since`.
     pub busy: Nanos,
@@ -115,11 +110,13 @@ impl Load {
         if self.queued_bytes == 0 {
             self.since = now;
         }
+        self.queued_pieces += 1;
         self.queued_bytes += u64::from(length);
     }
 
     #[inline]
     pub fn on_delivered(&mut self, length: u32, now: Nanos) {
+        self.queued_pieces -= 1;
         self.queued_bytes -= u64::from(length);
         self.delivered_bytes += u64::from(length);
         self.busy += now.saturating_sub(std::mem::replace(&mut self.since, now));

@@ -3,9 +3,11 @@
 
 mod adaptive;
 mod cast;
+mod coast;
 mod cut;
 mod forecast;
 mod meter;
+mod rate;
 mod rehash;
 #[cfg(test)]
 mod tests;
@@ -64,11 +66,24 @@ pub struct Placement {
     pub now: Nanos,
 }
 
+impl Placement {
+    #[inline(always)]
+    pub fn untimed(lane: usize) -> Self {
+        Self {
+            whole_on: Some(lane),
+            timing: Timing::None,
+            now: 0,
+        }
+    }
+}
+
 /// What the scheduler is to be told of a piece.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timing {
     #[default]
     None,
+    /// That it is queued and when it is delivered, which makes no sample.
+    Counted,
     /// When it is queued and when it is delivered.
     Metered,
     /// With its delivery, also when it was queued.
@@ -172,6 +187,7 @@ impl Scheduler {
     pub fn on_emptied(&mut self, lane: usize) {
         let meter = &mut self.meters[lane];
         self.load.queued_bytes -= meter.queued_bytes;
+        self.load.queued_pieces -= meter.queued_pieces;
         (meter.queued_bytes, meter.queued_pieces) = (0, 0);
     }
 
@@ -219,46 +235,61 @@ impl Scheduler {
         splits && size > CUT_ALIGNMENT
     }
 
-    /// The lane for a small message whose piece need not be timed.
+    /// The lane for a message whose piece need not be timed.
     #[inline(always)]
-    pub fn place_untimed(&mut self, size: u32) -> Option<usize> {
-        match &mut self.rule {
-            Rule::Adaptive(adaptive) => adaptive.place_untimed(size),
-            Rule::Cast(_) | Rule::Even { .. } => None,
-        }
-    }
-
-    /// The lane for a whole message that is metered, if it takes no thought.
-    #[inline(always)]
-    pub fn place_steadily(&mut self, size: u32, now: Nanos) -> Option<usize> {
-        match &mut self.rule {
-            Rule::Adaptive(adaptive) => {
-                adaptive.place_steadily(size, &self.meters, &self.load, now)
-            }
-            Rule::Cast(_) | Rule::Even { .. } => None,
-        }
-    }
-
-    /// Places one of the `group` messages of a receive. Some lane must be usable.
-    #[inline(always)]
-    pub fn place(
+    pub fn place_untimed(
         &mut self,
-        route: &mut Route,
         size: u32,
-        group: usize,
-        clock: impl FnOnce() -> Nanos,
-    ) -> Placement {
-        if let Some(lane) = self.place_untimed(size) {
-            return Placement {
-                whole_on: Some(lane),
-                timing: Timing::None,
-                now: 0,
-            };
+        is_busy: impl FnOnce(usize) -> bool,
+    ) -> Option<usize> {
+        match &mut self.rule {
+            Rule::Adaptive(adaptive) => adaptive.place_untimed(size, is_busy),
+            Rule::Cast(_) | Rule::Even { .. } => None,
         }
-        let now = clock();
-        let (whole_on, timing) = match self.place_steadily(size, now) {
-            Some(lane) => (Some(lane), Timing::Metered),
-            None => self.place_timed(route, size, group, now),
+    }
+
+    /// Lets the next large messages go untimed, if those of this size have been going steadily.
+    #[inline(always)]
+    pub fn consider_coasting(&mut self, size: u32) {
+        if let Rule::Adaptive(adaptive) = &mut self.rule {
+            let is_calm = || self.rehash.as_ref().is_none_or(Rehash::is_calm);
+            adaptive.consider_coasting(size, &self.meters, &self.load, is_calm);
+        }
+    }
+
+    /// If so, it must be told of every queued piece, and then `end_coast`, before `place_timed`.
+    #[inline(always)]
+    pub fn is_coasting(&self) -> bool {
+        matches!(&self.rule, Rule::Adaptive(adaptive) if adaptive.coast.is_on())
+    }
+
+    pub fn end_coast(&mut self, now: Nanos) {
+        if let Rule::Adaptive(adaptive) = &mut self.rule {
+            adaptive.end_coast(&self.load, now);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_timed_pieces(&self) -> bool {
+        self.load.queued_pieces > 0
+    }
+
+    /// For a message that `place_untimed` has turned down. Some lane must be usable.
+    /// `receive` gives its route and group.
+    #[inline(always)]
+    pub fn place_timed<'a>(
+        &mut self,
+        size: u32,
+        now: Nanos,
+        receive: impl FnOnce() -> (&'a mut Route, usize),
+    ) -> Placement {
+        let (whole_on, timing) = if let Rule::Adaptive(adaptive) = &mut self.rule
+            && let Some(lane) = adaptive.place_steadily(size, &self.meters, &self.load, now)
+        {
+            (Some(lane), Timing::Metered)
+        } else {
+            let (route, group) = receive();
+            self.decide(route, size, group, now)
         };
         Placement {
             whole_on,
@@ -268,7 +299,7 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn place_timed(
+    fn decide(
         &mut self,
         route: &mut Route,
         size: u32,
@@ -356,7 +387,7 @@ impl Scheduler {
 
     /// `prompt` says that the host was waiting for the piece, so `now` is about when it arrived.
     /// `posted` is when it left, if its placement was timed.
-    #[inline]
+    #[inline(always)]
     pub fn on_delivered(
         &mut self,
         lane: usize,

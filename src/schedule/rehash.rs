@@ -101,6 +101,12 @@ impl Rehash {
         (self.amnesty, self.amnesty_wait) = (now + AMNESTY_AFTER_FAULT, AMNESTY_AFTER_FAULT);
     }
 
+    /// Whether its search is over, so that it can do with fewer samples.
+    pub fn is_calm(&self) -> bool {
+        matches!(self.stage, Stage::Watching)
+            && (self.calm >= RESTS * REST_PACE || self.tries >= TRIES)
+    }
+
     /// The lane has gone or come.
     pub fn on_change(&mut self, lane: usize, meters: &[Meter]) {
         if !matches!(self.stage, Stage::Moved(moved) if moved == lane) {

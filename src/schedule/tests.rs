@@ -22,11 +22,19 @@ fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
     scheduler
 }
 
+fn place(
+    scheduler: &mut Scheduler,
+    route: &mut Route,
+    size: u32,
+    group: usize,
+    now: Nanos,
+) -> Option<usize> {
+    let untimed = scheduler.place_untimed(size, |_| true);
+    untimed.or_else(|| scheduler.place_timed(size, now, || (route, group)).whole_on)
+}
+
 fn pieces(scheduler: &mut Scheduler, size: u32, group: usize, now: Nanos) -> Vec<Cut> {
-    match scheduler
-        .place(&mut Route::Undecided, size, group, || now)
-        .whole_on
-    {
+    match place(scheduler, &mut Route::Undecided, size, group, now) {
         Some(lane) => vec![Cut { lane, length: size }],
         None => scheduler.cuts().to_vec(),
     }
@@ -136,7 +144,7 @@ fn a_group_is_judged_by_its_first_size_times_its_count_and_costs_one_token() {
     );
     let mut route = Route::Undecided;
     for size in [16_383, 1 << 20] {
-        assert_eq!(scheduler.place(&mut route, size, 8, || 1).whole_on, Some(0));
+        assert_eq!(place(&mut scheduler, &mut route, size, 8, 1), Some(0));
     }
     assert_eq!(scheduler.cast().unwrap().state().active_tokens, [74, 25]);
 }

@@ -4,18 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
 
-use arrayvec::ArrayVec;
-
 use super::inspect::Status;
-use super::turns::{Shared, SharedHalf, State};
-use crate::connection::{Receiver, Request, Sender, Sizes};
+use super::turns::{Shared, SharedHalf};
+use crate::connection::{Receiver, Request, Sender};
 use crate::error::{Error, Result, error};
-use crate::limits::MAX_GROUP;
+
 use crate::memory::{Memory, RegionId, Use};
 use crate::schedule::Cast;
+use crate::transport::Glance;
 use crate::transport::tcp::{ReceiveStreams, SendStreams};
 use crate::transport::verbs::{Flusher, ReceiveQueues, SendQueues};
-use crate::transport::{ReceiveLanes, SendLanes};
 
 /// A message to send, or a buffer to receive one into.
 #[derive(Clone, Copy, Debug)]
@@ -32,11 +30,14 @@ pub struct Transfer {
 ///
 /// Dropping it closes it and ends its registrations. Unfinished requests are abandoned, and their
 /// memory is no longer touched.
-pub struct Connection(Kind);
+pub struct Connection(pub(super) Kind);
 
 /// The half and the transport are chosen once. The data path matches on them, so that each
 /// combination is compiled into its caller, and all else goes through [`End`].
+#[repr(u8)]
 pub(super) enum Kind {
+    /// All zeroes, so that a table of them takes no room in a file.
+    Absent = 0,
     VerbsSend(Arc<Shared<Sender<SendQueues>>>),
     VerbsReceive(Arc<Shared<Receiver<ReceiveQueues>>>),
     TcpSend(Arc<Shared<Sender<SendStreams>>>),
@@ -54,6 +55,7 @@ impl Connection {
             Kind::VerbsReceive(half) => half,
             Kind::TcpSend(half) => half,
             Kind::TcpReceive(half) => half,
+            Kind::Absent => unreachable!("an absent connection takes only usual calls"),
         }
     }
 
@@ -88,38 +90,34 @@ impl Connection {
     }
 
     /// `None` means "not yet": there is no credit for the tag, or no free request.
-    #[inline(always)]
+    #[inline]
     pub fn send(&self, message: Transfer) -> Result<Option<Request>> {
-        match &self.0 {
-            Kind::VerbsSend(half) => half.send(message),
-            Kind::TcpSend(half) => apart(move || half.send(message)),
-            _ => Err(wrong_half("a receive half cannot send")),
+        match self.send_usual(message) {
+            Glance::Only(request) => Ok(Some(request)),
+            Glance::Nothing => Ok(None),
+            Glance::Unsure => self.send_any(message),
         }
     }
 
     /// Posts 1 to 8 buffers as one request. `None` means that there is no free request yet.
-    #[inline(always)]
+    #[inline]
     pub fn receive(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
-        match (&self.0, buffers) {
-            (Kind::VerbsReceive(half), &[one]) => half.receive_one(one),
-            (Kind::VerbsReceive(half), _) => half.receive_group(buffers),
-            (Kind::TcpReceive(half), _) => half.receive_group(buffers),
-            _ => Err(wrong_half("a send half cannot receive")),
+        if let &[one] = buffers
+            && let Some(request) = self.receive_usual(one)
+        {
+            return Ok(Some(request));
         }
+        self.receive_any(buffers)
     }
 
     /// Advances the whole connection, and returns whether the request has finished. If so it is
     /// forgotten, and `moved` is called with the index and the bytes of each of its buffers.
-    #[inline(always)]
-    pub fn test(&self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
-        match &self.0 {
-            Kind::VerbsSend(half) => half.test(request, moved),
-            Kind::VerbsReceive(half) => match request.flush() {
-                Some(number) => half.test_flush(number),
-                None => half.test(request, moved),
-            },
-            Kind::TcpSend(half) => Ok(apart(move || half.test(request, moved))?),
-            Kind::TcpReceive(half) => Ok(apart(move || half.test(request, moved))?),
+    #[inline]
+    pub fn test(&self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
+        match self.test_usual(request, &mut moved) {
+            Glance::Only(()) => Ok(true),
+            Glance::Nothing => Ok(false),
+            Glance::Unsure => self.test_any(request, moved),
         }
     }
 
@@ -157,146 +155,15 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.end().close();
+        if !self.is_absent() {
+            self.end().close();
+        }
     }
-}
-
-/// Keeps TCP, whose time goes to system calls, out of the way of the verbs path.
-#[inline(never)]
-fn apart<T>(call: impl FnOnce() -> T) -> T {
-    call()
 }
 
 #[cold]
-fn wrong_half(what: &str) -> Error {
+pub(super) fn wrong_half(what: &str) -> Error {
     error!(InvalidArgument, "{what}")
-}
-
-impl<H: SharedHalf> Shared<H> {
-    // These take results apart and make new ones, which keeps the good case in registers.
-    #[inline(always)]
-    fn started(
-        &self,
-        state: &mut State<H>,
-        outcome: Result<Option<Request>>,
-    ) -> Result<Option<Request>> {
-        let request = outcome.map_err(|error| self.after_failed_call(state, error))?;
-        if request.is_none() {
-            self.after_fruitless_call(state);
-        }
-        Ok(request)
-    }
-
-    #[inline(always)]
-    fn test(&self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
-        let Some(mut state) = self.try_turn() else {
-            return Ok(false);
-        };
-        let mut sizes = Sizes::new();
-        match state.half.test(request, &mut sizes) {
-            Ok(true) => {
-                match sizes[..] {
-                    [only] => moved(0, only),
-                    _ => sizes
-                        .iter()
-                        .enumerate()
-                        .for_each(|(buffer, &size)| moved(buffer, size)),
-                }
-                self.heed_monitor(&mut state);
-                Ok(true)
-            }
-            Ok(false) => {
-                self.after_fruitless_call(&mut state);
-                Ok(false)
-            }
-            Err(error) => Err(self.after_failed_call(&mut state, error)),
-        }
-    }
-}
-
-impl<L: SendLanes> Shared<Sender<L>>
-where
-    Sender<L>: SharedHalf,
-{
-    #[inline(always)]
-    fn send(&self, message: Transfer) -> Result<Option<Request>> {
-        let Some(mut state) = self.try_turn() else {
-            return Ok(None);
-        };
-        let buffer = state
-            .regions
-            .check(message.region, message.address, message.length)?;
-        let outcome = state.half.send(buffer, message.tag);
-        self.started(&mut state, outcome)
-    }
-}
-
-/// A receive waits for the turn, because hosts written for RCCL never try one again.
-impl<L: ReceiveLanes> Shared<Receiver<L>>
-where
-    Receiver<L>: SharedHalf,
-{
-    #[inline(always)]
-    fn receive_one(&self, transfer: Transfer) -> Result<Option<Request>> {
-        let mut state = self.turn();
-        let buffer = state
-            .regions
-            .check(transfer.region, transfer.address, transfer.length)?;
-        let outcome = state.half.receive(&[(buffer, transfer.tag)]);
-        self.started(&mut state, outcome)
-    }
-
-    #[inline(never)]
-    fn receive_group(&self, transfers: &[Transfer]) -> Result<Option<Request>> {
-        if !(1..=MAX_GROUP).contains(&transfers.len()) {
-            return Err(error!(
-                InvalidArgument,
-                "a receive has 1 to {MAX_GROUP} buffers, not {}",
-                transfers.len()
-            ));
-        }
-        let mut state = self.turn();
-        let mut buffers = ArrayVec::<_, MAX_GROUP>::new();
-        for transfer in transfers {
-            buffers.push((
-                state
-                    .regions
-                    .check(transfer.region, transfer.address, transfer.length)?,
-                transfer.tag,
-            ));
-        }
-        let outcome = state.half.receive(&buffers);
-        self.started(&mut state, outcome)
-    }
-}
-
-impl Shared<Receiver<ReceiveQueues>> {
-    fn flush(&self, buffers: &[Transfer]) -> Result<Option<Request>> {
-        let state = &mut *self.turn();
-        let mut last_on_gpu = None;
-        for buffer in buffers {
-            let buffer = state
-                .regions
-                .check(buffer.region, buffer.address, buffer.length)?;
-            last_on_gpu = buffer.span.is_on_gpu().then_some(buffer).or(last_on_gpu);
-        }
-        let flush = state.flusher.as_mut().zip(last_on_gpu);
-        let number = flush
-            .map(|(flusher, buffer)| flusher.start(buffer))
-            .transpose()?;
-        Ok(number.map(Request::of_flush))
-    }
-
-    #[inline(never)]
-    fn test_flush(&self, number: u16) -> Result<bool> {
-        let Some(mut state) = self.try_turn() else {
-            return Ok(false);
-        };
-        let flusher = state.flusher.as_mut();
-        flusher
-            .ok_or_else(|| error!(InvalidArgument, "the request is unknown"))?
-            .test(number)
-    }
 }
 
 /// What is the same for every half and transport.

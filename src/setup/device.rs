@@ -283,6 +283,7 @@ impl Device {
 
     /// # Safety
     /// As for `Connection::register`.
+    #[inline(always)]
     pub unsafe fn register(
         &self,
         address: u64,

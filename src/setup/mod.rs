@@ -2,6 +2,7 @@
 
 mod backstage;
 mod build;
+mod calls;
 mod channel;
 mod connect;
 mod connection;

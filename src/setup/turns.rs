@@ -21,7 +21,7 @@ use crate::memory::Regions;
 use crate::transport::Lanes;
 use crate::transport::verbs::Flusher;
 
-/// A waiting host reads the clock once in this many calls.
+/// A waiting host reads the clock no more than once in this many calls.
 const CALLS_PER_LOOK: u32 = 32;
 
 /// The monitor's pace while the host is doing the upkeep.
@@ -38,7 +38,7 @@ pub struct State<H> {
     /// Made when GPU memory is first registered on a receive half.
     pub flusher: Option<Box<Flusher>>,
     pub regions: Regions,
-    fruitless_calls: u32,
+
     /// When a waiting host does the next upkeep.
     host_due: Nanos,
 }
@@ -81,7 +81,7 @@ impl<H: SharedHalf> Shared<H> {
                 half,
                 flusher: None,
                 regions: Regions::default(),
-                fruitless_calls: 0,
+
                 host_due: 0,
             }),
             attention: AtomicBool::new(false),
@@ -119,8 +119,7 @@ impl<H: SharedHalf> Shared<H> {
 
     #[inline]
     pub fn after_fruitless_call(&self, state: &mut State<H>) {
-        state.fruitless_calls = state.fruitless_calls.wrapping_add(1);
-        let looks = state.fruitless_calls.is_multiple_of(CALLS_PER_LOOK);
+        let looks = state.half.common().allowance.take_calls(CALLS_PER_LOOK);
         if state.half.needs_upkeep() || looks && clock::now() >= state.host_due {
             self.host_upkeep(state);
         } else {

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::calls::{self, Sizes};
 use super::config;
 use super::dice::Dice;
 use super::network::{Fabric, Path};
 use super::station::{Activity, Host, Model, Simulation};
 use super::world::{Polling, Shared, World};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
-use crate::connection::{Half, RebuildBudget, Receiver, Request, Sender, Sizes};
+use crate::connection::{Half, RebuildBudget, Receiver, Request, Sender};
 use crate::error::Result;
 use crate::memory::{Buffer, Span};
 use crate::settings::Settings;
@@ -51,7 +52,7 @@ impl Pump {
             {
                 self.open.push_back(request);
             } else if let Some(&oldest) = self.open.front()
-                && half.test(oldest, &mut Sizes::new())?
+                && calls::test(half, oldest, &mut Sizes::new())?
             {
                 self.open.pop_front();
                 let stall = now.saturating_sub(std::mem::replace(&mut self.last_finish, now));
@@ -67,14 +68,16 @@ impl Pump {
 impl<M: Model> Host<Sender<M>> for Pump {
     fn run(&mut self, half: &mut Sender<M>, world: &Shared) -> Result<Activity> {
         let now = world.borrow().now;
-        self.work(half, now, |half, buffer| half.send(buffer, 0))
+        self.work(half, now, |half, buffer| calls::send(half, buffer, 0))
     }
 }
 
 impl<M: Model> Host<Receiver<M>> for Pump {
     fn run(&mut self, half: &mut Receiver<M>, world: &Shared) -> Result<Activity> {
         let now = world.borrow().now;
-        self.work(half, now, |half, buffer| half.receive(&[(buffer, 0)]))
+        self.work(half, now, |half, buffer| {
+            calls::receive(half, &[(buffer, 0)])
+        })
     }
 }
 

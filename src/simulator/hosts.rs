@@ -6,12 +6,13 @@ use std::num::NonZeroU64;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use super::calls::{self, Sizes};
 use super::dice::Dice;
 use super::loans::copy_of;
 use super::station::{Activity, Host, Model};
 use super::world::{Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
-use crate::connection::{Half, Receiver, Request, Sender, Sizes};
+use crate::connection::{Half, Receiver, Request, Sender};
 use crate::error::Result;
 use crate::memory::{Buffer, RegionId, Span};
 
@@ -157,7 +158,7 @@ impl Desk {
         };
         for index in (first..first + tries).map(|index| index % count) {
             let mut sizes = Sizes::new();
-            if half.test(self.open[index].request, &mut sizes)? {
+            if calls::test(half, self.open[index].request, &mut sizes)? {
                 self.finished += 1;
                 return Ok(self.open.remove(index).map(|open| (open, sizes)));
             }
@@ -230,7 +231,7 @@ impl<M: Model> Host<Sender<M>> for Sending {
                 }
                 let parcel = unsent[tag][0];
                 let (buffer, whole) = desk.lend(world, parcel, parcel.text(parcel.size));
-                let outcome = half.send(buffer, parcel.tag);
+                let outcome = calls::send(half, buffer, parcel.tag);
                 let Ok(Some(request)) = outcome else {
                     desk.take_back(world, whole, 0);
                     outcome?;
@@ -299,7 +300,7 @@ impl<M: Model> Host<Receiver<M>> for Receiving {
                         ((buffer, parcel.tag), (parcel, whole))
                     })
                     .unzip();
-                let outcome = half.receive(&tagged);
+                let outcome = calls::receive(half, &tagged);
                 if let Ok(Some(request)) = outcome {
                     desk.open.push_back(Open { request, buffers });
                     (*posted, progress) = (*posted + 1, true);

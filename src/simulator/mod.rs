@@ -3,6 +3,7 @@
 
 // The model.
 mod backstage;
+mod calls;
 mod dice;
 mod loans;
 mod network;

@@ -83,7 +83,12 @@ impl Plan {
         };
         // Lanes that are busy for long enough are replaced for being slow.
         let is_laden = dice.one_in(16);
-        let receives = draw_receives(dice, streams, is_laden);
+        // Like messages on like paths go untimed.
+        let is_steady = !streams && !is_laden && dice.one_in(8);
+        let receives = match is_steady {
+            true => steady_receives(),
+            false => draw_receives(dice, streams, is_laden),
+        };
         let mut plan = Self {
             streams,
             lanes,
@@ -109,9 +114,13 @@ impl Plan {
             cues: Vec::new(),
             ending: None,
         };
-        if is_laden {
+        if is_steady {
+            plan.fabric.paths = vec![Path::new(250.0, MICROSECOND); lanes];
+            plan.polling.absence = 0;
+        }
+        if is_laden || is_steady {
             plan.settings[0].1 = "adaptive";
-            plan.fabric.hashed = true;
+            plan.fabric.hashed = is_laden;
             for habits in &mut plan.habits {
                 habits.in_flight = habits.in_flight.max(32);
             }
@@ -229,6 +238,16 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
         socket_buffer: dice.pick(&[4 << 10, 64 << 10, 1 << 20]),
         failing_builds: 0,
     }
+}
+
+fn steady_receives() -> Rc<[Vec<Parcel>]> {
+    let parcel = |number| Parcel {
+        number,
+        tag: 0,
+        size: 4096,
+        room: 4096,
+    };
+    (1..=600).map(|number| vec![parcel(number)]).collect()
 }
 
 fn draw_receives(dice: &mut Dice, streams: bool, is_laden: bool) -> Rc<[Vec<Parcel>]> {

@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::limits::MAX_REQUESTS;
 use crate::transport::verbs::SendQueues;
 use crate::transport::{
-    Announcement, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
-    ReceiveLanes, SendLanes, Target,
+    Announcement, Credit, Destination, Glance, Inbox, LaneFailure, LaneId, Lanes, Message, Note,
+    Pulse, ReceiveLanes, SendLanes, Target, Whole,
 };
 
 enum Completion {
@@ -212,6 +212,21 @@ impl QueuePairs {
         }
     }
 
+    /// Takes the completion of a piece, if there is no other and it `is_wanted`.
+    fn take_only(&mut self, is_wanted: impl FnOnce(&Completion) -> bool) -> Glance<(usize, u32)> {
+        let mut world = self.world.borrow_mut();
+        match world.node(self.place).nic.completions.make_contiguous() {
+            [] => return Glance::Nothing,
+            [(_, only)] if is_wanted(only) => drop(world),
+            _ => return Glance::Unsure,
+        }
+        let mut found = Glance::Nothing;
+        self.take_completions(|lane, piece, _| {
+            found = Glance::Only((lane, piece.map_or(0, |piece| piece.length)))
+        });
+        found
+    }
+
     fn replenish(&mut self) {
         for lane in 0..self.pairs.len() {
             let Some(pair) = self.pairs[lane].as_mut().filter(|pair| pair.working) else {
@@ -299,6 +314,10 @@ impl Lanes for QueuePairs {
         into.extend(notes.into_values().rev());
     }
 
+    fn can_glance(&self) -> bool {
+        true
+    }
+
     fn has_failures(&self) -> bool {
         !self.failures.is_empty()
     }
@@ -360,6 +379,11 @@ impl SendLanes for QueuePairs {
     fn poll(&mut self, mut delivered: impl FnMut(usize, Nanos)) {
         self.take_completions(|lane, _, now| delivered(lane, now));
     }
+
+    fn glance(&mut self) -> Glance<usize> {
+        let glance = self.take_only(|completion| matches!(completion, Completion::Piece(_)));
+        glance.map(|(lane, _)| lane)
+    }
 }
 
 impl ReceiveLanes for QueuePairs {
@@ -381,5 +405,14 @@ impl ReceiveLanes for QueuePairs {
         });
         self.replenish();
         outcome
+    }
+
+    fn glance(&mut self, &Whole { credit, below }: &Whole) -> Glance<(usize, u32)> {
+        let glance = self.take_only(|completion| {
+            matches!(completion, Completion::Received(piece)
+                if (piece.credit, piece.buffer, piece.pieces) == (credit, 0, 1) && piece.length < below)
+        });
+        self.replenish();
+        glance
     }
 }

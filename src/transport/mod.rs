@@ -3,12 +3,15 @@
 //! A lane delivers in order, and what it has not delivered by the time it is stopped it never
 //! will. Nothing here blocks.
 
+mod glance;
 mod note;
 pub mod tcp;
 pub mod verbs;
 
 use arrayvec::ArrayVec;
 
+pub use glance::Glance;
+pub(crate) use glance::{only, surely};
 pub use note::{CreditSet, NOTE_BYTES, Note, Parting};
 
 use crate::clock::Nanos;
@@ -44,6 +47,18 @@ pub struct Target {
     pub size: u32,
     pub tag: i32,
     pub keys: Keys,
+}
+
+impl Target {
+    #[inline(always)]
+    pub fn destination(&self, credit: u32, buffer: usize) -> Destination {
+        Destination::Posted {
+            credit,
+            buffer: buffer as u8,
+            address: self.address,
+            keys: self.keys,
+        }
+    }
 }
 
 /// The buffers of one receive.
@@ -96,6 +111,14 @@ pub struct Announcement {
     pub buffer: u8,
     pub pieces: u8,
     pub length: u32,
+}
+
+/// A piece that would finish a receive by itself: the one piece for its one buffer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Whole {
+    pub credit: u16,
+    /// It is shorter than this, which is 0 if no piece would.
+    pub below: u32,
 }
 
 /// What the peer's NIC or kernel, never its process, has shown of a lane.
@@ -152,6 +175,11 @@ pub trait Lanes {
 
     fn take_failure(&mut self) -> Option<LaneFailure>;
 
+    /// Whether a glance would miss nothing that `poll` does.
+    fn can_glance(&self) -> bool {
+        false
+    }
+
     /// What to wait on for anything to arrive or leave. `None` if only polling will show it.
     fn sockets(&self) -> Option<&[libc::pollfd]> {
         None
@@ -170,15 +198,51 @@ pub trait SendLanes: Lanes {
     /// Reads a credit into `into` if it has arrived.
     fn credit(&self, number: u32, into: &mut Credit) -> bool;
 
+    /// Takes a credit for one buffer, if it has arrived and the buffer `fits`. `into` may be
+    /// written even if not.
+    #[inline(always)]
+    fn lone_credit(
+        &self,
+        number: u32,
+        fits: impl FnOnce(i32, u32) -> bool,
+        into: &mut Destination,
+    ) -> Glance<()> {
+        let mut credit = Credit::new();
+        match (self.credit(number, &mut credit), &credit[..]) {
+            (false, _) => Glance::Nothing,
+            (true, [target]) if fits(target.tag, target.size) => {
+                *into = target.destination(number, 0);
+                Glance::Only(())
+            }
+            (true, _) => Glance::Unsure,
+        }
+    }
+
     /// Looks for credits, where they do not arrive by themselves. Completions wait for `poll`.
     fn fetch_credits(&mut self) {}
 
     /// `false` if the lane has no room for the piece now.
     fn post(&mut self, lane: usize, message: &Message, offset: u32, length: u32) -> bool;
 
+    /// As `post`, for a message that is in one piece of this `length`, which is not 0.
+    #[inline(always)]
+    fn post_whole(&mut self, lane: usize, message: &Message, length: u32) -> bool {
+        self.post(lane, message, 0, length)
+    }
+
     /// Calls `delivered` for each piece that has arrived, in each lane's order, with the lane and
     /// the time.
     fn poll(&mut self, delivered: impl FnMut(usize, Nanos));
+
+    /// As `poll`, without the cost of the clock.
+    fn poll_untimed(&mut self, mut delivered: impl FnMut(usize)) {
+        self.poll(|lane, _| delivered(lane));
+    }
+
+    /// Polls in the hope of exactly one delivery, and returns its lane.
+    fn glance(&mut self) -> Glance<usize> {
+        Glance::Unsure
+    }
 
     /// Whether all that was posted will leave without further calls.
     fn is_flushed(&self) -> bool {
@@ -193,6 +257,11 @@ pub trait Inbox {
 
     fn arrived(&mut self, lane: usize, piece: Announcement) -> Result<()>;
 
+    /// As `arrived`, for less, if the piece is all of its message. `false` changes nothing.
+    fn arrived_whole(&mut self, _lane: usize, _credit: u16, _buffer: u8, _length: u32) -> bool {
+        false
+    }
+
     fn locate_early(&mut self, early: Early, length: u32) -> Result<Span>;
 
     fn arrived_early(&mut self, lane: usize, early: Early, length: u32) -> Result<()>;
@@ -205,7 +274,19 @@ pub trait ReceiveLanes: Lanes {
     /// `false` if the lane has no room now. Unless it is `urgent`, it may wait for company.
     fn post_credit(&mut self, lane: usize, number: u32, urgent: bool) -> bool;
 
+    /// Stores a credit and posts it, as the two calls above do.
+    #[inline(always)]
+    fn offer(&mut self, lane: usize, number: u32, target: Target) -> bool {
+        self.store_credit(number, [target].into_iter());
+        self.post_credit(lane, number, true)
+    }
+
     fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()>;
+
+    /// Polls in the hope of exactly one piece, which is `whole`. Returns its lane and length.
+    fn glance(&mut self, _whole: &Whole) -> Glance<(usize, u32)> {
+        Glance::Unsure
+    }
 
     /// Sends on `lane` the credits and acknowledgements that are due, or with `all` every one.
     fn reply(&mut self, _lane: usize, _all: bool) {}

@@ -45,6 +45,35 @@ impl CompletionQueue {
     }
 }
 
+/// A completion queue, with all that a poll needs at hand.
+pub struct Poller {
+    raw: NonNull<ibv_cq>,
+    poll: PollCq,
+    _queue: Arc<CompletionQueue>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Poller {}
+// SAFETY: as above.
+unsafe impl Sync for Poller {}
+
+impl Poller {
+    pub fn new(queue: &Arc<CompletionQueue>) -> Self {
+        Self {
+            raw: queue.raw,
+            poll: queue.poll,
+            _queue: queue.clone(),
+        }
+    }
+
+    /// Fills the start of `into` and returns how many entries that is, or a negative number.
+    #[inline(always)]
+    pub fn poll<const N: usize>(&self, into: &mut [ibv_wc; N]) -> i32 {
+        // SAFETY: the queue is live and there is room for `N` entries.
+        unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.as_mut_ptr()) }
+    }
+}
+
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs hold the queue, so none is left.
@@ -143,28 +172,52 @@ impl QueuePair {
 
     /// Posts `count` receives without buffers, which immediates use up.
     pub fn post_empty_receives(&self, id: u64, count: usize) -> io::Result<()> {
-        const CHAIN: usize = 32;
-        let mut chain = [MaybeUninit::<ibv_recv_wr>::uninit(); CHAIN];
-        let first = chain.as_mut_ptr().cast::<ibv_recv_wr>();
-        for posted in (0..count).step_by(CHAIN) {
-            let length = CHAIN.min(count - posted);
+        self.post_receives(&mut EmptyReceives::new(id), count)
+    }
+
+    /// The same, from a list that is made once.
+    pub fn post_receives(&self, list: &mut EmptyReceives, count: usize) -> io::Result<()> {
+        let (first, longest) = (list.0.as_mut_ptr(), list.0.len());
+        for posted in (0..count).step_by(longest) {
+            let length = longest.min(count - posted);
             let mut refused = MaybeUninit::uninit();
-            // SAFETY: the first `length` entries are written before the list is read, it ends at
-            // the last of them, and it names no memory.
+            // SAFETY: the last `length` entries are a list of their own, which names no memory.
             check(unsafe {
-                for index in 0..length {
-                    let next = first.add(index + 1);
-                    first.add(index).write(ibv_recv_wr {
-                        wr_id: id,
-                        next,
-                        ..Default::default()
-                    });
-                }
-                (*first.add(length - 1)).next = null_mut();
-                (self.post_recv)(self.raw.as_ptr(), first, refused.as_mut_ptr())
+                (self.post_recv)(
+                    self.raw.as_ptr(),
+                    first.add(longest - length),
+                    refused.as_mut_ptr(),
+                )
             })?;
         }
         Ok(())
+    }
+}
+
+/// A list of receives without buffers, all with one id.
+pub struct EmptyReceives(Vec<ibv_recv_wr>);
+
+// SAFETY: its pointers lead only into itself.
+unsafe impl Send for EmptyReceives {}
+// SAFETY: nothing is read through a shared reference.
+unsafe impl Sync for EmptyReceives {}
+
+impl EmptyReceives {
+    pub fn new(id: u64) -> Self {
+        const LENGTH: usize = 64;
+        let mut list = vec![
+            ibv_recv_wr {
+                wr_id: id,
+                ..Default::default()
+            };
+            LENGTH
+        ];
+        let first = list.as_mut_ptr();
+        for index in 1..LENGTH {
+            // SAFETY: both entries are within the list, whose memory never moves.
+            unsafe { (*first.add(index - 1)).next = first.add(index) };
+        }
+        Self(list)
     }
 }
 

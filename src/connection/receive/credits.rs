@@ -17,6 +17,7 @@ const WORTHWHILE_GAIN: Nanos = 20 * MICROSECOND;
 pub struct Credits {
     /// Credits keep to one lane: the sender uses them in order, so the slowest would set the pace.
     lane: usize,
+
     /// The lane that each recent credit was posted on.
     carriers: [u8; CREDIT_SPAN],
     unposted: VecDeque<u32>,
@@ -29,6 +30,7 @@ impl Credits {
     pub fn new() -> Self {
         Self {
             lane: 0,
+
             carriers: [NO_LANE; CREDIT_SPAN],
             unposted: VecDeque::with_capacity(CREDIT_SPAN),
             rival: 0,
@@ -36,7 +38,27 @@ impl Credits {
         }
     }
 
-    /// `false` if the credit has to wait for `flush`.
+    /// Whether their lane is up and none waits, so that the next can leave at once.
+    #[inline(always)]
+    pub fn are_clear(&self, up: LaneSet) -> bool {
+        self.unposted.is_empty() && up.contains(self.lane)
+    }
+
+    /// Returns the lane on which the caller is to post the credit, or else `defer` it.
+    #[inline(always)]
+    pub fn carry(&mut self, number: u32) -> usize {
+        let lane = self.lane as u8;
+        self.carriers[number as usize % CREDIT_SPAN] = lane;
+        lane.into()
+    }
+
+    /// Leaves the newest credit to `flush`.
+    pub fn defer(&mut self, number: u32) {
+        self.carriers[number as usize % CREDIT_SPAN] = NO_LANE;
+        self.unposted.push_back(number);
+    }
+
+    /// `false` if the credit has to be deferred.
     #[inline(always)]
     pub fn post(
         &mut self,
@@ -45,15 +67,7 @@ impl Credits {
         number: u32,
         urgent: bool,
     ) -> bool {
-        let posted = self.unposted.is_empty()
-            && up.contains(self.lane)
-            && lanes.post_credit(self.lane, number, urgent);
-        self.carriers[number as usize % CREDIT_SPAN] =
-            if posted { self.lane as u8 } else { NO_LANE };
-        if !posted {
-            self.unposted.push_back(number);
-        }
-        posted
+        self.are_clear(up) && lanes.post_credit(self.carry(number), number, urgent)
     }
 
     /// Posts waiting credits on any lane with room, and lets replies that are due leave.

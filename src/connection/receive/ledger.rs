@@ -5,25 +5,31 @@ use crate::connection::Request;
 use crate::connection::common::too_long;
 use crate::connection::requests::Pool;
 use crate::error::{Error, Result, error};
+use crate::lane_table::LaneTable;
 use crate::limits::{MAX_GROUP, MAX_REQUESTS};
 use crate::memory::{Buffer, RegionId, Span};
 use crate::telemetry::LaneStats;
-use crate::transport::{Announcement, Early, FIRST_CREDIT, Inbox};
+use crate::transport::{Announcement, Early, FIRST_CREDIT, Glance, Inbox, ReceiveLanes, Whole};
 
 const CLOSED: u16 = u16::MAX;
 
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Slot {
-    span: Span,
-    region: Option<RegionId>,
-    tag: i32,
+    size: u32,
     pub received: u32,
+    region: Option<RegionId>,
     pieces: u8,
+    /// These two are kept only where lanes place pieces themselves.
+    tag: i32,
+    span: Span,
 }
 
+/// In this order, all that a receive of one buffer needs on verbs is together.
 #[derive(Default)]
+#[repr(C)]
 pub struct Receive {
-    credit: u32,
+    whole: Whole,
     count: u8,
     /// A bit for each buffer whose message is not whole.
     pub unfinished: u8,
@@ -46,7 +52,7 @@ impl Receive {
 
 impl Slot {
     pub fn size(&self) -> u32 {
-        self.span.len()
+        self.size
     }
 }
 
@@ -58,7 +64,7 @@ pub struct Ledger {
     /// No credit before this one is open.
     search_from: u32,
     hold: Option<Hold>,
-    pub lanes: Box<[LaneStats]>,
+    pub lanes: LaneTable<LaneStats>,
     name: String,
 }
 
@@ -70,35 +76,68 @@ impl Ledger {
             next_credit: FIRST_CREDIT,
             search_from: FIRST_CREDIT,
             hold: holds.then(Hold::new).transpose()?,
-            lanes: vec![LaneStats::default(); lanes].into(),
+            lanes: (0..lanes).map(|_| LaneStats::default()).collect(),
             name,
         })
     }
 
     #[inline]
-    pub fn has_room(&self) -> bool {
-        !self.receives.is_full() && self.open[self.next_credit as usize % MAX_REQUESTS] == CLOSED
+    pub fn make_room(&mut self) -> bool {
+        self.receives.make_room() && self.open[self.next_credit as usize % MAX_REQUESTS] == CLOSED
     }
 
-    /// There is room, and there are 1 to 8 buffers.
+    /// There are 1 to 8 buffers. `None` if there is no room, or it has yet to be made.
     #[inline(always)]
-    pub fn post(&mut self, buffers: &[(Buffer, i32)]) -> (u16, Request) {
-        let (slot, request, receive) = self.receives.open();
-        receive.credit = self.next_credit;
+    pub fn post<L: ReceiveLanes>(&mut self, buffers: &[(Buffer, i32)]) -> Option<(u16, Request)> {
+        let credit = self.next_credit;
+        let open = &mut self.open[credit as usize % MAX_REQUESTS];
+        let mut receive = self.receives.vacant().filter(|_| *open == CLOSED)?;
+        (*open, self.next_credit) = (receive.slot, credit.wrapping_add(1));
+        let below = match buffers {
+            [(only, _)] => only.span.len() + 1,
+            _ => 0,
+        };
+        receive.whole = Whole {
+            credit: credit as u16,
+            below,
+        };
         receive.count = buffers.len() as u8;
         receive.unfinished = ((1u32 << buffers.len()) - 1) as u8;
-        for (slot, &(buffer, tag)) in receive.slots.iter_mut().zip(buffers) {
-            *slot = Slot {
-                span: buffer.span,
-                region: buffer.region,
-                tag,
-                received: 0,
-                pieces: 0,
-            };
+        for (slot, (buffer, tag)) in receive.slots.iter_mut().zip(buffers) {
+            (slot.size, slot.received) = (buffer.span.len(), 0);
+            (slot.region, slot.pieces) = (buffer.region, 0);
+            if L::COPIES {
+                (slot.tag, slot.span) = (*tag, buffer.span);
+            }
         }
-        self.open[self.next_credit as usize % MAX_REQUESTS] = slot;
-        self.next_credit = self.next_credit.wrapping_add(1);
-        (slot, request)
+        Some((receive.slot, receive.open()))
+    }
+
+    /// The size of a finished receive of one buffer. The error gives the request back if its outcome
+    /// is unsure.
+    #[inline(always)]
+    pub fn glance(
+        &mut self,
+        lanes: &mut impl ReceiveLanes,
+        request: Request,
+    ) -> std::result::Result<Option<u32>, Request> {
+        let receive = self.receives.find(request).ok_or(request)?;
+        let size = if receive.unfinished != 0 {
+            let (lane, length) = match lanes.glance(&receive.whole) {
+                Glance::Only(piece) => piece,
+                Glance::Nothing => return Ok(None),
+                Glance::Unsure => return Err(receive.request()),
+            };
+            self.open[usize::from(receive.whole.credit) % MAX_REQUESTS] = CLOSED;
+            count_piece(&mut self.lanes[lane], length);
+            length
+        } else if receive.count == 1 {
+            receive.slots[0].received
+        } else {
+            return Err(request);
+        };
+        receive.report(true);
+        Ok(Some(size))
     }
 
     /// Gives a new receive the early messages that have been waiting for it.
@@ -113,14 +152,14 @@ impl Ledger {
     }
 
     fn fill(&mut self, slot: u16, buffer: usize, held: Held) -> Result<()> {
-        let Receive { credit, slots, .. } = &self.receives[slot];
+        let Receive { whole, slots, .. } = &self.receives[slot];
         let (span, length) = (slots[buffer].span, held.bytes.len());
         if length > span.len() {
             return Err(too_long(&self.name, length, span.len()));
         }
         span.fill_from_span(held.bytes);
         self.count(Announcement {
-            credit: *credit as u16,
+            credit: whole.credit,
             buffer: buffer as u8,
             pieces: 1,
             length,
@@ -166,10 +205,10 @@ impl Ledger {
         }
         let receive = &mut self.receives[slot];
         let buffer = receive.slots.get(usize::from(piece.buffer))?;
-        let fits = receive.credit as u16 == piece.credit
+        let fits = receive.whole.credit == piece.credit
             && receive.unfinished >> piece.buffer & 1 != 0
             && buffer.pieces < piece.pieces
-            && piece.length <= buffer.span.len() - buffer.received;
+            && piece.length <= buffer.size - buffer.received;
         fits.then_some(receive)
     }
 
@@ -178,7 +217,8 @@ impl Ledger {
         let Some(receive) = self.awaiting(piece) else {
             return Err(self.unexpected(piece));
         };
-        let buffer = &mut receive.slots[usize::from(piece.buffer)];
+        receive.whole.below = 0;
+        let buffer = &mut receive.slots[usize::from(piece.buffer) % MAX_GROUP];
         buffer.received += piece.length;
         buffer.pieces += 1;
         if buffer.pieces == piece.pieces {
@@ -188,13 +228,6 @@ impl Ledger {
             }
         }
         Ok(())
-    }
-
-    #[inline(always)]
-    fn credit_lane(&mut self, lane: usize, length: u32) {
-        let stats = &mut self.lanes[lane];
-        stats.pieces += 1;
-        stats.bytes += u64::from(length);
     }
 
     #[inline(always)]
@@ -214,6 +247,12 @@ impl Ledger {
             .as_mut()
             .ok_or_else(|| error!(Internal, "this transport has no early messages"))
     }
+}
+
+#[inline(always)]
+fn count_piece(stats: &mut LaneStats, length: u32) {
+    stats.pieces += 1;
+    stats.bytes += u64::from(length);
 }
 
 #[cold]
@@ -239,8 +278,35 @@ impl Inbox for Ledger {
     #[inline(always)]
     fn arrived(&mut self, lane: usize, piece: Announcement) -> Result<()> {
         self.count(piece)?;
-        self.credit_lane(lane, piece.length);
+        count_piece(&mut self.lanes[lane], piece.length);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn arrived_whole(&mut self, lane: usize, credit: u16, buffer: u8, length: u32) -> bool {
+        let open = &mut self.open[usize::from(credit) % MAX_REQUESTS];
+        let Some(receive) = self.receives.get_slot(*open) else {
+            return false;
+        };
+        let (index, bit) = (
+            usize::from(buffer) % MAX_GROUP,
+            1u8.rotate_left(buffer.into()),
+        );
+        let slot = &mut receive.slots[index];
+        if receive.whole.credit != credit
+            || receive.unfinished & bit == 0
+            || slot.pieces != 0
+            || length > slot.size
+        {
+            return false;
+        }
+        (slot.received, slot.pieces) = (length, 1);
+        receive.unfinished ^= bit;
+        if receive.unfinished == 0 {
+            *open = CLOSED;
+        }
+        count_piece(&mut self.lanes[lane], length);
+        true
     }
 
     fn locate_early(&mut self, early: Early, length: u32) -> Result<Span> {
@@ -249,7 +315,7 @@ impl Inbox for Ledger {
 
     fn arrived_early(&mut self, lane: usize, early: Early, length: u32) -> Result<()> {
         self.hold()?.arrive(early, length)?;
-        self.credit_lane(lane, length);
+        count_piece(&mut self.lanes[lane], length);
         while let Some(held) = self.hold()?.next_in_turn() {
             match self.buffer_for(held.early) {
                 Some((slot, buffer)) => self.fill(slot, buffer, held)?,

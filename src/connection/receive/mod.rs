@@ -5,16 +5,19 @@ mod hold;
 mod ledger;
 mod recovery;
 
+use std::hint::cold_path;
+
 use credits::Credits;
-use ledger::Ledger;
+use ledger::{Ledger, Receive};
 use recovery::Life;
 
-use super::{Common, Config, Half, Input, Request, Sizes};
+use super::requests::Place;
+use super::{Common, Config, Half, Input, Request};
 use crate::clock::Nanos;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
 use crate::telemetry::LaneStats;
-use crate::transport::{COPY_LIMIT, Parting, ReceiveLanes, Target};
+use crate::transport::{COPY_LIMIT, Glance, Parting, ReceiveLanes, Target, surely};
 
 pub struct Receiver<L: ReceiveLanes> {
     // First, so that the lanes stop before the hold that they write is unmapped.
@@ -38,20 +41,49 @@ impl<L: ReceiveLanes> Receiver<L> {
         })
     }
 
+    /// The usual receive, for less: one buffer, whose credit can leave at once. `None` changes
+    /// nothing, and leaves it to `receive`.
+    #[inline(always)]
+    pub fn receive_usual(&mut self, buffer: Buffer, tag: i32) -> Option<Request> {
+        if !self.common.allowance.allows_posts() {
+            return None;
+        }
+        let number = self.ledger.next_credit;
+        let (_, request) = self.ledger.post::<L>(&[(buffer, tag)])?;
+        let lane = self.credits.carry(number);
+        if !self
+            .common
+            .lanes
+            .offer(lane, number, target_of(buffer, tag))
+        {
+            self.defer_last_credit();
+        }
+        Some(request)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn defer_last_credit(&mut self) {
+        self.common.allowance.revoke();
+        self.credits.defer(self.ledger.next_credit.wrapping_sub(1));
+        // Only polling frees a send queue's slots.
+        self.advance_out_of_line();
+    }
+
     /// Posts 1 to 8 buffers, each with its tag. `None` means "not yet", and changes nothing.
     #[inline(always)]
     pub fn receive(&mut self, buffers: &[(Buffer, i32)]) -> Result<Option<Request>> {
         // What a peer sent early is delivered even after it has gone.
         if let Some(error) = &self.common.ended
-            && !(L::COPIES && error.kind() == ErrorKind::Remote && self.ledger.has_room())
+            && !(L::COPIES && error.kind() == ErrorKind::Remote && self.ledger.make_room())
         {
             return Err(error.clone());
         }
-        if !self.ledger.has_room() {
-            return Ok(None);
-        }
+        self.ledger.make_room();
         let number = self.ledger.next_credit;
-        let (slot, request) = self.ledger.post(buffers);
+        let Some((slot, request)) = self.ledger.post::<L>(buffers) else {
+            return Ok(None);
+        };
         let mut urgent = true;
         if L::COPIES {
             if let Err(error) = self.ledger.fill_from_hold(slot) {
@@ -66,24 +98,42 @@ impl<L: ReceiveLanes> Receiver<L> {
                 .any(|(_, slot)| slot.size() > COPY_LIMIT);
         }
 
-        let targets = buffers.iter().map(|&(buffer, tag)| Target {
-            address: buffer.span.address(),
-            size: buffer.span.len(),
-            tag,
-            keys: buffer.keys,
-        });
+        let targets = buffers.iter().map(|&(buffer, tag)| target_of(buffer, tag));
         self.common.lanes.store_credit(number, targets);
         if !self
             .credits
             .post(&mut self.common.lanes, self.common.up, number, urgent)
         {
-            // Only polling frees a send queue's slots.
-            self.advance_out_of_line();
+            self.defer_last_credit();
         } else if L::COPIES {
             self.credits
                 .flush(&mut self.common.lanes, self.common.up, false);
         }
+        self.renew_allowance();
         Ok(Some(request))
+    }
+
+    /// Ends a glance that found more than one whole message, or a receive of several.
+    #[inline(never)]
+    fn look_closer(&mut self, request: Request, moved: impl FnMut(usize, u32)) -> Glance<()> {
+        if surely!(self.ledger.receives.find(request)).unfinished != 0 {
+            self.advance();
+            let Common { lanes, ended, .. } = &self.common;
+            if ended.is_some() || lanes.has_failures() || !lanes.can_glance() {
+                self.common.allowance.revoke();
+                return Glance::Unsure;
+            }
+        }
+        match report(surely!(self.ledger.receives.find(request)), moved) {
+            true => Glance::Only(()),
+            false => Glance::Nothing,
+        }
+    }
+
+    #[inline(always)]
+    fn renew_allowance(&mut self) {
+        self.common
+            .renew_allowance(|common| self.credits.are_clear(common.up));
     }
 
     #[inline(always)]
@@ -101,6 +151,29 @@ impl<L: ReceiveLanes> Receiver<L> {
     }
 }
 
+/// Gives a receive back to the host, if it has finished.
+#[inline(always)]
+fn report(receive: Place<Receive>, mut moved: impl FnMut(usize, u32)) -> bool {
+    let is_finished = receive.unfinished == 0;
+    if is_finished {
+        for (buffer, slot) in receive.slots().iter().enumerate() {
+            moved(buffer, slot.received);
+        }
+        receive.report(true);
+    }
+    is_finished
+}
+
+#[inline(always)]
+fn target_of(buffer: Buffer, tag: i32) -> Target {
+    Target {
+        address: buffer.span.address(),
+        size: buffer.span.len(),
+        tag,
+        keys: buffer.keys,
+    }
+}
+
 impl<L: ReceiveLanes> Half for Receiver<L> {
     type Lanes = L;
 
@@ -109,25 +182,32 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
     }
 
     #[inline(always)]
-    fn test(&mut self, request: Request, sizes: &mut Sizes) -> Result<bool> {
-        let slot = self.ledger.receives.slot_of(request)?;
-        if self.ledger.receives[slot].unfinished != 0 {
+    fn test(&mut self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
+        if self.ledger.receives.get(request)?.unfinished != 0 {
             self.common.check()?;
             self.advance();
-            if self.ledger.receives[slot].unfinished != 0 {
-                return Ok(false);
+        }
+        self.renew_allowance();
+        Ok(report(self.ledger.receives.get(request)?, moved))
+    }
+
+    #[inline(always)]
+    fn glance(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Glance<()> {
+        surely!(self.common.allowance.spend().then_some(()));
+        match self.ledger.glance(&mut self.common.lanes, request) {
+            Ok(Some(size)) => moved(0, size),
+            Ok(None) => return Glance::Nothing,
+            Err(request) => {
+                cold_path();
+                return self.look_closer(request, moved);
             }
         }
-        match self.ledger.receives[slot].slots() {
-            [only] => sizes.push(only.received),
-            slots => sizes.extend(slots.iter().map(|slot| slot.received)),
-        }
-        self.ledger.receives.report(slot, true);
-        Ok(true)
+        Glance::Only(())
     }
 
     fn release(&mut self, region: RegionId) {
         if self.common.ended.is_none() && self.ledger.awaits(Some(region)) {
+            self.common.allowance.revoke();
             self.advance_out_of_line();
             if self.ledger.awaits(Some(region)) {
                 self.common.fail(self.common.aborted(), Parting::Closed);

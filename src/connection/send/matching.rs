@@ -1,9 +1,11 @@
 //! Matches sends to credits: the nth send with a tag takes the nth buffer with that tag.
 
+use std::hint::cold_path;
+
 use super::window::Window;
 use crate::limits::MAX_REQUESTS;
 use crate::schedule::Route;
-use crate::transport::{Credit, FIRST_CREDIT, SendLanes};
+use crate::transport::{Credit, Destination, FIRST_CREDIT, Glance, SendLanes, only, surely};
 
 #[derive(Clone, Default)]
 pub struct Group {
@@ -41,6 +43,7 @@ pub struct Claim {
 pub struct Matcher {
     /// Where a send never goes before its credit, only the oldest unfilled group is ever read.
     only: Group,
+    only_number: u32,
     /// Elsewhere, those from `oldest` up to `next` have been read, and `oldest` is unfilled.
     groups: Box<[Group]>,
     oldest: u32,
@@ -51,6 +54,7 @@ impl Matcher {
     pub fn new<L: SendLanes>() -> Self {
         Self {
             only: Group::default(),
+            only_number: FIRST_CREDIT.wrapping_sub(1),
             groups: vec![Group::default(); if L::COPIES { MAX_REQUESTS } else { 0 }].into(),
             oldest: FIRST_CREDIT,
             next: FIRST_CREDIT,
@@ -108,6 +112,43 @@ impl Matcher {
         Ok(())
     }
 
+    /// The usual claims, where nothing goes before its credit: a credit's only buffer, or the next
+    /// of a group.
+    #[inline(always)]
+    pub fn claim_usual<L: SendLanes>(
+        &mut self,
+        lanes: &L,
+        tag: i32,
+        size: u32,
+        into: &mut Destination,
+    ) -> Glance<()> {
+        let fits = |wanted: i32, room: u32| wanted == tag && size <= room;
+        if self.only.unfilled == 0 {
+            let number = self.next;
+            only!(lanes.lone_credit(number, fits, into));
+            self.next = number.wrapping_add(1);
+            return Glance::Only(());
+        }
+        cold_path();
+        let unfilled = self.only.unfilled;
+        let buffer = unfilled.trailing_zeros() as usize;
+        let target = self.only.credit.get(buffer);
+        let target = surely!(target.filter(|target| fits(target.tag, target.size)));
+        *into = target.destination(self.only_number, buffer);
+        self.only.unfilled = unfilled & (unfilled - 1);
+        Glance::Only(())
+    }
+
+    /// The route and the number of the buffers that came with the last usual claim.
+    #[inline(always)]
+    pub fn last_route(&mut self) -> (&mut Route, usize) {
+        if self.only_number != self.next.wrapping_sub(1) {
+            self.only.route = Route::Undecided;
+            return (&mut self.only.route, 1);
+        }
+        (&mut self.only.route, self.only.credit.len())
+    }
+
     /// Takes the buffer for a send, if its credit is here.
     #[inline(always)]
     pub fn claim<L: SendLanes>(&mut self, lanes: &L, tag: i32) -> Option<Claim> {
@@ -122,14 +163,10 @@ impl Matcher {
             return claim;
         }
         if self.only.unfilled == 0 {
-            let number = self.next;
-            let group = self.read_next(lanes)?;
-            if matches!(group.credit[..], [target] if target.tag == tag) {
-                return Some(Claim { number, buffer: 0 });
-            }
-            group.open();
+            self.read_next(lanes)?.open();
+            self.only_number = self.next.wrapping_sub(1);
         }
-        let (number, buffer) = (self.next.wrapping_sub(1), self.only.take(tag)?);
+        let (number, buffer) = (self.only_number, self.only.take(tag)?);
         Some(Claim { number, buffer })
     }
 }

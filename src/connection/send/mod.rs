@@ -6,18 +6,23 @@ mod recovery;
 mod traffic;
 mod window;
 
+use std::hint::cold_path;
+
 use matching::{Claim, Matcher};
 use recovery::Recovery;
-use traffic::{Send, Traffic};
+use traffic::{Send, Started, Traffic};
 
 use super::common::too_long;
-use super::{Common, Config, Half, Input, Request, Sizes};
+use super::{Common, Config, Half, Input, Request};
 use crate::clock::Nanos;
 use crate::error::{Doing, Result};
+use crate::limits::MAX_REQUESTS;
 use crate::memory::{Buffer, RegionId};
-use crate::schedule::{Route, Scheduler};
+use crate::schedule::{Placement, Route, Scheduler};
 use crate::telemetry::{LaneStats, RoundTrips};
-use crate::transport::{COPY_LIMIT, Destination, Message, Parting, SendLanes};
+use crate::transport::{
+    COPY_LIMIT, Destination, Glance, Message, Parting, SendLanes, only, surely,
+};
 
 pub struct Sender<L: SendLanes> {
     // First, so that the lanes stop before the window that they read is unmapped.
@@ -25,6 +30,8 @@ pub struct Sender<L: SendLanes> {
     matcher: Matcher,
     traffic: Traffic,
     recovery: Recovery,
+    /// The requests that the host holds, where the pool has more slots than it may.
+    held: usize,
     has_shortened: bool,
 }
 
@@ -36,15 +43,95 @@ impl<L: SendLanes> Sender<L> {
             traffic: Traffic::new::<L>(lanes.count(), scheduler).doing("map the send window")?,
             recovery: Recovery::new(lanes.count()),
             common: Common::new(lanes, config),
+            held: 0,
             has_shortened: false,
         })
+    }
+
+    /// The usual outcomes of `send`, for less: the credit is here and fits, or is not here yet.
+    /// When unsure it changes nothing, and leaves the message to `send`.
+    #[inline(always)]
+    pub fn send_usual(&mut self, buffer: Buffer, tag: i32) -> Glance<Request> {
+        surely!(self.common.allowance.allows_posts().then_some(()));
+        let size = buffer.span.len();
+        let started = self.traffic.start(
+            &mut self.common.lanes,
+            buffer,
+            #[inline(always)]
+            |lanes, into| self.matcher.claim_usual(lanes, tag, size, into),
+        );
+        if matches!(started, Glance::Nothing) && !self.common.allowance.spend() {
+            return Glance::Unsure;
+        }
+        let (request, started) = only!(started);
+        match started {
+            Started::Posted => {}
+            Started::HeldBack => self.common.allowance.revoke(),
+            Started::Unplaced => self.launch_timed(request.slot(), size),
+        }
+        Glance::Only(request)
+    }
+
+    #[inline(never)]
+    fn launch_timed(&mut self, slot: u16, size: u32) {
+        let lanes = &mut self.common.lanes;
+        let placement = self
+            .traffic
+            .place_timed(size, lanes.now(), || self.matcher.last_route());
+        self.traffic.launch(lanes, slot, size, placement);
+        self.traffic.scheduler.consider_coasting(size);
+        if self.traffic.has_backlog() || self.needs_upkeep() {
+            self.common.allowance.revoke();
+        }
+    }
+
+    /// Ends a glance that found one delivery, on `lane`, or else something more.
+    #[inline(never)]
+    fn look_closer(
+        &mut self,
+        lane: Option<usize>,
+        request: Request,
+        mut moved: impl FnMut(usize, u32),
+    ) -> Glance<()> {
+        self.traffic.take_glimpsed(&mut self.common.lanes, lane);
+        if self.common.lanes.has_failures() {
+            self.common.allowance.revoke();
+            return Glance::Unsure;
+        }
+        let send = surely!(self.traffic.sends.find(request));
+        if send.undelivered != 0 {
+            return Glance::Nothing;
+        }
+        moved(0, send.message.source.len());
+        send.report(true);
+        Glance::Only(())
+    }
+
+    #[inline(always)]
+    fn renew_allowance(&mut self) {
+        let Traffic { scheduler, .. } = &self.traffic;
+        self.common.renew_allowance(|_| {
+            !(self.traffic.has_backlog()
+                || scheduler.usable().is_empty()
+                || scheduler.has_log_record())
+        });
     }
 
     /// `None` means "not yet", and changes nothing.
     #[inline(always)]
     pub fn send(&mut self, buffer: Buffer, tag: i32) -> Result<Option<Request>> {
+        let outcome = self.try_send(buffer, tag);
+        self.renew_allowance();
+        outcome
+    }
+
+    #[inline(always)]
+    fn try_send(&mut self, buffer: Buffer, tag: i32) -> Result<Option<Request>> {
         self.common.check()?;
-        if self.traffic.sends.is_full() || self.traffic.scheduler.usable().is_empty() {
+        if self.held == MAX_REQUESTS
+            || !self.traffic.sends.make_room()
+            || self.traffic.scheduler.usable().is_empty()
+        {
             return Ok(None);
         }
         let mut found = self.matcher.claim(&self.common.lanes, tag);
@@ -99,20 +186,14 @@ impl<L: SendLanes> Sender<L> {
             }
         }
         let source = buffer.span.prefix(target.size);
-        let (lanes, scheduler) = (&self.common.lanes, &mut self.traffic.scheduler);
-        let placement = scheduler.place(&mut group.route, source.len(), group.credit.len(), || {
-            lanes.now()
-        });
-        let destination = Destination::Posted {
-            credit: claim.number,
-            buffer: claim.buffer as u8,
-            address: target.address,
-            keys: target.keys,
-        };
+        let (lanes, buffers) = (&self.common.lanes, group.credit.len());
+        let placement = self
+            .traffic
+            .place(lanes, &mut group.route, source.len(), buffers);
         let message = Message {
             source,
             keys: buffer.keys,
-            destination,
+            destination: target.destination(claim.number, claim.buffer),
             pieces: 0,
             copied: false,
         };
@@ -141,7 +222,7 @@ impl<L: SendLanes> Sender<L> {
                 ..Send::default()
             };
         }
-        Ok(self.traffic.launch(&mut self.common.lanes, send, placement))
+        Ok(self.launch(send, placement))
     }
 
     fn send_early(&mut self, buffer: Buffer, tag: i32) -> Option<Request> {
@@ -150,8 +231,8 @@ impl<L: SendLanes> Sender<L> {
                 .window
                 .as_mut()?
                 .copy_early(buffer.span, tag, self.matcher.next())?;
-        let (lanes, scheduler) = (&self.common.lanes, &mut self.traffic.scheduler);
-        let placement = scheduler.place(&mut Route::Undecided, copy.span.len(), 1, || lanes.now());
+        let (lanes, size) = (&self.common.lanes, copy.span.len());
+        let placement = self.traffic.place(lanes, &mut Route::Undecided, size, 1);
         let message = Message {
             source: copy.span,
             destination: Destination::Early(early),
@@ -163,7 +244,17 @@ impl<L: SendLanes> Sender<L> {
             window_entry: copy.entry,
             ..Send::default()
         };
-        Some(self.traffic.launch(&mut self.common.lanes, send, placement))
+        Some(self.launch(send, placement))
+    }
+
+    #[inline(always)]
+    fn launch(&mut self, send: Send, placement: Placement) -> Request {
+        let size = send.message.source.len();
+        let (request, slot) = self.traffic.open(send);
+        self.held += usize::from(L::COPIES);
+        self.traffic
+            .launch(&mut self.common.lanes, slot, size, placement);
+        request
     }
 
     /// A copy is done once it needs no more of the host's calls to leave.
@@ -192,27 +283,58 @@ impl<L: SendLanes> Half for Sender<L> {
     }
 
     #[inline(always)]
-    fn test(&mut self, request: Request, sizes: &mut Sizes) -> Result<bool> {
-        let slot = self.traffic.sends.slot_of(request)?;
+    fn test(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
+        let slot = self.traffic.sends.get(request)?.slot;
         if !self.is_done(slot) {
             self.common.check()?;
             self.traffic.advance(&mut self.common.lanes, true);
-            if !self.is_done(slot) {
-                return Ok(false);
-            }
         }
-        let send = &self.traffic.sends[slot];
-        sizes.push(send.message.source.len());
+        self.renew_allowance();
+        if !self.is_done(slot) {
+            return Ok(false);
+        }
+        let send = self.traffic.sends.get(request)?;
+        moved(0, send.message.source.len());
         let is_delivered = !L::COPIES || send.undelivered == 0;
-        self.traffic.sends.report(slot, is_delivered);
+        send.report(is_delivered);
+        self.held -= usize::from(L::COPIES);
         Ok(true)
     }
 
+    #[inline(always)]
+    fn glance(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Glance<()> {
+        surely!(self.common.allowance.spend().then_some(()));
+        let send = surely!(self.traffic.sends.find(request));
+        if send.undelivered != 0 {
+            let lane = match self.common.lanes.glance() {
+                Glance::Only(lane) => lane,
+                Glance::Nothing => return Glance::Nothing,
+                Glance::Unsure => {
+                    cold_path();
+                    let request = send.request();
+                    return self.look_closer(None, request, moved);
+                }
+            };
+            if !self.traffic.queues.deliver_untimed(lane, &send) {
+                cold_path();
+                let request = send.request();
+                return self.look_closer(Some(lane), request, moved);
+            }
+        }
+        moved(0, send.message.source.len());
+        send.report(true);
+        Glance::Only(())
+    }
+
     fn release(&mut self, region: RegionId) {
-        let uses_region = |send: &Send| send.region == Some(region);
-        if self.common.ended.is_none() && self.traffic.any_undelivered(uses_region) {
+        let is_used = |traffic: &Traffic| {
+            let mut sends = traffic.sends.held();
+            sends.any(|send| send.region == Some(region) && send.undelivered != 0)
+        };
+        if self.common.ended.is_none() && is_used(&self.traffic) {
+            self.common.allowance.revoke();
             self.traffic.advance(&mut self.common.lanes, false);
-            if self.traffic.any_undelivered(uses_region) {
+            if is_used(&self.traffic) {
                 self.common.fail(self.common.aborted(), Parting::Closed);
             }
         }

@@ -4,37 +4,60 @@ use crate::clock::Nanos;
 use crate::schedule::Timing;
 
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Piece {
-    /// When it was queued, if it is timed.
-    pub queued_at: Nanos,
-    pub offset: u32,
     pub length: u32,
+    pub offset: u32,
     pub send: u16,
     pub timing: Timing,
+    /// When it was queued, if it is timed.
+    pub queued_at: Nanos,
 }
 
-/// The three counts run over one life of the lane, so they are also what a fence compares.
+/// A piece's place among all of a connection's: its number on its lane, above the lane's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket(u64);
+
+impl Ticket {
+    pub const NONE: Self = Self(u64::MAX);
+    const STEP: u64 = 1 << 8;
+
+    #[inline(always)]
+    fn number(self) -> u64 {
+        self.0 / Self::STEP
+    }
+}
+
+impl Default for Ticket {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
+/// The counts run over one life of the lane, so they are also what a fence compares.
 pub struct Queue {
     /// Its length is a power of two.
     ring: Box<[Piece]>,
-    delivered: u64,
-    posted: u64,
-    queued: u64,
+    /// Those of the next piece to be delivered, and to be queued.
+    oldest: Ticket,
+    next: Ticket,
+    /// The last of those queued, which wait for room on the lane.
+    unposted: u64,
 }
 
 impl Queue {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(lane: usize, capacity: usize) -> Self {
         Self {
             ring: vec![Piece::default(); capacity.next_power_of_two()].into(),
-            delivered: 0,
-            posted: 0,
-            queued: 0,
+            oldest: Ticket(lane as u64),
+            next: Ticket(lane as u64),
+            unposted: 0,
         }
     }
 
     #[inline(always)]
     fn index(&self, number: u64) -> usize {
-        number as usize & (self.ring.len() - 1)
+        number as usize & self.ring.len().wrapping_sub(1)
     }
 
     #[inline(always)]
@@ -44,61 +67,88 @@ impl Queue {
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        (self.queued - self.delivered) as usize
+        (self.next.number() - self.oldest.number()) as usize
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.next == self.oldest
     }
 
     /// The pieces that have been delivered, and those that have been posted.
     pub fn counts(&self) -> [u64; 2] {
-        [self.delivered, self.posted]
+        [self.oldest.number(), self.next.number() - self.unposted]
     }
 
+    /// There is room. The piece counts as posted, unless `hold_back` follows.
     #[inline(always)]
-    pub fn push(&mut self, piece: Piece) {
-        if self.len() == self.ring.len() {
-            self.grow();
+    pub fn push(&mut self, piece: Piece) -> Ticket {
+        debug_assert!(self.len() < self.ring.len());
+        let ticket = self.next;
+        let place = &mut self.ring[self.index(ticket.number())];
+        (place.length, place.offset) = (piece.length, piece.offset);
+        (place.send, place.timing) = (piece.send, piece.timing);
+        if piece.timing != Timing::None {
+            place.queued_at = piece.queued_at;
         }
-        self.ring[self.index(self.queued)] = piece;
-        self.queued += 1;
+        self.next.0 = ticket.0 + Ticket::STEP;
+        ticket
     }
 
-    /// Only after a fence can one lane hold several pieces of every message.
-    #[cold]
-    fn grow(&mut self) {
-        self.ring = self.ring.repeat(2).into();
+    pub fn hold_back(&mut self) {
+        self.unposted += 1;
+    }
+
+    pub fn reserve(&mut self, pieces: usize) {
+        while self.len() + pieces > self.ring.len() {
+            self.ring = self.ring.repeat(2).into();
+        }
     }
 
     /// Whether no piece waits for room on the lane.
     #[inline(always)]
     pub fn is_posted(&self) -> bool {
-        self.posted == self.queued
+        self.unposted == 0
     }
 
     pub fn next_to_post(&self) -> Option<Piece> {
-        (!self.is_posted()).then(|| self.get(self.posted))
+        (!self.is_posted()).then(|| self.get(self.next.number() - self.unposted))
     }
 
-    #[inline(always)]
     pub fn on_posted(&mut self) {
-        self.posted += 1;
+        self.unposted -= 1;
     }
 
     #[inline(always)]
-    pub fn on_delivered(&mut self) -> Piece {
-        assert!(
-            self.delivered < self.posted,
-            "a lane delivers only what was posted"
-        );
-        self.delivered += 1;
-        self.get(self.delivered - 1)
+    pub fn is_oldest(&self, ticket: Ticket) -> bool {
+        self.oldest == ticket
+    }
+
+    /// There is one.
+    #[inline(always)]
+    pub fn oldest(&self) -> &Piece {
+        &self.ring[self.index(self.oldest.number())]
+    }
+
+    #[inline(always)]
+    pub fn on_delivered(&mut self) {
+        self.oldest.0 += Ticket::STEP;
     }
 
     /// Those that have not been delivered, oldest first.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
-        (self.delivered..self.queued).map(|number| self.get(number))
+        (self.oldest.number()..self.next.number()).map(|number| self.get(number))
+    }
+
+    pub fn for_each_mut(&mut self, mut change: impl FnMut(&mut Piece)) {
+        for number in self.oldest.number()..self.next.number() {
+            change(&mut self.ring[self.index(number)]);
+        }
     }
 
     pub fn clear(&mut self) {
-        (self.delivered, self.posted, self.queued) = (0, 0, 0);
+        let first = Ticket(self.next.0 % Ticket::STEP);
+        (self.oldest, self.next, self.unposted) = (first, first, 0);
     }
 }
 
@@ -108,15 +158,16 @@ mod tests {
 
     #[test]
     fn pieces_keep_their_order_when_the_ring_grows_after_wrapping() {
-        let mut queue = Queue::new(4);
+        let mut queue = Queue::new(3, 4);
         for send in 0..14 {
+            queue.reserve(1);
             queue.push(Piece {
                 send,
                 ..Piece::default()
             });
             if send < 3 {
-                queue.on_posted();
-                assert_eq!(queue.on_delivered().send, send);
+                assert_eq!(queue.oldest().send, send);
+                queue.on_delivered();
             }
         }
         assert!(queue.pieces().map(|piece| piece.send).eq(3..14));

@@ -5,7 +5,7 @@ mod hashing;
 mod sharing;
 
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
-use crate::connection::RebuildBudget;
+use crate::connection::{Half, RebuildBudget};
 use crate::simulator::dice::Dice;
 use crate::simulator::flood::{Flood, Load};
 use crate::simulator::network::{Fault, Path};

@@ -168,3 +168,47 @@ fn a_path_that_slows_and_recovers_is_followed_within_50_ms() {
     }
     report.finish();
 }
+
+/// Per cent of the pieces delivered in this time that were samples of a rate.
+fn timed_share(flood: &mut Flood<QueuePairs>, duration: Nanos) -> f64 {
+    let mut counts = |duration| {
+        flood.rate(duration);
+        let sender = &mut flood.simulation.senders[0];
+        let pieces: u64 = sender.lane_stats().iter().map(|lane| lane.pieces).sum();
+        let scheduler = sender.half.as_mut().unwrap().scheduler().unwrap();
+        let timed: u64 = (0..4).map(|lane| scheduler.totals(lane).pieces).sum();
+        [timed as f64, pieces as f64]
+    };
+    let (before, after) = (counts(1), counts(duration));
+    100.0 * (after[0] - before[0]) / (after[1] - before[1])
+}
+
+#[test]
+fn a_fast_flood_is_seldom_timed_and_still_follows_its_paths() {
+    let mut report = Report::default();
+    for size in SIZES {
+        let mut flood = Load::new(&[FAST / 4.0; 4], size).start::<QueuePairs>();
+        let (mut timed, mut followed) = (0f64, f64::MAX);
+        for path in 0..4 {
+            flood.rate(5 * MILLISECOND);
+            timed = timed.max(timed_share(&mut flood, 10 * MILLISECOND));
+            flood.change_path(path, |path| path.rate /= 4.0);
+            flood.rate(MILLISECOND);
+            followed = followed.min(100.0 * flood.rate(2 * MILLISECOND) / (FAST * 13.0 / 16.0));
+            flood.change_path(path, |path| path.rate *= 4.0);
+        }
+        flood.rate(5 * MILLISECOND);
+        flood.change_path(1, |path| path.fault = Fault::LosesAcknowledgements);
+        flood.rate(50 * MILLISECOND);
+        let kept = 100.0 * flood.rate(2 * MILLISECOND) / (FAST * 0.75);
+        report.line(
+            timed <= 15.0 && followed >= 90.0 && kept >= 90.0,
+            format!(
+                "400 Gb/s, {} KiB: {timed:.1}% timed; {followed:.1}% of the new sum 1 ms after a \
+                 path slows, {kept:.1}% after one is lost",
+                size >> 10
+            ),
+        );
+    }
+    report.finish();
+}

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crate::limits::{MAX_GROUP, MAX_LANES, MAX_REQUESTS};
 use crate::memory::{Arena, Span};
-use crate::transport::{Credit, MIX_SEED, NOTE_BYTES, Note, Target, mix};
+use crate::transport::{
+    Credit, Destination, Glance, MIX_SEED, NOTE_BYTES, Note, Target, mix, surely,
+};
 
 /// The largest path MTU.
 pub const PROBE_BYTES: u32 = 4096;
@@ -51,6 +53,10 @@ impl Transfer {
     }
 }
 
+/// The ring of credits. Whoever holds one also holds its [`Control`].
+#[derive(Clone, Copy)]
+pub struct CreditRing(Span);
+
 pub struct Control {
     arena: Arena,
     depth: usize,
@@ -90,82 +96,10 @@ impl Control {
         }
     }
 
-    #[inline]
-    fn credit_at(number: u32) -> usize {
-        CREDITS + number as usize % MAX_REQUESTS * CREDIT_WORDS
-    }
-
-    #[inline]
-    fn credit_slot(&self, number: u32) -> &[AtomicU64; CREDIT_WORDS] {
-        let start = self.span().address() as *const AtomicU64;
-        // SAFETY: as in `words`; every arena is longer than the ring of credits.
-        unsafe { &*start.add(Self::credit_at(number)).cast() }
-    }
-
-    #[inline(always)]
-    pub fn store_credit(&self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
-        let slot = self.credit_slot(number);
-        let header = u64::from(number) | (targets.len() as u64) << 32;
-        let mut hash = mix(MIX_SEED, header);
-        for (cells, target) in slot[CREDIT_HEADER_WORDS..]
-            .chunks_exact(TARGET_WORDS)
-            .zip(targets)
-        {
-            let words = [
-                target.address,
-                pair(target.size, target.tag as u32),
-                pair(target.keys[0], target.keys[1]),
-                pair(target.keys[2], target.keys[3]),
-            ];
-            for (cell, word) in cells.iter().zip(words) {
-                store(cell, word);
-                hash = mix(hash, word);
-            }
-        }
-        store(&slot[0], header);
-        store(&slot[1], hash);
-    }
-
-    #[inline]
-    pub fn credit_transfer(&self, number: u32) -> Transfer {
-        let count = (load(&self.credit_slot(number)[0]) >> 32) as usize;
-        Transfer::mirror(
-            Self::credit_at(number),
-            CREDIT_HEADER_WORDS + count.min(MAX_GROUP) * TARGET_WORDS,
-        )
-    }
-
-    #[inline(always)]
-    pub fn read_credit(&self, number: u32, into: &mut Credit) -> bool {
-        let slot = self.credit_slot(number);
-        let header = load(&slot[0]);
-        let count = (header >> 32) as usize;
-        if header as u32 != number || !(1..=MAX_GROUP).contains(&count) {
-            return false;
-        }
-        let mut hash = mix(MIX_SEED, header);
-        into.clear();
-        for cells in slot[CREDIT_HEADER_WORDS..]
-            .chunks_exact(TARGET_WORDS)
-            .take(count)
-        {
-            let words: [u64; TARGET_WORDS] = std::array::from_fn(|index| load(&cells[index]));
-            hash = words.into_iter().fold(hash, mix);
-            let [address, sized, low, high] = words;
-            let keys = [
-                low as u32,
-                (low >> 32) as u32,
-                high as u32,
-                (high >> 32) as u32,
-            ];
-            into.push(Target {
-                address,
-                size: sized as u32,
-                tag: (sized >> 32) as i32,
-                keys,
-            });
-        }
-        hash == load(&slot[1])
+    /// # Safety
+    /// The ring is not used after this is dropped.
+    pub unsafe fn credits(&self) -> CreditRing {
+        CreditRing(self.span())
     }
 
     /// `granted` counts all receives ever posted on this life of the lane.
@@ -185,7 +119,7 @@ impl Control {
         RECORDS + lane * self.depth + (piece as usize & (self.depth - 1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn store_length(&self, lane: usize, piece: u32, length: u32) -> Transfer {
         let at = self.record_at(lane, piece);
         store(&self.words()[at], length.into());
@@ -193,7 +127,7 @@ impl Control {
     }
 
     /// Needs no check: the completion that says to read it comes after the write.
-    #[inline]
+    #[inline(always)]
     pub fn read_length(&self, lane: usize, piece: u32) -> u32 {
         fence(Ordering::Acquire);
         load(&self.words()[self.record_at(lane, piece)]) as u32
@@ -222,11 +156,10 @@ impl Control {
 
     /// `seen` holds the hash of the last note read from each mailbox.
     pub fn read_notes(&self, seen: &mut [u64], into: &mut Vec<Note>) {
-        let mailboxes = self.words()[self.inbox..]
-            .chunks_exact(NOTE_WORDS)
-            .take(self.mailboxes);
+        let inbox = &self.words()[self.inbox..];
         // Backwards, so that a goodbye comes after the counts that it goes with.
-        for (cells, seen) in mailboxes.zip(seen).rev() {
+        for (mailbox, seen) in seen[..self.mailboxes].iter_mut().enumerate().rev() {
+            let cells = &inbox[mailbox * NOTE_WORDS..][..NOTE_WORDS];
             let hash = load(&cells[0]);
             if hash == *seen {
                 continue;
@@ -239,6 +172,130 @@ impl Control {
                 ));
             }
         }
+    }
+}
+
+impl CreditRing {
+    #[inline(always)]
+    const fn at(number: u32) -> usize {
+        CREDITS + number as usize % MAX_REQUESTS * CREDIT_WORDS
+    }
+
+    #[inline(always)]
+    fn slot(&self, number: u32) -> &[AtomicU64; CREDIT_WORDS] {
+        let start = self.0.address() as *const AtomicU64;
+        // SAFETY: as in `Control::words`; every arena is longer than the ring of credits.
+        unsafe { &*start.add(Self::at(number)).cast() }
+    }
+
+    #[inline(always)]
+    pub fn store(&self, number: u32, targets: impl ExactSizeIterator<Item = Target>) -> Transfer {
+        let (slot, count) = (self.slot(number), targets.len());
+        let header = pair(number, count as u32);
+        store(&slot[0], header);
+        let mut hash = mix(MIX_SEED, header);
+        for (cells, target) in slot[CREDIT_HEADER_WORDS..]
+            .chunks_exact(TARGET_WORDS)
+            .zip(targets)
+        {
+            let words = [
+                target.address,
+                pair(target.size, target.tag as u32),
+                pair(target.keys[0], target.keys[1]),
+                pair(target.keys[2], target.keys[3]),
+            ];
+            for (cell, word) in cells.iter().zip(words) {
+                store(cell, word);
+                hash = mix(hash, word);
+            }
+        }
+        store(&slot[1], hash);
+        Self::transfer_of(number, count)
+    }
+
+    #[inline(always)]
+    pub const fn transfer_of(number: u32, buffers: usize) -> Transfer {
+        Transfer::mirror(
+            Self::at(number),
+            CREDIT_HEADER_WORDS + buffers * TARGET_WORDS,
+        )
+    }
+
+    #[inline]
+    pub fn transfer(&self, number: u32) -> Transfer {
+        let count = (load(&self.slot(number)[0]) >> 32) as usize;
+        Self::transfer_of(number, count.min(MAX_GROUP))
+    }
+
+    #[inline(always)]
+    pub fn read(&self, number: u32, into: &mut Credit) -> bool {
+        let slot = self.slot(number);
+        let header = load(&slot[0]);
+        let count = (header >> 32) as usize;
+        if header as u32 != number || !(1..=MAX_GROUP).contains(&count) {
+            return false;
+        }
+        let mut hash = mix(MIX_SEED, header);
+        into.clear();
+        for cells in slot[CREDIT_HEADER_WORDS..]
+            .chunks_exact(TARGET_WORDS)
+            .take(count)
+        {
+            into.push(read_target(cells, &mut hash));
+        }
+        hash == load(&slot[1])
+    }
+
+    /// As `SendLanes::lone_credit`.
+    #[inline(always)]
+    pub fn read_lone(
+        &self,
+        number: u32,
+        fits: impl FnOnce(i32, u32) -> bool,
+        into: &mut Destination,
+    ) -> Glance<()> {
+        let slot = self.slot(number);
+        let header = load(&slot[0]);
+        if header != pair(number, 1) {
+            std::hint::cold_path();
+            return if header as u32 == number {
+                Glance::Unsure
+            } else {
+                Glance::Nothing
+            };
+        }
+        let mut hash = mix(MIX_SEED, header);
+        // Each word is done with before the next is read, which keeps them all in registers.
+        let mut word = |index: usize| {
+            let word = load(&slot[CREDIT_HEADER_WORDS + index]);
+            hash = mix(hash, word);
+            word
+        };
+        let address = word(0);
+        let [size, tag] = halves(word(1));
+        surely!(fits(tag as i32, size).then_some(()));
+        let keys = zerocopy::transmute!([halves(word(2)), halves(word(3))]);
+        *into = Destination::Posted {
+            credit: number,
+            buffer: 0,
+            address,
+            keys,
+        };
+        surely!((hash == load(&slot[1])).then_some(()));
+        Glance::Only(())
+    }
+}
+
+#[inline(always)]
+fn read_target(cells: &[AtomicU64], hash: &mut u64) -> Target {
+    let words: [u64; TARGET_WORDS] = std::array::from_fn(|index| load(&cells[index]));
+    *hash = words.into_iter().fold(*hash, mix);
+    let [size, tag] = halves(words[1]);
+    Target {
+        address: words[0],
+        size,
+        tag: tag as i32,
+        keys: zerocopy::transmute!([halves(words[2]), halves(words[3])]),
     }
 }
 
@@ -259,6 +316,11 @@ fn pair(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
+#[inline(always)]
+fn halves(word: u64) -> [u32; 2] {
+    [word as u32, (word >> 32) as u32]
+}
+
 fn grant_word(epoch: u32, granted: u32) -> u64 {
     pair(granted, mix(MIX_SEED, pair(granted, epoch)) as u32)
 }
@@ -277,6 +339,34 @@ mod tests {
         }
     }
 
+    fn ring(control: &Control) -> CreditRing {
+        // SAFETY: no test keeps one.
+        unsafe { control.credits() }
+    }
+
+    #[test]
+    fn a_lone_credit_is_read_only_when_whole_and_alone() {
+        let [receiver, sender] = pair_of_halves();
+        let target = Target {
+            address: 7,
+            size: 8,
+            tag: -9,
+            keys: [1, 2, 3, 4],
+        };
+        let transfer = ring(&receiver).store(5, [target].into_iter());
+        let is_read = |number| {
+            let read = ring(&sender).read_lone(number, |_, _| true, &mut Destination::default());
+            matches!(read, Glance::Only(()))
+        };
+        for words in 0..=6 {
+            deliver(&receiver, &sender, transfer, words);
+            assert_eq!(is_read(5), words == 6);
+        }
+        assert!(!is_read(5 + 256));
+        ring(&sender).store(5, [target; 2].into_iter());
+        assert!(!is_read(5));
+    }
+
     fn pair_of_halves() -> [Control; 2] {
         [(); 2].map(|()| Control::new(4, 16).unwrap())
     }
@@ -285,7 +375,7 @@ mod tests {
     fn a_torn_or_stale_credit_is_never_used() {
         let [receiver, sender] = pair_of_halves();
         let mut read = Credit::new();
-        assert!(!sender.read_credit(0, &mut read));
+        assert!(!ring(&sender).read(0, &mut read));
         for number in [0, 256] {
             let target = Target {
                 address: 9 + u64::from(number),
@@ -293,19 +383,19 @@ mod tests {
                 tag: -3,
                 keys: [number + 1; 4],
             };
-            receiver.store_credit(number, [target; 8].into_iter());
-            let transfer = receiver.credit_transfer(number);
+            ring(&receiver).store(number, [target; 8].into_iter());
+            let transfer = ring(&receiver).transfer(number);
             for words in 0..transfer.length as usize / WORD {
                 deliver(&receiver, &sender, transfer, words);
                 assert!(
-                    !sender.read_credit(number, &mut read),
+                    !ring(&sender).read(number, &mut read),
                     "after {words} words"
                 );
             }
             deliver(&receiver, &sender, transfer, usize::MAX);
-            assert!(sender.read_credit(number, &mut read));
+            assert!(ring(&sender).read(number, &mut read));
             assert_eq!(read[..], [target; 8]);
-            assert!(!sender.read_credit(number + 256, &mut read));
+            assert!(!ring(&sender).read(number + 256, &mut read));
         }
     }
 
@@ -314,7 +404,7 @@ mod tests {
         let [control, _] = pair_of_halves();
         let note = control.store_note(&Note::Nudge, 1);
         let offsets = [
-            control.credit_transfer(1).to,
+            ring(&control).transfer(1).to,
             control.store_grant(1, 0, 0).to,
             control.store_length(1, 1, 0).to,
             note.to,

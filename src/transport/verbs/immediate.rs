@@ -18,6 +18,12 @@ pub fn encode(credit: u32, buffer: u8, pieces: u8) -> u32 {
     u32::from(credit as u16) | u32::from(buffer) << 16 | (u32::from(pieces) - 1) << 19
 }
 
+/// The credit and the buffer, if the piece is all of its message.
+#[inline(always)]
+pub fn of_whole(immediate: u32) -> Option<(u16, u8)> {
+    (immediate & !APART < 1 << 19).then_some((immediate as u16, (immediate >> 16 & 7) as u8))
+}
+
 #[inline]
 pub fn decode(immediate: u32, length: u32) -> Announcement {
     Announcement {

@@ -3,9 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use braid_verbs::sys::IBV_ACCESS_REMOTE_WRITE;
+use braid_verbs::EmptyReceives;
+use braid_verbs::sys::*;
 
-use super::control::Control;
+use super::control::{Control, CreditRing, Transfer};
 use super::end::{End, INLINE_BYTES, LaneAddress, Service, Wanted};
 use super::resources::Resources;
 use crate::clock::Nanos;
@@ -14,6 +15,9 @@ use crate::error::{Doing, Result};
 use crate::limits::MAX_MEMBERS;
 use crate::settings::Settings;
 use crate::transport::LaneId;
+
+/// Of credits that share a completion, and of receives that share a doorbell.
+const LARGEST_BATCH: u32 = 64;
 
 /// What a request was for. It is read from the request's id, because most fields of a failed
 /// completion are undefined.
@@ -48,6 +52,38 @@ impl RequestId {
     }
 }
 
+/// Work requests are large and mostly zero, so they are made once and only their few fields change.
+pub(super) struct Request {
+    pub work: ibv_send_wr,
+    pub source: ibv_sge,
+}
+
+impl Request {
+    pub fn write() -> Self {
+        let mut work = ibv_send_wr::default();
+        (work.opcode, work.num_sge) = (IBV_WR_RDMA_WRITE, 1);
+        let source = ibv_sge::default();
+        Self { work, source }
+    }
+
+    #[inline(always)]
+    pub fn aim(&mut self, source: ibv_sge, target: (u64, u32), flags: u32) {
+        (self.source, self.work.send_flags) = (source, flags);
+        (self.work.remote_addr, self.work.rkey) = target;
+    }
+
+    #[inline(always)]
+    fn link(&mut self) -> *mut ibv_send_wr {
+        self.work.sg_list = &raw mut self.source;
+        &raw mut self.work
+    }
+}
+
+// SAFETY: its pointers are set before each post, and lead only to what is being posted.
+unsafe impl Send for Request {}
+// SAFETY: nothing is read through a shared reference.
+unsafe impl Sync for Request {}
+
 pub struct Lane {
     pub(super) end: End,
 
@@ -56,7 +92,8 @@ pub struct Lane {
     id_bits: u32,
     pub(super) member: usize,
     pub(super) peer_member: usize,
-    pub(super) inline_limit: u32,
+    /// For host memory, and for a GPU's.
+    pub(super) inline_limits: [u32; 2],
     /// A write longer than this goes apart from its immediate.
     pub(super) apart_above: u32,
     /// The address of our control memory with its local key, and of the peer's with its remote key.
@@ -65,12 +102,22 @@ pub struct Lane {
 
     /// Send requests that may be outstanding; 0 once it has failed.
     capacity: u32,
-    /// One less than how many credits share a completion, and how many receives a doorbell.
+    /// One less than its batch.
     pub(super) batch_mask: u32,
-    pub(super) posted: u32,
     pub(super) retired: u32,
+    /// The request that this half posts most often. Its id counts all requests, also the others.
+    pub(super) usual: Request,
+    /// A sender's write that goes ahead of the usual request.
+    pub(super) payload: Request,
+    /// Until the usual request's id is this, more can be posted without a look at the queue or the grant.
+    checked_until: u64,
+    /// The low half of the id of the completions that this half mostly waits for.
+    awaited: u32,
+    pub(super) receives: Option<EmptyReceives>,
 
-    /// Immediates sent or received, and how many the receiver has posted receives for.
+    /// Requests that carried no immediate, so that a sender need not count those that did.
+    pub(super) plain: u32,
+    /// Immediates that a receiver has had, and how many it has posted receives for.
     pub(super) immediates: u32,
     pub(super) granted: u32,
     pub(super) probed_at: Option<Nanos>,
@@ -86,7 +133,9 @@ impl Lane {
         service: Service,
     ) -> Result<Self> {
         let depth = resources.shape.depth as u32;
-        Self::new(resources, id, member, service, [2 * depth, 1])
+        let mut lane = Self::new(resources, id, member, service, [2 * depth, 1])?;
+        lane.prefill(Purpose::Piece, Purpose::Piece, IBV_WR_RDMA_WRITE_WITH_IMM);
+        Ok(lane)
     }
 
     /// A receiver's, which can take pieces as soon as it is joined to the offer.
@@ -98,17 +147,25 @@ impl Lane {
         offer: &LaneAddress,
     ) -> Result<Self> {
         let depth = resources.shape.depth as u32;
-        let lane = Self::new(
+        let mut lane = Self::new(
             resources,
             id,
             member,
             Service::of_receiver(settings, offer),
             [depth, depth],
         )?;
-        let receives = lane.request_id(Purpose::Receive).0;
+        lane.prefill(Purpose::Control, Purpose::Receive, IBV_WR_RDMA_WRITE);
+        let length = CreditRing::transfer_of(0, 1).length;
+        (lane.usual.source.length, lane.usual.source.lkey) = (length, lane.control.1);
+        if length <= lane.inline_limits[0] {
+            lane.usual.work.send_flags = IBV_SEND_INLINE;
+        }
+        let receives = lane
+            .receives
+            .insert(EmptyReceives::new(lane.awaited.into()));
         lane.end
             .queue_pair
-            .post_empty_receives(receives, lane.granted as usize)
+            .post_receives(receives, lane.granted as usize)
             .doing("post receives")?;
         Ok(lane)
     }
@@ -138,7 +195,7 @@ impl Lane {
             id_bits: (id.lane as u32) << 8 | id.epoch << 16,
             member,
             peer_member: 0,
-            inline_limit: if settings.inline { inline_limit } else { 0 },
+            inline_limits: [if settings.inline { inline_limit } else { 0 }, 0],
             apart_above: if adaptive_routing {
                 settings.adaptive_routing_threshold
             } else {
@@ -147,15 +204,28 @@ impl Lane {
             control: (resources.control.span().address(), own.control.local_key()),
             peer_control: (0, 0),
             capacity: sends,
-            batch_mask: (depth / 4).min(32) - 1,
-            posted: 0,
+            batch_mask: (depth / 2).min(LARGEST_BATCH) - 1,
+            usual: Request::write(),
+            payload: Request::write(),
+            checked_until: 0,
+            awaited: 0,
+            receives: None,
             retired: 0,
+            plain: 0,
             immediates: 0,
             granted: depth - 1,
             probed_at: None,
             round_trip: 0,
             end,
         })
+    }
+
+    fn prefill(&mut self, usual: Purpose, awaited: Purpose, opcode: u32) {
+        let work = &mut self.usual.work;
+        work.wr_id = u64::from(self.id_bits | usual as u32);
+        work.opcode = opcode;
+        self.awaited = self.id_bits | awaited as u32;
+        self.allow(0);
     }
 
     pub fn address(&self) -> LaneAddress {
@@ -170,13 +240,93 @@ impl Lane {
     pub fn join(&mut self, peer: &LaneAddress) -> io::Result<()> {
         self.peer_member = usize::from(peer.member) % MAX_MEMBERS;
         self.peer_control = (peer.control_address.get(), peer.control_key.get());
+        self.usual.work.rkey = self.peer_control.1;
         self.end.join(peer)
     }
 
-    /// Whether the lane is working and its send queue has this many free slots.
-    #[inline]
-    pub(super) fn has_room(&self, slots: u32) -> bool {
-        self.posted.wrapping_sub(self.retired) + slots <= self.capacity
+    #[inline(always)]
+    pub(super) fn posted(&self) -> u32 {
+        RequestId(self.usual.work.wr_id).position()
+    }
+
+    /// The free slots of its send queue; 0 if the lane is not working.
+    #[inline(always)]
+    pub(super) fn room(&self) -> u32 {
+        self.capacity
+            .saturating_sub(self.posted().wrapping_sub(self.retired))
+    }
+
+    /// So many more usual requests can be posted.
+    #[inline(always)]
+    pub(super) fn allow(&mut self, requests: u32) {
+        self.checked_until = self
+            .usual
+            .work
+            .wr_id
+            .wrapping_add(u64::from(requests) << 32);
+    }
+
+    #[inline(always)]
+    pub(super) fn may_post(&self) -> bool {
+        self.usual.work.wr_id != self.checked_until
+    }
+
+    /// Counts a request that is not the usual one, and returns its id.
+    #[inline(always)]
+    fn next_id(&mut self, purpose: Purpose) -> u64 {
+        self.plain = self.plain.wrapping_add(1);
+        self.usual.work.wr_id = self.usual.work.wr_id.wrapping_add(1 << 32);
+        self.usual.work.wr_id & !0xff | purpose as u64
+    }
+
+    /// Counts the usual request, and returns it as a list of one.
+    #[inline(always)]
+    pub(super) fn link_usual(&mut self) -> *mut ibv_send_wr {
+        self.usual.work.wr_id = self.usual.work.wr_id.wrapping_add(1 << 32);
+        self.usual.link()
+    }
+
+    /// As `link_usual`. The two count as one of those allowed.
+    #[inline(always)]
+    pub(super) fn link_payload_and_usual(&mut self) -> *mut ibv_send_wr {
+        self.payload.work.wr_id = self.next_id(Purpose::Control);
+        self.checked_until = self.checked_until.wrapping_add(1 << 32);
+        self.payload.work.next = self.link_usual();
+        self.payload.link()
+    }
+
+    /// The source, the target and the inline flag of a write between the two control memories.
+    #[inline(always)]
+    pub(super) fn control_write(&self, transfer: Transfer) -> (ibv_sge, (u64, u32), u32) {
+        let ((own, lkey), (peers, rkey)) = (self.control, self.peer_control);
+        let Transfer { from, to, length } = transfer;
+        let addr = own + u64::from(from);
+        let is_inline = length.wrapping_sub(1) < self.inline_limits[0];
+        (
+            ibv_sge { addr, length, lkey },
+            (peers.wrapping_add(to.into()), rkey),
+            if is_inline { IBV_SEND_INLINE } else { 0 },
+        )
+    }
+
+    /// There is room.
+    #[inline(always)]
+    pub(super) fn post_control(
+        &mut self,
+        request: &mut Request,
+        purpose: Purpose,
+        transfer: Transfer,
+        signalled: bool,
+    ) -> io::Result<()> {
+        let (source, target, inline) = self.control_write(transfer);
+        let signal = if signalled { IBV_SEND_SIGNALED } else { 0 };
+        request.aim(source, target, inline | signal);
+        // To some NICs an entry of length 0 means 2 GiB.
+        request.work.num_sge = (source.length > 0).into();
+        request.work.wr_id = self.next_id(purpose);
+        self.allow(0);
+        // SAFETY: it is a list of one, and control memory outlives the lane.
+        unsafe { self.end.queue_pair.post_send(request.link()) }
     }
 
     pub(super) fn is_working(&self) -> bool {
@@ -185,20 +335,17 @@ impl Lane {
 
     pub(super) fn leave_work(&mut self) {
         self.capacity = 0;
+        self.allow(0);
     }
 
     pub(super) fn control_memory(&self) -> &Control {
         &self.end.resources.control
     }
 
-    #[inline]
-    pub(super) fn made(&self, id: RequestId, purpose: Purpose) -> bool {
-        id.0 as u32 == self.id_bits | purpose as u32
-    }
-
-    #[inline]
-    pub(super) fn request_id(&self, purpose: Purpose) -> RequestId {
-        RequestId(u64::from(self.posted) << 32 | u64::from(self.id_bits) | purpose as u64)
+    /// Whether this is the success of a piece of this lane's: sent by a sender, or received.
+    #[inline(always)]
+    pub(super) fn awaits(&self, completion: &ibv_wc) -> bool {
+        completion.status == IBV_WC_SUCCESS && completion.wr_id as u32 == self.awaited
     }
 
     /// A completion may outlive the queue pair that it came from.

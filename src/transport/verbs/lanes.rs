@@ -5,122 +5,40 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use arrayvec::ArrayVec;
 use braid_verbs::sys::*;
-use braid_verbs::{CompletionQueue, status_text};
+use braid_verbs::{Poller, status_text};
 
-use super::control::Transfer;
-use super::lane::{Lane, Purpose, RequestId};
+use super::control::{CreditRing, Transfer};
+use super::lane::{Lane, Purpose, Request, RequestId};
 use super::resources::{Member, Resources};
 use crate::clock::{self, MILLISECOND, Nanos};
-use crate::limits::MAX_MEMBERS;
-use crate::transport::{LaneFailure, LaneId, Lanes, Note, Pulse};
+
+use crate::lane_table::LaneTable;
+use crate::transport::{Glance, LaneFailure, LaneId, Lanes, Note, Pulse};
 
 const POLL_BATCH: usize = 16;
 
-/// Work requests are large and mostly zero, so they are made once and only their few fields change.
-pub(super) struct Chain {
-    requests: [ibv_send_wr; 2],
-    sources: [ibv_sge; 2],
-}
-
-// SAFETY: its pointers are set before each post and point only into itself.
-unsafe impl Send for Chain {}
-// SAFETY: nothing is read through a shared reference.
-unsafe impl Sync for Chain {}
-
-/// One RDMA write.
-#[derive(Clone, Copy)]
-pub(super) struct Write {
-    pub source: ibv_sge,
-    pub target: (u64, u32),
-    pub immediate: Option<u32>,
-    pub signalled: bool,
-    /// The source's length, or 0 if the processor must not read it.
-    pub readable: u32,
-}
-
-impl Chain {
-    #[inline(always)]
-    fn fill(&mut self, index: usize, lane: &mut Lane, purpose: Purpose, write: Write) {
-        lane.posted = lane.posted.wrapping_add(1);
-        self.sources[index] = write.source;
-        let request = &mut self.requests[index];
-        request.wr_id = lane.request_id(purpose).0;
-        request.sg_list = &raw mut self.sources[index];
-        // To some NICs an entry of length 0 means 2 GiB.
-        request.num_sge = (write.source.length > 0).into();
-        (request.remote_addr, request.rkey) = write.target;
-        request.opcode = IBV_WR_RDMA_WRITE;
-        if let Some(immediate) = write.immediate {
-            request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-            request.imm_data = immediate.to_be();
-        }
-        let inline = (1..=lane.inline_limit).contains(&write.readable);
-        request.send_flags = if inline { IBV_SEND_INLINE } else { 0 };
-        if write.signalled {
-            request.send_flags |= IBV_SEND_SIGNALED;
-        }
-    }
-
-    /// Posts `last`, after `first` if there is one, with one doorbell. Sources are registered, and
-    /// the connection keeps them so until the write completes or the lane is gone.
-    #[inline(always)]
-    pub fn post(
-        &mut self,
-        lane: &mut Lane,
-        purpose: Purpose,
-        first: Option<Write>,
-        last: Write,
-    ) -> io::Result<()> {
-        if let Some(first) = first {
-            self.fill(0, lane, Purpose::Control, first);
-        }
-        self.fill(1, lane, purpose, last);
-        let requests = self.requests.as_mut_ptr();
-        // SAFETY: both requests are filled in if they are used, the second ends the list, and the
-        // memory that they name stays registered as said above.
-        unsafe {
-            if first.is_some() {
-                (*requests).next = requests.add(1);
-            }
-            lane.end
-                .queue_pair
-                .post_send(requests.add(first.is_none().into()))
-        }
-    }
-}
-
-impl Write {
-    #[inline]
-    pub fn of_control(lane: &Lane, transfer: Transfer, signalled: bool) -> Self {
-        let addr = lane.control.0 + u64::from(transfer.from);
-        Self {
-            source: ibv_sge {
-                addr,
-                length: transfer.length,
-                lkey: lane.control.1,
-            },
-            target: (
-                lane.peer_control.0.wrapping_add(transfer.to.into()),
-                lane.peer_control.1,
-            ),
-            immediate: None,
-            signalled,
-            readable: transfer.length,
-        }
+pub trait Chores {
+    /// Whether the next poll has more to do than take completions.
+    fn has_chores(&self) -> bool {
+        false
     }
 }
 
 /// `Half` is the state that only a sender or only a receiver has.
 pub struct QueuePairs<Half> {
-    pub(super) lanes: Box<[Option<Lane>]>,
+    pub(super) lanes: LaneTable<Lane>,
     pub(super) resources: Arc<Resources>,
-    pub(super) chain: Chain,
+    /// For control writes, but a receiver's usual credits.
+    spare: Request,
     pub(super) failures: VecDeque<LaneFailure>,
-    /// One for each member.
-    queues: ArrayVec<Arc<CompletionQueue>, MAX_MEMBERS>,
-    completions: [ibv_wc; POLL_BATCH],
+    pub(super) credits: CreditRing,
+    /// The first member's completions, and those of the others.
+    queue: Poller,
+    other_queues: Box<[Poller]>,
+    completions: Box<[ibv_wc; POLL_BATCH]>,
+    /// How many of those a glance has left for the next poll; negative if the queue is broken.
+    kept: i32,
     notes_sent: u64,
     notes_seen: Box<[u64]>,
     pub(super) half: Half,
@@ -132,18 +50,16 @@ impl<Half> QueuePairs<Half> {
         Half: Default,
     {
         let count = resources.shape.lanes;
+        let poller = |member: &Member| Poller::new(&member.completions);
         Self {
-            lanes: (0..count).map(|_| None).collect(),
-            queues: resources
-                .members
-                .iter()
-                .map(|member| member.completions.clone())
-                .collect(),
+            lanes: LaneTable::empty(),
+            // SAFETY: the ring and `resources` are kept together.
+            credits: unsafe { resources.control.credits() },
+            queue: poller(&resources.members[0]),
+            other_queues: resources.members[1..].iter().map(poller).collect(),
+            kept: 0,
             resources,
-            chain: Chain {
-                requests: Default::default(),
-                sources: Default::default(),
-            },
+            spare: Request::write(),
             failures: VecDeque::new(),
             completions: Default::default(),
             notes_sent: 0,
@@ -153,7 +69,6 @@ impl<Half> QueuePairs<Half> {
     }
 
     /// `false` if the lane has no room, or is not working.
-    #[inline(always)]
     pub(super) fn post_control(
         &mut self,
         index: usize,
@@ -161,46 +76,85 @@ impl<Half> QueuePairs<Half> {
         transfer: Transfer,
         signalled: bool,
     ) -> bool {
-        let Some(lane) = &mut self.lanes[index] else {
+        let Some(lane) = self.lanes.get_mut(index) else {
             return false;
         };
         // Credits leave a slot, so that a lane full of them can still be probed.
-        if !lane.has_room(1 + u32::from(!signalled)) {
+        if lane.room() <= u32::from(!signalled) {
             return false;
         }
         // Only a completion frees slots, so now and then one is asked for.
-        let signalled = signalled || lane.posted & lane.batch_mask == 0;
-        let write = Write::of_control(lane, transfer, signalled);
-        if let Err(cause) = self.chain.post(lane, purpose, None, write) {
-            refused(lane, index, cause, &mut self.failures);
+        let signalled = signalled || lane.posted() & lane.batch_mask == 0;
+
+        if let Err(cause) = lane.post_control(&mut self.spare, purpose, transfer, signalled) {
+            self.refused(index, cause);
         }
         true
     }
 
-    /// Takes all completions, and passes on the successful ones that are for `wanted`.
+    /// Part of the chain may be on its way, so the request counts as posted and the fence sorts it out.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn refused(&mut self, index: usize, cause: io::Error) {
+        if let Some(lane) = self.lanes.get_mut(index) {
+            let evidence = format!("the device refused a request: {cause}");
+            fail(lane, index, evidence, false, &mut self.failures);
+        }
+    }
+
+    /// Polls in the hope of one completion, of a piece, which `take` accepts.
     #[inline(always)]
-    pub(super) fn poll_for(
+    pub(super) fn glance_for<T>(
         &mut self,
-        wanted: Purpose,
-        mut on_success: impl FnMut(usize, &mut Lane, &ibv_wc, &mut Half),
+        take: impl FnOnce(usize, &mut Lane, &ibv_wc) -> Option<T>,
+    ) -> Glance<T> {
+        let count = self.queue.poll(&mut self.completions);
+        if count == 0 {
+            return Glance::Nothing;
+        }
+        let completion = &self.completions[0];
+        let index = RequestId(completion.wr_id).lane();
+        if (count as u32 ^ 1) | (completion.status ^ IBV_WC_SUCCESS) == 0
+            && let Some(lane) = self.lanes.get_mut(index)
+            && lane.awaits(completion)
+            && let Some(taken) = take(index, lane, completion)
+        {
+            return Glance::Only(taken);
+        }
+        std::hint::cold_path();
+        self.kept = count;
+        Glance::Unsure
+    }
+
+    /// Takes all completions, and passes on those of pieces that succeeded.
+    #[inline(always)]
+    pub(super) fn poll_pieces(
+        &mut self,
+        mut on_piece: impl FnMut(usize, &mut Lane, &ibv_wc, &mut Half),
     ) {
-        let mut member = 0;
-        while let Some(queue) = self.queues.get(member) {
-            let completions = match queue.poll(&mut self.completions) {
-                Ok(completions) => completions,
-                Err(cause) => return queue_broken(cause, &mut self.failures),
+        let (mut queue, mut others) = (&self.queue, self.other_queues.iter());
+        let mut count = std::mem::take(&mut self.kept);
+        loop {
+            if count == 0 {
+                count = queue.poll(&mut self.completions);
+            }
+            let Some(completions) = self.completions.get(..count as usize) else {
+                return queue_broken(&mut self.failures);
             };
-            member += usize::from(completions.len() < POLL_BATCH);
             for completion in completions {
                 let id = RequestId(completion.wr_id);
-                let Some(Some(lane)) = self.lanes.get_mut(id.lane()) else {
+                let Some(lane) = self.lanes.get_mut(id.lane()) else {
                     continue;
                 };
-                if completion.status == IBV_WC_SUCCESS && lane.made(id, wanted) {
-                    on_success(id.lane(), lane, completion, &mut self.half);
+                if lane.awaits(completion) {
+                    on_piece(id.lane(), lane, completion, &mut self.half);
                 } else if lane.owns(id) {
                     other_completion(lane, id, completion, &mut self.failures);
                 }
+            }
+            if std::mem::take(&mut count) < POLL_BATCH as i32 {
+                let Some(other) = others.next() else { return };
+                queue = other;
             }
         }
     }
@@ -257,27 +211,10 @@ fn fail(
     });
 }
 
-/// Part of the chain may be on its way, so the request counts as posted and the fence sorts it out.
 #[cold]
-pub(super) fn refused(
-    lane: &mut Lane,
-    index: usize,
-    cause: io::Error,
-    failures: &mut VecDeque<LaneFailure>,
-) {
-    fail(
-        lane,
-        index,
-        format!("the device refused a request: {cause}"),
-        false,
-        failures,
-    );
-}
-
-#[cold]
-fn queue_broken(cause: io::Error, failures: &mut VecDeque<LaneFailure>) {
+fn queue_broken(failures: &mut VecDeque<LaneFailure>) {
     // Completions may have been lost, so no count could be trusted.
-    let evidence = format!("its completion queue cannot be polled: {cause}");
+    let evidence = "its completion queue cannot be polled".into();
     failures.push_back(LaneFailure {
         lane: 0,
         evidence,
@@ -285,7 +222,7 @@ fn queue_broken(cause: io::Error, failures: &mut VecDeque<LaneFailure>) {
     });
 }
 
-impl<Half> Lanes for QueuePairs<Half> {
+impl<Half: Chores> Lanes for QueuePairs<Half> {
     type Lane = Lane;
 
     const COPIES: bool = false;
@@ -297,25 +234,25 @@ impl<Half> Lanes for QueuePairs<Half> {
     }
 
     fn count(&self) -> usize {
-        self.lanes.len()
+        self.resources.shape.lanes
     }
 
     fn install(&mut self, id: LaneId, lane: Lane) {
-        self.lanes[id.lane] = Some(lane);
+        self.lanes.insert(id.lane, lane);
     }
 
     fn remove(&mut self, lane: usize) -> Option<Lane> {
-        self.lanes[lane].take()
+        self.lanes.remove(lane)
     }
 
     /// Destroying is the one way to stop a queue pair that providers agree on. In the error state
     /// ionic drops completions and rxe may never flush a marker.
     fn stop(&mut self, lane: usize) {
-        self.lanes[lane] = None;
+        self.lanes.remove(lane);
     }
 
     fn probe(&mut self, index: usize, full: bool) {
-        let Some(lane) = &self.lanes[index] else {
+        let Some(lane) = self.lanes.get(index) else {
             return;
         };
         if lane.probed_at.is_some() {
@@ -328,18 +265,18 @@ impl<Half> Lanes for QueuePairs<Half> {
             Transfer::EMPTY
         };
         if self.post_control(index, Purpose::Probe, transfer, true)
-            && let Some(lane) = &mut self.lanes[index]
+            && let Some(lane) = self.lanes.get_mut(index)
         {
             lane.probed_at = Some(now);
         }
     }
 
     fn pulse(&mut self, lane: usize) -> Pulse {
-        self.lanes[lane]
-            .as_ref()
+        self.lanes
+            .get(lane)
             .map_or_else(Pulse::default, |lane| Pulse {
                 heard: lane.retired.into(),
-                waiting: lane.posted != lane.retired,
+                waiting: lane.posted() != lane.retired,
                 round_trip: lane.round_trip,
             })
     }
@@ -377,9 +314,10 @@ impl<Half> Lanes for QueuePairs<Half> {
         {
             return;
         }
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
-            if let Some(lane) = lane
-                .as_mut()
+        for index in 0..self.resources.shape.lanes {
+            if let Some(lane) = self
+                .lanes
+                .get_mut(index)
                 .filter(|lane| lane.is_working() && is_down(&members[lane.member]))
             {
                 fail(
@@ -391,6 +329,11 @@ impl<Half> Lanes for QueuePairs<Half> {
                 );
             }
         }
+    }
+
+    #[inline]
+    fn can_glance(&self) -> bool {
+        self.kept == 0 && self.other_queues.is_empty() && !self.half.has_chores()
     }
 
     #[inline]

@@ -4,11 +4,11 @@ use braid_verbs::sys::{IBV_WC_RECV_RDMA_WITH_IMM, ibv_wc};
 
 use super::immediate;
 use super::lane::{Lane, Purpose};
-use super::lanes::{QueuePairs, refused};
+use super::lanes::{Chores, QueuePairs};
 
 use crate::error::{Error, Result, error};
 use crate::lane_set::LaneSet;
-use crate::transport::{Inbox, ReceiveLanes, Target};
+use crate::transport::{Glance, Inbox, ReceiveLanes, Target, Whole};
 
 #[derive(Default)]
 pub struct Receiving {
@@ -33,22 +33,62 @@ impl Receiving {
     }
 }
 
+impl Chores for Receiving {
+    #[inline]
+    fn has_chores(&self) -> bool {
+        self.has_chores
+    }
+}
+
 pub type ReceiveQueues = QueuePairs<Receiving>;
 
+/// The length of the piece that is next on the lane.
 #[inline(always)]
+fn length_of(index: usize, lane: &Lane, completion: &ibv_wc) -> u32 {
+    match u32::from_be(completion.imm_data) & immediate::APART {
+        0 => completion.byte_len,
+        _ => lane.control_memory().read_length(index, lane.immediates),
+    }
+}
+
+#[inline(never)]
 fn deliver(index: usize, lane: &Lane, completion: &ibv_wc, inbox: &mut impl Inbox) -> Result<()> {
     let immediate = u32::from_be(completion.imm_data);
     if completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM || immediate & immediate::RESERVED != 0 {
         return Err(error!(Remote, "the peer sent something that is no piece"));
     }
-    let length = match immediate & immediate::APART {
-        0 => completion.byte_len,
-        _ => lane.control_memory().read_length(index, lane.immediates),
-    };
+    let length = length_of(index, lane, completion);
     inbox.arrived(index, immediate::decode(immediate, length))
 }
 
+#[inline(always)]
+fn deliver_whole(index: usize, lane: &Lane, completion: &ibv_wc, inbox: &mut impl Inbox) -> bool {
+    completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM
+        && immediate::of_whole(u32::from_be(completion.imm_data)).is_some_and(
+            #[inline(always)]
+            |(credit, buffer)| {
+                inbox.arrived_whole(index, credit, buffer, length_of(index, lane, completion))
+            },
+        )
+}
+
 impl ReceiveQueues {
+    /// Also finds out how many credits can follow before the queue is full or one must be signalled.
+    #[inline(never)]
+    fn post_checked(&mut self, index: usize, number: u32) -> bool {
+        let posted = self.post_control(
+            index,
+            Purpose::Control,
+            self.credits.transfer(number),
+            false,
+        );
+        if let Some(lane) = self.lanes.get_mut(index) {
+            let unsignalled = lane.posted().wrapping_neg() & lane.batch_mask;
+            lane.allow(unsignalled.min(lane.room().saturating_sub(1)));
+        }
+        posted
+    }
+
     #[inline(never)]
     fn do_chores(&mut self) -> Result<()> {
         self.replenish();
@@ -59,26 +99,22 @@ impl ReceiveQueues {
     /// Posts receives in place of those used, then tells the sender.
     fn replenish(&mut self) {
         for index in self.half.low.iter() {
-            let Some(lane) = self.lanes[index].as_mut().filter(|lane| lane.is_working()) else {
+            let Some(lane) = self.lanes.get_mut(index).filter(|lane| lane.is_working()) else {
                 self.half.low.remove(index);
                 continue;
             };
+            let epoch = lane.epoch;
             let granted = lane
                 .immediates
                 .wrapping_add(self.resources.shape.depth as u32 - 1);
             let missing = granted.wrapping_sub(lane.granted) as usize;
             lane.granted = granted;
-            if let Err(cause) = lane
-                .end
-                .queue_pair
-                .post_empty_receives(lane.request_id(Purpose::Receive).0, missing)
+            if let Some(receives) = &mut lane.receives
+                && let Err(cause) = lane.end.queue_pair.post_receives(receives, missing)
             {
-                refused(lane, index, cause, &mut self.failures);
+                self.refused(index, cause);
             }
-            let grant = self
-                .resources
-                .control
-                .store_grant(index, lane.epoch, granted);
+            let grant = self.resources.control.store_grant(index, epoch, granted);
             if self.post_control(index, Purpose::Control, grant, false) {
                 self.half.low.remove(index);
             }
@@ -89,26 +125,74 @@ impl ReceiveQueues {
 impl ReceiveLanes for ReceiveQueues {
     #[inline(always)]
     fn store_credit(&mut self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
-        self.resources.control.store_credit(number, targets);
+        self.credits.store(number, targets);
     }
 
     #[inline(always)]
     fn post_credit(&mut self, lane: usize, number: u32, _urgent: bool) -> bool {
-        let credit = self.resources.control.credit_transfer(number);
-        self.post_control(lane, Purpose::Control, credit, false)
+        self.post_checked(lane, number)
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, index: usize, number: u32, target: Target) -> bool {
+        let credit = self.credits.store(number, [target].into_iter());
+        let Some(lane) = self.lanes.get_mut(index).filter(|lane| lane.may_post()) else {
+            std::hint::cold_path();
+            return self.post_checked(index, number);
+        };
+        lane.usual.source.addr = lane.control.0 + u64::from(credit.from);
+        lane.usual.work.remote_addr = lane.peer_control.0.wrapping_add(credit.to.into());
+        let request = lane.link_usual();
+        // SAFETY: it is the lane's own, and control memory outlives the lane.
+        if let Err(cause) = unsafe { lane.end.queue_pair.post_send(request) } {
+            self.refused(index, cause);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn glance(&mut self, whole: &Whole) -> Glance<(usize, u32)> {
+        self.glance_for(
+            #[inline(always)]
+            |index, lane, completion| {
+                let length = match u32::from_be(completion.imm_data)
+                    ^ immediate::encode(whole.credit.into(), 0, 1)
+                {
+                    0 => completion.byte_len,
+                    immediate::APART => {
+                        std::hint::cold_path();
+                        lane.control_memory().read_length(index, lane.immediates)
+                    }
+                    _ => return None,
+                };
+                let immediates = lane.immediates.wrapping_add(1);
+                let is_usual = completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM
+                    && length < whole.below
+                    && immediates & lane.batch_mask != 0;
+                is_usual.then(|| {
+                    lane.immediates = immediates;
+                    (index, length)
+                })
+            },
+        )
     }
 
     #[inline(always)]
     fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()> {
-        self.poll_for(Purpose::Receive, |index, lane, completion, half| {
-            if let Err(error) = deliver(index, lane, completion, inbox) {
-                half.on_error(error);
-            }
-            lane.immediates = lane.immediates.wrapping_add(1);
-            if lane.immediates & lane.batch_mask == 0 {
-                half.on_batch_used(index);
-            }
-        });
+        self.poll_pieces(
+            #[inline(always)]
+            |index, lane, completion, half| {
+                if !deliver_whole(index, lane, completion, inbox)
+                    && let Err(error) = deliver(index, lane, completion, inbox)
+                {
+                    half.on_error(error);
+                }
+                lane.immediates = lane.immediates.wrapping_add(1);
+                if lane.immediates & lane.batch_mask == 0 {
+                    half.on_batch_used(index);
+                }
+            },
+        );
         if self.half.has_chores {
             self.do_chores()
         } else {
