@@ -96,9 +96,10 @@ impl Conviction {
         self.flows.iter().map(|(from, to, flow)| (*from, *to, flow))
     }
 
+    /// The best, since a flow may have waited behind what the one before left in a switch.
     fn rate(&self) -> f32 {
         let speeds = self.flows.iter().filter_map(|(.., flow)| speed(flow));
-        quantile(speeds.map(|speed| speed.rate), 0.5).unwrap_or(0.0)
+        speeds.map(|speed| speed.rate).fold(0.0, f32::max)
     }
 }
 
