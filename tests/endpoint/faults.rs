@@ -11,8 +11,13 @@ const PUTS: usize = 8;
 const PUT_BYTES: usize = 256 << 10;
 const ADDS: u64 = 50;
 
-/// In each round `disturb` is called with puts, a get and atomics in flight. Returns the fences.
-fn stream_through(rounds: usize, mut disturb: impl FnMut(usize, &mut Context, PeerContext)) -> u32 {
+/// In each round `disturb` is called with puts, a get and atomics in flight, and `mend` once they
+/// have been checked. Returns the fences.
+fn stream_through(
+    rounds: usize,
+    disturb: impl Fn(usize, &mut Context, PeerContext),
+    mend: impl Fn(&mut Context, PeerContext),
+) -> u32 {
     let pair = Pair::new(1);
     let (mut near, to) = (pair.near.context(0).unwrap(), pair.to_far.context(0));
     let [source, target, copy] = [(); 3].map(|()| blank(PUTS * PUT_BYTES));
@@ -44,6 +49,7 @@ fn stream_through(rounds: usize, mut disturb: impl FnMut(usize, &mut Context, Pe
         assert!(contents(&target) == contents(&source), "round {round}");
         assert!(contents(&copy) == contents(&fixed), "round {round}");
         assert_eq!(counter.load::<u64>(0).unwrap(), (round as u64 + 1) * ADDS);
+        mend(&mut near, to);
     }
     let statuses = near.status(to);
     let lanes = statuses.iter().flat_map(|status| &status.lanes);
@@ -56,9 +62,10 @@ fn killed_lanes(#[values(Ground::Tcp, Ground::SoftFabric)] ground: Ground) {
         if let Ok(fabric) = Fabric::attach() {
             (0..4).for_each(|path| fabric.set_rate(path, Rate::megabytes_per_second(100.0)));
         }
-        let fences = stream_through(8, |round, near, to| {
+        let kill = |round: usize, near: &mut Context, to| {
             until("the lane is up", || near.kill_lane(to, round % 4).is_ok());
-        });
+        };
+        let fences = stream_through(8, kill, |_, _| {});
         assert!(fences >= 8, "{fences}");
     });
 }
@@ -68,10 +75,17 @@ fn failing_paths(#[values(Fault::Silent, Fault::LoseAcks)] fault: Fault) {
     on(Ground::SoftFabric, || {
         let fabric = Fabric::attach().unwrap();
         (0..4).for_each(|path| fabric.set_rate(path, Rate::megabytes_per_second(100.0)));
-        let fences = stream_through(4, |path, _, _| {
-            fabric.set_fault((path + 3) % 4, Fault::None);
-            fabric.set_fault(path, fault);
-        });
+        // The fabric puts new lanes on its emptiest path, which is the failed one. So a lane that
+        // was still down when the next path failed would never come back.
+        let mend = |near: &mut Context, to| {
+            (0..4).for_each(|path| fabric.set_fault(path, Fault::None));
+            until("all lanes are up", || {
+                let statuses = near.status(to);
+                let mut lanes = statuses.iter().flat_map(|status| &status.lanes);
+                lanes.all(|(lane, _)| lane.up)
+            });
+        };
+        let fences = stream_through(4, |path, _, _| fabric.set_fault(path, fault), mend);
         assert!(fences > 0);
     });
 }
