@@ -4,7 +4,7 @@
 //! something amiss revokes the allowance, and only a call that has checked everything renews it.
 
 /// So many waiting or testing calls between two that check everything.
-const CALLS: i32 = 256;
+const CALLS: i32 = 512;
 
 const NONE: i32 = -1;
 

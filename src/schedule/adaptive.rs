@@ -24,7 +24,7 @@ const REVIEW_PACE: Nanos = MILLISECOND;
 const JITTER_LIMIT: Nanos = 150 * MICROSECOND;
 
 /// Small messages between two that are timed. Timing one costs about as much as placing it.
-const UNTIMED: u32 = 60;
+const UNTIMED: u32 = 120;
 
 /// A lane that has had nothing for this long gets a cheap sample, in case it has recovered.
 const RESAMPLE_AFTER: Nanos = 20 * MILLISECOND;

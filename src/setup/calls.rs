@@ -69,8 +69,8 @@ impl Connection {
     #[inline(always)]
     pub fn test_usual(&self, request: Request, moved: impl FnMut(usize, u32)) -> Glance<()> {
         match &self.0 {
-            Kind::VerbsReceive(half) => surely!(half.try_turn()).half.glance(request, moved),
             Kind::VerbsSend(half) => surely!(half.try_turn()).half.glance(request, moved),
+            Kind::VerbsReceive(half) => surely!(half.try_turn()).half.glance(request, moved),
             _ => Glance::Unsure,
         }
     }

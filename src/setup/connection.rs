@@ -188,6 +188,21 @@ pub(super) trait End {
     fn close(&self);
 }
 
+impl<H: SharedHalf> Shared<H> {
+    #[inline(never)]
+    fn prepare_flushes(&self) {
+        if let Some(resources) = &self.facts.flushes
+            && self.turn().flusher.is_none()
+        {
+            let mut flusher = Some(Box::new(Flusher::new(resources.clone())));
+            let mut state = self.turn();
+            if state.flusher.is_none() {
+                state.flusher = flusher.take();
+            }
+        }
+    }
+}
+
 impl<H: SharedHalf> End for Arc<Shared<H>> {
     fn advance_setup(&self, leads: bool) -> Result<bool> {
         Shared::advance_setup(self, leads)
@@ -206,17 +221,10 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
     ) -> Result<RegionId> {
         // SAFETY: the promise of `Connection::register`. It is slow, so the turn is taken after.
         let registered = unsafe { self.facts.device.register(address, length, memory, purpose) }?;
-        let flushes = self
-            .facts
-            .flushes
-            .as_ref()
-            .filter(|_| memory.is_on_gpu() && self.turn().flusher.is_none());
-        let mut flusher = flushes.map(|resources| Box::new(Flusher::new(resources.clone())));
-        let mut state = self.turn();
-        if state.flusher.is_none() {
-            state.flusher = flusher.take();
+        if memory.is_on_gpu() {
+            self.prepare_flushes();
         }
-        Ok(state.regions.insert(registered))
+        Ok(self.turn().regions.insert(registered))
     }
 
     fn deregister(&self, region: RegionId) -> Result<()> {

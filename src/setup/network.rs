@@ -190,7 +190,7 @@ impl Network {
         all.get(index).cloned().ok_or_else(|| {
             error!(
                 InvalidArgument,
-                "there is no device {index}, only {}",
+                "there is no device {index}: braid found {}",
                 all.len()
             )
         })

@@ -28,12 +28,14 @@ pub use weight_log::{LaneWeights, WeightLog};
 /// What one lane has carried, as its half of the connection sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+// Side by side, `bytes` and `pieces` would be added as one vector, which is slower.
+#[repr(C)]
 pub struct LaneStats {
     /// Payload bytes that the lane delivered.
     pub bytes: u64,
-    pub pieces: u64,
     /// The policy's estimate of the round trip; 0 where it has none.
     pub rtt_ns: u64,
+    pub pieces: u64,
     /// Whether the lane carries traffic now.
     pub up: bool,
     /// How often the lane was fenced.

@@ -68,9 +68,28 @@ impl Poller {
 
     /// Fills the start of `into` and returns how many entries that is, or a negative number.
     #[inline(always)]
-    pub fn poll<const N: usize>(&self, into: &mut [ibv_wc; N]) -> i32 {
+    pub fn poll<const N: usize>(&self, into: &mut Completions<N>) -> i32 {
         // SAFETY: the queue is live and there is room for `N` entries.
-        unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.as_mut_ptr()) }
+        unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.0.as_mut_ptr()) }
+    }
+}
+
+/// Room for a poll's entries.
+pub struct Completions<const N: usize>(Box<[ibv_wc; N]>);
+
+impl<const N: usize> Default for Completions<N> {
+    fn default() -> Self {
+        Self(Box::new(std::array::from_fn(|_| ibv_wc::default())))
+    }
+}
+
+impl<const N: usize> Completions<N> {
+    /// The address is read afresh. Most polls find nothing, and keeping it in a register across
+    /// them would cost each a save and a restore.
+    #[inline(always)]
+    pub fn entries(&self) -> &[ibv_wc; N] {
+        // SAFETY: a box of a sized type is a pointer to it, and this one is borrowed.
+        unsafe { (&raw const self.0).cast::<&[ibv_wc; N]>().read_volatile() }
     }
 }
 

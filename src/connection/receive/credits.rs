@@ -16,8 +16,7 @@ const WORTHWHILE_GAIN: Nanos = 20 * MICROSECOND;
 
 pub struct Credits {
     /// Credits keep to one lane: the sender uses them in order, so the slowest would set the pace.
-    lane: usize,
-
+    lane: u8,
     /// The lane that each recent credit was posted on.
     carriers: [u8; CREDIT_SPAN],
     unposted: VecDeque<u32>,
@@ -30,7 +29,6 @@ impl Credits {
     pub fn new() -> Self {
         Self {
             lane: 0,
-
             carriers: [NO_LANE; CREDIT_SPAN],
             unposted: VecDeque::with_capacity(CREDIT_SPAN),
             rival: 0,
@@ -41,15 +39,14 @@ impl Credits {
     /// Whether their lane is up and none waits, so that the next can leave at once.
     #[inline(always)]
     pub fn are_clear(&self, up: LaneSet) -> bool {
-        self.unposted.is_empty() && up.contains(self.lane)
+        self.unposted.is_empty() && up.contains(self.lane.into())
     }
 
     /// Returns the lane on which the caller is to post the credit, or else `defer` it.
     #[inline(always)]
     pub fn carry(&mut self, number: u32) -> usize {
-        let lane = self.lane as u8;
-        self.carriers[number as usize % CREDIT_SPAN] = lane;
-        lane.into()
+        self.carriers[number as usize % CREDIT_SPAN] = self.lane;
+        self.lane.into()
     }
 
     /// Leaves the newest credit to `flush`.
@@ -77,7 +74,7 @@ impl Credits {
             self.post_waiting(lanes, up);
         }
         if L::COPIES
-            && let Some(lane) = up.next_from(self.lane)
+            && let Some(lane) = up.next_from(self.lane.into())
         {
             lanes.reply(lane, all);
         }
@@ -85,8 +82,10 @@ impl Credits {
 
     #[inline(never)]
     fn post_waiting(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet) {
-        self.lane = up.next_from(self.lane).unwrap_or(self.lane);
-        for lane in up.iter_from(self.lane) {
+        self.lane = up
+            .next_from(self.lane.into())
+            .map_or(self.lane, |lane| lane as u8);
+        for lane in up.iter_from(self.lane.into()) {
             while let Some(&number) = self.unposted.front() {
                 if !lanes.post_credit(lane, number, true) {
                     break;
@@ -122,18 +121,21 @@ impl Credits {
     ) {
         if now < self.reviewed.0 + REVIEW_PACE
             || next_credit == self.reviewed.1
-            || !up.contains(self.lane)
+            || !up.contains(self.lane.into())
         {
             return;
         }
         self.reviewed = (now, next_credit);
-        let [own, rival] = [self.lane, self.rival].map(|lane| lanes.pulse(lane).round_trip);
+        let [own, rival] = [self.lane.into(), self.rival].map(|lane| lanes.pulse(lane).round_trip);
         if up.contains(self.rival) && rival > 0 && 2 * rival + WORTHWHILE_GAIN < own {
-            self.lane = self.rival;
+            self.lane = self.rival as u8;
         }
-        if let Some(rival) = up.iter_from(self.rival + 1).find(|&lane| lane != self.lane) {
+        if let Some(rival) = up
+            .iter_from(self.rival + 1)
+            .find(|&lane| lane != usize::from(self.lane))
+        {
             self.rival = rival;
-            [self.lane, rival]
+            [self.lane.into(), rival]
                 .into_iter()
                 .for_each(|lane| lanes.probe(lane, false));
         }

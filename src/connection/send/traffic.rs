@@ -114,8 +114,8 @@ impl Traffic {
         claim: impl FnOnce(&L, &mut Destination) -> Glance<()>,
     ) -> Glance<(Request, Started)> {
         let mut send = surely!(self.sends.vacant());
-        (send.message.source, send.message.keys, send.region) =
-            (buffer.span, buffer.keys, buffer.region);
+        (send.message.keys, send.message.source, send.region) =
+            (buffer.keys, buffer.span, buffer.region);
         let length = buffer.span.len();
         only!(claim(lanes, &mut send.message.destination));
         (send.message.pieces, send.undelivered) = (1, 1);

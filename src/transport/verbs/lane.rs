@@ -52,6 +52,14 @@ impl RequestId {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Write {
+    pub source: ibv_sge,
+    pub target: u64,
+    pub key: u32,
+    pub inline_limit: u32,
+}
+
 /// Work requests are large and mostly zero, so they are made once and only their few fields change.
 pub(super) struct Request {
     pub work: ibv_send_wr,
@@ -67,9 +75,11 @@ impl Request {
     }
 
     #[inline(always)]
-    pub fn aim(&mut self, source: ibv_sge, target: (u64, u32), flags: u32) {
-        (self.source, self.work.send_flags) = (source, flags);
-        (self.work.remote_addr, self.work.rkey) = target;
+    pub fn aim(&mut self, write: Write, flags: u32) {
+        let is_inline = write.source.length.wrapping_sub(1) < write.inline_limit;
+        self.work.send_flags = flags | if is_inline { IBV_SEND_INLINE } else { 0 };
+        (self.work.remote_addr, self.work.rkey) = (write.target, write.key);
+        self.source = write.source;
     }
 
     #[inline(always)]
@@ -279,34 +289,40 @@ impl Lane {
         self.usual.work.wr_id & !0xff | purpose as u64
     }
 
-    /// Counts the usual request, and returns it as a list of one.
     #[inline(always)]
-    pub(super) fn link_usual(&mut self) -> *mut ibv_send_wr {
+    fn link_usual(&mut self) -> *mut ibv_send_wr {
         self.usual.work.wr_id = self.usual.work.wr_id.wrapping_add(1 << 32);
         self.usual.link()
     }
 
-    /// As `link_usual`. The two count as one of those allowed.
+    /// The memory that it names stays registered until it completes or the lane is gone.
     #[inline(always)]
-    pub(super) fn link_payload_and_usual(&mut self) -> *mut ibv_send_wr {
+    pub(super) fn post_usual(&mut self) -> io::Result<()> {
+        let request = self.link_usual();
+        // SAFETY: it is a list of one, and its memory is as said above.
+        unsafe { self.end.queue_pair.post_send(request) }
+    }
+
+    /// As `post_usual`. The two count as one of those allowed.
+    #[inline(always)]
+    pub(super) fn post_payload_and_usual(&mut self) -> io::Result<()> {
         self.payload.work.wr_id = self.next_id(Purpose::Control);
         self.checked_until = self.checked_until.wrapping_add(1 << 32);
         self.payload.work.next = self.link_usual();
-        self.payload.link()
+        // SAFETY: it is a list of two, and their memory is as said above.
+        unsafe { self.end.queue_pair.post_send(self.payload.link()) }
     }
 
-    /// The source, the target and the inline flag of a write between the two control memories.
     #[inline(always)]
-    pub(super) fn control_write(&self, transfer: Transfer) -> (ibv_sge, (u64, u32), u32) {
-        let ((own, lkey), (peers, rkey)) = (self.control, self.peer_control);
-        let Transfer { from, to, length } = transfer;
+    pub(super) fn control_write(&self, Transfer { from, to, length }: Transfer) -> Write {
+        let ((own, lkey), (peers, key)) = (self.control, self.peer_control);
         let addr = own + u64::from(from);
-        let is_inline = length.wrapping_sub(1) < self.inline_limits[0];
-        (
-            ibv_sge { addr, length, lkey },
-            (peers.wrapping_add(to.into()), rkey),
-            if is_inline { IBV_SEND_INLINE } else { 0 },
-        )
+        Write {
+            source: ibv_sge { addr, length, lkey },
+            target: peers.wrapping_add(to.into()),
+            key,
+            inline_limit: self.inline_limits[0],
+        }
     }
 
     /// There is room.
@@ -318,11 +334,10 @@ impl Lane {
         transfer: Transfer,
         signalled: bool,
     ) -> io::Result<()> {
-        let (source, target, inline) = self.control_write(transfer);
         let signal = if signalled { IBV_SEND_SIGNALED } else { 0 };
-        request.aim(source, target, inline | signal);
+        request.aim(self.control_write(transfer), signal);
         // To some NICs an entry of length 0 means 2 GiB.
-        request.work.num_sge = (source.length > 0).into();
+        request.work.num_sge = (transfer.length > 0).into();
         request.work.wr_id = self.next_id(purpose);
         self.allow(0);
         // SAFETY: it is a list of one, and control memory outlives the lane.
@@ -342,10 +357,10 @@ impl Lane {
         &self.end.resources.control
     }
 
-    /// Whether this is the success of a piece of this lane's: sent by a sender, or received.
+    /// Whether it is a piece of this lane's: sent by a sender, or received.
     #[inline(always)]
-    pub(super) fn awaits(&self, completion: &ibv_wc) -> bool {
-        completion.status == IBV_WC_SUCCESS && completion.wr_id as u32 == self.awaited
+    pub(super) fn awaits(&self, id: RequestId) -> bool {
+        id.0 as u32 == self.awaited
     }
 
     /// A completion may outlive the queue pair that it came from.

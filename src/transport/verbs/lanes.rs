@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use braid_verbs::sys::*;
-use braid_verbs::{Poller, status_text};
+use braid_verbs::{Completions, Poller, status_text};
 
 use super::control::{CreditRing, Transfer};
 use super::lane::{Lane, Purpose, Request, RequestId};
@@ -36,7 +36,7 @@ pub struct QueuePairs<Half> {
     /// The first member's completions, and those of the others.
     queue: Poller,
     other_queues: Box<[Poller]>,
-    completions: Box<[ibv_wc; POLL_BATCH]>,
+    completions: Completions<POLL_BATCH>,
     /// How many of those a glance has left for the next poll; negative if the queue is broken.
     kept: i32,
     notes_sent: u64,
@@ -61,7 +61,7 @@ impl<Half> QueuePairs<Half> {
             resources,
             spare: Request::write(),
             failures: VecDeque::new(),
-            completions: Default::default(),
+            completions: Completions::default(),
             notes_sent: 0,
             notes_seen: vec![0; count + 1].into(),
             half: Half::default(),
@@ -112,11 +112,12 @@ impl<Half> QueuePairs<Half> {
         if count == 0 {
             return Glance::Nothing;
         }
-        let completion = &self.completions[0];
-        let index = RequestId(completion.wr_id).lane();
+        let completion = &self.completions.entries()[0];
+        let id = RequestId(completion.wr_id);
+        let index = id.lane();
         if (count as u32 ^ 1) | (completion.status ^ IBV_WC_SUCCESS) == 0
             && let Some(lane) = self.lanes.get_mut(index)
-            && lane.awaits(completion)
+            && lane.awaits(id)
             && let Some(taken) = take(index, lane, completion)
         {
             return Glance::Only(taken);
@@ -138,7 +139,7 @@ impl<Half> QueuePairs<Half> {
             if count == 0 {
                 count = queue.poll(&mut self.completions);
             }
-            let Some(completions) = self.completions.get(..count as usize) else {
+            let Some(completions) = self.completions.entries().get(..count as usize) else {
                 return queue_broken(&mut self.failures);
             };
             for completion in completions {
@@ -146,7 +147,7 @@ impl<Half> QueuePairs<Half> {
                 let Some(lane) = self.lanes.get_mut(id.lane()) else {
                     continue;
                 };
-                if lane.awaits(completion) {
+                if completion.status == IBV_WC_SUCCESS && lane.awaits(id) {
                     on_piece(id.lane(), lane, completion, &mut self.half);
                 } else if lane.owns(id) {
                     other_completion(lane, id, completion, &mut self.failures);

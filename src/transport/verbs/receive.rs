@@ -142,9 +142,7 @@ impl ReceiveLanes for ReceiveQueues {
         };
         lane.usual.source.addr = lane.control.0 + u64::from(credit.from);
         lane.usual.work.remote_addr = lane.peer_control.0.wrapping_add(credit.to.into());
-        let request = lane.link_usual();
-        // SAFETY: it is the lane's own, and control memory outlives the lane.
-        if let Err(cause) = unsafe { lane.end.queue_pair.post_send(request) } {
+        if let Err(cause) = lane.post_usual() {
             self.refused(index, cause);
         }
         true

@@ -6,7 +6,7 @@ use std::io;
 use braid_verbs::sys::*;
 
 use super::immediate;
-use super::lane::{Lane, RequestId};
+use super::lane::{Lane, RequestId, Write};
 use super::lanes::{Chores, QueuePairs};
 use crate::clock::{self, Nanos};
 use crate::limits::MAX_MEMBERS;
@@ -28,60 +28,51 @@ impl Lane {
         self.posted().wrapping_sub(self.plain)
     }
 
-    /// The lane may post. The piece is the `length` bytes at `offset`, and one of `pieces`.
+    /// The write of the `length` bytes at `offset`, and the immediate for one of `pieces`.
     #[inline(always)]
-    fn post_piece(
-        &mut self,
-        index: usize,
-        message: &Message,
-        [offset, length]: [u32; 2],
-        pieces: u8,
-    ) -> io::Result<()> {
-        let Destination::Posted {
+    fn write_of(&self, message: &Message, offset: u32, length: u32, pieces: u8) -> (Write, u32) {
+        let &Destination::Posted {
             credit,
             buffer,
             address,
-            keys,
+            ref keys,
         } = &message.destination
         else {
             unreachable!("nothing leaves before its credit on verbs");
         };
-        let source = ibv_sge {
-            addr: message.source.address() + u64::from(offset),
-            length,
-            lkey: message.keys[self.member % MAX_MEMBERS],
+        let write = Write {
+            source: ibv_sge {
+                addr: message.source.address() + u64::from(offset),
+                length,
+                lkey: message.keys[self.member % MAX_MEMBERS],
+            },
+            target: address.wrapping_add(offset.into()),
+            key: keys[self.peer_member % MAX_MEMBERS],
+            // The processor copies what goes inline, and must not read a GPU's memory.
+            inline_limit: self.inline_limits[usize::from(message.source.is_on_gpu())],
         };
-        let target = (
-            address.wrapping_add(offset.into()),
-            keys[self.peer_member % MAX_MEMBERS],
-        );
-        // The processor copies what goes inline, and must not read a GPU's memory.
-        let inline_limit = self.inline_limits[usize::from(message.source.is_on_gpu())];
-        let inline = if length.wrapping_sub(1) < inline_limit {
-            IBV_SEND_INLINE
-        } else {
-            0
-        };
-        let immediate = immediate::encode(*credit, *buffer, pieces);
-        let first = if length <= self.apart_above {
-            self.usual.aim(source, target, IBV_SEND_SIGNALED | inline);
-            self.usual.work.imm_data = immediate.to_be();
-            self.link_usual()
-        } else {
-            cold_path();
-            // Switches keep a write with an immediate on one route, so the payload goes without.
-            self.payload.aim(source, target, inline);
-            let record = self
-                .control_memory()
-                .store_length(index, self.pieces_posted(), length);
-            let (source, target, inline) = self.control_write(record);
-            self.usual.aim(source, target, IBV_SEND_SIGNALED | inline);
-            self.usual.work.imm_data = (immediate | immediate::APART).to_be();
-            self.link_payload_and_usual()
-        };
-        // SAFETY: the list is the lane's own, and the connection keeps a message's memory registered
-        // until it is delivered or the lane is gone.
-        unsafe { self.end.queue_pair.post_send(first) }
+        (write, immediate::encode(credit, buffer, pieces))
+    }
+
+    /// The lane may post, and the connection keeps the source registered until it is delivered.
+    #[inline(always)]
+    fn post_joined(&mut self, (write, immediate): (Write, u32)) -> io::Result<()> {
+        self.usual.aim(write, IBV_SEND_SIGNALED);
+        self.usual.work.imm_data = immediate.to_be();
+        self.post_usual()
+    }
+
+    /// As `post_joined`. Switches keep a write with an immediate on one route, so here the payload
+    /// goes without.
+    #[inline(always)]
+    fn post_apart(&mut self, index: usize, (write, immediate): (Write, u32)) -> io::Result<()> {
+        self.payload.aim(write, 0);
+        let control = self.control_memory();
+        let record = control.store_length(index, self.pieces_posted(), write.source.length);
+        self.usual
+            .aim(self.control_write(record), IBV_SEND_SIGNALED);
+        self.usual.work.imm_data = (immediate | immediate::APART).to_be();
+        self.post_payload_and_usual()
     }
 }
 
@@ -134,7 +125,11 @@ impl SendLanes for SendQueues {
         let lane = &mut self.lanes[index];
         // To some NICs an entry of length 0 means 2 GiB.
         lane.usual.work.num_sge = (length > 0).into();
-        let posted = lane.post_piece(index, message, [offset, length], message.pieces);
+        let piece = lane.write_of(message, offset, length, message.pieces);
+        let posted = match length <= lane.apart_above {
+            true => lane.post_joined(piece),
+            false => lane.post_apart(index, piece),
+        };
         lane.usual.work.num_sge = 1;
         if let Err(cause) = posted {
             self.refused(index, cause);
@@ -149,7 +144,12 @@ impl SendLanes for SendQueues {
             return self.post_out_of_line(index, message);
         };
 
-        if let Err(cause) = lane.post_piece(index, message, [0, length], 1) {
+        if length > lane.apart_above {
+            cold_path();
+            if let Err(cause) = lane.post_apart(index, lane.write_of(message, 0, length, 1)) {
+                self.refused(index, cause);
+            }
+        } else if let Err(cause) = lane.post_joined(lane.write_of(message, 0, length, 1)) {
             self.refused(index, cause);
         }
         true
