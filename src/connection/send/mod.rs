@@ -85,15 +85,15 @@ impl<L: SendLanes> Sender<L> {
         }
     }
 
-    /// Ends a glance that found one delivery, on `lane`, or else something more.
+    /// Ends a glance that found something other than the request's own untimed piece.
     #[inline(never)]
     fn look_closer(
         &mut self,
-        lane: Option<usize>,
         request: Request,
         mut moved: impl FnMut(usize, u32),
+        take: impl FnOnce(&mut Traffic, &mut L),
     ) -> Glance<()> {
-        self.traffic.take_glimpsed(&mut self.common.lanes, lane);
+        take(&mut self.traffic, &mut self.common.lanes);
         if self.common.lanes.has_failures() {
             self.common.allowance.revoke();
             return Glance::Unsure;
@@ -305,23 +305,28 @@ impl<L: SendLanes> Half for Sender<L> {
     fn glance(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Glance<()> {
         surely!(self.common.allowance.spend().then_some(()));
         let send = surely!(self.traffic.sends.find(request));
-        if send.undelivered != 0 {
+        let size = if send.undelivered == 0 {
+            send.message.source.len()
+        } else {
             let lane = match self.common.lanes.glance() {
                 Glance::Only(lane) => lane,
                 Glance::Nothing => return Glance::Nothing,
                 Glance::Unsure => {
                     cold_path();
                     let request = send.request();
-                    return self.look_closer(None, request, moved);
+                    return self.look_closer(request, moved, Traffic::take_kept);
                 }
             };
-            if !self.traffic.queues.deliver_untimed(lane, &send) {
+            let Some(size) = self.traffic.queues.deliver_untimed(lane, &send) else {
                 cold_path();
                 let request = send.request();
-                return self.look_closer(Some(lane), request, moved);
-            }
-        }
-        moved(0, send.message.source.len());
+                let take =
+                    move |traffic: &mut Traffic, lanes: &mut L| traffic.take_one(lanes, lane);
+                return self.look_closer(request, moved, take);
+            };
+            size
+        };
+        moved(0, size);
         send.report(true);
         Glance::Only(())
     }

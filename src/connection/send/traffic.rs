@@ -54,14 +54,16 @@ impl LaneTraffic {
 pub struct Queues(LaneTable<LaneTraffic>);
 
 impl Queues {
-    /// Takes a delivery on `lane`, if it is of this send's only piece and that is not timed.
+    /// Takes a delivery on `lane` and returns its length, if it is of this send's only piece and that
+    /// is not timed.
     #[inline(always)]
-    pub fn deliver_untimed(&mut self, lane: usize, send: &Send) -> bool {
-        let traffic = self.0.get_mut(lane);
-        let traffic = traffic.filter(|traffic| traffic.queue.is_oldest(send.ticket));
-        traffic
-            .map(|traffic| traffic.on_delivered(send.message.source.len()))
-            .is_some()
+    pub fn deliver_untimed(&mut self, lane: usize, send: &Send) -> Option<u32> {
+        let traffic = self.0.get_mut(lane)?;
+        let length = send.message.source.len();
+        traffic.queue.is_oldest(send.ticket).then(|| {
+            traffic.on_delivered(length);
+            length
+        })
     }
 
     #[inline(always)]
@@ -254,19 +256,27 @@ impl Traffic {
         }
     }
 
-    /// Takes the one delivery that a glance found on `lane`, or else whatever it has kept.
+    /// Takes the one delivery that a glance found.
     #[inline(always)]
-    pub fn take_glimpsed(&mut self, lanes: &mut impl SendLanes, lane: Option<usize>) {
-        let now = match self.scheduler.has_timed_pieces() {
+    pub fn take_one(&mut self, lanes: &impl SendLanes, lane: usize) {
+        self.deliver(lane, self.time_if_needed(lanes), true, false);
+    }
+
+    /// Takes whatever an unsure glance has kept.
+    #[inline(always)]
+    pub fn take_kept(&mut self, lanes: &mut impl SendLanes) {
+        let now = self.time_if_needed(lanes);
+        lanes.poll_untimed(
+            #[inline(always)]
+            |lane| self.deliver(lane, now, true, false),
+        );
+    }
+
+    #[inline(always)]
+    fn time_if_needed(&self, lanes: &impl SendLanes) -> Nanos {
+        match self.scheduler.has_timed_pieces() {
             true => lanes.now(),
             false => 0,
-        };
-        match lane {
-            Some(lane) => self.deliver(lane, now, true, false),
-            None => lanes.poll_untimed(
-                #[inline(always)]
-                |lane| self.deliver(lane, now, true, false),
-            ),
         }
     }
 
