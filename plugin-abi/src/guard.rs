@@ -15,16 +15,19 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> Status {
     }
 }
 
-/// For a call that has no error of its own, but may give up.
+/// For a call that has no error of its own, but may give up. After a panic, `clear` resets its output.
 #[inline(always)]
-pub fn guard_usual(call: impl FnOnce() -> Option<()>) -> Option<Status> {
+pub fn guard_usual(call: impl FnOnce() -> Option<()>, clear: impl FnOnce()) -> Option<Status> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Some(())) => Some(Status::SUCCESS),
         Ok(None) => {
             std::hint::cold_path();
             None
         }
-        Err(panic) => Some(failure(from_panic(panic))),
+        Err(panic) => {
+            clear();
+            Some(failure(from_panic(panic)))
+        }
     }
 }
 

@@ -65,6 +65,8 @@ pub unsafe extern "C" fn send<const SINCE: u8, S: Size>(
             unsafe { out.write(started) };
             Some(())
         },
+        // SAFETY: see the module.
+        || drop(unsafe { output(request, null_mut()) }),
     );
     // SAFETY: see the module.
     usual.unwrap_or_else(|| unsafe { send_any(comm, data, size, tag, mhandle, request) })
@@ -135,6 +137,8 @@ pub unsafe extern "C" fn receive<const SINCE: u8, S: Size>(
             }
             Some(())
         },
+        // SAFETY: see the module.
+        || drop(unsafe { output(request, null_mut()) }),
     );
     // SAFETY: see the module.
     usual.unwrap_or_else(|| unsafe {
@@ -242,6 +246,7 @@ pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_i
                 (!matches!(glance, Glance::Unsure)).then_some(())
             }
         },
+        || (),
     );
     // SAFETY: see the module.
     usual.unwrap_or_else(|| unsafe {

@@ -73,7 +73,7 @@ pub struct Common<L: Lanes> {
 impl<L: Lanes> Common<L> {
     pub(super) fn new(lanes: L, config: Config) -> Self {
         Self {
-            allowance: Allowance::REVOKED,
+            allowance: Allowance::revoked(lanes.now()),
             ended: None,
             up: LaneSet::EMPTY,
             config,

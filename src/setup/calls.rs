@@ -99,8 +99,9 @@ impl<H: SharedHalf> Shared<H> {
         outcome: Result<Option<Request>>,
     ) -> Result<Option<Request>> {
         let request = outcome.map_err(|error| self.after_failed_call(state, error))?;
-        if request.is_none() {
-            self.after_fruitless_call(state);
+        match request {
+            Some(_) => self.after_fruitful_call(state),
+            None => self.after_fruitless_call(state),
         }
         Ok(request)
     }
@@ -115,7 +116,7 @@ impl<H: SharedHalf> Shared<H> {
             .test(request, moved)
             .map_err(|error| self.after_failed_call(state, error))?;
         if finished {
-            self.heed_monitor(state);
+            self.after_fruitful_call(state);
         } else {
             self.after_fruitless_call(state);
         }

@@ -2,7 +2,7 @@
 //!
 //! Whoever has the turn does the half's upkeep. The monitor leaves a flag raised after each visit,
 //! and a host that sees it does the upkeep itself. So the monitor takes the turn only from a host
-//! that has stopped calling, or to bring news, and a busy host is not kept waiting for its thread.
+//! that seldom calls, or to bring news, and a busy host is not kept waiting for its thread.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -20,9 +20,6 @@ use crate::error::{Error, Result, error};
 use crate::memory::Regions;
 use crate::transport::Lanes;
 use crate::transport::verbs::Flusher;
-
-/// A waiting host reads the clock no more than once in this many calls.
-const CALLS_PER_LOOK: u32 = 32;
 
 /// The monitor's pace while the host is doing the upkeep.
 const STANDBY_PACE: Nanos = 25 * MILLISECOND;
@@ -119,12 +116,22 @@ impl<H: SharedHalf> Shared<H> {
 
     #[inline]
     pub fn after_fruitless_call(&self, state: &mut State<H>) {
-        let looks = state.half.common().allowance.take_calls(CALLS_PER_LOOK);
-        if state.half.needs_upkeep() || looks && clock::now() >= state.host_due {
+        let now = state.half.common().allowance.look(clock::now);
+        if state.half.needs_upkeep() || now.is_some_and(|now| now >= state.host_due) {
             self.host_upkeep(state);
         } else {
             self.heed_monitor(state);
         }
+    }
+
+    #[inline(always)]
+    pub fn after_fruitful_call(&self, state: &mut State<H>) {
+        let allowance = &mut state.half.common().allowance;
+        // A host that was slow may have stopped waiting.
+        if allowance.is_short() {
+            allowance.look(clock::now);
+        }
+        self.heed_monitor(state);
     }
 
     /// The half may have a goodbye to say.
@@ -134,9 +141,9 @@ impl<H: SharedHalf> Shared<H> {
         error
     }
 
-    /// Every request ends in a test, so that is where a host which never waits does its share.
+    /// This is where a host that never waits does its share.
     #[inline(always)]
-    pub fn heed_monitor(&self, state: &mut State<H>) {
+    fn heed_monitor(&self, state: &mut State<H>) {
         if self.attention.load(Ordering::Relaxed) {
             self.host_upkeep(state);
         }

@@ -5,7 +5,7 @@
 pub enum Glance<T> {
     Only(T),
     Nothing,
-    /// Whatever it was has been kept for the call that can deal with anything, which must follow.
+    /// It is left to a call that can deal with anything, which must follow.
     Unsure,
 }
 

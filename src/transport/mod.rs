@@ -194,6 +194,27 @@ pub trait Lanes {
     }
 }
 
+/// What became of a usual post.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Posted {
+    Yes,
+    /// It counts as posted, but the lane has failed.
+    Refused,
+    NoRoom,
+}
+
+impl Posted {
+    /// From the answer of a post that reports a failure only through `has_failures`.
+    #[inline(always)]
+    fn of(had_room: bool, lanes: &(impl Lanes + ?Sized)) -> Self {
+        match had_room {
+            true if lanes.has_failures() => Self::Refused,
+            true => Self::Yes,
+            false => Self::NoRoom,
+        }
+    }
+}
+
 pub trait SendLanes: Lanes {
     /// Reads a credit into `into` if it has arrived.
     fn credit(&self, number: u32, into: &mut Credit) -> bool;
@@ -226,8 +247,8 @@ pub trait SendLanes: Lanes {
 
     /// As `post`, for a message that is in one piece of this `length`, which is not 0.
     #[inline(always)]
-    fn post_whole(&mut self, lane: usize, message: &Message, length: u32) -> bool {
-        self.post(lane, message, 0, length)
+    fn post_whole(&mut self, lane: usize, message: &Message, length: u32) -> Posted {
+        Posted::of(self.post(lane, message, 0, length), self)
     }
 
     /// Calls `delivered` for each piece that has arrived, in each lane's order, with the lane and
@@ -276,9 +297,9 @@ pub trait ReceiveLanes: Lanes {
 
     /// Stores a credit and posts it, as the two calls above do.
     #[inline(always)]
-    fn offer(&mut self, lane: usize, number: u32, target: Target) -> bool {
+    fn offer(&mut self, lane: usize, number: u32, target: Target) -> Posted {
         self.store_credit(number, [target].into_iter());
-        self.post_credit(lane, number, true)
+        Posted::of(self.post_credit(lane, number, true), self)
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()>;

@@ -17,7 +17,7 @@ use crate::clock::Nanos;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
 use crate::telemetry::LaneStats;
-use crate::transport::{COPY_LIMIT, Glance, Parting, ReceiveLanes, Target, surely};
+use crate::transport::{COPY_LIMIT, Glance, Parting, Posted, ReceiveLanes, Target, surely};
 
 pub struct Receiver<L: ReceiveLanes> {
     // First, so that the lanes stop before the hold that they write is unmapped.
@@ -51,12 +51,14 @@ impl<L: ReceiveLanes> Receiver<L> {
         let number = self.ledger.next_credit;
         let (_, request) = self.ledger.post::<L>(&[(buffer, tag)])?;
         let lane = self.credits.carry(number);
-        if !self
+        match self
             .common
             .lanes
             .offer(lane, number, target_of(buffer, tag))
         {
-            self.defer_last_credit();
+            Posted::Yes => {}
+            Posted::Refused => self.common.allowance.revoke(),
+            Posted::NoRoom => self.defer_last_credit(),
         }
         Some(request)
     }

@@ -66,7 +66,7 @@ impl<L: SendLanes> Sender<L> {
         let (request, started) = only!(started);
         match started {
             Started::Posted => {}
-            Started::HeldBack => self.common.allowance.revoke(),
+            Started::Amiss => self.common.allowance.revoke(),
             Started::Unplaced => self.launch_timed(request.slot(), size),
         }
         Glance::Only(request)

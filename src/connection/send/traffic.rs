@@ -14,7 +14,9 @@ use crate::limits::MAX_REQUESTS;
 use crate::memory::{Buffer, RegionId};
 use crate::schedule::{Placement, Route, Scheduler, Timing};
 use crate::telemetry::{LaneStats, RoundTrips};
-use crate::transport::{Destination, Glance, Message, SendLanes, WINDOW_MESSAGES, only, surely};
+use crate::transport::{
+    Destination, Glance, Message, Posted, SendLanes, WINDOW_MESSAGES, only, surely,
+};
 
 #[derive(Default)]
 pub struct Send {
@@ -30,7 +32,8 @@ pub struct Send {
 
 pub enum Started {
     Posted,
-    HeldBack,
+    /// It waits for room, or its lane has failed.
+    Amiss,
     /// It is left to `launch`.
     Unplaced,
 }
@@ -136,11 +139,12 @@ impl Traffic {
             ..Piece::default()
         };
         send.ticket = self.queues.0[lane].queue.push(piece);
-        if lanes.post_whole(lane, &send.message, length) {
-            return Glance::Only((request, Started::Posted));
+        match lanes.post_whole(lane, &send.message, length) {
+            Posted::Yes => return Glance::Only((request, Started::Posted)),
+            Posted::Refused => {}
+            Posted::NoRoom => self.hold_back(lane),
         }
-        self.hold_back(lane);
-        Glance::Only((request, Started::HeldBack))
+        Glance::Only((request, Started::Amiss))
     }
 
     #[cold]

@@ -37,7 +37,8 @@ pub struct QueuePairs<Half> {
     queue: Poller,
     other_queues: Box<[Poller]>,
     completions: Completions<POLL_BATCH>,
-    /// How many of those a glance has left for the next poll; negative if the queue is broken.
+    /// How many of those a glance has left for a poll; negative if the queue is broken. That poll
+    /// follows within the call, since it may not look at the queue again and a fence's must.
     kept: i32,
     notes_sent: u64,
     notes_seen: Box<[u64]>,
@@ -140,7 +141,7 @@ impl<Half> QueuePairs<Half> {
                 count = queue.poll(&mut self.completions);
             }
             let Some(completions) = self.completions.entries().get(..count as usize) else {
-                return queue_broken(&mut self.failures);
+                return queue_broken(count, &mut self.failures);
             };
             for completion in completions {
                 let id = RequestId(completion.wr_id);
@@ -213,9 +214,9 @@ fn fail(
 }
 
 #[cold]
-fn queue_broken(failures: &mut VecDeque<LaneFailure>) {
+fn queue_broken(code: i32, failures: &mut VecDeque<LaneFailure>) {
     // Completions may have been lost, so no count could be trusted.
-    let evidence = "its completion queue cannot be polled".into();
+    let evidence = format!("its completion queue cannot be polled: the provider returned {code}");
     failures.push_back(LaneFailure {
         lane: 0,
         evidence,

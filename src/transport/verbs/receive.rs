@@ -8,7 +8,7 @@ use super::lanes::{Chores, QueuePairs};
 
 use crate::error::{Error, Result, error};
 use crate::lane_set::LaneSet;
-use crate::transport::{Glance, Inbox, ReceiveLanes, Target, Whole};
+use crate::transport::{Glance, Inbox, Posted, ReceiveLanes, Target, Whole};
 
 #[derive(Default)]
 pub struct Receiving {
@@ -134,18 +134,19 @@ impl ReceiveLanes for ReceiveQueues {
     }
 
     #[inline(always)]
-    fn offer(&mut self, index: usize, number: u32, target: Target) -> bool {
+    fn offer(&mut self, index: usize, number: u32, target: Target) -> Posted {
         let credit = self.credits.store(number, [target].into_iter());
         let Some(lane) = self.lanes.get_mut(index).filter(|lane| lane.may_post()) else {
             std::hint::cold_path();
-            return self.post_checked(index, number);
+            return Posted::of(self.post_checked(index, number), self);
         };
         lane.usual.source.addr = lane.control.0 + u64::from(credit.from);
         lane.usual.work.remote_addr = lane.peer_control.0.wrapping_add(credit.to.into());
         if let Err(cause) = lane.post_usual() {
             self.refused(index, cause);
+            return Posted::Refused;
         }
-        true
+        Posted::Yes
     }
 
     #[inline(always)]

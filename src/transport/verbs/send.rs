@@ -10,7 +10,7 @@ use super::lane::{Lane, RequestId, Write};
 use super::lanes::{Chores, QueuePairs};
 use crate::clock::{self, Nanos};
 use crate::limits::MAX_MEMBERS;
-use crate::transport::{Credit, Destination, Glance, Message, SendLanes};
+use crate::transport::{Credit, Destination, Glance, Message, Posted, SendLanes};
 
 /// Slots of the send queue that pieces leave for a probe and a note.
 const SPARE_SLOTS: u32 = 2;
@@ -96,8 +96,8 @@ impl SendQueues {
     }
 
     #[inline(never)]
-    fn post_out_of_line(&mut self, index: usize, message: &Message) -> bool {
-        self.post(index, message, 0, message.source.len())
+    fn post_out_of_line(&mut self, index: usize, message: &Message) -> Posted {
+        Posted::of(self.post(index, message, 0, message.source.len()), self)
     }
 }
 
@@ -138,7 +138,7 @@ impl SendLanes for SendQueues {
     }
 
     #[inline(always)]
-    fn post_whole(&mut self, index: usize, message: &Message, length: u32) -> bool {
+    fn post_whole(&mut self, index: usize, message: &Message, length: u32) -> Posted {
         let Some(lane) = self.lanes.get_mut(index).filter(|lane| lane.may_post()) else {
             cold_path();
             return self.post_out_of_line(index, message);
@@ -148,11 +148,13 @@ impl SendLanes for SendQueues {
             cold_path();
             if let Err(cause) = lane.post_apart(index, lane.write_of(message, 0, length, 1)) {
                 self.refused(index, cause);
+                return Posted::Refused;
             }
         } else if let Err(cause) = lane.post_joined(lane.write_of(message, 0, length, 1)) {
             self.refused(index, cause);
+            return Posted::Refused;
         }
-        true
+        Posted::Yes
     }
 
     #[inline(always)]
