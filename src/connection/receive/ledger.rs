@@ -18,10 +18,11 @@ const CLOSED: u16 = u16::MAX;
 pub struct Slot {
     size: u32,
     pub received: u32,
-    region: Option<RegionId>,
-    pieces: u8,
-    /// These two are kept only where lanes place pieces themselves.
+    /// As wide as `received`, so that one store clears both.
+    pieces: u32,
+    /// This and `span` are kept only where lanes place pieces themselves.
     tag: i32,
+    region: Option<RegionId>,
     span: Span,
 }
 
@@ -207,7 +208,7 @@ impl Ledger {
         let buffer = receive.slots.get(usize::from(piece.buffer))?;
         let fits = receive.whole.credit == piece.credit
             && receive.unfinished >> piece.buffer & 1 != 0
-            && buffer.pieces < piece.pieces
+            && buffer.pieces < piece.pieces.into()
             && piece.length <= buffer.size - buffer.received;
         fits.then_some(receive)
     }
@@ -221,7 +222,7 @@ impl Ledger {
         let buffer = &mut receive.slots[usize::from(piece.buffer) % MAX_GROUP];
         buffer.received += piece.length;
         buffer.pieces += 1;
-        if buffer.pieces == piece.pieces {
+        if buffer.pieces == u32::from(piece.pieces) {
             receive.unfinished &= !(1 << piece.buffer);
             if receive.unfinished == 0 {
                 self.open[usize::from(piece.credit) % MAX_REQUESTS] = CLOSED;
