@@ -248,6 +248,27 @@ impl Scheduler {
         }
     }
 
+    /// Places a whole message on a lane that the transport favours, if the policy is free to.
+    #[inline(always)]
+    pub fn place_on(
+        &self,
+        lane: Option<usize>,
+        size: u32,
+        clock: impl FnOnce() -> Nanos,
+    ) -> Option<Placement> {
+        let lane = lane.filter(|&lane| self.usable.contains(lane))?;
+        let (timing, now) = match self.rule {
+            Rule::Adaptive(_) if size < meter::RATE_SAMPLE_BYTES => (Timing::None, 0),
+            Rule::Adaptive(_) => (Timing::Metered, clock()),
+            Rule::Cast(_) | Rule::Even { .. } => return None,
+        };
+        Some(Placement {
+            whole_on: Some(lane),
+            timing,
+            now,
+        })
+    }
+
     /// Lets the next large messages go untimed, if those of this size have been going steadily.
     #[inline(always)]
     pub fn consider_coasting(&mut self, size: u32) {

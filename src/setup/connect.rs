@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::backstage::{Contacts, Facts};
-use super::build::{Offerer, StreamDialler};
+use super::build::{Offerer, StreamDialler, watched_streams};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
 use super::device::Device;
@@ -20,7 +20,6 @@ use crate::limits::MAX_MEMBERS;
 use crate::schedule::Scheduler;
 use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::transport::tcp::SendStreams;
 use crate::transport::verbs::{Resources, SendQueues, Shape};
 
 /// How long a dial may go unanswered. The peer's host may take any time to accept.
@@ -261,7 +260,8 @@ impl Connecting {
             }
             None => {
                 let builder = StreamDialler::new(contacts.peer.clone(), plan, settings);
-                let half = Sender::new(SendStreams::new(shape.lanes), scheduler, config)?;
+                let streams = watched_streams(shape.lanes, &contacts.ticket)?;
+                let half = Sender::new(streams, scheduler, config)?;
                 contacts.open(half, builder, Kind::TcpSend)
             }
         }

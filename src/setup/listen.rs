@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::backstage::{Contacts, Facts};
-use super::build::{Answerer, StreamTaker};
+use super::build::{Answerer, StreamTaker, watched_streams};
 use super::channel::Channel;
 use super::connection::{Connection, Kind};
 use super::device::Device;
@@ -16,7 +16,6 @@ use crate::connection::Receiver;
 use crate::error::{Result, error};
 use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::transport::tcp::ReceiveStreams;
 use crate::transport::verbs::{ReceiveQueues, Resources, Shape};
 
 /// Accepts connections from the holders of its handle.
@@ -190,11 +189,10 @@ impl Listener {
                     Kind::VerbsReceive,
                 )
             }
-            None => contacts.open(
-                Receiver::new(ReceiveStreams::new(shape.lanes), config)?,
-                StreamTaker::new(settings),
-                Kind::TcpReceive,
-            ),
+            None => {
+                let half = Receiver::new(watched_streams(shape.lanes, &contacts.ticket)?, config)?;
+                contacts.open(half, StreamTaker::new(settings), Kind::TcpReceive)
+            }
         }
     }
 }

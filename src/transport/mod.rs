@@ -242,6 +242,20 @@ pub trait SendLanes: Lanes {
     /// Looks for credits, where they do not arrive by themselves. Completions wait for `poll`.
     fn fetch_credits(&mut self) {}
 
+    /// The lane on which a message of this size would cost least, by joining those before it.
+    fn favourite(&self, _size: u32) -> Option<usize> {
+        None
+    }
+
+    /// Says whether the host is about to poll, so that copied messages may wait for company until it
+    /// does. It holds until the next `poll` or `fetch_credits`.
+    fn expect_poll(&mut self, _expected: bool) {}
+
+    /// How many of the newest copied messages are waiting so.
+    fn gathered(&self) -> u32 {
+        0
+    }
+
     /// `false` if the lane has no room for the piece now.
     fn post(&mut self, lane: usize, message: &Message, offset: u32, length: u32) -> bool;
 
@@ -265,7 +279,7 @@ pub trait SendLanes: Lanes {
         Glance::Unsure
     }
 
-    /// Whether all that was posted will leave without further calls.
+    /// Whether all that was posted, and not gathered, will leave without further calls.
     fn is_flushed(&self) -> bool {
         true
     }
@@ -311,6 +325,11 @@ pub trait ReceiveLanes: Lanes {
 
     /// Sends on `lane` the credits and acknowledgements that are due, or with `all` every one.
     fn reply(&mut self, _lane: usize, _all: bool) {}
+
+    /// Whether a reply that the sender waits for has been left to a later call.
+    fn owes_reply(&self) -> bool {
+        false
+    }
 }
 
 /// A hash by which a record that a NIC writes shows that it is whole.

@@ -211,6 +211,12 @@ impl Rank {
         println!("{PASSED}");
         exit(0)
     }
+
+    /// As [`Rank::exit`], but the C library's exit handlers run.
+    pub fn exit_through_handlers(&self) -> ! {
+        println!("{PASSED}");
+        std::process::exit(0)
+    }
 }
 
 fn exit(status: i32) -> ! {

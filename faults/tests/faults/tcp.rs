@@ -89,6 +89,22 @@ fn a_link_goes_down_and_returns(#[case] policy: Policy, #[case] end: End) {
     scene.finish();
 }
 
+#[rstest]
+fn workers_let_go_of_a_broken_lane(
+    #[values(Adaptive, Even)] policy: Policy,
+    #[values(Treatment::Drop, Treatment::Reset)] treatment: Treatment,
+) {
+    let plan = Plan::tcp(policy).set("NCCL_SOCKET_NTHREADS", 2);
+    let Some(scene) = start(plan.set("NCCL_NSOCKS_PERTHREAD", 2)) else {
+        return;
+    };
+    scene.network().treat(1, treatment).unwrap();
+    scene.until_lanes("a new lane", |lanes| {
+        lanes.iter().any(|lane| lane.fences > 0) && lanes.iter().all(|lane| lane.up)
+    });
+    scene.finish();
+}
+
 /// With the cable out, each machine has vanished for the other.
 #[test]
 fn a_vanished_machine_is_reported_on_both_sides() {

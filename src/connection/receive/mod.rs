@@ -225,6 +225,10 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
         }
     }
 
+    fn owes_delivery(&self) -> bool {
+        self.common.ended.is_none() && self.common.lanes.owes_reply()
+    }
+
     fn is_ready(&mut self) -> Result<bool> {
         self.common.check()?;
         Ok(!self.common.up.is_empty())

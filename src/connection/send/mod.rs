@@ -265,6 +265,9 @@ impl<L: SendLanes> Sender<L> {
             self.common.ended.is_none()
                 && self.traffic.is_posted()
                 && self.common.lanes.is_flushed()
+                && !self.traffic.window.as_ref().is_some_and(|window| {
+                    window.is_among_newest(send.window_entry, self.common.lanes.gathered())
+                })
         };
         send.undelivered == 0 || L::COPIES && send.message.copied && has_left()
     }
@@ -298,6 +301,8 @@ impl<L: SendLanes> Half for Sender<L> {
         let is_delivered = !L::COPIES || send.undelivered == 0;
         send.report(is_delivered);
         self.held -= usize::from(L::COPIES);
+        // A host that is working through its requests will be back for the rest.
+        self.common.lanes.expect_poll(self.held > 0);
         Ok(true)
     }
 

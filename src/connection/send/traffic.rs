@@ -171,6 +171,10 @@ impl Traffic {
         size: u32,
         group: usize,
     ) -> Placement {
+        let favourite = lanes.favourite(size);
+        if let Some(placement) = self.scheduler.place_on(favourite, size, || lanes.now()) {
+            return placement;
+        }
         let is_busy = |lane| self.queues.is_busy(lane);
         match self.scheduler.place_untimed(size, is_busy) {
             Some(lane) => Placement::untimed(lane),

@@ -4,7 +4,7 @@
 mod tcp;
 mod verbs;
 
-pub use tcp::{StreamDialler, StreamTaker};
+pub use tcp::{StreamDialler, StreamTaker, watched_streams};
 pub use verbs::{Answerer, Offerer};
 
 use super::link::SetupSocket;

@@ -8,19 +8,28 @@ use socket2::SockRef;
 use super::{Builder, Site};
 use crate::clock::Nanos;
 use crate::connection::Input;
-use crate::error::error;
+use crate::error::{Doing, Result, error};
 use crate::fork::Socket;
 use crate::settings::Settings;
 use crate::setup::device::Plan;
 use crate::setup::dial::Dial;
 use crate::setup::link::{DIAL_TIME, Peer};
+use crate::setup::monitor::Ticket;
 use crate::setup::wire::Purpose;
 use crate::transport::LaneId;
-use crate::transport::tcp::Stream;
+use crate::transport::tcp::{Crew, Half, Stream, Streams};
+
+/// A half's streams, none of them built yet, whose alarm brings the monitor.
+pub fn watched_streams<H: Half>(lanes: usize, ticket: &Ticket) -> Result<Streams<H>> {
+    let streams = Streams::new(lanes).doing("make a timer")?;
+    ticket.watch(streams.alarm()).doing("watch a timer")?;
+    Ok(streams)
+}
 
 pub struct StreamTaker {
     receive_buffer: Option<usize>,
     send_buffer: Option<usize>,
+    crew: Crew,
 }
 
 impl StreamTaker {
@@ -28,17 +37,25 @@ impl StreamTaker {
         Self {
             receive_buffer: settings.receive_buffer,
             send_buffer: settings.send_buffer,
+            crew: Crew::new(settings.socket_threads.unwrap_or(0)),
         }
     }
 
-    fn finish(&self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
+    fn finish(&mut self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
         let socket = SockRef::from(&stream);
         self.receive_buffer
             .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
         self.send_buffer
             .map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
         let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
-        Ok(Input::Built(id, Stream::new(stream), ends))
+        let hand = self.crew.hand(id.lane).unwrap_or_else(|cause| {
+            log::warn!(
+                "{ends}: cannot start a worker for NCCL_SOCKET_NTHREADS: {cause}; the host's thread \
+                 will move this lane's bytes"
+            );
+            None
+        });
+        Ok(Input::Built(id, Stream::new(stream, hand), ends))
     }
 }
 

@@ -18,6 +18,9 @@ pub const PROBE: u8 = 6;
 
 /// The sender's host waits for this piece's acknowledgement.
 const AWAITED: u8 = 1;
+/// Earlier pieces were in flight when this one left, so more are likely to follow. A hint, which a
+/// receiver may ignore.
+const PIPELINED: u8 = 2;
 
 /// The longest body of anything but a message.
 pub const MAX_BODY: usize = 128;
@@ -99,6 +102,17 @@ impl Header {
         }
     }
 
+    pub fn pipelined(self, pipelined: bool) -> Self {
+        Self {
+            flags: self.flags | if pipelined { PIPELINED } else { 0 },
+            ..self
+        }
+    }
+
+    pub fn is_pipelined(&self) -> bool {
+        self.flags & PIPELINED != 0
+    }
+
     pub fn carries_message(&self) -> bool {
         matches!(self.kind, PIECE | EARLY)
     }
@@ -146,6 +160,7 @@ mod tests {
         };
         let words: [U32; 6] = zerocopy::transmute!(Header::of_piece(&message, 0, 2));
         assert_eq!(words.map(U32::get), [0x0100_0102, 2, 3, 4, 5, 6]);
+        assert_eq!(Header::new(PIECE, 0).pipelined(true).as_bytes()[1], 2);
         let words: [U32; 4] =
             zerocopy::transmute!(Acknowledgement::new(LaneId { lane: 1, epoch: 2 }, 3));
         assert_eq!(words.map(U32::get), [1, 2, 3, 0]);

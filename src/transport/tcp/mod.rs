@@ -4,16 +4,24 @@
 //! travel the other way, together, on whichever lane the receiver picks.
 
 mod credits;
+mod debt;
 mod frame;
+mod holdback;
 mod lanes;
+mod outbox;
 mod receive;
+mod run;
 mod send;
+mod set;
 mod socket;
 mod stream;
+mod workers;
 
+pub use lanes::{Half, Streams};
 pub use receive::ReceiveStreams;
 pub use send::SendStreams;
 pub use stream::Stream;
+pub use workers::Crew;
 
 use crate::clock::{MICROSECOND, Nanos};
 

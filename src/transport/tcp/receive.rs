@@ -4,47 +4,25 @@ use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use super::credits::CreditRing;
+use super::debt::{Debt, Reply};
 use super::frame::{self, Acknowledgement, Header, MAX_BODY};
 use super::lanes::{Half, Streams};
 use super::stream::Sink;
-use crate::clock::{self, MICROSECOND, Nanos};
+use crate::clock;
 use crate::error::{Result, error};
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
-use crate::transport::{Inbox, LaneId, ReceiveLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES};
-
-/// How long a credit that the sender probably does not need may wait for company.
-const CREDIT_DELAY: Nanos = 200 * MICROSECOND;
+use crate::transport::{Inbox, LaneId, ReceiveLanes, Target};
 
 const ACKNOWLEDGEMENTS_PER_FRAME: usize = MAX_BODY / size_of::<Acknowledgement>();
-
-/// What the sender has not been told. A reply is a system call, so it waits until it matters.
-#[derive(Default)]
-struct Debt {
-    urgent: bool,
-    frames: usize,
-    bytes: u32,
-    /// The lane on which credits are queued, and since when.
-    credits: Option<(usize, Nanos)>,
-    unacknowledged: LaneSet,
-}
-
-impl Debt {
-    /// The sender's window is refilled well before it runs dry.
-    fn is_due(&self) -> bool {
-        self.urgent
-            || self.frames >= WINDOW_MESSAGES / 2
-            || self.bytes >= WINDOW_BYTES / 4
-            || self
-                .credits
-                .is_some_and(|(_, since)| clock::now() > since + CREDIT_DELAY)
-    }
-}
 
 pub struct Receiving {
     credits: CreditRing,
     /// Each lane's epoch, and the pieces that have arrived in it.
     arrivals: Box<[(u32, u64)]>,
+    unacknowledged: LaneSet,
+    /// The lane on which credits are queued.
+    credits_on: Option<usize>,
     debt: Debt,
 }
 
@@ -55,7 +33,9 @@ impl Half for Receiving {
         Self {
             credits: CreditRing::new(),
             arrivals: vec![(0, 0); lanes].into(),
-            debt: Debt::default(),
+            unacknowledged: LaneSet::EMPTY,
+            credits_on: None,
+            debt: Debt::new(),
         }
     }
 
@@ -65,8 +45,8 @@ impl Half for Receiving {
 
     /// The stopped lane may have been carrying the others' acknowledgements.
     fn on_stop(&mut self) {
-        self.debt.unacknowledged = LaneSet::all(self.arrivals.len());
-        self.debt.urgent = true;
+        self.unacknowledged = LaneSet::all(self.arrivals.len());
+        self.debt.call_in();
     }
 }
 
@@ -94,11 +74,8 @@ impl<I: Inbox> Sink for Arrivals<'_, I> {
             kind => return Err(error!(Remote, "the peer sent a frame of kind {kind}")),
         }
         self.half.arrivals[lane].1 += 1;
-        let debt = &mut self.half.debt;
-        debt.unacknowledged.insert(lane);
-        debt.urgent |= header.is_awaited();
-        debt.frames += 1;
-        debt.bytes = debt.bytes.saturating_add(header.length.get());
+        self.half.unacknowledged.insert(lane);
+        self.half.debt.on_piece(header);
         Ok(())
     }
 }
@@ -112,37 +89,46 @@ impl ReceiveLanes for ReceiveStreams {
         let body = self.half.credits.body(number);
         let mut header = Header::new(frame::CREDIT, body.len());
         header.credit = number.into();
-        if !self.set.streams[lane]
-            .as_mut()
-            .is_some_and(|stream| stream.queue(header, body))
-        {
+        let Some(stream) = &mut self.set.streams[lane] else {
             return false;
+        };
+        if !stream.outbox.push_frame(header, body) {
+            return false;
+        } else if !stream.outbox.has_room_for_piece() {
+            // Or the queue would have to grow.
+            self.half.debt.call_in();
         }
-        let debt = &mut self.half.debt;
-        let (waiting_on, _) = debt.credits.get_or_insert_with(|| (lane, clock::now()));
-        if *waiting_on != lane {
-            self.set.flush(std::mem::replace(waiting_on, lane));
+        if let Some(earlier) = self.half.credits_on.replace(lane)
+            && earlier != lane
+        {
+            self.set.flush(earlier);
         }
-        debt.urgent |= urgent;
-        debt.frames += 1;
+        self.half.debt.on_credit(number, urgent);
         true
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()> {
-        self.set.advance(&mut Arrivals {
+        let has_read = self.set.advance(&mut Arrivals {
             half: &mut self.half,
             inbox,
-        })
+        })?;
+        self.half.debt.on_poll(has_read);
+        Ok(())
     }
 
     fn reply(&mut self, lane: usize, all: bool) {
-        if !all && !self.half.debt.is_due() {
-            return;
+        if !all {
+            match self.half.debt.weigh(clock::now) {
+                Reply::Unneeded => return,
+                Reply::Soon(now) if self.set.hold_back(lane, now) => return,
+                Reply::Soon(_) | Reply::Due => {}
+            }
         }
+        self.set.release();
         let Some(stream) = &mut self.set.streams[lane] else {
             return;
         };
-        let mut lanes = self.half.debt.unacknowledged.iter().peekable();
+        let mut lanes = self.half.unacknowledged.iter().peekable();
         let mut queued = true;
         while lanes.peek().is_some() {
             let frame = lanes.by_ref().take(ACKNOWLEDGEMENTS_PER_FRAME).map(|lane| {
@@ -151,14 +137,21 @@ impl ReceiveLanes for ReceiveStreams {
             });
             let frame: ArrayVec<_, ACKNOWLEDGEMENTS_PER_FRAME> = frame.collect();
             let body = frame.as_bytes();
-            queued &= stream.queue(Header::new(frame::ACKNOWLEDGEMENTS, body.len()), body);
+            queued &= stream
+                .outbox
+                .push_frame(Header::new(frame::ACKNOWLEDGEMENTS, body.len()), body);
         }
         self.set.flush(lane);
-        if let Some((other, _)) = self.half.debt.credits.filter(|&(other, _)| other != lane) {
+        if let Some(other) = self.half.credits_on.take().filter(|&other| other != lane) {
             self.set.flush(other);
         }
         if queued {
-            self.half.debt = Debt::default();
+            self.half.unacknowledged = LaneSet::EMPTY;
+            self.half.debt.settle();
         }
+    }
+
+    fn owes_reply(&self) -> bool {
+        self.set.holdback.is_holding()
     }
 }

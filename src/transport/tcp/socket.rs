@@ -1,9 +1,10 @@
 //! The system calls of a lane.
 
 use std::io;
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
+use arrayvec::ArrayVec;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::clock::MICROSECOND;
@@ -17,10 +18,10 @@ fn of_span(span: Span) -> libc::iovec {
     }
 }
 
-fn message(parts: &mut [libc::iovec; 2]) -> libc::msghdr {
+fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
     // SAFETY: all zeroes is a valid `msghdr`.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
     message
 }
 
@@ -33,21 +34,43 @@ fn transferred(result: isize) -> io::Result<Option<usize>> {
     }
 }
 
-/// Writes `head`, then `body`, as far as there is room.
-pub fn write(socket: &TcpStream, head: &[u8], body: Span) -> io::Result<usize> {
-    let head = libc::iovec {
-        iov_base: head.as_ptr().cast_mut().cast(),
-        iov_len: head.len(),
-    };
-    let mut parts = [head, of_span(body)];
-    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-    // SAFETY: both parts are valid to read, one as a slice and one as a span.
-    let result = unsafe { libc::sendmsg(socket.as_raw_fd(), &message(&mut parts), flags) };
-    Ok(transferred(result)?.unwrap_or(0))
+/// The ranges of one write.
+pub struct Parts<'a, const MOST: usize>(ArrayVec<libc::iovec, MOST>, PhantomData<&'a [u8]>);
+
+impl<'a, const MOST: usize> Parts<'a, MOST> {
+    pub fn new() -> Self {
+        Self(ArrayVec::new(), PhantomData)
+    }
+
+    pub fn push_bytes(&mut self, bytes: &'a [u8]) {
+        if !bytes.is_empty() {
+            self.0.push(libc::iovec {
+                iov_base: bytes.as_ptr().cast_mut().cast(),
+                iov_len: bytes.len(),
+            });
+        }
+    }
+
+    pub fn push_span(&mut self, span: Span) {
+        self.0.push(of_span(span));
+    }
+
+    /// Writes as far as there is room.
+    pub fn write(&mut self, socket: BorrowedFd) -> io::Result<usize> {
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        // SAFETY: each part is valid to read, as a slice or as a span.
+        let result = unsafe {
+            match &mut self.0[..] {
+                [only] => libc::send(fd, only.iov_base, only.iov_len, flags),
+                parts => libc::sendmsg(fd, &message(parts), flags),
+            }
+        };
+        Ok(transferred(result)?.unwrap_or(0))
+    }
 }
 
 /// Reads into `body`, then `rest`. The end of the stream is an error.
-pub fn read(socket: &TcpStream, body: Span, rest: &mut [u8]) -> io::Result<usize> {
+pub fn read(socket: BorrowedFd, body: Span, rest: &mut [u8]) -> io::Result<usize> {
     let (fd, start) = (socket.as_raw_fd(), rest.as_mut_ptr().cast());
     // SAFETY: both parts are valid to write, one as a span and one as a slice.
     let result = unsafe {
@@ -73,10 +96,32 @@ pub fn read(socket: &TcpStream, body: Span, rest: &mut [u8]) -> io::Result<usize
     }
 }
 
+pub const fn watch(fd: RawFd, events: libc::c_short) -> libc::pollfd {
+    libc::pollfd {
+        fd,
+        events,
+        revents: 0,
+    }
+}
+
 /// Sets each entry's `revents` without waiting. `false` if there are none.
 pub fn poll(sockets: &mut [libc::pollfd]) -> bool {
     // SAFETY: the slice is valid to read and write.
     unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, 0) > 0 }
+}
+
+/// As `poll`, but sleeps until there are some, or a signal comes.
+pub fn wait(sockets: &mut [libc::pollfd]) {
+    // SAFETY: the slice is valid to read and write.
+    unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, -1) };
+}
+
+/// Bytes that have been written and that the peer's kernel has not acknowledged.
+pub fn backlog(socket: BorrowedFd) -> u32 {
+    let mut bytes = libc::c_int::MAX;
+    // SAFETY: the request writes one `int`, or on failure nothing.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as u32
 }
 
 /// The parts of the kernel's `tcp_info` that we read; `libc` has only its oldest fields.
@@ -107,7 +152,7 @@ const _: () = {
 };
 
 /// Also says whether the kernel holds nothing more to send.
-pub fn pulse(socket: &TcpStream) -> (Pulse, bool) {
+pub fn pulse(socket: BorrowedFd) -> (Pulse, bool) {
     let mut info = Info::new_zeroed();
     let mut length = size_of::<Info>() as libc::socklen_t;
     let into = info.as_mut_bytes().as_mut_ptr().cast();

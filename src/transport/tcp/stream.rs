@@ -1,19 +1,22 @@
 //! One stream: frames out and frames in, each resumable at any byte.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use arrayvec::ArrayVec;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::FromBytes;
 
 use super::frame::{HEADER_BYTES, Header, MAX_BODY};
+use super::outbox::Outbox;
 use super::socket;
+use super::workers::{Direction, Hand, WORKER_PIECE};
 use crate::error::{Error, Result, error};
 use crate::fork::Socket;
 use crate::memory::Span;
-use crate::transport::Pulse;
+use crate::transport::{COPY_LIMIT, Pulse};
 
-/// Beyond this many unsent bytes the peer is not reading, and nothing more is queued.
-const QUEUE_LIMIT: usize = 64 << 10;
+/// What is read beyond a long message. It is copied twice, so it is little more than a header.
+const SHORT_READ_AHEAD: usize = 256;
 
 /// Reads of one stream in one call, so that the others get their turn.
 const READS_PER_TURN: usize = 2;
@@ -33,13 +36,11 @@ pub(super) enum ReadError {
 }
 
 pub struct Stream {
-    pub(super) socket: Socket,
+    // First, so that its worker has let go before the socket closes.
+    hand: Option<Hand>,
+    socket: Socket,
 
-    /// Small frames, or a piece's header, that the kernel has not taken.
-    queued: Vec<u8>,
-    /// What is left of a piece. It follows the first `before_piece` bytes of `queued`.
-    piece: Span,
-    before_piece: usize,
+    pub(super) outbox: Outbox,
     /// The peer has gone, but what it sent before may still be there to read.
     cannot_write: bool,
     /// The last pulse, if nothing has been in flight since.
@@ -49,106 +50,163 @@ pub struct Stream {
     partial: ArrayVec<u8, { HEADER_BYTES + MAX_BODY }>,
     /// A message's header, and the memory that is still to be filled.
     landing: Option<(Header, Span)>,
+    /// The last message was long, so the next probably is.
+    expects_long: bool,
 }
 
 impl Stream {
-    pub fn new(socket: Socket) -> Self {
+    /// With a `hand`, a worker moves its large pieces.
+    pub fn new(socket: Socket, hand: Option<Hand>) -> Self {
         Self {
+            hand,
             socket,
-            queued: Vec::with_capacity(2048),
-            piece: Span::default(),
-            before_piece: 0,
+            outbox: Outbox::new(),
             cannot_write: false,
             idle: None,
             partial: ArrayVec::new(),
             landing: None,
+            expects_long: false,
         }
     }
 
-    pub(super) fn is_flushed(&self) -> bool {
-        self.queued.is_empty() && self.piece.is_empty()
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 
-    /// Adds a small frame to what `flush` writes. `false` if there is no room.
-    pub(super) fn queue(&mut self, header: Header, body: &[u8]) -> bool {
-        let has_room = self.queued.len() < QUEUE_LIMIT;
-        if has_room {
-            self.queued.extend_from_slice(header.as_bytes());
-            self.queued.extend_from_slice(body);
+    pub(super) fn hand(&self) -> Option<&Hand> {
+        self.hand.as_ref()
+    }
+
+    /// What its worker has been given, and the host has not yet collected.
+    pub(super) fn errand(&self) -> Option<Direction> {
+        self.hand.as_ref()?.errand()
+    }
+
+    /// After this no worker touches the stream or the host's memory.
+    pub(super) fn dismiss_worker(&mut self) {
+        self.hand = None;
+    }
+
+    /// Gives a piece to the worker of a stream that has room. `false` if the host is to write it.
+    pub(super) fn hand_over(&mut self, header: Header, piece: Span) -> bool {
+        // A small piece cannot overtake those that the worker has.
+        let is_wanted = |hand: &&mut Hand| piece.len() >= WORKER_PIECE || hand.errand().is_some();
+        let Some(hand) = self.hand.as_mut().filter(is_wanted) else {
+            return false;
+        };
+        if !self.outbox.is_empty() {
+            return false;
         }
-        has_room
+        self.idle = None;
+        // SAFETY: the hand is dropped before the socket, and before the piece's send is given up.
+        unsafe { hand.write(self.socket.as_fd(), header, piece) };
+        true
     }
 
-    /// Starts a piece on a flushed stream.
-    pub(super) fn queue_piece(&mut self, header: Header, piece: Span) {
-        self.queue(header, &[]);
-        (self.piece, self.before_piece) = (piece, self.queued.len());
-    }
-
-    /// Writes what the kernel will take, and returns whether that was all.
+    /// Writes what the kernel will take. Returns whether there is room for another piece, in which
+    /// case all that the stream has will leave without further calls.
     pub(super) fn flush(&mut self) -> io::Result<bool> {
-        while !self.is_flushed() && !self.cannot_write {
-            self.idle = None;
-            let head = if self.piece.is_empty() {
-                self.queued.len()
-            } else {
-                self.before_piece
-            };
-            let offered = head + self.piece.len() as usize;
-            let written =
-                socket::write(&self.socket, &self.queued[..head], self.piece).or_else(|cause| {
-                    self.cannot_write = true;
-                    // A broken stream is reported when reading reaches its end, after what it still holds.
-                    match cause.kind() {
-                        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(0),
-                        _ => Err(cause),
-                    }
-                })?;
-            let of_head = written.min(head);
-            self.queued.drain(..of_head);
-            self.before_piece = head - of_head;
-            self.piece = self.piece.after(written - of_head);
-            if written < offered {
-                break;
+        if let Some(hand) = &mut self.hand
+            && hand.errand() == Some(Direction::Write)
+        {
+            let outcome = hand.collect();
+            if hand.errand().is_some() {
+                return Ok(!hand.is_full() && self.outbox.is_empty());
             }
+            self.on_written(outcome)?;
         }
-        Ok(self.is_flushed())
+        if !self.outbox.is_empty() && !self.cannot_write {
+            self.idle = None;
+            let outcome = self.outbox.write(self.socket.as_fd());
+            self.on_written(outcome)?;
+        }
+        Ok(self.outbox.is_empty() && !self.cannot_write)
+    }
+
+    fn on_written(&mut self, outcome: io::Result<()>) -> io::Result<()> {
+        outcome.or_else(|cause| {
+            self.cannot_write = true;
+            // A broken stream is reported when reading reaches its end, after what it still holds.
+            match cause.kind() {
+                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(()),
+                _ => Err(cause),
+            }
+        })
     }
 
     pub(super) fn pulse(&mut self) -> Pulse {
         self.idle.unwrap_or_else(|| {
-            let (pulse, idle) = socket::pulse(&self.socket);
-            self.idle = idle.then_some(pulse);
+            let (pulse, idle) = socket::pulse(self.socket.as_fd());
+            self.idle = (idle && self.errand().is_none()).then_some(pulse);
             pulse
         })
     }
 
-    /// Reads what has arrived. The rest of a message goes straight to its place, and whatever
-    /// follows it through `scratch`, so that many small frames take one system call.
+    /// A faulty peer may have finished the receive on another lane, and its buffer be gone.
+    pub(super) fn check_landing(&self, sink: &mut impl Sink) -> Result<()> {
+        match &self.landing {
+            Some((header, _)) => sink.locate(header).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads what has arrived, and returns whether anything had. The rest of a message goes straight
+    /// to its place, and whatever follows it through `scratch`, so that many small frames take one
+    /// system call.
     pub(super) fn read(
         &mut self,
         lane: usize,
         scratch: &mut [u8],
         sink: &mut impl Sink,
-    ) -> std::result::Result<(), ReadError> {
+    ) -> std::result::Result<bool, ReadError> {
+        let mut has_read = false;
+        if let Some(hand) = &mut self.hand
+            && hand.errand() == Some(Direction::Read)
+        {
+            hand.collect().map_err(ReadError::Broken)?;
+            if hand.errand().is_some() {
+                return Ok(false);
+            }
+            self.landed(usize::MAX);
+            self.parse(lane, &[], sink).map_err(ReadError::Protocol)?;
+            has_read = true;
+        }
         for _ in 0..READS_PER_TURN {
-            if let Some((header, _)) = &self.landing {
-                // A faulty peer may have finished the receive on another lane, and its buffer be gone.
-                sink.locate(header).map_err(ReadError::Protocol)?;
-            }
+            self.check_landing(sink).map_err(ReadError::Protocol)?;
             let direct = self.landing.map_or_else(Span::default, |(_, rest)| rest);
-            let count = socket::read(&self.socket, direct, scratch).map_err(ReadError::Broken)?;
-            if let Some((_, rest)) = &mut self.landing {
-                *rest = rest.after(count);
+            let ahead = match self.expects_long {
+                true => &mut scratch[..SHORT_READ_AHEAD],
+                false => &mut *scratch,
+            };
+            let count =
+                socket::read(self.socket.as_fd(), direct, ahead).map_err(ReadError::Broken)?;
+            if count == 0 {
+                break;
             }
+            has_read = true;
+            self.landed(count);
             let spilled = count.saturating_sub(direct.len() as usize);
-            self.parse(lane, &scratch[..spilled], sink)
+            self.parse(lane, &ahead[..spilled], sink)
                 .map_err(ReadError::Protocol)?;
-            if spilled < scratch.len() {
+            if let (Some(hand), Some((_, rest))) = (&mut self.hand, self.landing)
+                && rest.len() >= WORKER_PIECE
+                && hand.errand().is_none()
+            {
+                // SAFETY: the hand is dropped before the socket, and before the receive ends.
+                unsafe { hand.read(self.socket.as_fd(), rest) };
+                break;
+            }
+            if spilled < ahead.len() {
                 break;
             }
         }
-        Ok(())
+        Ok(has_read)
+    }
+
+    fn landed(&mut self, count: usize) {
+        if let Some((_, rest)) = &mut self.landing {
+            *rest = rest.after(count);
+        }
     }
 
     fn parse(&mut self, lane: usize, mut bytes: &[u8], sink: &mut impl Sink) -> Result<()> {
@@ -168,6 +226,7 @@ impl Stream {
             };
             let length = header.length.get() as usize;
             if header.carries_message() {
+                self.expects_long = length > COPY_LIMIT as usize;
                 self.landing = Some((header, sink.locate(&header)?));
             } else if length > MAX_BODY {
                 return Err(error!(

@@ -7,3 +7,4 @@ mod conformance;
 mod groups;
 mod harness;
 mod library;
+mod tcp;

@@ -26,12 +26,12 @@ macro_rules! cases {
 }
 
 mod arguments;
-mod closing;
+pub mod closing;
 pub mod connections;
 mod groups;
-mod memory;
-mod requests;
-mod sizes;
+pub mod memory;
+pub mod requests;
+pub mod sizes;
 pub mod tables;
 
 use std::thread;

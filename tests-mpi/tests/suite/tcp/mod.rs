@@ -1,0 +1,4 @@
+//! What only the TCP transport does.
+
+mod holdback;
+mod workers;
