@@ -38,6 +38,8 @@ struct Goodbye {
 pub struct Health {
     /// Lanes to fence.
     pub suspects: LaneSet,
+    /// Lanes with something in flight.
+    pub waiting: LaneSet,
     /// No lane is known to work.
     pub outage: bool,
     pub port_event: bool,
@@ -50,6 +52,8 @@ pub struct Common<L: Lanes> {
     pub(super) ended: Option<Error>,
     /// Lanes that have passed their probe and are not being fenced.
     pub(super) up: LaneSet,
+    /// The lanes after so many are spare, and have never been built.
+    pub(super) lane_count: usize,
     pub(super) config: Config,
     pub(super) link: Link,
     pub(super) watchdog: Watchdog,
@@ -76,6 +80,7 @@ impl<L: Lanes> Common<L> {
             allowance: Allowance::revoked(lanes.now()),
             ended: None,
             up: LaneSet::EMPTY,
+            lane_count: lanes.count() - config.spare_lanes,
             config,
             link: Link::Up,
             watchdog: Watchdog::new(lanes.count()),
@@ -96,7 +101,7 @@ impl<L: Lanes> Common<L> {
     }
 
     pub fn lane_count(&self) -> usize {
-        self.lanes.count()
+        self.lane_count
     }
 
     #[inline]
@@ -118,7 +123,7 @@ impl<L: Lanes> Common<L> {
     /// Fails a working lane at the next upkeep, as its NIC might.
     pub fn kill(&mut self, lane: usize) -> Result<()> {
         self.check()?;
-        let (name, count) = (&self.config.name, self.lanes.count());
+        let (name, count) = (&self.config.name, self.lane_count);
         if lane >= count {
             return Err(error!(
                 InvalidArgument,
@@ -250,7 +255,7 @@ impl<L: Lanes> Common<L> {
         if port_event {
             (self.alert_until, self.next_sweep) = (now + ALERT, 0);
         }
-        let all_up = self.up.len() == self.lanes.count();
+        let all_up = self.up.len() == self.lane_count;
         // Idle lanes say nothing by themselves, and now it matters whether any of them works.
         let in_doubt = port_event || self.link != Link::Up || !all_up || !self.overdue.is_empty();
         if in_doubt && now >= self.next_sweep {
@@ -273,7 +278,7 @@ impl<L: Lanes> Common<L> {
         let findings = self
             .watchdog
             .check(&mut self.lanes, self.up, now, patience, allowance);
-        if findings.waiting {
+        if !findings.waiting.is_empty() {
             self.wake_soon(now);
         }
         self.overdue = findings.overdue;
@@ -290,6 +295,7 @@ impl<L: Lanes> Common<L> {
             } else {
                 LaneSet::EMPTY
             },
+            waiting: findings.waiting,
             outage,
             port_event,
         }

@@ -32,6 +32,8 @@ pub struct Config {
     /// Both ends, for log lines.
     pub name: String,
     pub failover: bool,
+    /// So many of the last lanes are built only if the sender finds a use for them.
+    pub spare_lanes: usize,
     pub outage_timeout: Nanos,
     pub rebuilds: Arc<RebuildBudget>,
 }

@@ -26,8 +26,8 @@ struct Watch {
 
 #[derive(Default)]
 pub struct Findings {
-    /// Something is in flight.
-    pub waiting: bool,
+    /// Lanes with something in flight.
+    pub waiting: LaneSet,
     /// Lanes that have been silent for longer than they should.
     pub overdue: LaneSet,
     /// Those of them that stayed silent while another got through.
@@ -89,7 +89,7 @@ impl Watchdog {
         }
 
         let mut findings = Findings {
-            waiting: !stalled.is_empty(),
+            waiting: stalled,
             ..Findings::default()
         };
         for lane in stalled.iter() {

@@ -122,6 +122,11 @@ impl Adaptive {
         }
     }
 
+    /// Lanes are being added because the network is the limit, and whole messages may be too few for them.
+    pub fn trust_cutting(&mut self) {
+        self.trials = [Trial::TRUSTING; SIZE_CLASSES];
+    }
+
     pub fn on_lanes_changed(&mut self) {
         (self.next_review, self.untimed, self.outlook.until) = (0, 0, 0);
         self.coast.interrupt();

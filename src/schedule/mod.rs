@@ -13,12 +13,14 @@ mod rehash;
 mod tests;
 mod tokens;
 mod trial;
+mod widen;
 
 use adaptive::Adaptive;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
 use meter::{Load, Meter};
 use rehash::{Advice, Rehash};
+use widen::{Look, Widening};
 
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
@@ -127,12 +129,13 @@ enum Rule {
 pub struct Scheduler {
     rule: Rule,
     admitted: LaneSet,
-    /// Those of them that are not resting.
+    /// Those of them that are neither resting nor spare.
     usable: LaneSet,
     meters: Box<[Meter]>,
     load: Load,
     cuts: Vec<Cut>,
     rehash: Option<Rehash>,
+    widening: Widening,
 }
 
 impl Scheduler {
@@ -164,6 +167,49 @@ impl Scheduler {
             load: Load::default(),
             cuts: Vec::with_capacity(lanes),
             rehash: rehashes.then(|| Rehash::new(lanes)),
+            widening: Widening::new(lanes, lanes),
+        }
+    }
+
+    /// Leaves the last lanes unused until they are found to add something.
+    pub fn keep_spare(&mut self, spare: usize) {
+        let width = self.meters.len() - spare;
+        self.widening = Widening::new(width, self.meters.len());
+        self.rehash = self.rehash.take().map(|_| Rehash::new(width));
+    }
+
+    /// Returns how many lanes it wants, counting from the first. Those that are `waiting` have bytes in
+    /// the network.
+    pub fn widen(&mut self, waiting: LaneSet, now: Nanos, permit: impl FnOnce() -> bool) -> usize {
+        let (width, proven) = (self.widening.width, self.widening.proven_width());
+        let in_use = LaneSet::all(width);
+        let look = Look {
+            are_up: in_use.without(self.usable).is_empty(),
+            are_full: 4 * in_use.shared_with(waiting).len() >= 3 * width,
+        };
+        self.widening.advance(look, &self.load, now, permit);
+        if self.widening.proven_width() != proven {
+            let lanes = self.widening.proven_width();
+            self.rehash = self.rehash.take().map(|_| Rehash::new(lanes));
+        }
+        if (self.widening.width, self.widening.proven_width()) != (width, proven) {
+            self.on_change(0);
+        }
+        if let Rule::Adaptive(adaptive) = &mut self.rule
+            && self.widening.width > width
+        {
+            adaptive.trust_cutting();
+        }
+        self.widening.width
+    }
+
+    /// The admitted lanes that are in use or, if there is none, the others.
+    fn eligible(&self) -> LaneSet {
+        let in_use = self.admitted.shared_with(LaneSet::all(self.widening.width));
+        if in_use.is_empty() {
+            self.admitted
+        } else {
+            in_use
         }
     }
 
@@ -207,7 +253,7 @@ impl Scheduler {
         if let Some(rehash) = &mut self.rehash {
             rehash.on_change(lane, &self.meters);
         }
-        self.set_usable(self.admitted);
+        self.set_usable(self.eligible());
     }
 
     fn set_usable(&mut self, usable: LaneSet) {
@@ -385,10 +431,10 @@ impl Scheduler {
 
     /// Excludes and returns a lane that would probably be faster on another path, if `permit` agrees.
     pub fn retire_slow_lane(&mut self, now: Nanos, permit: impl FnOnce() -> bool) -> Option<usize> {
-        let all_admitted = self.admitted.len() == self.meters.len();
-        let rehash = self.rehash.as_mut().filter(|_| all_admitted)?;
-        let mut usable = self.admitted;
-        match rehash.advise(&self.meters, now, permit) {
+        let (mut usable, meters) = (self.eligible(), &self.meters[..self.widening.width]);
+        let is_steady = usable == LaneSet::all(meters.len()) && !self.widening.is_trying();
+        let rehash = self.rehash.as_mut().filter(|_| is_steady)?;
+        match rehash.advise(meters, now, permit) {
             Advice::Keep => {}
             Advice::Rest(lane) => usable.remove(lane),
             Advice::Replace(lane) => {

@@ -75,6 +75,12 @@ impl Trial {
         stage: Stage::Holding,
     };
 
+    pub const TRUSTING: Self = Self {
+        left: LONGEST_CUT_SPELL,
+        spell: LONGEST_CUT_SPELL,
+        ..Self::NEW
+    };
+
     /// Counts a message, if it is settled that it goes whole.
     #[inline(always)]
     pub fn keeps_whole(&mut self) -> bool {

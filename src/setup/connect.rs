@@ -70,10 +70,12 @@ impl Connecting {
             .newest_version
             .get()
             .clamp(*VERSIONS.start(), *VERSIONS.end());
+        let mut hello = device.introduce(&invitation, shape, settings.failover);
+        hello.spare_lanes = (device.most_lanes(peer_members).min(most_lanes) - lanes) as u8;
         Ok(Self {
             door: device.members[0].interface.scoped(handle.door.into()),
             greeting: Greeting::new(version, handle.token, Purpose::Connect),
-            hello: device.introduce(&invitation, shape, settings.failover),
+            hello,
             ticket,
             invitation: Some(invitation),
             stage: Stage::Pausing { until: 0 },
@@ -201,7 +203,10 @@ impl Connecting {
             lanes: welcome.lanes.into(),
             depth: welcome.depth.get().into(),
         };
-        if !shape.is_valid() || welcome.lanes > self.hello.lanes || welcome.depth > self.hello.depth
+        if !shape.is_valid()
+            || welcome.lanes > self.hello.lanes
+            || welcome.depth > self.hello.depth
+            || welcome.spare_lanes > self.hello.spare_lanes
         {
             return Err(self.failure(format_args!(
                 "it answers with {shape:?}, which was not offered"
@@ -220,7 +225,7 @@ impl Connecting {
         let peer = device.peer(welcome, self.greeting.version.get());
         let plan = device.plan(&self.hello, welcome);
         let scheduler = Scheduler::new(settings, &device.lane_facts(&plan));
-        let config = device.config(name, settings.failover);
+        let config = device.config(name, settings.failover, welcome.spare_lanes);
         let invitation = self
             .invitation
             .take()
@@ -233,7 +238,7 @@ impl Connecting {
         let lane_members: Vec<_> = plan.iter().map(|&[own, _]| own).collect();
         let facts = Facts {
             device: device.clone(),
-            gauge: device.gauge(Direction::Send, welcome, &lane_members),
+            gauge: device.gauge(Direction::Send, welcome, &lane_members, shape.lanes),
             lane_members,
             failover: settings.failover,
             flushes: None,
@@ -260,7 +265,7 @@ impl Connecting {
             }
             None => {
                 let builder = StreamDialler::new(contacts.peer.clone(), plan, settings);
-                let streams = watched_streams(shape.lanes, &contacts.ticket)?;
+                let streams = watched_streams(welcome.all_lanes(), &contacts.ticket)?;
                 let half = Sender::new(streams, scheduler, config)?;
                 contacts.open(half, builder, Kind::TcpSend)
             }

@@ -241,7 +241,8 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
 
     fn status(&self) -> Status {
         let half = &mut self.turn().half;
-        let lanes = self.facts.lane_members.iter().enumerate();
+        let built = half.common().lane_count();
+        let lanes = self.facts.lane_members[..built].iter().enumerate();
         Status {
             failover: self.facts.failover,
             members: self.facts.device.members.len(),

@@ -182,6 +182,15 @@ impl Device {
         settings.lanes(*transport, self.members.len().max(peer_members), capped)
     }
 
+    /// With the spare ones: as many as it would want if flows were known to be capped.
+    pub fn most_lanes(&self, peer_members: usize) -> usize {
+        let (settings, transport) = (&self.process.settings, self.process.transport);
+        match settings.allows_spare_lanes(transport) {
+            true => settings.lanes(transport, self.members.len().max(peer_members), true),
+            false => self.wanted_lanes(peer_members),
+        }
+    }
+
     /// As much of `wanted` as this device can hold.
     pub fn fit(&self, wanted: Shape) -> Result<Shape> {
         match self.process.transport {
@@ -199,7 +208,7 @@ impl Device {
         pairs
             .into_iter()
             .cycle()
-            .take(receiver.lanes.into())
+            .take(receiver.all_lanes())
             .collect()
     }
 
@@ -266,7 +275,7 @@ impl Device {
         }
     }
 
-    pub fn config(&self, name: String, failover: bool) -> Config {
+    pub fn config(&self, name: String, failover: bool, spare_lanes: u8) -> Config {
         let Process {
             settings,
             transport,
@@ -276,6 +285,7 @@ impl Device {
         Config {
             name,
             failover,
+            spare_lanes: spare_lanes.into(),
             outage_timeout: settings.outage_timeout(*transport),
             rebuilds: rebuilds.clone(),
         }

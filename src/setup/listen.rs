@@ -159,15 +159,22 @@ impl Listener {
         let prepared: Result<_> = prepare();
         let (shape, resources, invitation, ticket) =
             prepared.inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
-        let welcome = device.introduce(&invitation, shape, failover);
+        let mut welcome = device.introduce(&invitation, shape, failover);
+        if resources.is_none() {
+            welcome.spare_lanes = hello.spare_lanes;
+        }
         channel.send(&Frame::Welcome(welcome));
 
-        let config = device.config(format!("{} <- {}", device.name(), hello.name()), failover);
+        let config = device.config(
+            format!("{} <- {}", device.name(), hello.name()),
+            failover,
+            welcome.spare_lanes,
+        );
         let plan = device.plan(hello, &welcome);
         let lane_members: Vec<_> = plan.iter().map(|&[_, own]| own).collect();
         let facts = Facts {
             device: device.clone(),
-            gauge: device.gauge(Direction::Receive, hello, &lane_members),
+            gauge: device.gauge(Direction::Receive, hello, &lane_members, shape.lanes),
             lane_members,
             failover,
             flushes: resources.clone().filter(|_| !settings.skip_flush),
@@ -190,7 +197,10 @@ impl Listener {
                 )
             }
             None => {
-                let half = Receiver::new(watched_streams(shape.lanes, &contacts.ticket)?, config)?;
+                let half = Receiver::new(
+                    watched_streams(welcome.all_lanes(), &contacts.ticket)?,
+                    config,
+                )?;
                 contacts.open(half, StreamTaker::new(settings), Kind::TcpReceive)
             }
         }

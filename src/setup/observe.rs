@@ -9,12 +9,13 @@ use crate::telemetry::live::{Direction, Ends};
 use crate::telemetry::{Gauge, Sample, Work, set_text};
 
 impl Device {
-    /// `lane_members` has each lane's member of this device.
+    /// `lane_members` has each lane's member of this device. Those after `built` are spare.
     pub fn gauge(
         &self,
         direction: Direction,
         peer: &Introduction,
         lane_members: &[usize],
+        built: usize,
     ) -> Option<Gauge> {
         let name = peer.name();
         let (peer, peer_device) = name.split_once('/').unwrap_or((&name, ""));
@@ -25,7 +26,7 @@ impl Device {
             None => self.members[member].interface.name.clone(),
         };
         let ports = lane_members.iter().map(port).collect();
-        Gauge::new(&self.process.settings, ends, ports)
+        Gauge::new(&self.process.settings, ends, ports, built)
     }
 }
 
@@ -50,6 +51,7 @@ impl Facts {
 #[cold]
 fn copy(half: &mut impl Half, sample: &mut Sample, now: Nanos) -> bool {
     let mut has_news = false;
+    sample.grow(half.common().lane_count(), now);
     for (lane, to) in sample.lanes.iter_mut().enumerate() {
         let stats = half.lane_stats(lane);
         let was_fenced = to.set_stats(stats, now);

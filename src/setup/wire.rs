@@ -227,6 +227,8 @@ pub struct Introduction {
     pub doors: [WireAddress; MAX_MEMBERS],
     addresses: [WireIp; MAX_MEMBERS],
     name: [u8; 128],
+    /// More lanes that the sender may build later. The first release ends before it, which means 0.
+    pub spare_lanes: u8,
 }
 
 impl Introduction {
@@ -254,9 +256,18 @@ impl Introduction {
         printable(&self.name)
     }
 
+    pub fn all_lanes(&self) -> usize {
+        usize::from(self.lanes) + usize::from(self.spare_lanes)
+    }
+
+    fn decode(body: &[u8]) -> Option<Self> {
+        prefix(&[body, &[0]].concat()).filter(Self::is_valid)
+    }
+
     fn is_valid(&self) -> bool {
         (1..=MAX_MEMBERS).contains(&self.members.into())
-            && (1..=MAX_LANES).contains(&self.lanes.into())
+            && self.lanes > 0
+            && self.all_lanes() <= MAX_LANES
     }
 }
 
@@ -383,7 +394,7 @@ impl Frame {
                 break;
             };
             *bytes = rest;
-            let introduction = || prefix(body).filter(Introduction::is_valid);
+            let introduction = || Introduction::decode(body);
             into.push(match kind.get() {
                 1 => Self::Hello(introduction()?),
                 2 => Self::Welcome(introduction()?),
@@ -462,10 +473,11 @@ mod tests {
             offset_of!(Introduction, token),
             offset_of!(Introduction, addresses),
             offset_of!(Introduction, name),
+            offset_of!(Introduction, spare_lanes),
         ];
         assert_eq!(
             (offsets, size_of::<Introduction>(), size_of::<LaneEnd>()),
-            ([6, 94, 158], 286, 72)
+            ([6, 94, 158, 286], 287, 72)
         );
         let mut wire = Vec::new();
         Frame::Note(Note::Count(LaneId { lane: 3, epoch: 4 }, 9)).encode(&mut wire);
@@ -473,6 +485,17 @@ mod tests {
             wire[..20],
             [80, 0, 10, 0, 5, 3, 0, 0, 4, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0]
         );
+    }
+
+    #[test]
+    fn an_introduction_of_the_first_release_has_no_spare_lanes() {
+        let mut hello = Introduction::new("a", &[IpAddr::from([127, 0, 0, 1])]);
+        (hello.lanes, hello.spare_lanes) = (4, 12);
+        let lanes = |body: &[u8]| Introduction::decode(body).map(|hello| hello.all_lanes());
+        let decoded = [287, 286, 285].map(|length| lanes(&hello.as_bytes()[..length]));
+        assert_eq!(decoded, [Some(16), Some(4), None]);
+        hello.spare_lanes = 125;
+        assert_eq!(lanes(hello.as_bytes()), None);
     }
 
     #[test]

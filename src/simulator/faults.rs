@@ -68,7 +68,7 @@ impl<M: Model> Play<M> {
         let hosts = (Sending::new(near, &receives), Receiving::new(far, receives));
         let settings = Settings::with(&plan.settings).0;
         let mut config = config(&settings, Default::default());
-        config.outage_timeout = OUTAGE_TIMEOUT;
+        (config.outage_timeout, config.spare_lanes) = (OUTAGE_TIMEOUT, plan.spare_lanes());
         let mut simulation = Simulation::new(world);
         simulation.connect(&settings, &vec![100_000; plan.lanes], config, hosts);
         Self {

@@ -32,6 +32,7 @@ fn config(settings: &Settings, rebuilds: Arc<RebuildBudget>) -> Config {
     Config {
         name: "simulated".into(),
         failover: settings.failover,
+        spare_lanes: 0,
         outage_timeout: settings.outage_timeout(Transport::Verbs),
         rebuilds,
     }

@@ -8,6 +8,7 @@ use super::network::{Fabric, Fault, Path};
 use super::world::Polling;
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::limits::{MAX_GROUP, MAX_LANES};
+use crate::settings::{Settings, Transport};
 
 /// Longer than all passing troubles of a plan together.
 pub const OUTAGE_TIMEOUT: Nanos = 40 * SECOND;
@@ -127,6 +128,16 @@ impl Plan {
         }
         plan.draw_cues(dice, receives.len());
         (plan, receives)
+    }
+
+    /// Of its `lanes`. A laden connection goes on to build them.
+    pub fn spare_lanes(&self) -> usize {
+        let settings = Settings::with(&self.settings).0;
+        let may_have = self.streams && settings.allows_spare_lanes(Transport::Tcp);
+        match may_have && self.lanes.is_multiple_of(2) {
+            true => self.lanes - self.lanes.div_ceil(4),
+            false => 0,
+        }
     }
 
     /// Whether a lane may get under 0.5 MB/s. A 16 KiB piece then outlasts the patience of verbs,

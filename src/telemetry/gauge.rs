@@ -48,7 +48,7 @@ pub struct LaneSample {
 pub struct Sample {
     /// 0 before the first copy.
     pub at: Nanos,
-    pub lanes: Box<[LaneSample]>,
+    pub lanes: Vec<LaneSample>,
     pub ended: bool,
     pub failure: Option<Error>,
 }
@@ -58,6 +58,7 @@ pub struct Dial {
     pub ends: Ends,
     /// Each lane's port or interface.
     pub ports: Vec<String>,
+    pub first_lanes: usize,
     pub since: Nanos,
     pub sample: Mutex<Sample>,
     /// The half is gone, so the sample is the last.
@@ -71,19 +72,17 @@ pub struct Gauge {
 }
 
 impl Dial {
-    pub fn new(ends: Ends, ports: Vec<String>, now: Nanos) -> Self {
-        let lane = LaneSample {
-            changed_at: now,
-            sender: (ends.direction == Direction::Send).then(Box::default),
-            ..LaneSample::default()
-        };
+    /// The lanes after `built` are spare.
+    pub fn new(ends: Ends, ports: Vec<String>, built: usize, now: Nanos) -> Self {
+        let lane = LaneSample::new(ends.direction == Direction::Send, now);
         Self {
             sample: Mutex::new(Sample {
                 at: 0,
-                lanes: vec![lane; ports.len()].into(),
+                lanes: vec![lane; built],
                 ended: false,
                 failure: None,
             }),
+            first_lanes: built,
             ends,
             ports,
             since: now,
@@ -94,9 +93,9 @@ impl Dial {
 
 impl Gauge {
     /// `None` if telemetry is off, or cannot take another connection.
-    pub fn new(settings: &Settings, ends: Ends, ports: Vec<String>) -> Option<Self> {
+    pub fn new(settings: &Settings, ends: Ends, ports: Vec<String>, built: usize) -> Option<Self> {
         let publisher = Publisher::of(settings)?;
-        let dial = Arc::new(Dial::new(ends, ports, crate::clock::now()));
+        let dial = Arc::new(Dial::new(ends, ports, built, crate::clock::now()));
         publisher.admit(dial.clone()).then(|| Self {
             dial,
             publisher,
@@ -132,7 +131,24 @@ impl Drop for Gauge {
     }
 }
 
+impl Sample {
+    /// Makes room for spare lanes that are being built, which is the one time that it allocates.
+    pub fn grow(&mut self, lanes: usize, now: Nanos) {
+        let sends = self.lanes[0].sender.is_some();
+        self.lanes
+            .resize_with(lanes, || LaneSample::new(sends, now));
+    }
+}
+
 impl LaneSample {
+    fn new(sends: bool, now: Nanos) -> Self {
+        Self {
+            changed_at: now,
+            sender: sends.then(Box::default),
+            ..Self::default()
+        }
+    }
+
     /// Returns whether the lane has been fenced since the last time.
     pub fn set_stats(&mut self, stats: LaneStats, now: Nanos) -> bool {
         let before = std::mem::replace(&mut self.stats, stats);

@@ -51,7 +51,7 @@ impl Ledger {
             self.events.add(dial.since, "opened", text);
         }
         self.opened += 1;
-        let link = self.link_for(&dial.ends, dial.ports.len());
+        let link = self.link_for(&dial.ends, dial.first_lanes);
         self.trackers.push((Tracker::new(dial, self.opened), link));
     }
 
@@ -77,8 +77,23 @@ impl Ledger {
 
     /// Takes each connection's latest sample. The snapshot is `closed` if none is left.
     pub fn update(&mut self, is_exiting: bool) -> Snapshot {
-        for (tracker, _) in &mut self.trackers {
+        for (tracker, link) in &mut self.trackers {
             tracker.update(&mut self.events);
+            // Where there is no room for its new lanes, the link's last takes them.
+            let (lanes, has) = (
+                tracker.connection.lanes.len(),
+                self.links[*link].lanes.len(),
+            );
+            let used = || {
+                self.links
+                    .iter()
+                    .map(|link| link.lanes.len())
+                    .sum::<usize>()
+            };
+            let is_own = self.links[*link].ends == tracker.connection.ends;
+            if is_own && lanes > has && used() + lanes - has <= MAX_LINK_LANES - 2 {
+                self.links[*link].lanes.resize(lanes, LinkLane::default());
+            }
         }
         for (tracker, link) in self.trackers.extract_if(.., |(each, _)| each.is_dropped) {
             add(&mut self.links[link], &tracker);

@@ -24,17 +24,13 @@ pub struct Tracker {
 
 impl Tracker {
     pub fn new(dial: Arc<Dial>, number: u64) -> Self {
-        let lane = |port: &String| Lane {
-            port: printable(port),
-            ..Lane::default()
-        };
         Self {
-            window: Window::new(dial.ports.len(), dial.since),
+            window: Window::new(dial.first_lanes, dial.since),
             connection: Connection {
                 number,
                 ends: dial.ends.clone(),
                 failure: String::new(),
-                lanes: dial.ports.iter().map(lane).collect(),
+                lanes: Vec::new(),
             },
             has_ended: false,
             is_dropped: false,
@@ -57,6 +53,11 @@ impl Tracker {
             failure,
             lanes,
         } = &mut self.connection;
+        let new_ports = &self.dial.ports[lanes.len()..sample.lanes.len()];
+        lanes.extend(new_ports.iter().map(|port| Lane {
+            port: printable(port),
+            ..Lane::default()
+        }));
         let all = lanes.iter_mut().zip(&sample.lanes).zip(&self.window.lanes);
         for (index, ((lane, now), window)) in all.enumerate() {
             let (was, before) = (lane.state, lane.counters);

@@ -78,6 +78,7 @@ impl Window {
     }
 
     pub fn advance(&mut self, sample: &Sample) {
+        self.lanes.resize(sample.lanes.len(), LaneWindow::default());
         let span = sample.at.saturating_sub(self.rates_since);
         if span < SHORTEST {
             return;

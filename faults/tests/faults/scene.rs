@@ -83,6 +83,11 @@ impl Plan {
 
     /// Connects between namespaces; `None` if the case has to be skipped.
     pub fn start_apart(self) -> Option<Scene> {
+        self.start_across(&[40.0; PATHS])
+    }
+
+    /// The same, with paths of these MB/s.
+    pub fn start_across(self, rates: &[f64]) -> Option<Scene> {
         serve_if_rank();
         if let Some(reason) = Network::obstacle() {
             // Past the test runner's capture.
@@ -90,7 +95,7 @@ impl Plan {
             let _ = std::io::stderr().write_all(line.as_bytes());
             return None;
         }
-        let network = Network::new(&[40.0; PATHS]).unwrap();
+        let network = Network::new(rates).unwrap();
         Some(self.spawn_on(Some(network)).connected())
     }
 
@@ -233,7 +238,10 @@ impl Scene {
             if condition(&lanes) {
                 return;
             }
-            assert!(start.elapsed() < PATIENCE, "waited in vain for {what}: {lanes:?}");
+            assert!(
+                start.elapsed() < PATIENCE,
+                "waited in vain for {what}: {lanes:?}"
+            );
             pause(5);
         }
     }

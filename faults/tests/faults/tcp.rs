@@ -41,7 +41,6 @@ fn a_broken_lane_is_replaced_on_another_path(
 }
 
 #[rstest]
-
 #[case(Adaptive)]
 #[case(Cast)]
 #[case(Even)]
@@ -102,6 +101,24 @@ fn workers_let_go_of_a_broken_lane(
     scene.until_lanes("a new lane", |lanes| {
         lanes.iter().any(|lane| lane.fences > 0) && lanes.iter().all(|lane| lane.up)
     });
+    scene.finish();
+}
+
+#[test]
+fn capped_flows_get_spare_lanes_which_fail_over_like_any() {
+    let Some(scene) = Plan::tcp(Adaptive).start_across(&[5.0; 16]) else {
+        return;
+    };
+    assert_eq!(scene.lanes().len(), 4);
+    scene.flow();
+    scene.until_lanes("bytes on spare lanes", |lanes| {
+        lanes[4..].iter().any(|lane| lane.bytes > 0)
+    });
+    scene.network().abort_streams(End::Receiver).unwrap();
+    scene.until_lanes("new lanes", |lanes| {
+        lanes.iter().all(|lane| lane.up) && lanes[4..].iter().any(|lane| lane.fences > 0)
+    });
+    assert!(scene.status(End::Receiver).lanes.len() >= 8);
     scene.finish();
 }
 

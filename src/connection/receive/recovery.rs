@@ -56,6 +56,7 @@ impl<L: ReceiveLanes> Receiver<L> {
         // Failures of the old life must not be taken for the new one's.
         self.take_failures();
         self.common.discard(id.lane);
+        self.common.lane_count = self.common.lane_count.max(id.lane + 1);
         let earlier = self.ledger.lanes[id.lane].pieces;
         self.lives[id.lane] = Life {
             epoch: id.epoch,

@@ -37,11 +37,13 @@ pub struct Sender<L: SendLanes> {
 
 impl<L: SendLanes> Sender<L> {
     /// Its first upkeep asks for the lanes.
-    pub fn new(lanes: L, scheduler: Scheduler, config: Config) -> Result<Self> {
+    pub fn new(lanes: L, mut scheduler: Scheduler, config: Config) -> Result<Self> {
+        let first = lanes.count() - config.spare_lanes;
+        scheduler.keep_spare(config.spare_lanes);
         Ok(Self {
             matcher: Matcher::new::<L>(),
-            traffic: Traffic::new::<L>(lanes.count(), scheduler).doing("map the send window")?,
-            recovery: Recovery::new(lanes.count()),
+            traffic: Traffic::new::<L>(first, scheduler).doing("map the send window")?,
+            recovery: Recovery::new(first),
             common: Common::new(lanes, config),
             held: 0,
             has_shortened: false,

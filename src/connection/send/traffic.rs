@@ -46,6 +46,14 @@ struct LaneTraffic {
 }
 
 impl LaneTraffic {
+    fn new<L: SendLanes>(lane: usize) -> Self {
+        Self {
+            queue: Queue::new(lane, slots::<L>()),
+            stats: LaneStats::default(),
+            round_trips: RoundTrips::default(),
+        }
+    }
+
     #[inline(always)]
     fn on_delivered(&mut self, length: u32) {
         self.queue.on_delivered();
@@ -93,17 +101,11 @@ fn slots<L: SendLanes>() -> usize {
 
 impl Traffic {
     pub fn new<L: SendLanes>(lanes: usize, scheduler: Scheduler) -> std::io::Result<Self> {
-        let slots = slots::<L>();
-        let lane = |lane| LaneTraffic {
-            queue: Queue::new(lane, slots),
-            stats: LaneStats::default(),
-            round_trips: RoundTrips::default(),
-        };
         Ok(Self {
-            sends: Pool::new(slots),
+            sends: Pool::new(slots::<L>()),
             scheduler,
             window: L::COPIES.then(Window::new).transpose()?,
-            queues: Queues((0..lanes).map(lane).collect()),
+            queues: Queues((0..lanes).map(LaneTraffic::new::<L>).collect()),
             backlog: LaneSet::EMPTY,
             orphans: VecDeque::new(),
         })
@@ -360,6 +362,13 @@ impl Traffic {
     /// Whether every piece has been given to a lane.
     pub fn is_posted(&self) -> bool {
         self.backlog.is_empty() && self.orphans.is_empty()
+    }
+
+    /// Until there are `count`.
+    pub fn add_lanes<L: SendLanes>(&mut self, count: usize) {
+        for lane in self.queues.0.iter().count()..count {
+            self.queues.0.insert(lane, LaneTraffic::new::<L>(lane));
+        }
     }
 
     pub fn is_idle(&self) -> bool {

@@ -232,7 +232,7 @@ fn a_forked_child_neither_holds_nor_closes_its_parents_files() {
         ("NCCL_BRAID_TELEMETRY_DIR", directory),
         ("NCCL_BRAID_JOB", directory),
     ]);
-    let gauge = Gauge::new(&settings, ends("node2"), vec!["mlx5_0".into()]);
+    let gauge = Gauge::new(&settings, ends("node2"), vec!["mlx5_0".into()], 1);
     eventually(|| states(root.path()) == [ProcessState::Running]);
     // SAFETY: the child only runs our exit handler, and waits to be killed.
     let child = unsafe {

@@ -33,6 +33,7 @@ impl Half {
         let half = Self(Arc::new(Dial::new(
             ends(peer),
             vec!["mlx5_0".into(); lanes],
+            lanes,
             0,
         )));
         half.change(|sample| {
@@ -86,4 +87,28 @@ impl Drop for Half {
 
 fn kinds(snapshot: &Snapshot) -> Vec<&str> {
     snapshot.events.iter().map(|event| &*event.kind).collect()
+}
+
+#[test]
+fn spare_lanes_are_shown_only_once_they_are_built() {
+    let mut ledger = ledger();
+    let half = Half(Arc::new(Dial::new(
+        ends("node2"),
+        vec!["eth0".into(); 16],
+        4,
+        0,
+    )));
+    ledger.admit(half.0.clone());
+    for built in [4, 8] {
+        half.change(|sample| sample.grow(built, sample.at));
+        half.carry(&[10; 8]);
+        let snapshot = ledger.update(false);
+        assert_eq!(snapshot.connections[0].lanes.len(), built);
+        let bytes = snapshot.links[0]
+            .lanes
+            .iter()
+            .map(|lane| lane.counters.bytes);
+        assert_eq!(bytes.filter(|&bytes| bytes > 0).count(), built);
+        assert_eq!(snapshot.links[0].lanes.len(), built);
+    }
 }

@@ -59,30 +59,34 @@ struct Life {
 }
 
 pub struct Recovery {
-    lanes: Box<[Life]>,
+    /// Spare lanes have none.
+    lanes: Vec<Life>,
     established: bool,
     /// When the first and the latest attempt failed, and the latest one's lane.
     failed: Option<(Nanos, Nanos, usize)>,
     closing: Option<Repeat>,
 }
 
+impl Life {
+    const UNBORN: Self = Self {
+        epoch: 0,
+        phase: Phase::Down { since: 0, until: 0 },
+        failures: 0,
+        flaps: 0,
+        retiring: false,
+        is_paid: false,
+        follows_fault: false,
+        evidence: String::new(),
+        ends: String::new(),
+        warned: None,
+        last_count: None,
+    };
+}
+
 impl Recovery {
     pub fn new(lanes: usize) -> Self {
-        let life = Life {
-            epoch: 0,
-            phase: Phase::Down { since: 0, until: 0 },
-            failures: 0,
-            flaps: 0,
-            retiring: false,
-            is_paid: false,
-            follows_fault: false,
-            evidence: String::new(),
-            ends: String::new(),
-            warned: None,
-            last_count: None,
-        };
         Self {
-            lanes: vec![life; lanes].into(),
+            lanes: vec![Life::UNBORN; lanes],
             established: false,
             failed: None,
             closing: None,
@@ -132,7 +136,9 @@ impl Recovery {
         let now = common.lanes.now();
         match input {
             Input::Link(link) => common.on_link(link),
-            Input::Note(note) if common.is_ours(&note) => self.on_note(note, common, traffic, now),
+            Input::Note(note) if note.subject().is_none_or(|id| id.lane < self.lanes.len()) => {
+                self.on_note(note, common, traffic, now)
+            }
             Input::Built(id, lane, ends) if common.ended.is_none() && self.is_building(id) => {
                 common.lanes.install(id, lane);
                 common.lanes.probe(id.lane, true);
@@ -241,6 +247,14 @@ impl Recovery {
         if let Some(lane) = traffic.scheduler.retire_slow_lane(now, permit) {
             (self.lanes[lane].retiring, self.lanes[lane].is_paid) = (true, true);
         }
+        let wanted = traffic.scheduler.widen(health.waiting, now, permit);
+        if wanted > self.lanes.len() {
+            let name = &common.config.name;
+            log::info!("{name}: its lanes are full, so {wanted} are tried");
+            self.lanes.resize(wanted, Life::UNBORN);
+            traffic.add_lanes::<L>(wanted);
+            common.lane_count = wanted;
+        }
         for life in &mut self.lanes {
             if let Phase::Down { since, until } = &mut life.phase {
                 if health.port_event && life.flaps == 0 {
@@ -278,7 +292,7 @@ impl Recovery {
                 }
                 true => common.wake_soon(now),
                 false if ready => {
-                    if self.established {
+                    if self.established && life.epoch > 1 {
                         log::info!("{}: lane {lane} is back", common.config.name);
                     }
                     (life.phase, life.failures) = (Phase::Up { since: now }, 0);
