@@ -161,12 +161,13 @@ fn run_case() {
 
 #[rstest]
 fn the_data_path_allocates_nothing(
-    #[values("verbs", "tcp")] transport: &str,
+    #[values(("verbs", "0"), ("tcp", "0"), ("tcp", "2"))] ground: (&str, &str),
     #[values("adaptive", "cast", "even")] policy: &str,
 ) {
     if std::env::var_os(MARKER).is_some() {
         return run_case();
     }
+    let (transport, workers) = ground;
     let fabric = Fabric::create(&"1000,1000,1000,1000".parse().unwrap()).unwrap();
     let mut case = Command::new(std::env::current_exe().unwrap());
     case.args(["--exact", thread::current().name().unwrap()]);
@@ -183,6 +184,7 @@ fn the_data_path_allocates_nothing(
             ("NCCL_BRAID_TRANSPORT", transport),
             ("NCCL_BRAID_POLICY", policy),
             ("NCCL_BRAID_LANES", "4"),
+            ("NCCL_SOCKET_NTHREADS", workers),
             ("NCCL_IB_SPLIT_DATA_ON_QPS", "1"),
         ])
         .output()
