@@ -28,7 +28,7 @@ const AFTER_UPSET: Nanos = 30 * SECOND;
 pub struct Look {
     /// None is down or resting.
     pub are_up: bool,
-    /// Nearly all have bytes in the network, so it is the limit, and no processor.
+    /// Nearly all have bytes in the network, so it may be the limit.
     pub are_full: bool,
 }
 

@@ -147,6 +147,13 @@ impl<L: ReceiveLanes> Receiver<L> {
             .flush(&mut self.common.lanes, self.common.up, false);
     }
 
+    /// The sender may still be owed acknowledgements of receives that are done.
+    fn abort(&mut self, error: Error) {
+        self.credits
+            .flush(&mut self.common.lanes, self.common.up, true);
+        self.common.fail(error, Parting::Closed);
+    }
+
     #[inline(never)]
     fn advance_out_of_line(&mut self) {
         self.advance();
@@ -212,14 +219,14 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
             self.common.allowance.revoke();
             self.advance_out_of_line();
             if self.ledger.awaits(Some(region)) {
-                self.common.fail(self.common.aborted(), Parting::Closed);
+                self.abort(self.common.aborted());
             }
         }
     }
 
     fn close(&mut self) {
         if self.ledger.awaits(None) {
-            self.common.fail(self.common.closed(), Parting::Closed);
+            self.abort(self.common.closed());
         } else {
             self.common.end(self.common.closed(), Parting::Closed);
         }

@@ -20,6 +20,9 @@ const SLOWDOWN_ALLOWED: Nanos = 4;
 /// The longest wait between attempts on a dead path.
 const RETRY_LIMIT: Nanos = 500 * MILLISECOND;
 
+/// The same, for a spare lane that is not in use. What it lacks may be descriptors.
+const SPARE_RETRY: Nanos = 10 * SECOND;
+
 /// A replacement that is fenced sooner than this is flapping.
 const STABLE: Nanos = 10 * SECOND;
 
@@ -255,8 +258,11 @@ impl Recovery {
             traffic.add_lanes::<L>(wanted);
             common.lane_count = wanted;
         }
-        for life in &mut self.lanes {
+        for (lane, life) in self.lanes.iter_mut().enumerate() {
             if let Phase::Down { since, until } = &mut life.phase {
+                if lane >= wanted && life.failures > 0 {
+                    *until = *since + SPARE_RETRY;
+                }
                 if health.port_event && life.flaps == 0 {
                     *until = now;
                 } else if health.outage {

@@ -82,6 +82,9 @@ impl Hand {
 
 impl Drop for Hand {
     fn drop(&mut self) {
+        if self.worker.is_inherited() {
+            return;
+        }
         self.desk.dismiss();
         // A thread that waits on the socket would keep it from closing.
         self.worker.wake();

@@ -40,6 +40,7 @@ impl Bell {
 }
 
 pub struct Worker {
+    process: u32,
     work: Arc<Bell>,
     done: Arc<Bell>,
     running: Option<(Sender<Arc<Desk>>, JoinHandle<()>)>,
@@ -53,6 +54,7 @@ impl Worker {
             .name("braid worker".into())
             .spawn(move || run(&bells.0, &bells.1, &arrivals))?;
         Ok(Self {
+            process: std::process::id(),
             work,
             done,
             running: Some((new_desks, thread)),
@@ -63,6 +65,11 @@ impl Worker {
         let sent = self.running.as_ref().map(|(desks, _)| desks.send(desk));
         sent.and_then(Result::ok)
             .ok_or_else(|| io::Error::other("the thread has ended"))
+    }
+
+    /// A forked child has no such thread, and a lock that the thread held is held for ever.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     pub fn wake(&self) {
@@ -76,7 +83,9 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if let Some((new_desks, thread)) = self.running.take() {
+        if self.is_inherited() {
+            std::mem::forget(self.running.take());
+        } else if let Some((new_desks, thread)) = self.running.take() {
             drop(new_desks);
             self.wake();
             let _ = thread.join();
