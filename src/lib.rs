@@ -9,6 +9,7 @@ mod fork;
 mod lane_set;
 mod lane_table;
 mod limits;
+mod locks;
 mod random;
 
 // Each of these uses only those above it.

@@ -1,5 +1,7 @@
 //! The fixed limits of a connection.
 
+use crate::clock::{Nanos, SECOND};
+
 /// Lanes of a connection.
 pub const MAX_LANES: usize = 128;
 
@@ -17,3 +19,6 @@ pub const MAX_MESSAGE: usize = i32::MAX as usize;
 
 /// Cuts fall on multiples of this, so that no LL128 line is divided between lanes.
 pub(crate) const CUT_ALIGNMENT: u32 = 128;
+
+/// A set-up socket that the peer's kernel has not answered for this long is lost.
+pub(crate) const SOCKET_SILENCE: Nanos = 10 * SECOND;

@@ -7,6 +7,7 @@ use super::{Config, Link, Output};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::lane_set::LaneSet;
+use crate::limits::SOCKET_SILENCE;
 use crate::transport::{LaneFailure, Lanes, Note, Parting};
 
 /// Between upkeeps of a half with nothing in flight.
@@ -23,9 +24,6 @@ const STOPPED: Nanos = SECOND;
 
 /// How long a goodbye is repeated.
 const LINGER: Nanos = 10 * SECOND;
-
-/// How long the set-up socket takes to notice that its path is dead.
-const SOCKET_SILENCE: Nanos = 10 * SECOND;
 
 struct Goodbye {
     parting: Parting,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType};
@@ -12,6 +12,7 @@ use braid_verbs::{Context, Domain, GidEntry, GidType};
 use super::survey::{self, Chosen, Found};
 use super::{Properties, gid};
 use crate::error::{Doing, Result, error};
+use crate::locks::lock;
 use crate::settings::Settings;
 
 /// Under `/sys`: NVIDIA's modules, then AMD's.
@@ -69,7 +70,7 @@ pub struct PortAddress {
 
 impl Port {
     fn gid(&self) -> MutexGuard<'_, GidEntry> {
-        self.gid.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.gid)
     }
 
     pub fn is_roce_v2(&self) -> bool {

@@ -41,8 +41,8 @@ mod rest;
 mod wait;
 mod wire;
 
+use crate::locks::lock;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::{Address, Peer, PeerContext};
 pub use atomic::{Atomic, Value};
@@ -73,11 +73,6 @@ pub const MAX_ATOMIC_BYTES: usize = 4096;
 /// puts' completion data that has not been taken. Each costs 64 bytes beyond what it carries.
 /// Further ones wait at the sender.
 pub const EARLY_BYTES: usize = 256 << 10;
-
-/// A panic has been reported once, and must not be repeated by every later call.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Marks the handles that one table gives out, so that another refuses them.
 fn next_serial() -> u32 {

@@ -1,7 +1,7 @@
 //! The thread that takes in connections, and serves the contexts that nobody is calling.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
-use std::sync::{MutexGuard, TryLockError};
 
 use nix::sys::signal::SigSet;
 
@@ -12,6 +12,7 @@ use super::lock;
 use super::manners::{Manners, Pause};
 use super::rest::{Need, Rest};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::locks::try_lock;
 
 /// How long it looks for more work before it sleeps.
 const POLLING_TIME: Nanos = 100 * MICROSECOND;
@@ -40,11 +41,7 @@ impl Watch {
             return None;
         }
         let unattended = station.unattended.swap(true, Ordering::Relaxed);
-        let engine = match unattended.then(|| station.engine.try_lock()) {
-            Some(Ok(engine)) => Some(engine),
-            Some(Err(TryLockError::Poisoned(poisoned))) => Some(poisoned.into_inner()),
-            _ => None,
-        };
+        let engine = unattended.then(|| try_lock(&station.engine)).flatten();
         let Some(mut engine) = engine else {
             self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             self.next_look = now + self.pause;

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use braid_verbs::Region;
 use braid_verbs::sys::*;
@@ -12,6 +12,7 @@ use nix::unistd::{SysconfVar, sysconf};
 
 use crate::device::Port;
 use crate::error::{Error, Result, error};
+use crate::locks::lock;
 
 /// How many regions that start below an address are tried. Giving up only costs a registration.
 const NEIGHBOURS: usize = 16;
@@ -158,7 +159,7 @@ impl Cache {
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.entries)
     }
 
     /// # Safety

@@ -7,12 +7,12 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::wire::Frame;
 use crate::fork::Socket;
+use crate::limits::SOCKET_SILENCE;
 
 /// A peer that lets this much pile up is stopped. Whatever matters is said again.
 const UNSENT_LIMIT: usize = 256 << 10;
 
-/// A stream that the peer's kernel has not answered for this long is lost.
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const SILENCE_LIMIT: Duration = Duration::from_nanos(SOCKET_SILENCE);
 
 pub struct Channel {
     pub stream: Socket,

@@ -19,7 +19,7 @@ mod port_events;
 mod turns;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use crate::locks::{lock, try_lock};
 
 pub use connect::Connecting;
 pub use connection::{Connection, Transfer};
@@ -27,16 +27,3 @@ pub use inspect::Status;
 pub use listen::Listener;
 pub use network::Network;
 pub use wire::Handle;
-
-/// A panic has already been reported to the host, and must not be repeated by every later call.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    match mutex.try_lock() {
-        Ok(guard) => Some(guard),
-        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-        Err(std::sync::TryLockError::WouldBlock) => None,
-    }
-}

@@ -5,10 +5,8 @@ use std::collections::VecDeque;
 use super::world::{Place, Thread, World};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::Link;
+use crate::limits::SOCKET_SILENCE;
 use crate::transport::{LaneId, Note};
-
-/// The kernel gives up on a stream after this long without an answer.
-const SILENCE_LIMIT: Nanos = 10 * SECOND;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Frame {
@@ -66,7 +64,7 @@ impl Socket {
     }
 
     fn notice_silence(&mut self, now: Nanos) {
-        if let Some(since) = self.cut_since.filter(|since| now >= since + SILENCE_LIMIT) {
+        if let Some(since) = self.cut_since.filter(|since| now >= since + SOCKET_SILENCE) {
             self.lose(since);
         }
     }
@@ -132,7 +130,7 @@ impl World {
             false => Link::Lost,
         };
         let timer = match (socket.cut_since, link) {
-            (Some(since), Link::Up) => Some(since + SILENCE_LIMIT),
+            (Some(since), Link::Up) => Some(since + SOCKET_SILENCE),
             (None, Link::Lost) => Some(socket.next_dial.max(now + MILLISECOND)),
             (None, _) => queue.front().map(|&(time, _)| time),
             (Some(_), _) => None,

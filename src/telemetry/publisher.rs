@@ -13,6 +13,7 @@ use super::gauge::Dial;
 use super::ledger::Ledger;
 use super::origin;
 use super::store::Store;
+use crate::locks::lock;
 use crate::settings::Settings;
 
 /// Between snapshots, and the least between those that faults bring forward.
@@ -226,8 +227,4 @@ pub(super) extern "C" fn finish_all() {
             }
         }
     });
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use super::vendor::{Vendor, name_in};
 use super::{DmaBuf, Driver, Placement, Runtime, check_index};
 use crate::error::{Doing, Result, error};
+use crate::locks::lock;
 
 const FILES: [&str; 1] = ["libze_loader.so.1"];
 
@@ -239,7 +240,7 @@ impl Driver for LevelZero {
     }
 
     unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
-        let commands = self.commands.lock().unwrap_or_else(PoisonError::into_inner);
+        let commands = lock(&self.commands);
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             call!(
