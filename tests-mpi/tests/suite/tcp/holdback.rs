@@ -56,17 +56,21 @@ fn a_send_that_is_done_needs_nothing_more_of_its_process() {
             // SAFETY: no memory is involved.
             assert_eq!(unsafe { libc::kill(sender as libc::pid_t, signal) }, 0);
         };
-        if !link.sends() {
-            until("the sender to stop", || {
-                let status = std::fs::read_to_string(format!("/proc/{sender}/status")).unwrap();
-                status.contains("State:\tT")
-            });
+        // An upkeep may happen to write what is gathered, most of all just after set-up.
+        for _ in 0..10 {
+            rank.barrier();
+            if !link.sends() {
+                until("the sender to stop", || {
+                    let status = std::fs::read_to_string(format!("/proc/{sender}/status")).unwrap();
+                    status.contains("State:\tT")
+                });
+            }
+            let mut done = stream(&link, &region, DEPTH + 4, 64);
+            let open = done.split_off(DEPTH - 1);
+            finish(&link, done);
+            signal([libc::SIGCONT, libc::SIGSTOP][usize::from(link.sends())]);
+            finish(&link, open);
         }
-        let mut done = stream(&link, &region, DEPTH + 4, 64);
-        let open = done.split_off(DEPTH - 1);
-        finish(&link, done);
-        signal([libc::SIGCONT, libc::SIGSTOP][usize::from(link.sends())]);
-        finish(&link, open);
     });
 }
 
@@ -78,12 +82,16 @@ fn a_receiver_with_open_receives_acknowledges_those_that_are_done(
     on_ranks(2, Tcp, Env::default(), |rank| {
         let link = rank.link();
         let region = link.register(DEPTH * SIZE);
-        let count = if link.sends() { 2 } else { DEPTH };
-        let mut transfers = link.start_batch(&region, 0, count, SIZE);
+        let receives = (!link.sends()).then(|| link.start_batch(&region, 0, DEPTH, SIZE));
         rank.barrier();
         if exits {
             rank.leave_mpi();
         }
+        let mut transfers = receives.unwrap_or_else(|| {
+            // So that the receiver's host reads them, and not its monitor.
+            crate::conformance::linger();
+            link.start_batch(&region, 0, 2, SIZE)
+        });
         finish(&link, transfers.drain(..2));
         if exits {
             rank.exit_through_handlers();
