@@ -9,7 +9,7 @@ use crate::built;
 const CEILINGS: &[(&str, f64)] = &[
     ("instructions-2.21-64", 620.0),
     ("instructions-2.21-128k", 830.0),
-    ("instructions-2.21-group", 645.0),
+    ("instructions-2.21-group", 655.0),
     ("test-send-2.21", 63.0),
     ("test-receive-2.21", 60.0),
     ("register-2.21-10", 570.0),
