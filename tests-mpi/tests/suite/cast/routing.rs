@@ -103,7 +103,15 @@ fn a_group_costs_one_token_unless_its_sends_are_copied(#[values(Verbs, Tcp)] gro
     on_ranks(2, ground, frozen(2, 0), |rank| {
         let probe = Probe::new(rank, MIB);
         probe.set_tokens(&[50, 50]);
+        // Copies that find their credit share its token, so on TCP they leave before there is one.
+        let goes_last = ground.is_tcp() && !probe.link.sends();
+        if goes_last {
+            rank.barrier();
+        }
         probe.costs(tokens, |probe| probe.group(&[16 * KIB, 1, 0, 4000]));
+        if !goes_last {
+            rank.barrier();
+        }
     });
 }
 
