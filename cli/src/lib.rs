@@ -14,5 +14,6 @@ pub mod ranks;
 #[doc(hidden)]
 pub mod report;
 mod results;
+mod text;
 pub mod top;
 pub mod units;

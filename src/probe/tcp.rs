@@ -2,18 +2,18 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::sink::{Sink, UNATTENDED_BYTES};
 use super::{Fate, Flow, Pace, Speed, Step, untried};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
+use crate::transport::tcp::Info;
 
 /// More than a jumbo frame, and less than any first receive window.
 const FULL_BYTES: usize = 16 << 10;
@@ -184,7 +184,9 @@ impl Stream {
         }
         let after = self.info();
         let elapsed = start.elapsed();
-        let bytes = after.acknowledged.saturating_sub(before.acknowledged);
+        let bytes = after
+            .bytes_acknowledged
+            .saturating_sub(before.bytes_acknowledged);
         let during = |timer: fn(&Info) -> u64| {
             Duration::from_micros(timer(&after).saturating_sub(timer(&before)))
         };
@@ -204,50 +206,6 @@ impl Stream {
     }
 
     fn info(&self) -> Info {
-        let mut info = Info::new_zeroed();
-        info.busy_micros = u64::MAX;
-        let mut length = size_of::<Info>() as libc::socklen_t;
-        let (fd, into) = (self.socket.as_raw_fd(), info.as_mut_bytes().as_mut_ptr());
-        // SAFETY: `length` is the size of `info`. What the kernel does not know stays as it is.
-        unsafe {
-            libc::getsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                into.cast(),
-                &mut length,
-            )
-        };
-        info
-    }
-}
-
-/// The parts of the kernel's `tcp_info` that a probe reads.
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Info {
-    _state: [u32; 6],
-    unacknowledged_segments: u32,
-    _times: [u32; 18],
-    retransmits: u32,
-    _pacing: [u64; 2],
-    acknowledged: u64,
-    _received: [u32; 4],
-    unsent_bytes: u32,
-    _rates: [u32; 5],
-    /// With bytes to send or unacknowledged. These two came with Linux 4.10.
-    busy_micros: u64,
-    receiver_limited_micros: u64,
-}
-
-const _: () = {
-    assert!(std::mem::offset_of!(Info, retransmits) == 100);
-    assert!(std::mem::offset_of!(Info, unsent_bytes) == 144);
-    assert!(std::mem::offset_of!(Info, busy_micros) == 168);
-};
-
-impl Info {
-    fn has_delivered_all(&self) -> bool {
-        self.unacknowledged_segments == 0 && self.unsent_bytes == 0
+        Info::of(self.socket.as_fd())
     }
 }

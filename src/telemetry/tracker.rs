@@ -1,7 +1,7 @@
 //! Follows one half through its samples, and tells of what changes.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError};
 
 use super::events::Events;
 use super::gauge::{Dial, LaneSample};
@@ -9,6 +9,7 @@ use super::live::snapshot::printable;
 use super::live::{Connection, Counters, Lane, LaneState};
 use super::window::Window;
 use crate::clock::{Nanos, SECOND};
+use crate::locks::lock;
 
 /// A lane that is being built, or moved to another path, is not down unless that takes this long.
 const GRACE: Nanos = SECOND;
@@ -44,8 +45,7 @@ impl Tracker {
 
     pub fn update(&mut self, events: &mut Events) {
         self.is_dropped = self.dial.dropped.load(Ordering::Acquire);
-        let guard = self.dial.sample.lock();
-        let sample = guard.unwrap_or_else(PoisonError::into_inner).clone();
+        let sample = lock(&self.dial.sample).clone();
         self.window.advance(&sample);
         let Connection {
             number,

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use braid::probe::Nic;
 
 use super::finding::Severity::{Fault, Note, Warning};
-use super::finding::{Finding, Kind, NicName, count, format_megabits, list, name_ranks};
+use super::finding::{Finding, Kind, NicName, format_megabits, list, name_ranks};
 use super::local::{HOST_SETTINGS, Rank};
+use crate::text::counted;
 
 /// These name things on a machine, so they often differ on purpose.
 const PARTICULAR: [&str; 9] = [
@@ -183,7 +184,7 @@ fn about_missing_nics(ranks: &[Rank]) -> Vec<Finding> {
         .filter(|(ports, _)| ports < usual)
         .flat_map(|(_, machines)| machines);
     let finding = |(rank, ports): &&(usize, BTreeSet<&str>)| {
-        let (host, has) = (&ranks[*rank].survey.host, count(ports.len(), "RDMA port"));
+        let (host, has) = (&ranks[*rank].survey.host, counted(ports.len(), "RDMA port"));
         let summary = format!(
             "{host} has {has} ({}), where other machines have {usual}",
             list(ports)

@@ -178,11 +178,6 @@ pub fn list(items: impl IntoIterator<Item: Display>) -> String {
     }
 }
 
-/// `noun` makes its plural with an s.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
 /// In the unit in which links are sold.
 pub fn format_rate(bytes_per_second: f64) -> String {
     match bytes_per_second * 8e-6 {

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use comfy_table::{Table, presets};
 
 use super::finding::{
-    Finding, FlowEnd, NicName, Severity, Witness, count, format_megabits, format_rate, list,
-    name_ranks,
+    Finding, FlowEnd, NicName, Severity, Witness, format_megabits, format_rate, list, name_ranks,
 };
 use super::report::{Device, ProbeReport, ProbedNic, RankReport, Report};
+use crate::text::{counted, printable};
 use crate::units::format_size;
 
 const WIDTH: usize = 100;
@@ -16,31 +16,19 @@ const WIDTH: usize = 100;
 const NICS_SHOWN: usize = 16;
 const FINDINGS_OF_A_KIND: usize = 8;
 
-/// Names and values come from users and peers, and must not steer the terminal.
-fn plain(text: &str) -> String {
-    let escape = |c: char| {
-        if c.is_control() {
-            c.escape_default().to_string()
-        } else {
-            c.into()
-        }
-    };
-    text.chars().map(escape).collect()
-}
-
 #[derive(Default)]
 struct Page(String);
 
 impl Page {
     fn heading(&mut self, text: &str) {
         let gap = if self.0.is_empty() { "" } else { "\n" };
-        self.0 += &format!("{gap}{}\n", plain(text));
+        self.0 += &format!("{gap}{}\n", printable(text));
     }
 
     /// Lines after the first start under the end of `lead`.
     fn paragraph(&mut self, lead: &str, text: &str) {
         let mut line = lead.to_owned();
-        for word in plain(text).split(' ') {
+        for word in printable(text).split(' ') {
             if line.len() > lead.len() && line.len() + word.len() > WIDTH {
                 self.0 += &format!("{}\n", line.trim_end());
                 line = " ".repeat(lead.len());
@@ -53,7 +41,7 @@ impl Page {
     fn table<const N: usize>(&mut self, rows: impl IntoIterator<Item = [String; N]>) {
         let mut table = Table::new();
         table.load_style(presets::NOTHING);
-        table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+        table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
         for line in table.lines() {
             self.0 += &format!(" {}\n", line.trim_end());
         }
@@ -106,7 +94,7 @@ fn verdict(findings: &[Finding]) -> String {
             .iter()
             .filter(|finding| finding.severity == severity)
             .count();
-        (number > 0).then(|| count(number, noun))
+        (number > 0).then(|| counted(number, noun))
     });
     match findings.first().map(|worst| worst.severity) {
         None => "Healthy.".into(),
@@ -130,7 +118,7 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
         "{}, policy {}, {}",
         rank.transport,
         rank.policy,
-        count(rank.lanes, "lane")
+        counted(rank.lanes, "lane")
     );
     let limit = rank
         .locked_memory_limit
@@ -242,10 +230,10 @@ fn describe_probe(page: &mut Page, probe: &ProbeReport, verbose: bool) {
         "Probed {} of {} directed pairs of {} on {}: {} each, {}, {:.1} s",
         probe.pairs_probed,
         probe.pairs,
-        count(probe.nics.len(), "NIC"),
-        count(probe.machines, "machine"),
-        count(probe.flows_per_pair, "flow"),
-        count(probe.rounds, "round"),
+        counted(probe.nics.len(), "NIC"),
+        counted(probe.machines, "machine"),
+        counted(probe.flows_per_pair, "flow"),
+        counted(probe.rounds, "round"),
         probe.seconds
     ));
     let mut nics: Vec<_> = probe.nics.iter().collect();
@@ -332,7 +320,7 @@ fn fate(flow: &Witness) -> String {
     let rate = flow.bytes_per_second.map(|rate| format_rate(rate as f64));
     let retransmits = flow
         .retransmits
-        .map(|number| count(number as usize, "retransmit"));
+        .map(|number| counted(number as usize, "retransmit"));
     list(
         [rate, retransmits, flow.failure.clone()]
             .into_iter()

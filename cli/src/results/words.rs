@@ -3,23 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::{Drill, Results, Series, Setup, total};
+pub use crate::text::{counted, printable};
 use crate::units::{format_number, format_size};
 
 /// With more lanes than this, the range of their shares stands for them.
 const MAX_LANES_LISTED: usize = 8;
-
-/// Spells out control characters, so that a name cannot command a terminal.
-pub fn printable(text: &str) -> String {
-    let spell = |letter: char| match letter {
-        _ if letter.is_control() => letter.escape_default().to_string(),
-        _ => letter.to_string(),
-    };
-    text.chars().map(spell).collect()
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
 
 pub fn figure(value: Option<f64>) -> String {
     value.map_or("-".into(), format_number)

@@ -7,6 +7,7 @@ mod credits;
 mod debt;
 mod frame;
 mod holdback;
+mod info;
 mod lanes;
 mod outbox;
 mod receive;
@@ -17,6 +18,7 @@ mod socket;
 mod stream;
 mod workers;
 
+pub use info::Info;
 pub use lanes::{Half, Streams};
 pub use receive::ReceiveStreams;
 pub use send::SendStreams;

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use arrayvec::ArrayVec;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::Info;
 use crate::clock::MICROSECOND;
 use crate::memory::Span;
 use crate::transport::Pulse;
@@ -124,48 +124,9 @@ pub fn backlog(socket: BorrowedFd) -> u32 {
     bytes as u32
 }
 
-/// The parts of the kernel's `tcp_info` that we read; `libc` has only its oldest fields.
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct Info {
-    _states: [u8; 3],
-    unanswered_probes: u8,
-    _options: [u32; 3],
-    segment_bytes: u32,
-    _receive_segment: u32,
-    unacknowledged_segments: u32,
-    _times: [u32; 10],
-    round_trip_micros: u32,
-    _congestion: [u32; 12],
-    bytes_acknowledged: u64,
-    _received: [u32; 4],
-    unsent_bytes: u32,
-    _rates: [u32; 20],
-    /// Stays 0 before Linux 5.4.
-    peer_window: u32,
-}
-
-const _: () = {
-    assert!(std::mem::offset_of!(Info, round_trip_micros) == 68);
-    assert!(std::mem::offset_of!(Info, bytes_acknowledged) == 120);
-    assert!(std::mem::offset_of!(Info, peer_window) == 228);
-};
-
 /// Also says whether the kernel holds nothing more to send.
 pub fn pulse(socket: BorrowedFd) -> (Pulse, bool) {
-    let mut info = Info::new_zeroed();
-    let mut length = size_of::<Info>() as libc::socklen_t;
-    let into = info.as_mut_bytes().as_mut_ptr().cast();
-    // SAFETY: `length` is the size of `info`. On failure it stays zeroed, which reads as idle.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            into,
-            &mut length,
-        )
-    };
+    let info = Info::of(socket);
     // A full window is a slow peer and no fault, as long as its kernel answers window probes.
     let could_send = info.unsent_bytes > 0 && info.peer_window >= info.segment_bytes;
     let pulse = Pulse {
@@ -173,8 +134,5 @@ pub fn pulse(socket: BorrowedFd) -> (Pulse, bool) {
         waiting: info.unacknowledged_segments > 0 || could_send || info.unanswered_probes > 1,
         round_trip: u64::from(info.round_trip_micros) * MICROSECOND,
     };
-    (
-        pulse,
-        info.unacknowledged_segments == 0 && info.unsent_bytes == 0,
-    )
+    (pulse, info.has_delivered_all())
 }

@@ -11,7 +11,8 @@ use braid::probe::{Fate, Flow, Medium, Pace};
 use super::sweep::Sweep;
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
 use super::{Limits, Outcome, Prober, Site, is_lost, speed};
-use crate::doctor::finding::{Finding, Kind, Severity, count, list};
+use crate::doctor::finding::{Finding, Kind, Severity, list};
+use crate::text::counted;
 
 /// Long enough for TCP to repeat a lost SYN.
 const PACE: Pace = Pace {
@@ -221,7 +222,7 @@ fn separate_islands(sites: &[Site], sweep: &Sweep, lost: &[Sighting]) -> Option<
         let mut hosts: Vec<_> = members.iter().map(|site| &site.name.host).collect();
         hosts.dedup();
         let place = if are_rails {
-            count(hosts.len(), "machine")
+            counted(hosts.len(), "machine")
         } else {
             list(hosts)
         };

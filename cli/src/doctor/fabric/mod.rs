@@ -21,7 +21,8 @@ use anyhow::Result;
 use braid::probe::{Counters, Fate, Flow, Pace, Speed};
 pub use sites::{Site, deal};
 
-use super::finding::{Finding, Kind, Severity, count};
+use super::finding::{Finding, Kind, Severity};
+use crate::text::counted;
 
 /// Some flows from one site to another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -192,7 +193,7 @@ fn untried(sites: &[Site], outcomes: &[Outcome]) -> Option<Finding> {
         }
     }
     let (why, sufferers) = causes.iter().max_by_key(|(_, sufferers)| sufferers.len())?;
-    let pairs = count(causes.values().map(Vec::len).sum(), "pair");
+    let pairs = counted(causes.values().map(Vec::len).sum(), "pair");
     let [from, to] = [sufferers[0].from, sufferers[0].to].map(|site| &sites[site].name);
     let finding = Finding::new(
         Severity::Warning,

@@ -14,7 +14,8 @@ use braid::probe::{Flow, Medium, Pace, Speed};
 use super::sweep::Sweep;
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
 use super::{Limits, Outcome, Prober, Site, Trial, quantile, speed};
-use crate::doctor::finding::{Finding, Kind, Severity, count, format_rate};
+use crate::doctor::finding::{Finding, Kind, Severity, format_rate};
+use crate::text::counted;
 
 const PACE: Pace = Pace {
     patience: Duration::from_secs(1),
@@ -235,7 +236,7 @@ impl<P: Prober> Court<'_, P> {
         if self.unheard > 0 {
             let summary = format!(
                 "the time ran out with {} not measured again",
-                count(self.unheard, "slow suspect")
+                counted(self.unheard, "slow suspect")
             );
             findings.push(Finding::new(
                 Severity::Note,

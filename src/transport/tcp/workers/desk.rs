@@ -8,10 +8,11 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use zerocopy::IntoBytes;
 
+use crate::locks::lock;
 use crate::memory::Span;
 use crate::transport::tcp::frame::Header;
 use crate::transport::tcp::socket;
@@ -91,15 +92,11 @@ impl Desk {
         (Arc::new(desk), errands)
     }
 
-    fn tray(&self) -> MutexGuard<'_, Tray> {
-        self.tray.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Waits out a step that has begun. There is none after it.
     pub fn dismiss(&self) {
         // The lock orders it before any later step.
         self.is_dismissed.store(true, Ordering::Relaxed);
-        drop(self.tray());
+        drop(lock(&self.tray));
     }
 
     pub fn is_over(&self) -> bool {
@@ -119,7 +116,7 @@ impl Desk {
 
     /// The worker's part: takes the oldest errand one system call further.
     pub fn attend(&self) -> Step {
-        let tray = &mut *self.tray();
+        let tray = &mut *lock(&self.tray);
         if self.is_over() {
             return Step::Idle;
         }
