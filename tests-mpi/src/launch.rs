@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{Ipv6Addr, UdpSocket};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use braid_soft_fabric::Fabric;
 
@@ -117,6 +118,11 @@ pub fn local_mpirun(ranks: usize, program: &str) -> Command {
 
 /// A case states all its settings, so none is inherited.
 fn isolate(command: &mut Command) {
+    // By default all share one directory, and an `mpirun` that loses the race to make it fails.
+    static RUNS: AtomicU32 = AtomicU32::new(0);
+    let run = RUNS.fetch_add(1, Ordering::Relaxed);
+    let own = std::env::temp_dir().join(format!("ompi.braid.{}.{run}", std::process::id()));
+    command.env("OMPI_MCA_orte_top_session_dir", own);
     command.stdin(Stdio::null());
     for (name, _) in std::env::vars_os() {
         if [b"NCCL_", b"RCCL_"].map(|prefix| name.as_encoded_bytes().starts_with(prefix))
