@@ -1,4 +1,5 @@
-//! One connection between two child processes, which stream while their parent breaks things.
+//! Child processes that stream through the plugin while their parent breaks things: one connection
+//! between two [`Rank`]s for the tests, and many for the [`soak`].
 //!
 //! MPI would not do here: it ends a job whose rank is killed, and needs the network under test.
 
@@ -6,8 +7,10 @@ mod namespaces;
 mod rank;
 mod resiliency;
 mod serve;
+pub mod soak;
 mod stream;
 
+use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -23,10 +26,21 @@ pub const IN_FLIGHT: u64 = 8;
 /// For [`Rank::allow`].
 pub const ENDLESS: u64 = u64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     Sender,
     Receiver,
+}
+
+impl End {
+    /// What a checked buffer holds while no request has it. A late write spoils the receiver's, and
+    /// a late read carries the sender's across.
+    fn filler(self) -> u8 {
+        match self {
+            Self::Sender => 0x5e,
+            Self::Receiver => 0xec,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -67,6 +81,21 @@ pub struct Failure {
     pub at: Duration,
 }
 
+impl Failure {
+    fn of(error: anyhow::Error) -> Self {
+        let cause = match error.downcast_ref().and_then(braid_host::Error::code) {
+            Some(braid_host::Code::Remote) => Cause::RemoteError,
+            Some(_) => Cause::OtherError,
+            None => Cause::Damage,
+        };
+        Self {
+            cause,
+            text: format!("{error:#}"),
+            at: now(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     RemoteError,
@@ -95,6 +124,15 @@ pub fn now() -> Duration {
     // SAFETY: the output is valid.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Keeps this process's `NCCL_*` and `RCCL_*` variables from a child.
+pub fn forget_host_settings(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        if matches!(name.as_encoded_bytes(), [b'N' | b'R', b'C', b'C', b'L', ..]) {
+            command.env_remove(name);
+        }
+    }
 }
 
 fn write_line(mut to: impl std::io::Write, message: &impl Serialize) -> std::io::Result<()> {

@@ -138,14 +138,14 @@ impl Network {
         );
         let mut classes = String::new();
         for (path, rate) in rates.iter().enumerate() {
-            let (mark, bits) = (path + 1, (rate * 8e6) as u64);
+            let (mark, class) = (path + 1, class(path, *rate));
             script += &format!(
                 "add chain ip router path{path}
                  add rule ip router forward ct mark {mark} meta priority set \"1:{mark}\" jump path{path}
                 "
             );
             classes += &format!(
-                "tc class add dev port1 parent 1: classid 1:{mark} htb rate {bits} burst 128k cburst 128k quantum 9000
+                "tc class add {class}
                  tc qdisc add dev port1 parent 1:{mark} bfifo limit 1m
                 "
             );
@@ -171,6 +171,12 @@ impl Network {
         };
         let chain = format!("ip router path{path}");
         let script = format!("nft 'flush chain {chain}; add rule {chain} {rule}'");
+        self.router.run(&script).map(drop)
+    }
+
+    /// In MB/s, towards the receiver.
+    pub fn set_rate(&self, path: usize, rate: f64) -> Result<()> {
+        let script = format!("tc class change {}", class(path, rate));
         self.router.run(&script).map(drop)
     }
 
@@ -203,4 +209,12 @@ impl Network {
         let mut words = report.split_whitespace().skip_while(|&word| word != "Sent");
         Ok(words.nth(1).context("tc gave no count")?.parse()?)
     }
+}
+
+/// A path's shaper, in `tc`'s words.
+fn class(path: usize, rate: f64) -> String {
+    let (mark, bits) = (path + 1, (rate * 8e6) as u64);
+    format!(
+        "dev port1 parent 1: classid 1:{mark} htb rate {bits} burst 128k cburst 128k quantum 9000"
+    )
 }

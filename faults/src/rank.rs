@@ -27,7 +27,7 @@ pub fn connect(sender: &Rank, receiver: &Rank, work: Work) -> Result<()> {
 }
 
 impl Rank {
-    /// The command must end up in [`crate::serve`].
+    /// The command must end up in [`crate::serve`], or be a soak's worker.
     pub fn spawn(mut command: Command) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REPLY_TIME))?;
@@ -83,6 +83,10 @@ impl Rank {
         } else {
             libc::SIGCONT
         });
+    }
+
+    pub(crate) fn socket(&self) -> &UnixStream {
+        &self.socket
     }
 
     fn signal(&self, signal: libc::c_int) {

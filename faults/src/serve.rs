@@ -7,11 +7,11 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Error, Result, bail};
-use braid_host::{Code, Handle, Plugin};
+use anyhow::{Result, bail};
+use braid_host::{Handle, Plugin};
 
 use crate::stream::{Half, Stream};
-use crate::{Calls, Cause, Failure, Order, Status, Work, now, write_line};
+use crate::{Calls, Failure, Order, Status, Work, write_line};
 
 const SETUP_TIME: Duration = Duration::from_secs(50);
 
@@ -35,7 +35,7 @@ pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
     let (mut status, mut timeline) = (Status::default(), Vec::new());
     let mut stream = half
         .and_then(|half| Stream::new(half, work))
-        .map_err(|error| status.failure = Some(failure(error.into())))
+        .map_err(|error| status.failure = Some(Failure::of(error.into())))
         .ok();
 
     let (mut allowed, mut testing, mut closing) = (0, true, false);
@@ -49,7 +49,7 @@ pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
             if closing && status.finished >= allowed {
                 outcome = outcome.and(stream.take().map_or(Ok(()), Stream::close));
             }
-            status.failure = outcome.err().map(failure);
+            status.failure = outcome.err().map(Failure::of);
         }
         let order = match is_busy {
             true => orders.try_recv().ok(),
@@ -88,17 +88,4 @@ fn device(plugin: Plugin, work: Work) -> Result<i32> {
         1 => 0,
         members => plugin.fuse(&Vec::from_iter(0..members as i32))?,
     })
-}
-
-fn failure(error: Error) -> Failure {
-    let cause = match error.downcast_ref().and_then(braid_host::Error::code) {
-        Some(Code::Remote) => Cause::RemoteError,
-        Some(_) => Cause::OtherError,
-        None => Cause::Damage,
-    };
-    Failure {
-        cause,
-        text: format!("{error:#}"),
-        at: now(),
-    }
 }

@@ -8,12 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
 
-use crate::{Calls, IN_FLIGHT, Lane, Status, Work, now};
-
-/// What a checked buffer holds while no request has it. A late write spoils the receiver's, and a
-/// late read carries the sender's across.
-const SENDER_FILLER: u8 = 0x5e;
-const RECEIVER_FILLER: u8 = 0xec;
+use crate::{Calls, End, IN_FLIGHT, Lane, Status, Work, now};
 
 pub enum Half {
     Send(SendComm),
@@ -21,10 +16,24 @@ pub enum Half {
 }
 
 impl Half {
-    fn comm(&self) -> &Comm {
+    pub fn comm(&self) -> &Comm {
         match self {
             Self::Send(comm) => comm,
             Self::Receive(comm) => comm,
+        }
+    }
+
+    pub fn end(&self) -> End {
+        match self {
+            Self::Send(_) => End::Sender,
+            Self::Receive(_) => End::Receiver,
+        }
+    }
+
+    pub fn close(self) -> braid_host::Result<()> {
+        match self {
+            Self::Send(comm) => comm.close(),
+            Self::Receive(comm) => comm.close(),
         }
     }
 }
@@ -42,7 +51,7 @@ pub struct Stream {
 impl Stream {
     pub fn new(half: Half, work: Work) -> braid_host::Result<Self> {
         let buffer = Buffer::new(slots(work) as usize * work.size);
-        buffer.set(.., RECEIVER_FILLER);
+        buffer.set(.., End::Receiver.filler());
         Ok(Self {
             region: half.comm().register(&buffer)?,
             half,
@@ -114,10 +123,10 @@ impl Stream {
         );
         match self.half {
             _ if !self.work.check => {}
-            Half::Send(_) => buffer.set(range, SENDER_FILLER),
+            Half::Send(_) => buffer.set(range, End::Sender.filler()),
             Half::Receive(_) => {
                 buffer.check(range.clone(), Pattern(*message))?;
-                buffer.set(range, RECEIVER_FILLER);
+                buffer.set(range, End::Receiver.filler());
             }
         }
         Ok(())
@@ -127,7 +136,7 @@ impl Stream {
     fn check_unused(&self, message: u64) -> Result<()> {
         let start = self.range(message).start;
         let slot = start..start + self.work.size;
-        let outcome = self.region.buffer().check_set(slot, RECEIVER_FILLER);
+        let outcome = self.region.buffer().check_set(slot, End::Receiver.filler());
         outcome.with_context(|| format!("a write after its receive, before message {message}"))
     }
 
@@ -159,10 +168,7 @@ impl Stream {
             (0..slots(self.work)).try_for_each(|ahead| self.check_unused(self.posted + ahead))?;
         }
         self.region.deregister()?;
-        Ok(match self.half {
-            Half::Send(comm) => comm.close(),
-            Half::Receive(comm) => comm.close(),
-        }?)
+        Ok(self.half.close()?)
     }
 }
 

@@ -6,4 +6,5 @@ mod inspect;
 mod recovery;
 mod scene;
 mod setup_socket;
+mod soak;
 mod tcp;

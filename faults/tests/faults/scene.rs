@@ -111,11 +111,7 @@ impl Plan {
         let [sender, receiver] = [End::Sender, End::Receiver].map(|end| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", &case_name(), "--nocapture", "--include-ignored"]);
-            for (name, _) in std::env::vars_os() {
-                if matches!(name.as_encoded_bytes(), [b'N' | b'R', b'C', b'C', b'L', ..]) {
-                    command.env_remove(name);
-                }
-            }
+            braid_faults::forget_host_settings(&mut command);
             command.env(MARKER, "1").env("NCCL_SOCKET_IFNAME", "lo");
             command.envs(self.settings.iter().cloned());
             if let Some(fabric) = &fabric {
@@ -143,7 +139,7 @@ fn case_name() -> String {
     thread::current().name().unwrap().into()
 }
 
-fn built(path: &str) -> PathBuf {
+pub fn built(path: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../build")
         .join(path);

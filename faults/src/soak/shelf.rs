@@ -1,0 +1,42 @@
+//! A worker's arenas. They outlive their connections, so that a write after a close shows.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use braid_host::Buffer;
+
+use super::script::ARENA;
+use crate::End;
+
+#[derive(Default)]
+pub struct Shelf {
+    resting: [Mutex<VecDeque<Buffer>>; 2],
+    arenas: AtomicUsize,
+}
+
+impl Shelf {
+    pub fn take(&self, end: End) -> Result<Buffer> {
+        let oldest = self.resting[end as usize].lock().unwrap().pop_front();
+        let Some(arena) = oldest else {
+            self.arenas.fetch_add(1, Ordering::Relaxed);
+            let arena = Buffer::new(ARENA);
+            arena.set(.., end.filler());
+            return Ok(arena);
+        };
+        let rested = arena.check_set(.., end.filler());
+        rested.context("a write outside any receive, or after a close")?;
+        Ok(arena)
+    }
+
+    /// The arena must hold nothing but its filler.
+    pub fn put_back(&self, end: End, arena: Buffer) {
+        self.resting[end as usize].lock().unwrap().push_back(arena);
+    }
+
+    /// Of all arenas, resting or not. Every page is resident.
+    pub fn bytes(&self) -> usize {
+        self.arenas.load(Ordering::Relaxed) * ARENA
+    }
+}
