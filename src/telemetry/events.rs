@@ -23,41 +23,32 @@ pub struct Events {
 
 impl Events {
     pub fn add(&mut self, at: Nanos, kind: &'static str, text: impl Display) {
-        if self.fresh.len() < UNLOGGED {
+        if self.fresh.len() + self.unlogged.len() < UNLOGGED {
             self.fresh.push((at, kind, text.to_string()));
         } else {
             self.omitted += 1;
         }
     }
 
-    /// Puts those that were added in order of time, and into both lists. `latest` gets them even
-    /// if the log has no room.
+    /// Puts those that were added in order of time, and into both lists.
     pub fn settle(&mut self) {
         let (now, today) = (clock::now(), since_1970());
-        let event = |at: Nanos, kind: &str, text: &str| Event {
-            time: rfc3339(today.saturating_sub(Duration::from_nanos(now.saturating_sub(at)))),
-            kind: kind.into(),
-            text: printable(text),
-        };
-        self.fresh.sort_by_key(|&(at, ..)| at);
-        let fresh = self.fresh.drain(..);
-        let mut fresh: Vec<_> = fresh
-            .map(|(at, kind, text)| event(at, kind, &text))
-            .collect();
-        let room = UNLOGGED.saturating_sub(self.unlogged.len());
-        self.omitted += fresh.len().saturating_sub(room);
-        self.unlogged.extend(fresh.iter().take(room).cloned());
-        if self.omitted > 0 && room > 0 {
+        if self.omitted > 0 && self.unlogged.len() < UNLOGGED {
             let count = std::mem::take(&mut self.omitted);
-            let note = event(
-                now,
-                "omitted",
-                &format!("{count} more events were not logged"),
-            );
-            self.unlogged.push(note.clone());
-            fresh.push(note);
+            let text = format!("{count} more events were not logged");
+            self.fresh.push((now, "omitted", text));
         }
-        self.latest.extend(fresh);
+        self.fresh.sort_by_key(|&(at, ..)| at);
+        for (at, kind, text) in self.fresh.drain(..) {
+            let ago = Duration::from_nanos(now.saturating_sub(at));
+            let event = Event {
+                time: rfc3339(today.saturating_sub(ago)),
+                kind: kind.into(),
+                text: printable(&text),
+            };
+            self.latest.push(event.clone());
+            self.unlogged.push(event);
+        }
         self.latest
             .drain(..self.latest.len().saturating_sub(LATEST));
     }
@@ -117,18 +108,5 @@ mod tests {
             events.latest[LATEST - 1].text,
             "76 more events were not logged"
         );
-    }
-
-    #[test]
-    fn a_log_that_cannot_be_written_does_not_hide_the_latest() {
-        let mut events = Events::default();
-        for number in 0..2000 {
-            events.add(number, "fenced", number);
-            events.settle();
-        }
-        assert_eq!(events.latest[LATEST - 1].text, "1999");
-        assert_eq!(std::mem::take(&mut events.unlogged).len(), UNLOGGED);
-        events.settle();
-        assert_eq!(events.unlogged[0].text, "976 more events were not logged");
     }
 }

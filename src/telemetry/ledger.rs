@@ -11,7 +11,7 @@ use super::tracker::Tracker;
 use super::window::share_out;
 use crate::clock;
 
-/// So many of the latest failed connections stay listed after their host has closed them.
+/// Failed connections that stay listed after their host has closed them.
 const KEPT_FAILURES: usize = 16;
 
 /// Names the link that takes whatever has no room for its own.
@@ -97,12 +97,10 @@ impl Ledger {
         }
         for (tracker, link) in self.trackers.extract_if(.., |(each, _)| each.is_dropped) {
             add(&mut self.links[link], &tracker);
-            if tracker.has_failed() {
+            if tracker.has_failed() && self.failures.len() < KEPT_FAILURES {
                 self.failures.push(tracker.connection);
             }
         }
-        let oldest = self.failures.len().saturating_sub(KEPT_FAILURES);
-        self.failures.drain(..oldest);
         if !self.is_closed && (is_exiting || self.trackers.is_empty()) {
             self.is_closed = true;
             let text = match is_exiting {

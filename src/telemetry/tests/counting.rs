@@ -83,21 +83,6 @@ fn a_fence_a_return_and_a_failure_are_each_told_once() {
 }
 
 #[test]
-fn the_latest_failures_stay_listed() {
-    let mut ledger = ledger();
-    let _healthy = Half::open(&mut ledger, "node1", 1);
-    for _ in 0..40 {
-        let half = Half::open(&mut ledger, "node2", 1);
-        half.change(|sample| (sample.ended, sample.failure) = (true, Some(error!(Remote, "gone"))));
-        drop(half);
-        ledger.update(false);
-    }
-    let listed = ledger.update(false).connections;
-    let numbers: Vec<_> = listed.iter().map(|each| each.number).collect();
-    assert_eq!(numbers, Vec::from_iter((26..=41).chain([1])));
-}
-
-#[test]
 fn sums_outlive_their_connections() {
     let mut ledger = ledger();
     for round in 1..=3 {
