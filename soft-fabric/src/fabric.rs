@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use crate::shared::{Device, GID_TABLE_LEN, Mapping, PortEvent, Shared, named_file};
+use crate::config::invalid;
+use crate::shared::{Device, GID_TABLE_LEN, Mapping, PortEvent, Shared};
 use crate::{Config, Fault, Gid, GidType, Limits, LinkLayer, Placement, Rate};
 
 /// The environment variable that names a fabric's file.
@@ -69,7 +70,12 @@ impl Fabric {
 
     /// Opens the fabric that `SOFT_FABRIC` names.
     pub fn attach() -> io::Result<Self> {
-        Self::open(named_file()?)
+        let file = std::env::var_os(FABRIC_VARIABLE).ok_or_else(|| {
+            invalid(format!(
+                "{FABRIC_VARIABLE} is not set; use `soft-fabric run`"
+            ))
+        })?;
+        Self::open(file)
     }
 
     /// Opens the fabric in `file`.
@@ -105,7 +111,6 @@ impl Fabric {
         ]
     }
 
-    /// Sets a path's rate in each direction.
     pub fn set_rate(&self, path: usize, rate: Rate) {
         self.shared.paths()[path]
             .bytes_per_second
@@ -211,7 +216,7 @@ impl Fabric {
 
     /// Applies to objects created from now on.
     pub fn set_limits(&self, limits: Limits) {
-        self.shared.limits.set(limits);
+        self.shared.set_limits(limits);
     }
 
     /// See [`Config::flush_delay`].

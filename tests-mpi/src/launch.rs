@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use braid_soft_fabric::Fabric;
 
 use crate::env::{DEVICES, NAMESPACE, TABLE};
-use crate::{Env, Ground, Rank, built, host_file, library, option, scaled};
+use crate::{Env, Ground, Rank, built, flag, host_file, library, option, scaled};
 
 /// Set in the ranks.
 const MARKER: &str = "BRAID_TEST_RANK";
@@ -21,6 +21,11 @@ const COMMON_OPTIONS: &str = "--allow-run-as-root --oversubscribe --bind-to none
     --mca mpi_yield_when_idle 1 --mca odls_base_sigkill_timeout 0";
 const LOCAL_OPTIONS: &str = "--mca plm isolated --mca btl self,vader --mca oob_tcp_if_include lo";
 const CLUSTER_OPTIONS: &str = "--map-by node --mca btl self,vader,tcp";
+
+/// Puts each rank under this command, whose errors fail the case.
+const VALGRIND: &str = "BRAID_TEST_VALGRIND";
+const MEMCHECK: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes --num-callers=30 \
+    --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
 
 /// Runs `body` on each of `ranks` new processes. Call it once, from the test's own thread.
 ///
@@ -165,6 +170,11 @@ fn mpirun(ranks: usize, variables: &Env) -> Command {
         command.args(["-x", &format!("{name}={value}")]);
     }
     command.args(["-np", &ranks.to_string()]);
+    if flag(VALGRIND) {
+        command.args(MEMCHECK.split_whitespace());
+        let known = Path::new(env!("CARGO_MANIFEST_DIR")).join("valgrind.supp");
+        command.arg(format!("--suppressions={}", known.display()));
+    }
     command.arg(std::env::current_exe().expect("the test's own path"));
     command.args(["--exact", &case_name(), "--nocapture", "--include-ignored"]);
     command

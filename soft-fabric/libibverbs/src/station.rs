@@ -8,7 +8,8 @@ use std::sync::atomic::{
 use std::sync::{Mutex, MutexGuard, OnceLock, mpsc};
 use std::time::Duration;
 
-use braid_soft_fabric::shared::{MAX_PROCESSES, Mapping, Shared, named_file};
+use braid_soft_fabric::FABRIC_VARIABLE;
+use braid_soft_fabric::shared::{MAX_PROCESSES, Mapping, Shared};
 
 use crate::nic::{NEVER, Nic, Site, now};
 
@@ -40,7 +41,12 @@ impl Station {
         if let Some(station) = STATION.get() {
             return Ok(station);
         }
-        let shared: &Shared = Box::leak(Box::new(Mapping::open(&named_file()?)?));
+        let file = std::env::var_os(FABRIC_VARIABLE).ok_or_else(|| {
+            io::Error::other(format!(
+                "{FABRIC_VARIABLE} is not set; use `soft-fabric run`"
+            ))
+        })?;
+        let shared: &Shared = Box::leak(Box::new(Mapping::open(file.as_ref())?));
         // Where Yama is on, this lets the creator's descendants write to our memory.
         // SAFETY: takes only integers.
         unsafe {

@@ -4,25 +4,12 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Shared;
-use crate::FABRIC_VARIABLE;
 use crate::config::invalid;
 
 const LENGTH: usize = size_of::<Shared>();
-
-/// The file that the environment names.
-pub fn named_file() -> io::Result<PathBuf> {
-    let unset = || {
-        invalid(format!(
-            "{FABRIC_VARIABLE} is not set; use `soft-fabric run`"
-        ))
-    };
-    std::env::var_os(FABRIC_VARIABLE)
-        .map(Into::into)
-        .ok_or_else(unset)
-}
 
 pub struct Mapping(*const Shared);
 

@@ -13,9 +13,11 @@ mod process;
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-pub use mapping::{Mapping, named_file};
-pub use network::{Address, Device, Direction, Path, SharedLimits};
+pub use mapping::Mapping;
+pub use network::{Address, Device, Direction, Path};
 pub use process::{Inbox, MrSlot, Process, QpSlot, Totals};
+
+use crate::Limits;
 
 pub const MAX_PATHS: usize = 256;
 pub const MAX_DEVICES: usize = 16;
@@ -88,7 +90,7 @@ pub struct Shared {
     pub path_count: U32,
     pub device_count: U32,
     pub flush_delay_ns: U64,
-    pub limits: SharedLimits,
+    limits: [U32; 7],
     /// What each process may pin.
     pub locked_bytes: U64,
     /// The next moves to RTR that fail, and their errno.
@@ -133,6 +135,52 @@ impl Shared {
 
     pub fn devices(&self) -> &[Device] {
         &self.devices[..self.device_count.get() as usize]
+    }
+
+    pub fn limits(&self) -> Limits {
+        let [
+            max_qp,
+            max_qp_wr,
+            max_cqe,
+            max_mr,
+            max_srq,
+            max_srq_wr,
+            max_inline_data,
+        ] = self.limits.each_ref().map(U32::get);
+        Limits {
+            max_qp,
+            max_qp_wr,
+            max_cqe,
+            max_mr,
+            max_srq,
+            max_srq_wr,
+            max_inline_data,
+        }
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        let Limits {
+            max_qp,
+            max_qp_wr,
+            max_cqe,
+            max_mr,
+            max_srq,
+            max_srq_wr,
+            max_inline_data,
+        } = limits;
+        let values = [
+            max_qp,
+            max_qp_wr,
+            max_cqe,
+            max_mr,
+            max_srq,
+            max_srq_wr,
+            max_inline_data,
+        ];
+        for (word, value) in self.limits.iter().zip(values) {
+            // Devices report them as C ints.
+            word.set(value.min(i32::MAX as u32));
+        }
     }
 
     /// The other end of `qp`, if that is connected back to it.

@@ -3,37 +3,7 @@
 use std::net::Ipv6Addr;
 
 use super::{GID_TABLE_LEN, U32, U64};
-use crate::{Fault, Gid, GidType, Limits};
-
-macro_rules! shared_limits {
-    ($($name:ident),+) => {
-        /// A word for each of the [`Limits`].
-        #[repr(C)]
-        pub struct SharedLimits {
-            $($name: U32),+
-        }
-
-        impl SharedLimits {
-            pub fn get(&self) -> Limits {
-                Limits { $($name: self.$name.get()),+ }
-            }
-
-            /// Devices report them as C ints, so they are capped to fit.
-            pub fn set(&self, limits: Limits) {
-                $(self.$name.set(limits.$name.min(i32::MAX as u32));)+
-            }
-        }
-    };
-}
-shared_limits!(
-    max_qp,
-    max_qp_wr,
-    max_cqe,
-    max_mr,
-    max_srq,
-    max_srq_wr,
-    max_inline_data
-);
+use crate::{Fault, Gid, GidType};
 
 /// A GID's 16 bytes.
 #[repr(C)]

@@ -2,7 +2,6 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -227,10 +226,6 @@ impl Shared {
     }
 
     fn clear(&self, process: &Process) {
-        // Its pulse is one thread's. Another may be in the kernel, still copying to a responder.
-        if process.touching_qp.get() != 0 {
-            await_exit(process.pid.get());
-        }
         for qp in process.live_qps() {
             self.release_path(qp);
             qp.number.set(0);
@@ -250,47 +245,5 @@ impl Shared {
         for word in words {
             word.set(0);
         }
-    }
-}
-
-/// Waits until every thread of a process has ended. The wait is bounded, since by now the id may
-/// be another's.
-fn await_exit(pid: u32) {
-    const LIMIT_MS: libc::c_int = 2000;
-    // SAFETY: the descriptor is owned only if it is new, and the list has its one entry.
-    unsafe {
-        let descriptor = match libc::syscall(libc::SYS_pidfd_open, pid, 0) {
-            ..0 => return,
-            descriptor => OwnedFd::from_raw_fd(descriptor as libc::c_int),
-        };
-        let mut exit = libc::pollfd {
-            fd: descriptor.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        libc::poll(&mut exit, 1, LIMIT_MS);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::process::Command;
-
-    use crate::{Config, Fabric};
-
-    #[test]
-    fn a_process_that_dies_amid_a_delivery_lives_until_its_last_thread_has_gone() {
-        let fabric = Fabric::create(&Config::default()).unwrap();
-        let shared = &*fabric.shared;
-        let slot = std::thread::scope(|scope| scope.spawn(|| shared.join()).join());
-        let process = &shared.processes[slot.unwrap().unwrap()];
-        // The thread with the pulse has ended, and this child stands for the rest.
-        let mut rest = Command::new("sleep").arg("0.1").spawn().unwrap();
-        process.pid.set(rest.id());
-        process.touching_qp.set(1);
-        assert!(!shared.is_alive(process));
-        let had_gone = rest.try_wait().unwrap().is_some();
-        rest.wait().unwrap();
-        assert!(had_gone);
     }
 }

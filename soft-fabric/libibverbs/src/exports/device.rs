@@ -162,7 +162,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
 }
 
 unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_attr) -> c_int {
-    let limits = Station::get().site.shared.limits.get();
+    let limits = Station::get().site.shared.limits();
     let guid = Device::guid(context.device).to_be();
     let attributes = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),

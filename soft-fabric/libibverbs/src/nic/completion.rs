@@ -65,7 +65,7 @@ impl Nic {
         object: usize,
         ready: Arc<AtomicBool>,
     ) -> Result<u32> {
-        if entries < 1 || entries as u32 > self.site.shared.limits.get().max_cqe {
+        if entries < 1 || entries as u32 > self.site.shared.limits().max_cqe {
             return Err(libc::EINVAL);
         }
         self.cqs.check_room(u32::MAX)?;

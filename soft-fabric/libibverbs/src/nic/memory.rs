@@ -47,7 +47,7 @@ impl Nic {
         dma_buf: Option<DmaBuf>,
     ) -> Result<u32> {
         let Site { shared, me, index } = self.site;
-        self.mrs.check_room(shared.limits.get().max_mr)?;
+        self.mrs.check_room(shared.limits().max_mr)?;
         let is_dma_buf = dma_buf.is_some();
         let locked_bytes = if is_dma_buf { 0 } else { length };
         if self.locked_bytes + locked_bytes > shared.locked_bytes.get() {
@@ -215,19 +215,10 @@ impl Site {
             return Ok(());
         }
         let error = std::io::Error::last_os_error();
-        let errno = error
-            .raw_os_error()
-            .filter(|_| copied < 0)
-            .unwrap_or(libc::EFAULT);
-        let why = match errno {
-            libc::ESRCH => return Err(errno),
-            libc::EFAULT => {
-                format!("registered memory has been unmapped, here or in process {pid}")
-            }
-            _ => format!(
-                "cannot reach the memory of process {pid} ({error}); the fabric needs process_vm_writev"
-            ),
-        };
-        self.refuse(errno, why)
+        match error.raw_os_error().filter(|_| copied < 0).unwrap_or(libc::EFAULT) {
+            libc::ESRCH => Err(libc::ESRCH),
+            libc::EFAULT => self.refuse(libc::EFAULT, format_args!("registered memory has been unmapped, here or in process {pid}")),
+            errno => self.refuse(errno, format_args!("cannot reach the memory of process {pid} ({error}); the fabric needs process_vm_writev")),
+        }
     }
 }

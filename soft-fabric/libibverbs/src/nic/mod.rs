@@ -7,7 +7,6 @@ mod dma_buf;
 mod events;
 mod memory;
 mod notice;
-mod placement;
 mod qp;
 mod receive;
 mod route;

@@ -49,7 +49,7 @@ impl Nic {
             object,
         } = request;
         let site = self.site;
-        let limits = site.shared.limits.get();
+        let limits = site.shared.limits();
         let context = self.pds[pd].context;
         let srq_context = srq.map(|srq| self.pds[self.receive_queues[srq].ring.pd()].context);
         if [

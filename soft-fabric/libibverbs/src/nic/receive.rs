@@ -151,7 +151,7 @@ impl Nic {
     }
 
     pub fn create_srq(&mut self, pd: u32, attributes: ibv_srq_attr) -> Result<u32> {
-        let limits = self.site.shared.limits.get();
+        let limits = self.site.shared.limits();
         if limits.max_srq == 0 {
             return Err(libc::EOPNOTSUPP);
         }
