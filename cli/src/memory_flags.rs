@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use braid::gpu::{GpuList, Placement, Runtime};
 
 use crate::measure::GpuChoice;
+use crate::text::split_list;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "GPU memory")]
@@ -23,11 +24,7 @@ pub struct MemoryFlags {
 
 /// One value for both sides, or one for each.
 fn sides(text: &str) -> Result<[&str; 2], String> {
-    let items = text
-        .split(',')
-        .map(str::trim)
-        .filter(|item| !item.is_empty());
-    match items.collect::<Vec<_>>()[..] {
+    match split_list(text).collect::<Vec<_>>()[..] {
         [both] => Ok([both; 2]),
         [sender, receiver] => Ok([sender, receiver]),
         _ => Err("give one value, or two for the sender and the receiver".into()),

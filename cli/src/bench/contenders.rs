@@ -12,6 +12,7 @@ use crate::job::local_interface;
 use crate::measure::Operation;
 use crate::ranks::{Crew, Roster};
 use crate::results::Series;
+use crate::text::distinct;
 
 /// What `--plugin` calls the braid inside this program.
 const BUILT_IN: &str = "built-in";
@@ -33,9 +34,9 @@ impl Field<'_> {
     /// Also returns each rank's host.
     pub fn start(&self) -> Result<(Vec<Contender>, Vec<String>)> {
         let options = self.options;
-        let libraries = distinct(options.plugin.iter().map(|path| library(path)));
+        let libraries = or_default(options.plugin.iter().map(|path| library(path)));
         let policies = options.policy.iter().flat_map(|list| &list.0);
-        let policies = distinct(policies.map(|&policy| Some(policy)));
+        let policies = or_default(policies.map(|&policy| Some(policy)));
         let (mut contenders, mut hosts) = (Vec::new(), Vec::new());
         for library in &libraries {
             for &policy in &policies {
@@ -140,18 +141,13 @@ fn library(path: &Path) -> Option<PathBuf> {
     (!path.as_os_str().eq_ignore_ascii_case(BUILT_IN)).then(found)
 }
 
-/// With no choices, the one that leaves it to braid.
-fn distinct<T: PartialEq>(choices: impl Iterator<Item = Option<T>>) -> Vec<Option<T>> {
-    let mut kept = Vec::new();
-    for choice in choices {
-        if !kept.contains(&choice) {
-            kept.push(choice);
-        }
+/// Each choice once; with none, the one that leaves it to braid.
+fn or_default<T: PartialEq>(choices: impl Iterator<Item = Option<T>>) -> Vec<Option<T>> {
+    let mut choices = distinct(choices);
+    if choices.is_empty() {
+        choices.push(None);
     }
-    if kept.is_empty() {
-        kept.push(None);
-    }
-    kept
+    choices
 }
 
 /// The least that tells a series from the others.

@@ -10,6 +10,7 @@ use super::pairing::Pairing;
 use crate::job::JobFlags;
 use crate::measure::{Completion, Operation, Registering};
 use crate::memory_flags::MemoryFlags;
+use crate::text::split_list;
 use crate::units::{parse_duration, parse_size};
 
 const POLICIES: [&str; 3] = ["adaptive", "cast", "even"];
@@ -167,9 +168,7 @@ fn parse_list<T>(
     item: impl Fn(&str) -> Result<T, String>,
     if_empty: String,
 ) -> Result<List<T>, String> {
-    let items = text.split(',').map(str::trim);
-    let items = items.filter(|item| !item.is_empty()).map(item);
-    let items = items.collect::<Result<Vec<_>, _>>()?;
+    let items = split_list(text).map(item).collect::<Result<Vec<_>, _>>()?;
     if items.is_empty() {
         return Err(if_empty);
     }

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use braid::probe::{Link, Medium, Nic};
 
 use super::finding::Severity::{Fault, Note, Warning};
-use super::finding::{Finding, Kind, NicName, list};
+use super::finding::{Finding, Kind, NicName};
 use super::local::Rank;
+use crate::text::list;
 use crate::units::format_size;
 
 /// Below this, a job's buffers may not fit although the trial registration did.

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use braid::probe::Nic;
+use braid::probe::{Medium, Nic};
 
 use super::finding::Severity::{Fault, Note, Warning};
-use super::finding::{Finding, Kind, NicName, format_megabits, list, name_ranks};
+use super::finding::{Finding, Kind, NicName, format_megabits, name_medium};
 use super::local::{HOST_SETTINGS, Rank};
-use crate::text::counted;
+use crate::text::{counted, list, name_ranks};
 
 /// These name things on a machine, so they often differ on purpose.
 const PARTICULAR: [&str; 9] = [
@@ -87,7 +87,7 @@ fn about_media(ranks: &[Rank]) -> Option<Finding> {
     let media = ranks.iter().enumerate().filter_map(|(number, rank)| {
         let media: BTreeSet<_> = rank.survey.nics.iter().map(|nic| nic.medium).collect();
         let only = media.first().filter(|_| media.len() == 1)?;
-        Some((super::report::name_medium(*only).to_owned(), number))
+        Some((name_medium(*only).to_owned(), number))
     });
     let (said, odd) = disagreement(media)?;
     let summary = format!("some ranks could not connect to others, as braid would use {said}");
@@ -171,7 +171,7 @@ fn about_missing_nics(ranks: &[Rank]) -> Vec<Finding> {
             .or_insert((number, BTreeSet::new()));
         let all = rank.survey.nics.iter().chain(&rank.survey.idle);
         ports.extend(
-            all.filter(|nic| nic.medium != braid::probe::Medium::Tcp)
+            all.filter(|nic| nic.medium != Medium::Tcp)
                 .map(|nic| nic.name.as_str()),
         );
     }
@@ -198,8 +198,6 @@ fn about_missing_nics(ranks: &[Rank]) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use braid::probe::Medium;
-
     use super::super::devices::tests::healthy;
     use super::*;
 

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use braid::probe::Medium;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_number;
@@ -153,28 +154,11 @@ pub fn gather(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings
 }
 
-/// As in `rank 3` or `ranks 0-2, 7`. They are in order.
-pub fn name_ranks(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    format!("{noun} {}", list(runs))
-}
-
-/// The first few, with commas.
-pub fn list(items: impl IntoIterator<Item: Display>) -> String {
-    const SHOWN: usize = 8;
-    let mut items = items.into_iter();
-    let shown: Vec<_> = items
-        .by_ref()
-        .take(SHOWN)
-        .map(|item| item.to_string())
-        .collect();
-    match items.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+pub fn name_medium(medium: Medium) -> &'static str {
+    match medium {
+        Medium::Tcp => "TCP",
+        Medium::InfiniBand => "InfiniBand",
+        Medium::Roce => "RoCE",
     }
 }
 
@@ -205,9 +189,8 @@ mod tests {
         found.insert(2, finding(Severity::Fault, "b", 3));
         let said = gather(found)
             .into_iter()
-            .map(|found| (found.summary, name_ranks(&found.ranks)));
-        let expected = [("b", "rank 3"), ("a", "ranks 0-2, 7")];
-        assert!(said.eq(expected.map(|(summary, ranks)| (summary.into(), ranks.into()))));
-        assert_eq!(list(0..11), "0, 1, 2, 3, 4, 5, 6, 7 and 3 more");
+            .map(|found| (found.summary, found.ranks));
+        let expected = [("b".into(), vec![3]), ("a".into(), vec![0, 1, 2, 7])];
+        assert_eq!(said.collect::<Vec<_>>(), expected);
     }
 }

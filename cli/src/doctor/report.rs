@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use braid::probe::{Counters, Link, Medium, Nic};
+use braid::probe::{Counters, Link, Nic};
 use serde::{Deserialize, Serialize};
 
 use super::fabric::Probe;
-use super::finding::{self, Finding, NicName, Severity};
+use super::finding::{self, Finding, NicName, Severity, name_medium};
 use super::local::{HOST_SETTINGS, Host, Library, Rank};
 use super::{devices, differences};
 
@@ -98,14 +98,6 @@ pub struct ProbedNic {
     pub sent_bytes_per_second: Option<u64>,
     pub received_bytes_per_second: Option<u64>,
     pub counters: Counters,
-}
-
-pub fn name_medium(medium: Medium) -> &'static str {
-    match medium {
-        Medium::Tcp => "TCP",
-        Medium::InfiniBand => "InfiniBand",
-        Medium::Roce => "RoCE",
-    }
 }
 
 impl Report {

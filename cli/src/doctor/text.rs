@@ -4,11 +4,9 @@ use std::net::SocketAddr;
 
 use comfy_table::{Table, presets};
 
-use super::finding::{
-    Finding, FlowEnd, NicName, Severity, Witness, format_megabits, format_rate, list, name_ranks,
-};
+use super::finding::{Finding, FlowEnd, NicName, Severity, Witness, format_megabits, format_rate};
 use super::report::{Device, ProbeReport, ProbedNic, RankReport, Report};
-use crate::text::{counted, printable};
+use crate::text::{counted, list, name_ranks, printable};
 use crate::units::format_size;
 
 const WIDTH: usize = 100;

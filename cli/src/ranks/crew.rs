@@ -18,6 +18,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Order, Reply, write_line};
 use crate::job::{Failure, Process, summarise};
+use crate::text::name_ranks;
 
 /// After one rank reports an error, how long another has to turn out dead, and so the cause.
 const DEATH_NOTICE: Duration = Duration::from_millis(200);
@@ -143,7 +144,10 @@ impl Crew {
                 // A rank that hangs soon holds up its peer, and either may be found first.
                 let stuck = silences.iter().filter(|(_, time)| *time >= timeout / 2);
                 let stuck: Vec<_> = stuck.map(|(rank, _)| *rank).collect();
-                bail!("timed out: no progress for {timeout:?} on {}", name(&stuck));
+                bail!(
+                    "timed out: no progress for {timeout:?} on {}",
+                    name_ranks(&stuck)
+                );
             }
             if self.roster.announce(silences.is_empty())? {
                 return Ok(self.roster.gather(replies)?.into_iter().flatten().collect());
@@ -208,16 +212,6 @@ impl Crew {
         // The channel closes with the last child.
         while self.events.recv_timeout(LEAVE).is_ok() {}
         Ok(())
-    }
-}
-
-fn name(ranks: &[usize]) -> String {
-    const LISTED: usize = 8;
-    let listed: Vec<_> = ranks.iter().take(LISTED).map(ToString::to_string).collect();
-    match ranks.len() {
-        1 => format!("rank {}", listed[0]),
-        ..=LISTED => format!("ranks {}", listed.join(", ")),
-        count => format!("ranks {} and {} more", listed.join(", "), count - LISTED),
     }
 }
 

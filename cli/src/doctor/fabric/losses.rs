@@ -11,8 +11,8 @@ use braid::probe::{Fate, Flow, Medium, Pace};
 use super::sweep::Sweep;
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
 use super::{Limits, Outcome, Prober, Site, is_lost, speed};
-use crate::doctor::finding::{Finding, Kind, Severity, list};
-use crate::text::counted;
+use crate::doctor::finding::{Finding, Kind, Severity};
+use crate::text::{counted, list};
 
 /// Long enough for TCP to repeat a lost SYN.
 const PACE: Pace = Pace {

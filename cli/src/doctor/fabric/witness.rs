@@ -3,7 +3,7 @@
 use braid::probe::{Fate, Flow, Medium};
 
 use super::{Site, speed};
-use crate::doctor::finding::{Finding, FlowEnd, Witness};
+use crate::doctor::finding::{Finding, FlowEnd, Witness, name_medium};
 
 const MOST_WITNESSES: usize = 4;
 
@@ -40,7 +40,7 @@ fn witness(sites: &[Site], (from, to, flow): Sighting) -> Witness {
     Witness {
         from: end(&sites[from], 0),
         to: end(&sites[to], 1),
-        protocol: crate::doctor::report::name_medium(medium).into(),
+        protocol: name_medium(medium).into(),
         flow_label: Some(flow.label).filter(|&label| medium == Medium::Roce && label != 0),
         bytes_per_second: speed(flow).map(|speed| speed.rate as u64),
         retransmits: speed(flow).and_then(|speed| speed.retransmits),

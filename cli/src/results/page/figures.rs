@@ -7,6 +7,7 @@ use super::chart::{COLOURS, colour};
 use crate::results::comparison::Comparison;
 use crate::results::table::{by_size, columns, label_heading};
 use crate::results::{Results, Row, total};
+use crate::text::distinct;
 use crate::units::{format_number, format_size};
 
 /// Ratios nearer to 1 than this are not coloured.
@@ -72,12 +73,7 @@ fn tiles(shown: &Shown) -> Vec<Tile> {
 /// A tile for each figure, with a line for each series.
 pub fn headlines(all: &[Shown]) -> Markup {
     let tiles: Vec<_> = all.iter().map(tiles).collect();
-    let mut names = Vec::new();
-    for tile in tiles.iter().flatten() {
-        if !names.contains(&tile.name) {
-            names.push(tile.name);
-        }
-    }
+    let names = distinct(tiles.iter().flatten().map(|tile| tile.name));
     html! {
         div.tiles {
             @for name in names {
