@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::fabric::{self, Limits, Probe, Prober, Site, Trial};
 use super::local::Rank;
 use super::report::Status;
+use crate::job::json;
 
 /// What a step may take beyond the timeout: resolving addresses, and waiting for lost flows.
 const STEP_TIME: Duration = Duration::from_secs(10);
@@ -60,6 +61,7 @@ enum Order {
 pub struct Crew<'a> {
     meeting: &'a mut Meeting,
     machine: &'a Machine,
+    /// Of one step.
     timeout: Duration,
     senders: BTreeMap<usize, Sender<'a>>,
     receivers: Vec<Receiver>,
@@ -95,45 +97,26 @@ fn carry_out<'a>(
     })
 }
 
-fn parse<T: serde::de::DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes)
-        .with_context(|| format!("rank {rank} is not running this version of `braid doctor`"))
-}
-
 impl<'a> Crew<'a> {
     pub fn new(meeting: &'a mut Meeting, machine: &'a Machine, timeout: Duration) -> Self {
         Self {
             meeting,
             machine,
-            timeout,
+            timeout: timeout + STEP_TIME,
             senders: BTreeMap::new(),
             receivers: Vec::new(),
         }
     }
 
-    fn gather<T: Serialize + serde::de::DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>> {
-        let all = self
-            .meeting
-            .gather(&serde_json::to_vec(own)?, self.timeout + STEP_TIME)?;
-        all.iter()
-            .enumerate()
-            .map(|(rank, bytes)| parse(rank, bytes))
-            .collect()
-    }
-
     /// Only rank 0 gets them.
     pub fn introduce(&mut self, own: &Rank) -> Result<Option<Vec<Rank>>> {
-        let ranks = self.gather(own)?;
+        let ranks = json::gather(self.meeting, own, self.timeout)?;
         Ok((self.meeting.rank() == 0).then_some(ranks))
     }
 
     /// Only rank 0 has orders to give.
     fn hand_out(&mut self, orders: &[Order]) -> Result<Order> {
-        let parts = orders
-            .iter()
-            .map(serde_json::to_vec)
-            .collect::<Result<Vec<_>, _>>()?;
-        parse(0, &self.meeting.scatter(&parts, self.timeout + STEP_TIME)?)
+        json::scatter(self.meeting, orders, self.timeout)
     }
 
     /// Does all the tasks at once, and gives rank 0 every rank's replies.
@@ -169,7 +152,7 @@ impl<'a> Crew<'a> {
             .into_iter()
             .map(|result| result.map(&mut keep))
             .collect();
-        self.gather(&replies)
+        json::gather(self.meeting, &replies, self.timeout)
     }
 
     /// The life of every rank but 0.

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, bail, ensure};
 use braid::launch::LocalLaunch;
 
+use super::json::write_line;
 use super::{Failure, Process, local_interface, summarise};
-use crate::ranks::write_line;
 
 /// Set in each copy, which would otherwise start copies of its own.
 const MARKER: &str = "BRAID_COMMAND_IS_RANK";

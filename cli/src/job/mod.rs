@@ -1,5 +1,6 @@
 //! The ranks of a command: started by a launcher, or by the command itself on this machine.
 
+pub(crate) mod json;
 mod local;
 mod process;
 

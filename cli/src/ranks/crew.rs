@@ -6,93 +6,25 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use braid::launch::Meeting;
-use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Order, Reply, write_line};
+use super::roster::{Roster, TICK};
+use super::{Order, Reply};
+use crate::job::json::write_line;
 use crate::job::{Failure, Process, summarise};
 use crate::text::name_ranks;
 
 /// After one rank reports an error, how long another has to turn out dead, and so the cause.
 const DEATH_NOTICE: Duration = Duration::from_millis(200);
-/// How often the copies of the command compare progress while they wait.
-const TICK: Duration = Duration::from_millis(250);
 /// How long a rank that has closed may take to tidy up and exit.
 const LEAVE: Duration = Duration::from_secs(3);
 
 /// A rank's number and its reply; `None` once it has gone.
 type Event = (usize, Option<Reply>);
-
-/// Which ranks are this process's to direct, and how it reaches those that direct the others.
-#[derive(Clone)]
-pub(crate) struct Roster {
-    pub size: usize,
-    pub mine: Range<usize>,
-    meeting: Option<Arc<Mutex<Meeting>>>,
-    timeout: Duration,
-}
-
-impl Roster {
-    pub fn local(size: usize, timeout: Duration) -> Self {
-        Self {
-            size,
-            mine: 0..size,
-            meeting: None,
-            timeout,
-        }
-    }
-
-    pub fn launched(meeting: Meeting, timeout: Duration) -> Self {
-        Self {
-            size: meeting.size(),
-            mine: meeting.rank()..meeting.rank() + 1,
-            meeting: Some(Arc::new(Mutex::new(meeting))),
-            timeout,
-        }
-    }
-
-    pub fn is_root(&self) -> bool {
-        self.mine.start == 0
-    }
-
-    /// Each process's value in order of rank, at the root. The others get none.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, mine: T) -> Result<Vec<T>> {
-        let Some(meeting) = &self.meeting else {
-            return Ok(vec![mine]);
-        };
-        let mine = serde_json::to_vec(&mine)?;
-        let all = lock(meeting).gather(&mine, self.timeout + TICK)?;
-        all.iter()
-            .map(|part| Ok(serde_json::from_slice(part)?))
-            .collect()
-    }
-
-    /// Returns the root's `verdict` everywhere.
-    pub fn announce(&self, verdict: bool) -> Result<bool> {
-        Ok(self.deal(vec![vec![verdict.into()]; self.size])?[0] == [1])
-    }
-
-    /// Given a part for every rank at the root, returns those of this process's ranks.
-    pub(super) fn deal(&self, parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        match &self.meeting {
-            Some(meeting) => Ok(vec![lock(meeting).scatter(&parts, self.timeout)?]),
-            None => Ok(parts),
-        }
-    }
-
-    pub fn abort(&self, error: &Error) {
-        if let Some(meeting) = &self.meeting {
-            lock(meeting).abort(&format!("{error:#}"));
-        }
-    }
-}
 
 /// The children are killed when this is dropped, and when the thread that started them ends.
 pub(crate) struct Crew {
@@ -213,8 +145,4 @@ impl Crew {
         while self.events.recv_timeout(LEAVE).is_ok() {}
         Ok(())
     }
-}
-
-fn lock(meeting: &Mutex<Meeting>) -> MutexGuard<'_, Meeting> {
-    meeting.lock().expect("only one thread uses it")
 }

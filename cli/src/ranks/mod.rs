@@ -1,25 +1,26 @@
 //! Ranks as child processes: [`Pair`] is the parent's side of two, and [`serve`] the child's.
 //!
 //! They talk in lines of JSON over a socket pair, which the child gets as its standard input.
-//! Both ends are the same program, so the format can change freely.
+//! Both ends are the same program. Under a launcher the replies also go on to rank 0, which has
+//! checked that all ranks are of its version.
 
 mod crew;
 mod on_endpoint;
 mod on_plugin;
 mod pair;
+mod roster;
 mod serve;
 mod steps;
 
-use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::job::Failure;
 use crate::measure::{GpuChoice, Latency, Operation, Role, Streams, Style, Watching, Work};
-pub(crate) use crew::{Crew, Roster};
+pub(crate) use crew::Crew;
 pub use pair::Pair;
+pub(crate) use roster::Roster;
 pub use serve::serve;
 pub(crate) use steps::{RankPair, Task};
 
@@ -94,10 +95,4 @@ enum Reply {
     /// Not an answer: requests have moved since the last of these.
     Progress,
     Failed(Failure),
-}
-
-pub(crate) fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    socket.write_all(&line)
 }

@@ -11,12 +11,13 @@ use anyhow::{Context, Result, bail};
 use braid_host::{Plugin, log};
 
 use super::on_plugin::OnPlugin;
-use super::{Carrier, Introduction, Order, Reply, on_endpoint, write_line};
+use super::{Carrier, Introduction, Order, Reply, on_endpoint};
+use crate::job::json::write_line;
 use crate::measure;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
-/// Runs as a rank of a [`super::Pair`], with the plugin that `load` gives.
+/// Runs as a rank of `braid bench` or of a [`super::Pair`], with the plugin that `load` gives.
 pub fn serve(load: impl FnOnce() -> Result<Plugin>) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket

@@ -145,6 +145,16 @@ fn one_ranks_trouble_is_told_to_all() {
 }
 
 #[test]
+fn a_rank_that_runs_another_command_is_named() {
+    let root = Root::reserve();
+    let mut doctor = isolated(BRAID, &format!("doctor --root {}", root.address()));
+    doctor.envs([("RANK", "1"), ("WORLD_SIZE", "2")]);
+    for output in finish([root.rank(0, 2, ""), start(&mut doctor)]) {
+        assert_fails_saying(&output, "rank 1 is running another command");
+    }
+}
+
+#[test]
 fn a_rank_that_dies_in_the_run_is_named() {
     let root = Root::reserve();
     // Rank 1 rests, so no connection tells of its death.

@@ -1,0 +1,46 @@
+//! The values that the processes of one command send each other, as JSON.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use braid::launch::Meeting;
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Between a process and its child.
+pub fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    socket.write_all(&line)
+}
+
+/// Each rank's value in order, at rank 0. The others get none.
+pub fn gather<T: Serialize + DeserializeOwned>(
+    meeting: &mut Meeting,
+    own: &T,
+    timeout: Duration,
+) -> Result<Vec<T>> {
+    let all = meeting.gather(&serde_json::to_vec(own)?, timeout)?;
+    (0..)
+        .zip(all)
+        .map(|(rank, bytes)| parse(rank, &bytes))
+        .collect()
+}
+
+/// Given a part for every rank at rank 0, and none elsewhere, returns this rank's.
+pub fn scatter<T: Serialize + DeserializeOwned>(
+    meeting: &mut Meeting,
+    parts: &[T],
+    timeout: Duration,
+) -> Result<T> {
+    let parts = parts.iter().map(serde_json::to_vec);
+    let parts = parts.collect::<Result<Vec<_>, _>>()?;
+    parse(0, &meeting.scatter(&parts, timeout)?)
+}
+
+fn parse<T: DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).with_context(|| {
+        format!("rank {rank} is running another command, or another version of braid")
+    })
+}
