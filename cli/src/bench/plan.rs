@@ -58,7 +58,7 @@ impl Plan {
                 Amount::Time(options.duration),
             ),
         };
-        let (sizes, paired) = (sizes(options)?, !is_collective(options.op));
+        let (sizes, paired) = (sizes(options)?, !options.op.is_collective());
         let plan = Self {
             operation: options.op,
             flood: paired && options.only != Some(Measurement::PingPong),
@@ -92,12 +92,8 @@ impl Plan {
     }
 
     fn check_buffers(&self) -> Result<()> {
-        let (
-            Work {
-                size, in_flight, ..
-            },
-            buffers,
-        ) = (self.work, self.buffers());
+        let (size, in_flight) = (self.work.size, self.work.in_flight);
+        let buffers = self.buffers();
         let (most, limit) = (format_size(size), format_size(MAX_WINDOW_BYTES));
         ensure!(
             size * in_flight <= MAX_WINDOW_BYTES,
@@ -190,17 +186,13 @@ impl Plan {
             register: word(self.style.registering),
             buffers: self.buffers(),
             checked: self.work.check,
-            warm_up: self.work.warm_up != Amount::Messages(0),
+            warm_up: self.work.warm_up().is_some(),
             seconds,
             iterations,
             memory: None,
             settings: settings.map(Into::into).collect(),
         }
     }
-}
-
-fn is_collective(operation: Operation) -> bool {
-    matches!(operation, Operation::Barrier | Operation::Allreduce)
 }
 
 fn refuse_contradictions(options: &Options, on_gpu: bool) -> Result<()> {
@@ -240,19 +232,19 @@ fn refuse_contradictions(options: &Options, on_gpu: bool) -> Result<()> {
         (no_size, &operation, &of_sizes, "the size is fixed"),
         (no_size, &operation, &of_buffers, "there are no buffers"),
         (
-            is_collective(op),
+            op.is_collective(),
             &operation,
             &of_buffers,
             "the group has its own buffers",
         ),
         (
-            is_collective(op),
+            op.is_collective(),
             &operation,
             &of_floods,
             "collectives run one at a time",
         ),
         (
-            is_collective(op),
+            op.is_collective(),
             &operation,
             &of_pairs,
             "all ranks take part, one call at a time",

@@ -11,10 +11,9 @@ use anyhow::{Context, Result, ensure};
 use braid_host::{Comm, Pattern, RecvComm, Region, Request, SendComm};
 
 use super::memory::{GpuMemory, Store};
-use super::{Completion, Registering, Style};
+use super::{Completion, Registering, SLOT_ALIGN, Style};
 
 const TAG: i32 = 0;
-const SLOT_ALIGN: usize = 128;
 /// Buffers that are registered one by one share no page.
 const PAGE: usize = 4096;
 

@@ -13,7 +13,6 @@ use super::{Amount, Flood, GpuMemory, Latency, Seen, Style, Timings, Watching, W
 
 /// One receive is always posted ahead, so that its credit is not part of the round trip.
 const PING_PONG_WINDOW: usize = 2;
-const NO_WARM_UP: Amount = Amount::Messages(0);
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
@@ -127,10 +126,10 @@ impl Link {
         };
         let inflow = |seed| Some(Inflow::new(&self.receiver, in_slots.as_ref()?, seed));
 
-        if work.warm_up != NO_WARM_UP {
+        if let Some(amount) = work.warm_up() {
             let outflow = outflow(warm_up_seed).map(Outflow::with_long_marks);
             let inflow = inflow(warm_up_seed).map(Inflow::with_long_marks);
-            drive(outflow, inflow, work.warm_up, work.size, None)?;
+            drive(outflow, inflow, amount, work.size, None)?;
         }
         let halves: [&Comm; 2] = [&self.sender, &self.receiver];
         let before = [lane_bytes(halves[0])?, lane_bytes(halves[1])?];
@@ -181,9 +180,8 @@ impl Link {
     pub(crate) fn bounce(&mut self, work: &Work, style: &Style) -> Result<Option<Latency>> {
         let out_slots = self.out_slots(work.size, PING_PONG_WINDOW, style)?;
         let in_slots = self.in_slots(work.size, PING_PONG_WINDOW)?;
-        let warm_up = Some(work.warm_up).filter(|&amount| amount != NO_WARM_UP);
         let mut round_trip = None;
-        for amount in warm_up.into_iter().chain([work.amount]) {
+        for amount in work.warm_up().into_iter().chain([work.amount]) {
             let seed = self.next_seed(work);
             let mut outflow = Outflow::new(&self.sender, &out_slots, seed);
             let mut inflow = Inflow::new(&self.receiver, &in_slots, seed);

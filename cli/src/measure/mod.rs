@@ -4,6 +4,7 @@ mod flow;
 mod link;
 mod memory;
 mod style;
+mod timings;
 mod watch;
 
 use std::time::Duration;
@@ -14,9 +15,13 @@ pub use link::{Link, Role, progress};
 pub use memory::{GpuChoice, GpuMemory};
 pub(crate) use {
     link::{Streams, end_pass},
-    style::{Completion, Operation, Registering, Style, Timings},
+    style::{Completion, Operation, Registering, Style},
+    timings::Timings,
     watch::{Seen, Watching},
 };
+
+/// Each message's buffer starts on a multiple of this.
+pub(crate) const SLOT_ALIGN: usize = 128;
 
 /// How long a run lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +41,13 @@ pub struct Work {
     pub amount: Amount,
     /// Gives each message its own pattern, and checks every byte on arrival.
     pub check: bool,
+}
+
+impl Work {
+    /// `None` if it is skipped.
+    pub(crate) fn warm_up(&self) -> Option<Amount> {
+        Some(self.warm_up).filter(|&amount| amount != Amount::Messages(0))
+    }
 }
 
 /// One rank's view of a flood.

@@ -1,13 +1,7 @@
 //! What is measured, and the habits of the program that is imitated.
 
-use std::time::Duration;
-
-use anyhow::Result;
 use clap::ValueEnum;
-use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-
-use super::Latency;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 pub(crate) enum Operation {
@@ -23,6 +17,12 @@ pub(crate) enum Operation {
     Barrier,
     /// A sum of vectors over all ranks
     Allreduce,
+}
+
+impl Operation {
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Barrier | Self::Allreduce)
+    }
 }
 
 /// How a flood waits for its requests.
@@ -55,25 +55,4 @@ pub(crate) struct Style {
     pub registering: Registering,
     /// Local buffers to cycle over; `None` is one for each request in flight.
     pub buffers: Option<usize>,
-}
-
-/// Collects the times of single operations.
-pub(crate) struct Timings(Histogram<u64>);
-
-impl Timings {
-    pub fn new() -> Result<Self> {
-        Ok(Self(Histogram::new(3)?))
-    }
-
-    pub fn record(&mut self, time: Duration) -> Result<()> {
-        Ok(self.0.record(time.as_nanos().try_into()?)?)
-    }
-
-    pub fn latency(&self) -> Latency {
-        let at = |quantile| Duration::from_nanos(self.0.value_at_quantile(quantile));
-        Latency {
-            median: at(0.5),
-            p99: at(0.99),
-        }
-    }
 }

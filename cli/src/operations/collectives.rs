@@ -32,8 +32,8 @@ impl Operations {
                 _ => this.allreduce(round, &mut values, work.check),
             }
         };
-        if work.warm_up != Amount::Messages(0) {
-            self.repeat(work.warm_up, &mut once)?;
+        if let Some(amount) = work.warm_up() {
+            self.repeat(amount, &mut once)?;
         }
         self.repeat(work.amount, &mut once)
     }

@@ -84,7 +84,7 @@ impl Operations {
         work: &Work,
         style: &Style,
     ) -> Result<Option<Latency>> {
-        if let Operation::Barrier | Operation::Allreduce = operation {
+        if operation.is_collective() {
             return self.collective(operation, work).map(Some);
         }
         let work = &Work {
@@ -125,8 +125,8 @@ impl Operations {
             let far = (self.transfers_of(target)?, Key::from_bytes(&keys[target])?);
             let made = Initiator::new(&mut self.context, far, operation, work, style, seed)?;
             let initiator = initiator.insert(made);
-            if work.warm_up != Amount::Messages(0) {
-                measure(initiator, work.warm_up)?;
+            if let Some(amount) = work.warm_up() {
+                measure(initiator, amount)?;
             }
         }
         await_all(&mut self.job)?;

@@ -4,9 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use braid::endpoint::{Access, Endpoint, Exposed, Key, Region};
 use braid_host::Pattern;
 
-use crate::measure::{Operation, Work};
-
-const SLOT_ALIGN: usize = 128;
+use crate::measure::{Operation, SLOT_ALIGN, Work};
 
 /// Room for `count` messages, which are used in turn.
 pub(super) struct Slots {

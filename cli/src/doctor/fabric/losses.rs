@@ -10,7 +10,7 @@ use braid::probe::{Fate, Flow, Medium, Pace};
 
 use super::sweep::Sweep;
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
-use super::{Limits, Outcome, Prober, Site, is_lost, speed};
+use super::{Limits, Outcome, Prober, Site, is_lost, was_tried};
 use crate::doctor::finding::{Finding, Kind, Severity};
 use crate::text::{counted, list};
 
@@ -173,19 +173,14 @@ fn nothing_passes(sites: &[Site], lost: &[Sighting]) -> Option<Finding> {
             "Check NCCL_IB_PKEY, NCCL_IB_SL, and that the ports are on one fabric.",
         ),
     };
-    let hint = if sites.len() == 2 {
-        " A third NIC would show which end is to blame."
-    } else {
-        ""
+    let (place, hint) = match sites.len() {
+        2 => (
+            common_ground(sites, lost),
+            " A third NIC would show which end is to blame.",
+        ),
+        _ => ("between any two NICs".into(), ""),
     };
-    let summary = format!(
-        "{what} {}",
-        if sites.len() == 2 {
-            common_ground(sites, lost)
-        } else {
-            "between any two NICs".into()
-        }
-    );
+    let summary = format!("{what} {place}");
     let finding = Finding::new(
         Severity::Fault,
         Kind::SplitFabric,
@@ -264,10 +259,7 @@ fn dead_paths(sites: &[Site], sweep: &Sweep, lost: &[Sighting]) -> Option<Findin
         .iter()
         .filter(|outcome| !sweep.islands.are_apart(outcome.from, outcome.to));
     let flows = within.flat_map(|outcome| &outcome.flows);
-    let tried = flows
-        .clone()
-        .filter(|flow| speed(flow).is_some() || is_lost(flow))
-        .count();
+    let tried = flows.clone().filter(|flow| was_tried(flow)).count();
     let is_alike = |flow: &&Flow| discriminant(&flow.fate) == discriminant(&lost[0].2.fate);
     let failed = flows.filter(is_alike).count();
     let (what, remedy) = match are_only_large_lost(lost) {

@@ -77,6 +77,10 @@ fn is_lost(flow: &Flow) -> bool {
     matches!(flow.fate, Fate::Silent(_) | Fate::OnlySmall)
 }
 
+fn was_tried(flow: &Flow) -> bool {
+    speed(flow).is_some() || is_lost(flow)
+}
+
 impl Outcome {
     fn new(trial: &Trial, flows: Vec<Flow>) -> Self {
         Self {
@@ -163,7 +167,6 @@ pub fn probe(sites: &[Site], limits: Limits, prober: &mut impl Prober) -> Result
             rates[site][way].extend(outcome.speeds().map(|speed| speed.rate));
         }
     }
-    let was_tried = |flow: &Flow| speed(flow).is_some() || is_lost(flow);
     Ok(Probe {
         sites: sites.to_vec(),
         rates: rates

@@ -173,11 +173,8 @@ impl<P: Prober> Court<'_, P> {
 
     fn has_time(&mut self) -> bool {
         let has_time = self.heard < FEWEST_SUSPECTS || self.prober.elapsed() < self.limits.time;
-        *if has_time {
-            &mut self.heard
-        } else {
-            &mut self.unheard
-        } += 1;
+        self.heard += usize::from(has_time);
+        self.unheard += usize::from(!has_time);
         self.prober.show_progress(
             "Measuring suspects alone",
             self.heard,
