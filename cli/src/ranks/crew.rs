@@ -102,7 +102,7 @@ impl Crew {
                 Some(Reply::Progress) => {
                     owing.entry(rank).and_modify(|at| *at = Instant::now());
                 }
-                Some(Reply::Failed(failure)) => return Err(self.cause(rank, failure)),
+                Some(Reply::Failed(failure)) => return Err(self.cause(rank, failure, replies)),
                 Some(answer) => {
                     *reply = Some(answer);
                     owing.remove(&rank);
@@ -114,17 +114,25 @@ impl Crew {
         Ok(())
     }
 
-    fn cause(&mut self, rank: usize, failure: Failure) -> Error {
+    /// Waits a moment for the other ranks' side of the story.
+    fn cause(&mut self, rank: usize, failure: Failure, replies: &[Option<Reply>]) -> Error {
         let mut failures = vec![(rank, failure)];
+        // A rank that has closed or failed may exit, which explains nothing.
+        let mut excused = vec![rank];
+        let replies = self.roster.mine.clone().zip(replies);
+        let closed = replies.filter(|(_, reply)| matches!(reply, Some(Reply::Closed)));
+        excused.extend(closed.map(|(rank, _)| rank));
         let end = Instant::now() + DEATH_NOTICE;
         while failures.len() < self.children.len()
             && let Ok((rank, event)) = self.events.recv_timeout(end - Instant::now())
         {
             match event {
-                Some(Reply::Failed(failure)) => failures.push((rank, failure)),
-                None if failures.iter().all(|(failed, _)| *failed != rank) => {
-                    return self.death(rank);
+                Some(Reply::Failed(failure)) => {
+                    failures.push((rank, failure));
+                    excused.push(rank);
                 }
+                Some(Reply::Closed) => excused.push(rank),
+                None if !excused.contains(&rank) => return self.death(rank),
                 _ => {}
             }
         }

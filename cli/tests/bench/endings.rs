@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::pty::{Winsize, openpty};
 
-use crate::{assert_fails_saying, bench};
+use crate::{assert_fails_saying, bench, spy};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -130,6 +130,13 @@ fn a_killed_rank_is_named_as_the_cause() {
         signal(run.ranks[victim], libc::SIGKILL);
         assert_fails_saying(&run.finish(), "died (signal: 9");
     }
+}
+
+#[test]
+fn a_rank_that_closes_and_exits_is_not_blamed_for_one_that_cannot() {
+    let mut command = bench("--iterations 1 --max-size 16 --plugin");
+    let output = command.arg(spy()).env("SPY_CANNOT_CLOSE", "1").output();
+    assert_fails_saying(&output.unwrap(), "closing: rank 1: ");
 }
 
 #[test]

@@ -1,9 +1,12 @@
 // A plugin that passes everything on to the library INNER, under other names. On closing a send
-// half it tells how it was driven, counting only buffers of SPY_SIZE bytes.
+// half it tells how it was driven, counting only buffers of SPY_SIZE bytes. That close fails on
+// the rank that SPY_CANNOT_CLOSE names.
 
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 struct table {
     const char *name;
@@ -19,7 +22,7 @@ struct table {
     void *close_recv, *close_listen, *get_device_mr, *irecv_consumed;
 } ncclNetPlugin_v8;
 
-enum { MOST = 256 };
+enum { MOST = 256, SYSTEM_ERROR = 2 };
 
 static struct table inner;
 static int watched_size, sends, registrations, most_in_flight;
@@ -71,6 +74,10 @@ static int close_send(void *comm) {
     if (sends)
         fprintf(stderr, "%d sends, %d in flight, %s, %d buffers, %d registered singly\n", sends,
                 most_in_flight, refills ? "refilled" : "drained", buffer_count, registrations);
+    const char *failing = getenv("SPY_CANNOT_CLOSE");
+    if (failing && !strcmp(failing, getenv("RANK"))) return SYSTEM_ERROR;
+    // The others close, and exit, just after that failure.
+    if (failing) usleep(20000);
     return inner.close_send(comm);
 }
 
