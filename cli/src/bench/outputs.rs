@@ -49,8 +49,11 @@ impl Outputs {
         for (flag, destination, render) in &self.0 {
             let bytes = render(results)?;
             if let Err(error) = destination.write(&bytes, stdout) {
+                // A reader such as `head` has seen all that it wants.
+                let has_left =
+                    error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe);
                 let error = match destination {
-                    Destination::Stdout => error,
+                    Destination::Stdout if has_left => error,
                     _ => rescue(&bytes, flag.trim_start_matches('-'), error),
                 };
                 outcome = Err(match outcome {

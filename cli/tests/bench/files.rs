@@ -118,6 +118,18 @@ fn results_whose_place_has_gone_are_saved_elsewhere() {
 }
 
 #[test]
+fn printed_results_that_meet_a_full_disk_are_saved_elsewhere() {
+    let directory = tempdir().unwrap();
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let output = bench_in(&directory, "--json").stdout(full).output();
+    let [rescued] = &names(&directory)[..] else {
+        panic!("{output:?}");
+    };
+    assert_fails_saying(&output.unwrap(), &format!("{rescued} instead"));
+    assert_says(&report(&directory, rescued), "64 B");
+}
+
+#[test]
 fn a_reader_that_leaves_does_not_cost_the_results() {
     let directory = tempdir().unwrap();
     let (_, nobody_reads) = std::io::pipe().unwrap();
