@@ -1,6 +1,13 @@
 //! Text for people, as every command reads and writes it.
 
 use std::fmt::Display;
+use std::io::{self, Write};
+
+/// Writes a line to stderr at once, so that those of several ranks do not mix. Unlike `eprintln!`,
+/// it does not panic when the log's disk is full or its reader has gone.
+pub fn complain(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
 
 /// Spells out control characters, so that a name cannot command a terminal.
 pub fn printable(text: &str) -> String {

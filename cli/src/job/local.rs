@@ -13,6 +13,7 @@ use braid::launch::LocalLaunch;
 
 use super::json::write_line;
 use super::{Failure, Process, local_interface, summarise};
+use crate::text::complain;
 
 /// Set in each copy, which would otherwise start copies of its own.
 const MARKER: &str = "BRAID_COMMAND_IS_RANK";
@@ -31,7 +32,7 @@ pub fn report(error: &Error) {
         write_line(&socket, &Failure::from(error))
     };
     if !(is_rank() && tell_parent().is_ok()) {
-        eprintln!("error: {error:#}");
+        complain(format_args!("error: {error:#}"));
     }
 }
 

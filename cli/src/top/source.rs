@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use braid::live::{self, Query, Reading};
 
+use crate::text::complain;
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -45,6 +46,6 @@ impl Source {
 /// Says on stderr which files were passed over.
 pub fn warn_of(reading: &Reading) {
     for problem in &reading.problems {
-        eprintln!("warning: {problem}");
+        complain(format_args!("warning: {problem}"));
     }
 }

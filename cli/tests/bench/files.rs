@@ -140,6 +140,28 @@ fn a_reader_that_leaves_does_not_cost_the_results() {
 }
 
 #[test]
+fn a_full_log_changes_no_outcome() {
+    let directory = tempdir().unwrap();
+    let folder = directory.path().join("braid-live-1-0badf00d");
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("counters.json"), "damaged").unwrap();
+    for (words, complaint, status) in [
+        (
+            "metrics --all-hosts --dir . --output braid.prom",
+            "warning: ",
+            0,
+        ),
+        ("doctor --root localhost", "error: ", 2),
+    ] {
+        let mut command = isolated(BRAID, words);
+        let output = command.current_dir(&directory).output().unwrap();
+        assert_says(&String::from_utf8_lossy(&output.stderr), complaint);
+        command.stderr(File::options().write(true).open("/dev/full").unwrap());
+        assert_eq!(command.status().unwrap().code(), Some(status), "{words}");
+    }
+}
+
+#[test]
 fn links_permissions_and_logs_survive() {
     let directory = tempdir().unwrap();
     let at = |name| directory.path().join(name);
