@@ -6,7 +6,7 @@ use comfy_table::{Table, presets};
 
 use super::finding::{Finding, FlowEnd, NicName, Severity, Witness, format_megabits, format_rate};
 use super::report::{Device, ProbeReport, ProbedNic, RankReport, Report};
-use crate::text::{counted, list, name_ranks, printable};
+use crate::text::{counted, distinct, list, name_ranks, printable};
 use crate::units::format_size;
 
 const WIDTH: usize = 100;
@@ -265,12 +265,7 @@ fn describe_finding(page: &mut Page, finding: &Finding, report: &Report) {
     let is_particular =
         finding.flows.is_empty() && (1..report.ranks.len()).contains(&finding.ranks.len());
     if is_particular {
-        let mut hosts: Vec<_> = finding
-            .ranks
-            .iter()
-            .map(|&rank| &report.ranks[rank].host)
-            .collect();
-        hosts.dedup();
+        let hosts = distinct(finding.ranks.iter().map(|&rank| &report.ranks[rank].host));
         page.paragraph(
             &format!("{INDENT}Where: "),
             &format!("{} on {}", name_ranks(&finding.ranks), list(hosts)),
@@ -324,4 +319,20 @@ fn fate(flow: &Witness) -> String {
             .into_iter()
             .flatten(),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::devices::tests::healthy;
+    use super::*;
+
+    #[test]
+    fn a_machine_is_named_once_however_the_ranks_are_dealt() {
+        let mut ranks = [0, 1, 2, 0, 1, 2].map(healthy);
+        for rank in [0, 1, 3, 4] {
+            ranks[rank].survey.locked_memory_limit = Some(1 << 20);
+        }
+        let text = render(&Report::new(&ranks, None, Severity::Warning), false);
+        assert!(text.contains("ranks 0-1, 3-4 on node0, node1\n"), "{text}");
+    }
 }
