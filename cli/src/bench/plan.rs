@@ -10,6 +10,7 @@ use super::pairing::Pairing;
 use crate::measure::{Amount, Completion, GpuChoice, Operation, Style, Work};
 use crate::ranks::{RankPair, Task};
 use crate::results::Setup;
+use crate::text::counted;
 use crate::units::format_size;
 
 const DEFAULT_MIN_SIZE: usize = 16;
@@ -114,21 +115,27 @@ impl Plan {
 
     /// Refuses what this many ranks, all on this machine, could not hold.
     pub fn check_memory(&self, ranks: usize) -> Result<()> {
-        let busy = match self.pairing {
-            Some(Pairing::FirstLast) => ranks.min(2),
-            _ => ranks,
-        };
-        let mut bytes = self.work.size * (self.buffers() + self.work.in_flight) * busy;
-        bytes /= if self.style.duplex { 1 } else { 2 };
+        let bytes = self.buffer_bytes(ranks)?;
         let installed = nix::sys::sysinfo::sysinfo()?.ram_total();
         ensure!(
             bytes as u64 <= installed,
-            "the buffers of {busy} local ranks take {} GiB, and this machine has {} GiB; lower \
+            "the buffers of {} take {} GiB, and this machine has {} GiB; lower \
              --ranks, --in-flight or --max-size",
+            counted(ranks, "local rank"),
             bytes >> 30,
             installed >> 30
         );
         Ok(())
+    }
+
+    /// Of all ranks together, at the largest size.
+    fn buffer_bytes(&self, ranks: usize) -> Result<usize> {
+        let ways = |pair: &RankPair| 1 + usize::from(self.style.duplex && pair.from != pair.to);
+        let buffers = match &self.rounds(ranks)?[0][..] {
+            [] => ranks,
+            pairs => pairs.iter().map(ways).sum::<usize>() * (self.buffers() + self.work.in_flight),
+        };
+        Ok(buffers * self.work.size)
     }
 
     /// A collective has one round, with no pairs.
@@ -291,4 +298,31 @@ fn sizes(options: &Options) -> Result<Vec<usize>> {
         "there are more than {MAX_SIZES} sizes from {least} to {most}; raise --max-step"
     );
     Ok(sizes)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn a_rank_that_talks_to_itself_holds_the_buffers_of_both_ends() {
+        for (flags, ranks, gibibytes) in [
+            ("", 1, 16),
+            ("", 2, 16),
+            ("", 3, 32),
+            ("--duplex", 3, 48),
+            ("--pairing all", 3, 16),
+            ("--pairing first-last --buffers 2", 9, 10),
+            ("--op allreduce", 3, 3),
+        ] {
+            let words = format!("bench --min-size 1G {flags}");
+            let given = Options::augment_args(Command::new("bench"))
+                .get_matches_from(words.split_whitespace());
+            let plan = Plan::new(&Options::from_arg_matches(&given).unwrap(), &[None, None]);
+            let bytes = plan.unwrap().buffer_bytes(ranks).unwrap();
+            assert_eq!(bytes, gibibytes << 30, "{ranks} ranks, {flags}");
+        }
+    }
 }
