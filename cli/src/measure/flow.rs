@@ -14,8 +14,11 @@ use super::memory::{GpuMemory, Store};
 use super::{Completion, Registering, SLOT_ALIGN, Style};
 
 const TAG: i32 = 0;
-/// Buffers that are registered one by one share no page.
-const PAGE: usize = 4096;
+
+fn page_size() -> usize {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
 
 /// The buffers that a window of messages cycles over.
 pub(super) struct Slots {
@@ -37,7 +40,8 @@ impl Slots {
         style: &Style,
     ) -> Result<Self> {
         let beforehand = style.registering == Registering::Before;
-        let stride = size.next_multiple_of(if beforehand { SLOT_ALIGN } else { PAGE });
+        // Buffers that are registered one by one share no page.
+        let stride = size.next_multiple_of(if beforehand { SLOT_ALIGN } else { page_size() });
         let len = stride * style.buffers.unwrap_or(window);
         let store = Store::new(memory, len)?;
         Ok(Self {

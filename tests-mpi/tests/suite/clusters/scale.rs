@@ -46,8 +46,10 @@ fn memory(rank: &Rank) -> [usize; 2] {
     } else {
         rank.fabric().memory_regions()
     };
+    // SAFETY: it takes no pointer.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
     for region in &regions {
-        let start = region.address & !4095;
+        let start = region.address & !(page - 1);
         let len = (region.address + region.length - start) as usize;
         // SAFETY: it faults the pages in and changes no byte.
         let status = unsafe { libc::madvise(start as *mut _, len, libc::MADV_POPULATE_WRITE) };
