@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ops::{Deref, Range};
 
+use braid_host::abi::inspect::LaneStats;
 use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
 
 use crate::{until, until_some};
@@ -150,6 +151,14 @@ impl Link {
         }
     }
 
+    /// In their order.
+    #[track_caller]
+    pub fn finish_all(&self, transfers: impl IntoIterator<Item = Transfer>) {
+        for transfer in transfers {
+            self.finish(transfer);
+        }
+    }
+
     /// One checked message from the start of the region.
     #[track_caller]
     pub fn one(&self, region: &Region, size: usize) {
@@ -159,9 +168,7 @@ impl Link {
     /// Posts `count` consecutive slices with no test between them, then finishes them in order.
     #[track_caller]
     pub fn batch(&self, region: &Region, offset: usize, count: usize, size: usize) {
-        for transfer in self.start_batch(region, offset, count, size) {
-            self.finish(transfer);
-        }
+        self.finish_all(self.start_batch(region, offset, count, size));
     }
 
     pub fn start_batch(
@@ -175,6 +182,11 @@ impl Link {
         starts
             .map(|start| self.start(region, start..start + size))
             .collect()
+    }
+
+    /// One of the lanes' counts, summed.
+    pub fn total(&self, count: impl Fn(&LaneStats) -> u64) -> u64 {
+        self.lane_stats().unwrap().iter().map(count).sum()
     }
 
     /// Checks the result, which dropping does not. Its regions must be gone.

@@ -112,6 +112,12 @@ impl Rank {
         self.connect(SENDER, RECEIVER).expect("a case of two ranks")
     }
 
+    /// As [`Rank::link`], with each end on a device of its choice.
+    #[track_caller]
+    pub fn link_on(&self, device: i32) -> Link {
+        self.try_link(self.plugin(), device).unwrap()
+    }
+
     /// As [`Rank::link`], with each end on a plugin and device of its choice.
     pub fn try_link(&self, plugin: Plugin, device: i32) -> braid_host::Result<Link> {
         if self.index == RECEIVER {

@@ -2,7 +2,7 @@
 
 use braid_tests_mpi::{Env, KIB};
 
-use crate::{flush, gpu_region, link_on, on_one_device, on_two_devices};
+use crate::{flush, gpu_region, on_one_device, on_two_devices};
 
 #[test]
 fn only_payload_in_gpu_memory_is_read_back() {
@@ -39,33 +39,30 @@ fn flushing_can_be_switched_off() {
 
 #[test]
 fn a_fused_device_is_flushed_on_each_member_and_one_failure_is_an_error() {
-    on_two_devices(
-        |_| {},
-        |rank| {
-            let (link, fabric) = (
-                link_on(rank, rank.plugin().fuse(&[0, 1]).unwrap()),
-                rank.fabric(),
-            );
-            let region = gpu_region(&link, 1024 * KIB);
-            link.batch(&region, 0, 8, 128 * KIB);
-            if flush(&link, &region, 0..KIB) {
-                assert_eq!(fabric.counters().reads, [1, 1]);
-            } else {
-                assert!(link.sends());
-            }
-            link.batch(&region, 0, 8, 128 * KIB);
-            rank.barrier();
-            if let Some(comm) = link.receiver() {
-                fabric.fail_next_reads(1, 1);
-                let outcome = comm.iflush(&[region.span(..KIB)]).and_then(|request| {
-                    comm.wait(&mut request.expect("a flush"), braid_tests_mpi::PATIENCE)
-                });
-                assert!(outcome.unwrap_err().code().is_some());
-                rank.expect_warning(&["flush"]);
-            }
-            rank.leave_mpi();
-            rank.take_warnings();
-            rank.exit();
-        },
-    );
+    on_two_devices(|rank| {
+        let (link, fabric) = (
+            rank.link_on(rank.plugin().fuse(&[0, 1]).unwrap()),
+            rank.fabric(),
+        );
+        let region = gpu_region(&link, 1024 * KIB);
+        link.batch(&region, 0, 8, 128 * KIB);
+        if flush(&link, &region, 0..KIB) {
+            assert_eq!(fabric.counters().reads, [1, 1]);
+        } else {
+            assert!(link.sends());
+        }
+        link.batch(&region, 0, 8, 128 * KIB);
+        rank.barrier();
+        if let Some(comm) = link.receiver() {
+            fabric.fail_next_reads(1, 1);
+            let outcome = comm.iflush(&[region.span(..KIB)]).and_then(|request| {
+                comm.wait(&mut request.expect("a flush"), braid_tests_mpi::PATIENCE)
+            });
+            assert!(outcome.unwrap_err().code().is_some());
+            rank.expect_warning(&["flush"]);
+        }
+        rank.leave_mpi();
+        rank.take_warnings();
+        rank.exit();
+    });
 }

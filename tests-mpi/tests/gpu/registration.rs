@@ -4,7 +4,7 @@ use braid_host::abi::memory::DMA_BUF;
 use braid_host::{Buffer, Comm, Registration};
 use braid_tests_mpi::{BLANK, Env, Ground, KIB, Rank, on_ranks};
 
-use crate::{flush, gpu_region, link_on, on_one_device, on_two_devices};
+use crate::{flush, gpu_region, on_one_device, on_two_devices};
 
 /// This rank's registrations of dma-bufs, by device.
 fn dma_bufs(rank: &Rank) -> Vec<usize> {
@@ -50,23 +50,21 @@ fn an_address_used_again_gets_the_new_memory() {
 
 #[test]
 fn a_fused_device_offers_dma_buf_only_if_every_member_does() {
-    on_two_devices(
-        |fabric| fabric.set_dma_buf(1, false),
-        |rank| {
-            let plugin = rank.plugin();
-            let fused = plugin.fuse(&[0, 1]).unwrap();
-            let offered = [0, 1, fused]
-                .map(|device| plugin.properties(device).unwrap().ptr_support & DMA_BUF);
-            assert_eq!(offered, [DMA_BUF, 0, 0]);
+    on_two_devices(|rank| {
+        rank.arrange(|fabric| fabric.set_dma_buf(1, false));
+        let plugin = rank.plugin();
+        let fused = plugin.fuse(&[0, 1]).unwrap();
+        let offered =
+            [0, 1, fused].map(|device| plugin.properties(device).unwrap().ptr_support & DMA_BUF);
+        assert_eq!(offered, [DMA_BUF, 0, 0]);
 
-            let link = link_on(rank, fused);
-            assert!(Comm::register(&link, &Buffer::dma_buf(KIB)).is_err());
-            rank.expect_warning(&["cannot register", "soft1"]);
-            assert_eq!(dma_bufs(rank), []);
-            link.one(&link.register(KIB), KIB);
-            rank.barrier();
-        },
-    );
+        let link = rank.link_on(fused);
+        assert!(Comm::register(&link, &Buffer::dma_buf(KIB)).is_err());
+        rank.expect_warning(&["cannot register", "soft1"]);
+        assert_eq!(dma_bufs(rank), []);
+        link.one(&link.register(KIB), KIB);
+        rank.barrier();
+    });
 }
 
 #[rstest::rstest]

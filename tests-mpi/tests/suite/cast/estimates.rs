@@ -31,7 +31,7 @@ fn sample(rank: &Rank, probe: &Probe, lane: usize, pause_ms: u64) -> RangeInclus
         if probe.link.sends() {
             sleep(pause);
         }
-        probe.finish(transfers);
+        probe.link.finish_all(transfers);
         elapsed = start.elapsed();
         probe.estimates() != before
     });

@@ -115,12 +115,6 @@ impl Probe {
             .start_batch(&self.region, Self::START + offset, count, size)
     }
 
-    fn finish(&self, transfers: Vec<Transfer>) {
-        transfers
-            .into_iter()
-            .for_each(|transfer| self.link.finish(transfer));
-    }
-
     /// One grouped receive, whose sends come in the order of its buffers.
     fn group(&self, sizes: &[usize]) {
         let mut end = Self::START;

@@ -177,15 +177,7 @@ fn with_the_scheduler_off_all_is_split_and_no_piece_is_empty(#[values(Verbs, Tcp
         frozen(4, 0).set("RCCL_IB_QP_SCHED_ENABLE", 0),
         |rank| {
             let probe = Probe::new(rank, TIMED);
-            let pieces = || {
-                probe
-                    .link
-                    .lane_stats()
-                    .unwrap()
-                    .iter()
-                    .map(|lane| lane.pieces)
-                    .sum::<u64>()
-            };
+            let pieces = || probe.link.total(|lane| lane.pieces);
             assert_eq!(
                 probe.carries(TIMED, |probe| probe.one(TIMED)),
                 [TIMED / 4; 4]

@@ -256,7 +256,7 @@ fn c16_stress_multi_round_two_conns(#[values(Verbs, Tcp)] ground: Ground) {
             probes
                 .iter()
                 .zip(waves)
-                .for_each(|(probe, wave)| probe.finish(wave));
+                .for_each(|(probe, wave)| probe.link.finish_all(wave));
         }
         // Measured tokens can come to 70 and 30 by chance, but do not stay there.
         let replaced = |state: State| state.init()[0] != 70 && state.init()[1] != 30;

@@ -41,7 +41,7 @@ fn lanes_span_the_members_of_both_ends(
         } else {
             receivers
         };
-        let link = link_on(rank, rank.plugin().fuse(own).unwrap());
+        let link = rank.link_on(rank.plugin().fuse(own).unwrap());
         exercise(&link);
         let lanes = link.lane_stats().unwrap();
         assert_eq!(lanes.len(), 4 * senders.len().max(receivers.len()));
@@ -60,7 +60,7 @@ fn lanes_span_the_members_of_both_ends(
 fn any_member_can_be_lost_and_regained(#[values(0, 1, 2, 3)] lost: usize) {
     on_ranks(2, SoftRoce, Env::default().devices(4), |rank| {
         let first = 2 * rank.index as i32;
-        let link = link_on(rank, rank.plugin().fuse(&[first, first + 1]).unwrap());
+        let link = rank.link_on(rank.plugin().fuse(&[first, first + 1]).unwrap());
         exercise(&link);
         let region = link.register(8 * MIB);
         rank.arrange(|fabric| {
@@ -71,9 +71,7 @@ fn any_member_can_be_lost_and_regained(#[values(0, 1, 2, 3)] lost: usize) {
         if link.sends() {
             rank.fabric().set_port_up(lost, false);
         }
-        transfers
-            .into_iter()
-            .for_each(|transfer| link.finish(transfer));
+        link.finish_all(transfers);
         exercise_until(rank, &link, "half the lanes to go", || lanes_up(&link) == 4);
         rank.arrange(|fabric| fabric.set_port_up(lost, true));
         exercise_until(rank, &link, "the lanes to return", || lanes_up(&link) == 8);
@@ -105,7 +103,7 @@ fn tcp_interfaces_fuse_and_either_can_be_lost(#[values(0, 1)] lost: usize) {
                 == 2
         });
         assert_eq!(rank.plugin().devices(), Ok(2));
-        let link = link_on(rank, rank.plugin().fuse(&[0, 1]).unwrap());
+        let link = rank.link_on(rank.plugin().fuse(&[0, 1]).unwrap());
         exercise_until(rank, &link, "every lane", || lanes_up(&link) == 8);
         let change = |verb| {
             let (address, rail) = (ADDRESSES[lost], format!("rail{lost}"));
@@ -179,7 +177,7 @@ fn infiniband_and_roce_are_never_fused_or_paired() {
         assert!(plugin.fuse(&[0, 1]).is_err());
         rank.expect_warning(&words);
         expect_refusal(rank, rank.index as i32, &words);
-        (0..2).for_each(|device| exercise(&link_on(rank, device)));
+        (0..2).for_each(|device| exercise(&rank.link_on(device)));
     });
 }
 
@@ -256,7 +254,7 @@ fn members_pair_by_subnet_however_they_are_cabled() {
         let rails = [0, 1, 1, 0];
         rank.arrange(|fabric| cable(fabric, &rails));
         let first = 2 * rank.index as i32;
-        let link = link_on(rank, rank.plugin().fuse(&[first, first + 1]).unwrap());
+        let link = rank.link_on(rank.plugin().fuse(&[first, first + 1]).unwrap());
         exercise(&link);
         let all = rank.fabric().queue_pairs();
         assert_eq!(all.len(), 16);
@@ -287,7 +285,7 @@ fn subnet_aware_routing_takes_a_device_on_the_peers_subnet(#[values(0, 1)] aware
     on_ranks(2, SoftRoce, env, |rank| {
         rank.arrange(|fabric| cable(fabric, &[0, 1, 0]));
         rank.set("NCCL_IB_HCA", ["soft0", "soft1,soft2"][rank.index]);
-        let link = link_on(rank, 0);
+        let link = rank.link_on(0);
         exercise(&link);
         assert_eq!(devices_used(rank), [[0, 1 + aware][rank.index]]);
         rank.barrier();

@@ -91,7 +91,7 @@ fn both_ends_hear_that_queue_pairs_have_run_out() {
         expect_refusal(rank, rank.index as i32, &["queue pair", "soft0"]);
         drop(held);
         until("the queue pairs to go", || queue_pairs(rank).is_empty());
-        exercise(&link_on(rank, rank.index as i32));
+        exercise(&rank.link_on(rank.index as i32));
     });
 }
 
@@ -130,7 +130,7 @@ fn the_locked_memory_limit_is_named_and_partial_work_undone() {
 fn the_smaller_mtu_is_used_with_one_warning(#[values(RECEIVER, SENDER)] smaller: usize) {
     on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
         rank.arrange(|fabric| fabric.set_mtu(smaller, 1024));
-        let links = [0, 1].map(|_| link_on(rank, rank.index as i32));
+        let links = [0, 1].map(|_| rank.link_on(rank.index as i32));
         links.iter().for_each(exercise);
         assert!(queue_pairs(rank).iter().all(|pair| pair.mtu == 1024));
         rank.expect_warning(&["MTU", "1024", "4096"]);
@@ -172,13 +172,7 @@ fn late_completions_do_not_touch_reused_slots_or_lanes() {
     on_ranks(2, SoftInfiniBand, env, |rank| {
         let link = rank.link();
         let region = link.register(MIB);
-        let fences = || {
-            link.lane_stats()
-                .unwrap()
-                .iter()
-                .map(|lane| lane.fences)
-                .sum::<u32>()
-        };
+        let fences = || link.total(|lane| lane.fences.into());
         for fault in [Fault::LoseAcks, Fault::Silent, Fault::LoseAcks] {
             let before = fences();
             rank.arrange(|fabric| {

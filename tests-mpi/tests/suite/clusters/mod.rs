@@ -19,10 +19,6 @@ fn queue_pairs(rank: &Rank) -> Vec<QueuePair> {
     all
 }
 
-fn link_on(rank: &Rank, device: i32) -> Link {
-    rank.try_link(rank.plugin(), device).unwrap()
-}
-
 /// Checked messages, small and large.
 fn exercise(link: &Link) {
     let region = link.register(2 * MIB);

@@ -21,7 +21,7 @@ fn a_thousand_connections_share_one_monitor_thread(#[values(SoftInfiniBand, Tcp)
             let start = |(link, region): (&Link, _)| link.start_batch(region, 0, count, size);
             let waves: Vec<_> = links.iter().zip(&regions).map(start).collect();
             for (link, wave) in links.iter().zip(waves) {
-                wave.into_iter().for_each(|transfer| link.finish(transfer));
+                link.finish_all(wave);
             }
         }
         assert!(links.iter().all(|link| link.lane_count() == Ok(4)));

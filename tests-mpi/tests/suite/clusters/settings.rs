@@ -104,7 +104,7 @@ fn ece_is_negotiated_unless_switched_off(#[case] enabled: [u8; 2], #[case] optio
             fabric.set_ece(1, 0b1110);
         });
         rank.set("NCCL_IB_ECE_ENABLE", enabled[rank.index]);
-        let link = link_on(rank, rank.index as i32);
+        let link = rank.link_on(rank.index as i32);
         check_with_replacements(rank, &link, |pair| assert_eq!(pair.ece, options));
     });
 }

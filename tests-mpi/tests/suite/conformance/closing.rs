@@ -49,9 +49,7 @@ fn send_and_go(rank: &Rank, link: Link, go: impl FnOnce(Option<Link>)) {
     let small = || link.start_batch(&region, 0, 8, SMALL);
     link.batch(&region, 0, 2, MIB / 2);
     if link.sends() {
-        small()
-            .into_iter()
-            .for_each(|transfer| link.finish(transfer));
+        link.finish_all(small());
         region.deregister().unwrap();
         return go(Some(link));
     }
@@ -59,9 +57,7 @@ fn send_and_go(rank: &Rank, link: Link, go: impl FnOnce(Option<Link>)) {
     go(None);
     linger();
     assert_eq!(rank.take_warnings(), [""; 0], "a finished peer may go");
-    for transfer in posted.unwrap_or_else(small) {
-        link.finish(transfer);
-    }
+    link.finish_all(posted.unwrap_or_else(small));
 
     // One more can never finish.
     let code = match link.receiver().unwrap().irecv(region.span(..), 0) {

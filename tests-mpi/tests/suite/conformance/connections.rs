@@ -48,7 +48,7 @@ fn a_hundred_connections_at_once(rank: &Rank, lanes: usize) {
         let start = |(link, region): (&Link, _)| link.start_batch(region, 0, count, size);
         let waves: Vec<_> = links.iter().zip(&regions).map(start).collect();
         for (link, wave) in links.iter().zip(waves) {
-            wave.into_iter().for_each(|transfer| link.finish(transfer));
+            link.finish_all(wave);
         }
     }
     for link in &links {

@@ -186,13 +186,7 @@ fn small_tcp_sends_finish_before_their_receives_are_posted(#[values(1, 2, 4, 128
             let link = rank.link();
             let region = link.register(2 * MAX_GROUP * SLOT);
             let mut rng = Rng::with_seed(lanes as u64);
-            let arrived = || {
-                link.lane_stats()
-                    .unwrap()
-                    .iter()
-                    .map(|lane| lane.pieces)
-                    .sum::<u64>()
-            };
+            let arrived = || link.total(|lane| lane.pieces);
             for round in 0..20 {
                 // Tags 0 to 2 are small and go early. Tag 3 is large, and tag 0 ends with a large one.
                 let members: Vec<_> = (0..2 * MAX_GROUP)

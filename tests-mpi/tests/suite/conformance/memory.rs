@@ -65,7 +65,7 @@ fn memory_gets_only_the_rights_and_ordering_that_its_use_needs(
             (true, _) => 0,
             (false, false) => IBV_ACCESS_REMOTE_WRITE,
             // For the flush.
-            (false, true) => IBV_ACCESS_REMOTE_WRITE | braid_verbs::sys::IBV_ACCESS_REMOTE_READ,
+            (false, true) => IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
         };
         assert_eq!(payload.access & REMOTE_RIGHTS, rights);
         assert_eq!(payload.access & IBV_ACCESS_RELAXED_ORDERING != 0, relaxed);
@@ -204,12 +204,7 @@ fn deregistering_a_finished_request_is_harmless(rank: &Rank, _: usize) {
     loop {
         link.one(&second, 100_000);
         later += 1;
-        let delivered: u64 = link
-            .lane_stats()
-            .unwrap()
-            .iter()
-            .map(|lane| lane.bytes)
-            .sum();
+        let delivered = link.total(|lane| lane.bytes);
         let finished = delivered == (later + 1) * 100_000;
         if rank.share(SENDER, finished) & rank.share(RECEIVER, finished) {
             break;

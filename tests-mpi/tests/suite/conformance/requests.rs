@@ -29,9 +29,7 @@ fn fill_the_queue(rank: &Rank, link: &Link, size: usize) {
     }
     // Each end has its own order.
     Rng::with_seed(rank.index as u64).shuffle(&mut transfers);
-    transfers
-        .into_iter()
-        .for_each(|transfer| link.finish(transfer));
+    link.finish_all(transfers);
 }
 
 /// Enough messages to wrap every ring, tested as NCCL does: the oldest of a few.
@@ -54,7 +52,7 @@ fn stream(link: &Link) {
         let start = number % DEPTH * SLOT;
         open.push_back(link.start(&region, start..start + size));
     }
-    open.into_iter().for_each(|transfer| link.finish(transfer));
+    link.finish_all(open);
 }
 
 #[rstest]
@@ -76,9 +74,7 @@ fn the_257th_send_waits_even_if_its_receive_is_posted(#[values(Verbs, Tcp)] grou
             transfers.push(link.start(&region, last));
             rank.barrier();
         }
-        transfers
-            .into_iter()
-            .for_each(|transfer| link.finish(transfer));
+        link.finish_all(transfers);
     });
 }
 
@@ -114,9 +110,7 @@ fn posted_data_moves_while_the_sender_makes_no_calls(
             if link.sends() {
                 rank.barrier();
             }
-            transfers
-                .into_iter()
-                .for_each(|transfer| link.finish(transfer));
+            link.finish_all(transfers);
             if !link.sends() {
                 rank.barrier();
             }

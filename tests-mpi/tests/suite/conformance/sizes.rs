@@ -47,12 +47,7 @@ pub fn every_size_arrives_between_intact_guards(rank: &Rank, lanes: usize) {
     guarded(&link, &region, 3, 0, MIB);
     guarded(&link, &region, 3, 1, MIB);
 
-    let carried: u64 = link
-        .lane_stats()
-        .unwrap()
-        .iter()
-        .map(|lane| lane.bytes)
-        .sum();
+    let carried = link.total(|lane| lane.bytes);
     assert!(carried >= largest as u64, "the lanes count {carried} bytes");
 }
 
@@ -94,12 +89,10 @@ fn other_link_layers_carry_every_size(#[values(SoftRoce, TcpV6)] ground: Ground)
 
 #[rstest]
 fn the_senders_lane_count_rules(#[values(Verbs, Tcp)] ground: Ground) {
-    // Each rank runs this too, before it loads the plugin.
-    if std::env::var("OMPI_COMM_WORLD_RANK").is_ok_and(|rank| rank == SENDER.to_string()) {
-        // SAFETY: no other thread of a rank runs yet.
-        unsafe { std::env::set_var("NCCL_BRAID_LANES", "3") };
-    }
     on_ranks(2, ground, Env::default().lanes(8), |rank| {
+        if rank.index == SENDER {
+            rank.set("NCCL_BRAID_LANES", 3);
+        }
         let link = rank.link();
         assert_eq!(link.lane_count(), Ok(3));
         link.batch(&link.register(MIB), 0, 16, 64 * KIB);

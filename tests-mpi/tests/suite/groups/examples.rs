@@ -45,9 +45,7 @@ fn the_allreduce_example_runs_alone() {
 
 #[test]
 fn the_allreduce_example_runs_as_two_jobs_at_once() {
-    // Two of Open MPI 4's launchers can race to make one session directory.
-    let homes = [(); 2].map(|_| tempfile::tempdir().unwrap());
-    let job = |home| start(local_mpirun(3, ALLREDUCE).env("TMPDIR", home));
+    let jobs = [(); 2].map(|()| start(&mut local_mpirun(3, ALLREDUCE)));
     let due = [
         "rank 0 of 3: the last even rank is 2",
         "rank 0 of 3: the sums are [3.0, 3.0]",
@@ -55,7 +53,7 @@ fn the_allreduce_example_runs_as_two_jobs_at_once() {
         "rank 2 of 3: the last even rank is 2",
         "rank 2 of 3: the sums are [3.0, 3.0]",
     ];
-    for job in homes.each_ref().map(|home| job(home.path())) {
+    for job in jobs {
         assert_eq!(lines(job), due);
     }
 }

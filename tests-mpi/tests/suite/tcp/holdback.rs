@@ -20,10 +20,6 @@ fn stream(link: &Link, region: &braid_host::Region, count: usize, size: usize) -
     open.into()
 }
 
-fn finish(link: &Link, transfers: impl IntoIterator<Item = Transfer>) {
-    (transfers.into_iter()).for_each(|transfer| link.finish(transfer));
-}
-
 #[rstest]
 fn the_end_of_a_stream_leaves_while_the_sender_is_elsewhere(#[values(64, 3000)] size: usize) {
     on_ranks(2, Tcp, Env::default(), |rank| {
@@ -34,7 +30,7 @@ fn the_end_of_a_stream_leaves_while_the_sender_is_elsewhere(#[values(64, 3000)] 
             if link.sends() {
                 rank.barrier();
             }
-            finish(&link, open);
+            link.finish_all(open);
             if !link.sends() {
                 rank.barrier();
             }
@@ -67,9 +63,9 @@ fn a_send_that_is_done_needs_nothing_more_of_its_process() {
             }
             let mut done = stream(&link, &region, DEPTH + 4, 64);
             let open = done.split_off(DEPTH - 1);
-            finish(&link, done);
+            link.finish_all(done);
             signal([libc::SIGCONT, libc::SIGSTOP][usize::from(link.sends())]);
-            finish(&link, open);
+            link.finish_all(open);
         }
     });
 }
@@ -92,7 +88,7 @@ fn a_receiver_with_open_receives_acknowledges_those_that_are_done(
             crate::conformance::linger();
             link.start_batch(&region, 0, 2, SIZE)
         });
-        finish(&link, transfers.drain(..2));
+        link.finish_all(transfers.drain(..2));
         if exits {
             rank.exit_through_handlers();
         }

@@ -102,7 +102,7 @@ fn lanes_fail_over_under_them(#[values(Adaptive, EvenSplit)] policy: Policy) {
                 // It may still be down from an earlier round.
                 let _ = link.kill_lane((round / 2 % 4) as i32);
             }
-            transfers.for_each(|transfer| link.finish(transfer));
+            link.finish_all(transfers);
             rank.share(
                 SENDER,
                 lanes.iter().map(|lane| lane.fences).sum::<u32>() >= 8,
@@ -118,15 +118,12 @@ fn lanes_fail_over_under_them(#[values(Adaptive, EvenSplit)] policy: Policy) {
 #[rstest]
 fn deregistering_takes_the_memory_from_them(#[values(SENDER, RECEIVER)] aborting: usize) {
     const SIZE: usize = 64 * MIB;
-    // Only the aborting end has a worker, which would finish the message by itself.
-    if std::env::var("OMPI_COMM_WORLD_RANK").is_ok_and(|rank| rank != aborting.to_string()) {
-        // SAFETY: no other thread of a rank runs yet.
-        unsafe { std::env::set_var("NCCL_SOCKET_NTHREADS", "0") };
-    }
     let env = with_workers(1, 1)
         .lanes(1)
         .set("NCCL_SOCKET_RCVBUF", 64 * KIB);
     on_ranks(2, Tcp, env.set("NCCL_SOCKET_SNDBUF", 64 * KIB), |rank| {
+        // Only the aborting end has a worker, which would finish the message by itself.
+        rank.set("NCCL_SOCKET_NTHREADS", u8::from(rank.index == aborting));
         let link = rank.link();
         let region = link.register(SIZE);
         let buffer = region.buffer().clone();
