@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use braid_nccl_internals::SOCKET_TABLE;
+
 use crate::bare::{BLOCKING, FOUR_STREAMS, ONE_STREAM, POLLING};
-use crate::nccl;
 use crate::operations::ucx::OUTSTANDING;
 use crate::rows::Settings;
 
@@ -70,7 +71,7 @@ pub const NET_IB_4: Peer = Peer {
     ..NET_IB
 };
 
-pub const SOCKET: Peer = built_in("socket", "2.32.3", nccl::SOCKET_TABLE);
+pub const SOCKET: Peer = built_in("socket", "2.32.3", SOCKET_TABLE);
 pub const SOCKET_4: Peer = Peer {
     settings: &sockets("1", "4"),
     ..SOCKET

@@ -1,27 +1,19 @@
-//! NCCL's own loader and transports. They are not exported, but NVIDIA's wheel keeps its
-//! symbol table, so a local symbol's address follows from an exported one's.
+//! NCCL's own loader and transports, as hosts and as peers.
 
 use std::cell::Cell;
 use std::path::Path;
-use std::process::Command;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use braid_host::abi::slots::{Config, Opaque, Profiler};
 use braid_host::abi::{Logger, Status, v12};
 use braid_host::{Inspect, Plugin, Table, log};
+use braid_nccl_internals::Nccl;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::library;
 
 const NCCL: &str = "../build/peers/2.32.3/nvidia/nccl/lib/libnccl.so.2";
-const EXPORTED: &str = "ncclGetVersion";
-
-struct Nccl {
-    library: Library,
-    /// As `nm` prints them.
-    symbols: String,
-}
 
 static LOADED: LazyLock<Nccl> = LazyLock::new(|| {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(NCCL);
@@ -30,26 +22,12 @@ static LOADED: LazyLock<Nccl> = LazyLock::new(|| {
         "{} is missing: run ci/install-peers",
         path.display()
     );
-    let symbols = Command::new("nm").arg("-p").arg(&path).output();
-    Nccl {
-        symbols: String::from_utf8(symbols.expect("starting nm, from binutils").stdout).unwrap(),
-        // SAFETY: NCCL needs no GPU to be loaded.
-        library: unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }.unwrap(),
-    }
+    // SAFETY: it is NVIDIA's library.
+    unsafe { Nccl::load(&path) }.unwrap()
 });
 
 fn address_of(name: &str) -> *mut u8 {
-    let offset = |name: &str| {
-        let end = LOADED.symbols.find(&format!(" {name}\n"));
-        let before = &LOADED.symbols[..end.unwrap_or_else(|| panic!("NCCL has no {name}"))];
-        let line = before.lines().next_back().unwrap();
-        usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap()
-    };
-    // SAFETY: only the symbol's address is taken.
-    let exported = unsafe { *LOADED.library.get::<*mut u8>(EXPORTED).unwrap() };
-    exported
-        .wrapping_sub(offset(EXPORTED))
-        .wrapping_add(offset(name))
+    LOADED.symbol(name).unwrap().address
 }
 
 /// What one `init` gives a host: a table in the newest form, and a context.
@@ -71,14 +49,12 @@ impl Communicator {
             let loader: unsafe extern "C" fn(Opaque) -> *const v12::Table =
                 std::mem::transmute(loader);
             let plugin = Library::open(Some(library()), RTLD_NOW | RTLD_LOCAL).unwrap();
-            #[allow(clippy::needless_update)]
             let inspect = Inspect {
                 get_sched_state: Some(*plugin.get("ncclIbCastGetSchedState").unwrap()),
                 set_tokens: Some(*plugin.get("ncclIbCastSetTokens").unwrap()),
                 set_sched_parms: Some(*plugin.get("ncclIbCastSetSchedParms").unwrap()),
                 get_lane_count: Some(*plugin.get("braidGetLaneCount").unwrap()),
                 get_lane_stats: Some(*plugin.get("braidGetLaneStats").unwrap()),
-                ..Inspect::default()
             };
             let table = loader(plugin.into_raw());
             assert!(!table.is_null(), "NCCL finds no table v{version}");
@@ -92,28 +68,14 @@ impl Communicator {
         unsafe { Self::init(address_of("ncclNetIb").cast(), None, Inspect::default()) }
     }
 
-    /// On NCCL's built-in socket transport. It asks for a GPU's number only to name its threads, so
-    /// this process's copy of `cudaGetDevice` is made to answer 0.
+    /// On NCCL's built-in socket transport.
     #[cfg(target_arch = "x86_64")]
     pub fn of_socket() -> Self {
-        // xor eax, eax; mov [rdi], eax; ret
-        const ANSWER_ZERO: [u8; 5] = [0x31, 0xc0, 0x89, 0x07, 0xc3];
-        let function = address_of("cudaGetDevice");
-        let offset = function.addr() % 4096;
-        // SAFETY: the function is longer than the new code and is not running, and its pages are
-        // executable again afterwards. In this release the table is a v12 one.
+        let table = address_of(braid_nccl_internals::SOCKET_TABLE);
+        // SAFETY: NCCL has no thread yet, and in this release the table is a v12 one.
         unsafe {
-            let (page, len) = (function.sub(offset).cast(), offset + ANSWER_ZERO.len());
-            assert_eq!(
-                libc::mprotect(page, len, libc::PROT_READ | libc::PROT_WRITE),
-                0
-            );
-            function.copy_from(ANSWER_ZERO.as_ptr(), ANSWER_ZERO.len());
-            assert_eq!(
-                libc::mprotect(page, len, libc::PROT_READ | libc::PROT_EXEC),
-                0
-            );
-            Self::init(address_of("ncclNetSocket").cast(), None, Inspect::default())
+            LOADED.pretend_to_have_a_gpu().unwrap();
+            Self::init(table.cast(), None, Inspect::default())
         }
     }
 

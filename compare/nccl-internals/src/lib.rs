@@ -1,0 +1,113 @@
+//! NCCL's own loader and transports. They are not exported, but NVIDIA's wheels keep their symbol
+//! tables, so a local symbol's address follows from an exported one's.
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use memmap2::Mmap;
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSymbol};
+
+/// The table of NCCL's socket transport, which works only after [`Nccl::pretend_to_have_a_gpu`].
+pub const SOCKET_TABLE: &str = "ncclNetSocket";
+
+/// Any exported function gives the load address.
+const EXPORTED: &str = "ncclGetVersion";
+
+/// A `cudaGetDevice` that answers 0: store zero through the argument, and return success.
+const ANSWER_DEVICE_ZERO: &[u8] = if cfg!(target_arch = "x86_64") {
+    // xor eax, eax; mov [rdi], eax; ret
+    &[0x31, 0xc0, 0x89, 0x07, 0xc3]
+} else {
+    &[]
+};
+
+/// A loaded `libnccl.so`, which is never closed.
+pub struct Nccl {
+    path: PathBuf,
+    file: Mmap,
+    /// Where [`EXPORTED`] is in this process.
+    anchor: usize,
+}
+
+pub struct Symbol {
+    pub address: *mut u8,
+    pub size: usize,
+}
+
+impl Nccl {
+    /// It needs no GPU.
+    ///
+    /// # Safety
+    /// `path` must be a `libnccl.so`, which nothing changes while this process lives.
+    pub unsafe fn load(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| path.display().to_string())?;
+        // SAFETY: the caller vouches for the file. Only the exported symbol's address is taken.
+        unsafe {
+            let library = Box::leak(Box::new(Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?));
+            Ok(Self {
+                path: path.into(),
+                file: Mmap::map(&file)?,
+                anchor: library.get::<*mut u8>(EXPORTED)?.expose_provenance(),
+            })
+        }
+    }
+
+    pub fn symbol(&self, name: &str) -> Result<Symbol> {
+        let elf = ElfFile64::<Endianness>::parse(&*self.file)?;
+        let find = |name: &str| {
+            elf.symbol_by_name(name)
+                .with_context(|| format!("{} has no symbol {name}", self.path.display()))
+        };
+        let (base, symbol) = (
+            self.anchor - find(EXPORTED)?.address() as usize,
+            find(name)?,
+        );
+        Ok(Symbol {
+            address: std::ptr::with_exposed_provenance_mut(base + symbol.address() as usize),
+            size: symbol.size() as usize,
+        })
+    }
+
+    /// The socket transport asks for a GPU's number only to name its threads, and fails without a
+    /// driver.
+    ///
+    /// # Safety
+    /// No thread may be running in the library.
+    pub unsafe fn pretend_to_have_a_gpu(&self) -> Result<()> {
+        ensure!(
+            !ANSWER_DEVICE_ZERO.is_empty(),
+            "NCCL's socket transport can be run without a GPU only on x86-64"
+        );
+        let function = self.symbol("cudaGetDevice")?;
+        ensure!(
+            function.size >= ANSWER_DEVICE_ZERO.len(),
+            "cudaGetDevice is too short"
+        );
+        // SAFETY: it is long enough, and the caller's promise covers the rest.
+        unsafe { overwrite(function.address, ANSWER_DEVICE_ZERO) }
+    }
+}
+
+/// Replaces the start of a function in this process's private copy of a library. NCCL links the
+/// CUDA runtime statically, so its calls cannot be interposed.
+///
+/// # Safety
+/// The function must be at least as long as `code`, and no thread may be running near it.
+unsafe fn overwrite(function: *mut u8, code: &[u8]) -> Result<()> {
+    // SAFETY: the pages are the function's own, and are executable again afterwards.
+    unsafe {
+        let offset = function.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let page = function.sub(offset).cast::<c_void>();
+        let protect = |rights| match libc::mprotect(page, offset + code.len(), rights) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()).context("answering cudaGetDevice"),
+        };
+        protect(libc::PROT_READ | libc::PROT_WRITE)?;
+        function.copy_from(code.as_ptr(), code.len());
+        protect(libc::PROT_READ | libc::PROT_EXEC)
+    }
+}
