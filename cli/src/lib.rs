@@ -11,6 +11,7 @@ mod memory_flags;
 pub mod metrics;
 pub mod operations;
 pub mod ranks;
+mod replace;
 #[doc(hidden)]
 pub mod report;
 mod results;

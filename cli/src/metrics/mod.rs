@@ -2,7 +2,7 @@
 
 mod series;
 
-use std::fs::{self, File, Permissions};
+use std::fs::Permissions;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::replace::replace;
 use crate::top::source::{Source, warn_of};
 
 pub const EXAMPLES: &str = "\
@@ -37,30 +38,19 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     warn_of(&reading);
     let text = series::text(reading, options.max_processes)?;
     match options.output.as_deref().filter(|&path| path != "-") {
-        Some(path) => replace(path, &text).with_context(|| format!("cannot write {path:?}"))?,
+        Some(path) => publish(path, &text).with_context(|| format!("cannot write {path:?}"))?,
         None => io::stdout().write_all(text.as_bytes())?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn replace(path: &Path, text: &str) -> Result<()> {
+/// A timer may run this as root, so it follows no link.
+fn publish(path: &Path, text: &str) -> Result<()> {
     let is_special = path
         .symlink_metadata()
         .is_ok_and(|metadata| !metadata.is_file());
     ensure!(!is_special, "it is not a plain file, so it is not replaced");
-    // The collector reads only names that end in `.prom`.
-    let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let draft = path.with_added_extension(format!(
-        "{}-{}",
-        std::process::id(),
-        since_1970.subsec_nanos()
-    ));
-    let mut file = File::create_new(&draft)?;
     // The collector runs as another user, whatever the umask is.
-    file.set_permissions(Permissions::from_mode(0o644))
-        .and_then(|()| file.write_all(text.as_bytes()))
-        .and_then(|()| file.sync_data())
-        .and_then(|()| fs::rename(&draft, path))
-        .inspect_err(|_| _ = fs::remove_file(&draft))?;
-    Ok(())
+    let for_all = Permissions::from_mode(0o644);
+    Ok(replace(path, text.as_bytes(), Some(for_all))?)
 }

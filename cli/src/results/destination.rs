@@ -1,13 +1,13 @@
 //! Where output goes. A file is replaced whole or not at all.
 
-use std::fs::{self, OpenOptions, Permissions};
+use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
-use tempfile::NamedTempFile;
+
+use crate::replace::{draft_beside, replace};
 
 const DESCRIPTORS: [&str; 3] = ["/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
@@ -63,7 +63,10 @@ impl Destination {
     pub fn write(&self, bytes: &[u8], stdout: &mut impl Write) -> Result<()> {
         let (path, outcome) = match self {
             Self::Stdout => return Ok(stdout.write_all(bytes).and_then(|()| stdout.flush())?),
-            Self::File(path) => (path, replace(path, bytes)),
+            Self::File(path) => {
+                let as_before = fs::metadata(path).map(|old| old.permissions());
+                (path, replace(path, bytes, as_before.ok()))
+            }
             Self::Stream(path) => (path, append(path, bytes)),
         };
         outcome.with_context(|| format!("cannot write {}", path.display()))
@@ -73,22 +76,4 @@ impl Destination {
 fn append(stream: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut stream = OpenOptions::new().append(true).open(stream)?;
     stream.write_all(bytes)
-}
-
-fn draft_beside(file: &Path) -> io::Result<NamedTempFile> {
-    tempfile::Builder::new()
-        .prefix(".braid-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(file.parent().unwrap_or(file))
-}
-
-fn replace(file: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut draft = draft_beside(file)?;
-    if let Ok(old) = fs::metadata(file) {
-        draft.as_file().set_permissions(old.permissions())?;
-    }
-    draft.write_all(bytes)?;
-    draft.as_file().sync_all()?;
-    draft.persist(file)?;
-    Ok(())
 }
