@@ -19,3 +19,10 @@ pub fn now() -> Nanos {
     };
     time.tv_sec as u64 * SECOND + time.tv_nsec as u64
 }
+
+pub fn timespec(time: Nanos) -> libc::timespec {
+    libc::timespec {
+        tv_sec: (time / SECOND) as _,
+        tv_nsec: (time % SECOND) as _,
+    }
+}

@@ -3,6 +3,7 @@
 //!
 //! Start with [`Network::open`]. No call waits for the peer: each says "not yet" and is made again.
 
+mod bell;
 mod clock;
 mod error;
 mod fork;
@@ -11,6 +12,7 @@ mod lane_table;
 mod limits;
 mod locks;
 mod random;
+mod threads;
 
 // Each of these uses only those above it.
 mod settings;

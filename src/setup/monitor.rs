@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::SigSet;
 
 use super::{lock, try_lock};
+use crate::bell::Bell;
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::error::{Doing, Result};
+use crate::threads;
 
 /// How long an exiting process waits for sends that it reported done to be acknowledged.
 const EXIT_WAIT: Nanos = 2 * SECOND;
@@ -56,7 +56,7 @@ impl Roster {
 struct Monitor {
     process: u32,
     epoll: Epoll,
-    bell: EventFd,
+    bell: Bell,
     roster: Mutex<Roster>,
 }
 
@@ -105,7 +105,7 @@ impl Ticket {
         let mut roster = lock(&self.monitor.roster);
         if roster.watched.contains_key(&self.id) && roster.woken.insert(self.id) {
             drop(roster);
-            self.monitor.ring();
+            self.monitor.bell.ring();
         }
     }
 
@@ -114,7 +114,7 @@ impl Ticket {
         roster
             .woken
             .extend(roster.watched.keys().filter(|&&id| id != self.id));
-        self.monitor.ring();
+        self.monitor.bell.ring();
     }
 
     /// Edge-triggered, for reading and writing, until the descriptor is closed or forgotten.
@@ -141,7 +141,7 @@ impl Drop for Ticket {
         roster.tickets -= 1;
         if roster.tickets == 0 {
             current.take_if(|monitor| Arc::ptr_eq(monitor, &self.monitor));
-            self.monitor.ring();
+            self.monitor.bell.ring();
         }
     }
 }
@@ -154,7 +154,7 @@ impl Monitor {
 
         let start = || {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-            let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            let bell = Bell::new()?;
             epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
             let monitor = Arc::new(Self {
                 process: std::process::id(),
@@ -163,22 +163,13 @@ impl Monitor {
                 roster: Mutex::default(),
             });
             let own = monitor.clone();
-            std::thread::Builder::new()
-                .name("braid monitor".into())
-                .spawn(move || own.run())?;
+            threads::spawn("braid monitor", move || own.run())?;
             std::io::Result::Ok(monitor)
         };
         start().doing("start the monitor thread")
     }
 
-    fn ring(&self) {
-        // It fails only if the bell is already ringing.
-        let _ = self.bell.write(1);
-    }
-
     fn run(&self) {
-        // The host's signals are for the host's threads.
-        let _ = SigSet::all().thread_block();
         let mut events = [EpollEvent::empty(); 64];
         loop {
             let roster = lock(&self.roster);
@@ -196,7 +187,7 @@ impl Monitor {
             let mut signalled: BTreeSet<u64> =
                 events[..count].iter().map(EpollEvent::data).collect();
             if signalled.remove(&BELL) {
-                let _ = self.bell.read();
+                self.bell.silence();
             }
 
             let mut roster = lock(&self.roster);

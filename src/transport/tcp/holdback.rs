@@ -7,7 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, timespec};
 
 /// The longest that anything waits for a host that has stopped calling.
 const ALARM_DELAY: Nanos = 5 * MILLISECOND;
@@ -74,10 +74,6 @@ impl Holdback {
     }
 
     fn set_alarm(&mut self, time: Nanos) -> bool {
-        let timespec = |time: Nanos| libc::timespec {
-            tv_sec: (time / SECOND) as _,
-            tv_nsec: (time % SECOND) as _,
-        };
         let once = libc::itimerspec {
             it_interval: timespec(0),
             it_value: timespec(time),

@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use desk::{Desk, ERRANDS, Errand};
-pub use thread::Bell;
 use thread::Worker;
 
 use super::frame::Header;
+use crate::bell::Bell;
 use crate::memory::Span;
 
 /// Less is moved sooner than a worker could take it up.

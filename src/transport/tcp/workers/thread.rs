@@ -1,43 +1,18 @@
 //! A worker's thread, which attends to its desks in turn and sleeps when none can go on.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::SigSet;
-
 use super::desk::{Desk, Step};
+use crate::bell::Bell;
 use crate::clock::{self, MICROSECOND, Nanos};
+use crate::threads;
 use crate::transport::tcp::socket;
 
 /// How long a worker stays awake for more, which is about what waking it would take.
 const LINGER: Nanos = 50 * MICROSECOND;
-
-/// Whoever waits for it silences it before looking for the news, so that no ring is lost.
-pub struct Bell(EventFd);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        Ok(Self(EventFd::from_flags(flags)?))
-    }
-
-    fn ring(&self) {
-        // It fails only if it is already ringing.
-        let _ = self.0.write(1);
-    }
-
-    pub fn silence(&self) {
-        let _ = self.0.read();
-    }
-
-    pub fn watch(&self) -> libc::pollfd {
-        socket::watch(self.0.as_raw_fd(), libc::POLLIN)
-    }
-}
 
 pub struct Worker {
     process: u32,
@@ -50,9 +25,7 @@ impl Worker {
     pub fn start(done: Arc<Bell>) -> io::Result<Self> {
         let work = Arc::new(Bell::new()?);
         let (bells, (new_desks, arrivals)) = ((work.clone(), done.clone()), mpsc::channel());
-        let thread = thread::Builder::new()
-            .name("braid worker".into())
-            .spawn(move || run(&bells.0, &bells.1, &arrivals))?;
+        let thread = threads::spawn("braid worker", move || run(&bells.0, &bells.1, &arrivals))?;
         Ok(Self {
             process: std::process::id(),
             work,
@@ -94,8 +67,6 @@ impl Drop for Worker {
 }
 
 fn run(work: &Bell, done: &Bell, arrivals: &Receiver<Arc<Desk>>) {
-    // The host's signals are for the host's threads.
-    let _ = SigSet::all().thread_block();
     let (mut desks, mut awaited) = (Vec::<Arc<Desk>>::new(), Vec::new());
     let mut last_moved = 0;
     loop {
