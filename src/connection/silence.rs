@@ -62,14 +62,14 @@ impl Watchdog {
     }
 
     /// `lanes` must have been polled since `now` was read. A lane is overdue after `patience` and
-    /// its own `allowance` for what it is carrying.
+    /// its own `leeway` for what it is carrying.
     pub fn check(
         &mut self,
         lanes: &mut impl Lanes,
         up: LaneSet,
         now: Nanos,
         patience: Nanos,
-        allowance: impl Fn(usize) -> Nanos,
+        leeway: impl Fn(usize) -> Nanos,
     ) -> Findings {
         let mut stalled = LaneSet::EMPTY;
         for lane in up.iter() {
@@ -112,7 +112,7 @@ impl Watchdog {
                 stall.witnessed.get_or_insert(now);
             }
             let limit =
-                patience + 4 * lanes.pulse(lane).round_trip.min(patience * 4) + allowance(lane);
+                patience + 4 * lanes.pulse(lane).round_trip.min(patience * 4) + leeway(lane);
             if age < limit || now < probed + patience / 2 {
                 continue;
             }

@@ -185,8 +185,8 @@ pub trait Lanes {
         None
     }
 
-    /// Reports the failures that the state of the ports implies.
-    fn check_ports(&mut self) {}
+    /// Comes before an upkeep's poll.
+    fn begin_upkeep(&mut self) {}
 
     /// Changes when a port of the device changes its state or address.
     fn port_changes(&self) -> u64 {

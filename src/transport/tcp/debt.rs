@@ -29,7 +29,7 @@ pub struct Debt {
     /// Those of them that it waits for, or soon will.
     pressing: u32,
     /// How many of those may wait. It is 0 unless pieces are arriving one after another.
-    allowance: u32,
+    may_wait: u32,
     has_credits: bool,
     frames: usize,
     /// Of copied messages.
@@ -60,7 +60,7 @@ impl Debt {
     pub fn on_credit(&mut self, number: u32, urgent: bool) {
         // One that is not the next was lost with its lane, and holds up all that follow it.
         if number != self.newest.wrapping_add(1) {
-            self.allowance = 0;
+            self.may_wait = 0;
         }
         (self.newest, self.has_credits, self.is_idle) = (number, true, false);
         if urgent {
@@ -77,7 +77,7 @@ impl Debt {
         if !header.is_awaited() {
             self.bytes = self.bytes.saturating_add(header.length.get());
             self.on_used(self.newest);
-            self.allowance = 0;
+            self.may_wait = 0;
             return;
         }
         self.on_used(header.credit.get());
@@ -85,7 +85,7 @@ impl Debt {
         // Each message owes an acknowledgement and a credit, so this replies when the sender has used
         // half of the credits that it holds. They are open receives too, so the host will call again.
         let held = self.told.wrapping_sub(self.used) as i32;
-        self.allowance = match header.is_pipelined() {
+        self.may_wait = match header.is_pipelined() {
             true => 2 * held.max(0) as u32,
             false => 0,
         };
@@ -106,14 +106,14 @@ impl Debt {
 
     /// Makes a reply due at once.
     pub fn call_in(&mut self) {
-        (self.pressing, self.allowance) = (self.pressing + 1, 0);
+        (self.pressing, self.may_wait) = (self.pressing + 1, 0);
     }
 
     pub fn weigh(&mut self, clock: impl FnOnce() -> Nanos) -> Reply {
         let is_pressing = self.pressing > 0;
         // The sender's window is refilled well before it runs dry.
         let refills = self.frames >= WINDOW_MESSAGES / 2 || self.bytes >= WINDOW_BYTES / 4;
-        if refills || is_pressing && self.pressing >= self.allowance {
+        if refills || is_pressing && self.pressing >= self.may_wait {
             return Reply::Due;
         } else if !(is_pressing || self.has_credits && self.is_idle) {
             return Reply::Unneeded;
@@ -134,7 +134,7 @@ impl Debt {
     /// A reply has left.
     pub fn settle(&mut self) {
         *self = Self {
-            allowance: self.allowance,
+            may_wait: self.may_wait,
             newest: self.newest,
             told: self.newest,
             used: self.used,

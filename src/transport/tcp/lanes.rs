@@ -96,8 +96,8 @@ impl<H: Half> Lanes for Streams<H> {
         Some(self.set.sockets())
     }
 
-    /// Upkeep begins here, and must hear from every stream.
-    fn check_ports(&mut self) {
+    /// An upkeep must hear from every stream.
+    fn begin_upkeep(&mut self) {
         self.set.forget_focus();
         self.half.on_upkeep();
     }

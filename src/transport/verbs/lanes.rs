@@ -295,7 +295,8 @@ impl<Half: Chores> Lanes for QueuePairs<Half> {
             .read_notes(&mut self.notes_seen, into);
     }
 
-    fn check_ports(&mut self) {
+    /// Reports the failures that the state of the ports implies.
+    fn begin_upkeep(&mut self) {
         let members = &self.resources.members;
         let is_down = |member: &Member| member.port.is_down.load(Ordering::Relaxed);
         if members

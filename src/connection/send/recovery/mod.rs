@@ -233,10 +233,10 @@ impl Recovery {
 
     fn watch<L: SendLanes>(&mut self, common: &mut Common<L>, traffic: &mut Traffic, now: Nanos) {
         // A lane that keeps being fenced may only be slower than we think.
-        let allowance = |lane: usize| {
+        let leeway = |lane: usize| {
             (SLOWDOWN_ALLOWED * traffic.oldest_piece_time(lane)) << self.lanes[lane].flaps.min(8)
         };
-        let health = common.examine(now, allowance);
+        let health = common.examine(now, leeway);
         for lane in health.suspects.iter() {
             self.give_up(
                 lane,
