@@ -7,103 +7,29 @@ mod coast;
 mod cut;
 mod forecast;
 mod meter;
+mod placement;
 mod rate;
 mod rehash;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod trial;
+mod usable;
 mod widen;
 
 use adaptive::Adaptive;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
 use meter::{Load, Meter};
-use rehash::{Advice, Rehash};
-use widen::{Look, Widening};
+use placement::Rotation;
+pub use placement::{Placement, Route, Timing};
+use rehash::Rehash;
+use widen::Widening;
 
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
 use crate::limits::CUT_ALIGNMENT;
 use crate::settings::{Policy, Settings};
-
-/// A decision that all messages of one receive share.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Route {
-    #[default]
-    Undecided,
-    Lane(u8),
-    Equal {
-        first: u8,
-    },
-    Weighted,
-}
-
-impl Route {
-    /// Fills `cuts`, unless there is only one piece: then it returns that piece's lane.
-    #[inline(always)]
-    fn apply(
-        self,
-        size: u32,
-        usable: LaneSet,
-        weight: impl Fn(usize) -> f64,
-        cuts: &mut Vec<Cut>,
-    ) -> Option<usize> {
-        cuts.clear();
-        match self {
-            Self::Lane(lane) => return Some(lane.into()),
-            Self::Equal { first } => cut::equal(size, usable, first.into(), cuts),
-            Self::Weighted | Self::Undecided => cut::weighted(size, usable, weight, cuts),
-        }
-        (cuts.len() == 1).then(|| cuts[0].lane)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// `None` if the message is cut; [`Scheduler::cuts`] then says how.
-    pub whole_on: Option<usize>,
-    pub timing: Timing,
-    /// 0 if its pieces are not timed.
-    pub now: Nanos,
-}
-
-impl Placement {
-    #[inline(always)]
-    pub fn untimed(lane: usize) -> Self {
-        Self {
-            whole_on: Some(lane),
-            timing: Timing::None,
-            now: 0,
-        }
-    }
-}
-
-/// What the scheduler is to be told of a piece.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timing {
-    #[default]
-    None,
-    /// That it is queued and when it is delivered, which makes no sample.
-    Counted,
-    /// When it is queued and when it is delivered.
-    Metered,
-    /// With its delivery, also when it was queued.
-    RoundTrip,
-}
-
-/// Takes the usable lanes in turn.
-#[derive(Clone, Copy, Debug, Default)]
-struct Rotation(usize);
-
-impl Rotation {
-    #[inline]
-    fn next(&mut self, usable: LaneSet) -> u8 {
-        let lane = usable.next_from(self.0).unwrap_or(0);
-        self.0 = lane + 1;
-        lane as u8
-    }
-}
 
 /// What a scheduler knows of its lanes before they carry anything.
 #[derive(Clone, Debug)]
@@ -168,99 +94,6 @@ impl Scheduler {
             cuts: Vec::with_capacity(lanes),
             rehash: rehashes.then(|| Rehash::new(lanes)),
             widening: Widening::new(lanes, lanes),
-        }
-    }
-
-    /// Leaves the last lanes unused until they are found to add something.
-    pub fn keep_spare(&mut self, spare: usize) {
-        let width = self.meters.len() - spare;
-        self.widening = Widening::new(width, self.meters.len());
-        self.rehash = self.rehash.take().map(|_| Rehash::new(width));
-    }
-
-    /// Returns how many lanes it wants, counting from the first. Those that are `waiting` have bytes in
-    /// the network.
-    pub fn widen(&mut self, waiting: LaneSet, now: Nanos, permit: impl FnOnce() -> bool) -> usize {
-        let (width, proven) = (self.widening.width, self.widening.proven_width());
-        let in_use = LaneSet::all(width);
-        let look = Look {
-            are_up: in_use.without(self.usable).is_empty(),
-            are_full: 4 * in_use.shared_with(waiting).len() >= 3 * width,
-        };
-        self.widening.advance(look, &self.load, now, permit);
-        if self.widening.proven_width() != proven {
-            let lanes = self.widening.proven_width();
-            self.rehash = self.rehash.take().map(|_| Rehash::new(lanes));
-        }
-        if (self.widening.width, self.widening.proven_width()) != (width, proven) {
-            self.on_change(0);
-        }
-        if let Rule::Adaptive(adaptive) = &mut self.rule
-            && self.widening.width > width
-        {
-            adaptive.trust_cutting();
-        }
-        self.widening.width
-    }
-
-    /// The admitted lanes that are in use or, if there is none, the others.
-    fn eligible(&self) -> LaneSet {
-        let in_use = self.admitted.shared_with(LaneSet::all(self.widening.width));
-        if in_use.is_empty() {
-            self.admitted
-        } else {
-            in_use
-        }
-    }
-
-    #[inline]
-    pub fn usable(&self) -> LaneSet {
-        self.usable
-    }
-
-    /// A fresh lane, of which nothing is known, takes this place.
-    pub fn admit(&mut self, lane: usize) {
-        self.admitted.insert(lane);
-        self.on_emptied(lane);
-        self.meters[lane] = Meter::default();
-        if let Rule::Cast(cast) = &mut self.rule {
-            cast.forget(lane);
-        }
-        self.on_change(lane);
-    }
-
-    /// What the lane had queued will never be delivered on it.
-    pub fn on_emptied(&mut self, lane: usize) {
-        let meter = &mut self.meters[lane];
-        self.load.queued_bytes -= meter.queued_bytes;
-        self.load.queued_pieces -= meter.queued_pieces;
-        (meter.queued_bytes, meter.queued_pieces) = (0, 0);
-    }
-
-    /// A lane has been fenced for a fault.
-    pub fn on_fault(&mut self, now: Nanos) {
-        self.rehash
-            .iter_mut()
-            .for_each(|rehash| rehash.on_fault(now));
-    }
-
-    pub fn exclude(&mut self, lane: usize) {
-        self.admitted.remove(lane);
-        self.on_change(lane);
-    }
-
-    fn on_change(&mut self, lane: usize) {
-        if let Some(rehash) = &mut self.rehash {
-            rehash.on_change(lane, &self.meters);
-        }
-        self.set_usable(self.eligible());
-    }
-
-    fn set_usable(&mut self, usable: LaneSet) {
-        if std::mem::replace(&mut self.usable, usable) != usable
-            && let Rule::Adaptive(adaptive) = &mut self.rule
-        {
-            adaptive.on_lanes_changed();
         }
     }
 
@@ -427,23 +260,6 @@ impl Scheduler {
         self.usable
             .iter()
             .min_by_key(|&lane| self.meters[lane].backlog_time())
-    }
-
-    /// Excludes and returns a lane that would probably be faster on another path, if `permit` agrees.
-    pub fn retire_slow_lane(&mut self, now: Nanos, permit: impl FnOnce() -> bool) -> Option<usize> {
-        let (mut usable, meters) = (self.eligible(), &self.meters[..self.widening.width]);
-        let is_steady = usable == LaneSet::all(meters.len()) && !self.widening.is_trying();
-        let rehash = self.rehash.as_mut().filter(|_| is_steady)?;
-        match rehash.advise(meters, now, permit) {
-            Advice::Keep => {}
-            Advice::Rest(lane) => usable.remove(lane),
-            Advice::Replace(lane) => {
-                self.exclude(lane);
-                return Some(lane);
-            }
-        }
-        self.set_usable(usable);
-        None
     }
 
     #[inline]

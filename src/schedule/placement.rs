@@ -1,0 +1,83 @@
+//! What a policy decides about a message.
+
+use super::cut::{self, Cut};
+use crate::clock::Nanos;
+use crate::lane_set::LaneSet;
+
+/// A decision that all messages of one receive share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Route {
+    #[default]
+    Undecided,
+    Lane(u8),
+    Equal {
+        first: u8,
+    },
+    Weighted,
+}
+
+impl Route {
+    /// Fills `cuts`, unless there is only one piece: then it returns that piece's lane.
+    #[inline(always)]
+    pub(super) fn apply(
+        self,
+        size: u32,
+        usable: LaneSet,
+        weight: impl Fn(usize) -> f64,
+        cuts: &mut Vec<Cut>,
+    ) -> Option<usize> {
+        cuts.clear();
+        match self {
+            Self::Lane(lane) => return Some(lane.into()),
+            Self::Equal { first } => cut::equal(size, usable, first.into(), cuts),
+            Self::Weighted | Self::Undecided => cut::weighted(size, usable, weight, cuts),
+        }
+        (cuts.len() == 1).then(|| cuts[0].lane)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// `None` if the message is cut; [`Scheduler::cuts`] then says how.
+    pub whole_on: Option<usize>,
+    pub timing: Timing,
+    /// 0 if its pieces are not timed.
+    pub now: Nanos,
+}
+
+impl Placement {
+    #[inline(always)]
+    pub fn untimed(lane: usize) -> Self {
+        Self {
+            whole_on: Some(lane),
+            timing: Timing::None,
+            now: 0,
+        }
+    }
+}
+
+/// What the scheduler is to be told of a piece.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timing {
+    #[default]
+    None,
+    /// That it is queued and when it is delivered, which makes no sample.
+    Counted,
+    /// When it is queued and when it is delivered.
+    Metered,
+    /// With its delivery, also when it was queued.
+    RoundTrip,
+}
+
+/// Takes the usable lanes in turn.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rotation(pub usize);
+
+impl Rotation {
+    #[inline]
+    pub fn next(&mut self, usable: LaneSet) -> u8 {
+        let lane = usable.next_from(self.0).unwrap_or(0);
+        self.0 = lane + 1;
+        lane as u8
+    }
+}

@@ -1,0 +1,120 @@
+//! Which lanes a policy may use: not those that are down, spare, resting or being replaced.
+
+use super::meter::Meter;
+use super::rehash::{Advice, Rehash};
+use super::widen::{Look, Widening};
+use super::{Rule, Scheduler};
+use crate::clock::Nanos;
+use crate::lane_set::LaneSet;
+
+impl Scheduler {
+    /// Leaves the last lanes unused until they are found to add something.
+    pub fn keep_spare(&mut self, spare: usize) {
+        let width = self.meters.len() - spare;
+        self.widening = Widening::new(width, self.meters.len());
+        self.rehash = self.rehash.take().map(|_| Rehash::new(width));
+    }
+
+    /// Returns how many lanes it wants, counting from the first. Those that are `waiting` have bytes in
+    /// the network.
+    pub fn widen(&mut self, waiting: LaneSet, now: Nanos, permit: impl FnOnce() -> bool) -> usize {
+        let (width, proven) = (self.widening.width, self.widening.proven_width());
+        let in_use = LaneSet::all(width);
+        let look = Look {
+            are_up: in_use.without(self.usable).is_empty(),
+            are_full: 4 * in_use.shared_with(waiting).len() >= 3 * width,
+        };
+        self.widening.advance(look, &self.load, now, permit);
+        if self.widening.proven_width() != proven {
+            let lanes = self.widening.proven_width();
+            self.rehash = self.rehash.take().map(|_| Rehash::new(lanes));
+        }
+        if (self.widening.width, self.widening.proven_width()) != (width, proven) {
+            self.on_change(0);
+        }
+        if let Rule::Adaptive(adaptive) = &mut self.rule
+            && self.widening.width > width
+        {
+            adaptive.trust_cutting();
+        }
+        self.widening.width
+    }
+
+    /// The admitted lanes that are in use or, if there is none, the others.
+    fn eligible(&self) -> LaneSet {
+        let in_use = self.admitted.shared_with(LaneSet::all(self.widening.width));
+        if in_use.is_empty() {
+            self.admitted
+        } else {
+            in_use
+        }
+    }
+
+    #[inline]
+    pub fn usable(&self) -> LaneSet {
+        self.usable
+    }
+
+    /// A fresh lane, of which nothing is known, takes this place.
+    pub fn admit(&mut self, lane: usize) {
+        self.admitted.insert(lane);
+        self.on_emptied(lane);
+        self.meters[lane] = Meter::default();
+        if let Rule::Cast(cast) = &mut self.rule {
+            cast.forget(lane);
+        }
+        self.on_change(lane);
+    }
+
+    /// What the lane had queued will never be delivered on it.
+    pub fn on_emptied(&mut self, lane: usize) {
+        let meter = &mut self.meters[lane];
+        self.load.queued_bytes -= meter.queued_bytes;
+        self.load.queued_pieces -= meter.queued_pieces;
+        (meter.queued_bytes, meter.queued_pieces) = (0, 0);
+    }
+
+    /// A lane has been fenced for a fault.
+    pub fn on_fault(&mut self, now: Nanos) {
+        self.rehash
+            .iter_mut()
+            .for_each(|rehash| rehash.on_fault(now));
+    }
+
+    pub fn exclude(&mut self, lane: usize) {
+        self.admitted.remove(lane);
+        self.on_change(lane);
+    }
+
+    fn on_change(&mut self, lane: usize) {
+        if let Some(rehash) = &mut self.rehash {
+            rehash.on_change(lane, &self.meters);
+        }
+        self.set_usable(self.eligible());
+    }
+
+    fn set_usable(&mut self, usable: LaneSet) {
+        if std::mem::replace(&mut self.usable, usable) != usable
+            && let Rule::Adaptive(adaptive) = &mut self.rule
+        {
+            adaptive.on_lanes_changed();
+        }
+    }
+
+    /// Excludes and returns a lane that would probably be faster on another path, if `permit` agrees.
+    pub fn retire_slow_lane(&mut self, now: Nanos, permit: impl FnOnce() -> bool) -> Option<usize> {
+        let (mut usable, meters) = (self.eligible(), &self.meters[..self.widening.width]);
+        let is_steady = usable == LaneSet::all(meters.len()) && !self.widening.is_trying();
+        let rehash = self.rehash.as_mut().filter(|_| is_steady)?;
+        match rehash.advise(meters, now, permit) {
+            Advice::Keep => {}
+            Advice::Rest(lane) => usable.remove(lane),
+            Advice::Replace(lane) => {
+                self.exclude(lane);
+                return Some(lane);
+            }
+        }
+        self.set_usable(usable);
+        None
+    }
+}
