@@ -122,3 +122,26 @@ impl Load {
         self.busy += now.saturating_sub(std::mem::replace(&mut self.since, now));
     }
 }
+
+/// A moment from which the rate of all lanes together is measured.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    delivered_bytes: u64,
+    busy: Nanos,
+}
+
+impl Mark {
+    pub fn at(load: &Load) -> Self {
+        Self {
+            delivered_bytes: load.delivered_bytes,
+            busy: load.busy,
+        }
+    }
+
+    /// Bytes per busy nanosecond since then, once there have been at least so many of each.
+    pub fn rate(self, load: &Load, least_bytes: u64, least_busy: Nanos) -> Option<f64> {
+        let bytes = load.delivered_bytes - self.delivered_bytes;
+        let busy = load.busy - self.busy;
+        (bytes >= least_bytes && busy >= least_busy).then(|| bytes as f64 / busy.max(1) as f64)
+    }
+}

@@ -3,8 +3,7 @@
 //! Each lane's own rate cannot tell. Lanes that all meet in one port, or wait for one processor,
 //! look just like lanes on separate paths, yet a message is no sooner there for being cut.
 
-use super::meter::Load;
-use crate::clock::Nanos;
+use super::meter::{Load, Mark};
 
 /// Cutting must be this much faster to be worth its pieces.
 const GAIN: f64 = 1.15;
@@ -18,34 +17,11 @@ const FIRST_SPELL: u32 = 64;
 const LONGEST_WHOLE_SPELL: u32 = 1024;
 const LONGEST_CUT_SPELL: u32 = 4096;
 
-/// A measurement that lasts until the lanes have delivered up to `end`.
-#[derive(Clone, Copy)]
-struct Window {
-    start: u64,
-    end: u64,
-    busy: Nanos,
-}
-
-impl Window {
-    fn open(size: u32, load: &Load) -> Self {
-        let bytes = (MESSAGES * u64::from(size)).max(2 * load.queued_bytes);
-        Self {
-            start: load.delivered_bytes,
-            end: load.delivered_bytes + bytes,
-            busy: load.busy,
-        }
-    }
-
-    fn rate(&self, load: &Load) -> Option<f64> {
-        let (bytes, busy) = (load.delivered_bytes - self.start, load.busy - self.busy);
-        (load.delivered_bytes >= self.end).then(|| bytes as f64 / busy.max(1) as f64)
-    }
-}
-
 #[derive(Clone, Copy)]
 enum Stage {
     Holding,
-    Usual(Window),
+    /// Measured from the mark, over so many bytes.
+    Usual(Mark, u64),
     /// What went the usual way is still being delivered.
     Changing {
         usual: f64,
@@ -53,7 +29,8 @@ enum Stage {
     },
     Other {
         usual: f64,
-        window: Window,
+        since: Mark,
+        bytes: u64,
     },
 }
 
@@ -93,18 +70,23 @@ impl Trial {
 
     /// Counts a message, and returns whether it may be cut.
     pub fn cuts(&mut self, size: u32, load: &Load) -> bool {
+        let bytes = (MESSAGES * u64::from(size)).max(2 * load.queued_bytes);
         match self.stage {
             Stage::Holding if self.left > 0 => self.left -= 1,
-            Stage::Holding => self.stage = Stage::Usual(Window::open(size, load)),
-            Stage::Usual(window) => {
-                if let Some(usual) = window.rate(load) {
+            Stage::Holding => self.stage = Stage::Usual(Mark::at(load), bytes),
+            Stage::Usual(since, bytes) => {
+                if let Some(usual) = since.rate(load, bytes, 0) {
                     let until = load.delivered_bytes + load.queued_bytes;
                     self.stage = Stage::Changing { usual, until };
                 }
             }
             Stage::Changing { .. } => {}
-            Stage::Other { usual, window } => {
-                if let Some(other) = window.rate(load) {
+            Stage::Other {
+                usual,
+                since,
+                bytes,
+            } => {
+                if let Some(other) = since.rate(load, bytes, 0) {
                     self.conclude(usual, other);
                 }
             }
@@ -112,10 +94,14 @@ impl Trial {
         if let Stage::Changing { usual, until } = self.stage
             && load.delivered_bytes >= until
         {
-            let window = Window::open(size, load);
-            self.stage = Stage::Other { usual, window };
+            let since = Mark::at(load);
+            self.stage = Stage::Other {
+                usual,
+                since,
+                bytes,
+            };
         }
-        self.pays == matches!(self.stage, Stage::Holding | Stage::Usual(_))
+        self.pays == matches!(self.stage, Stage::Holding | Stage::Usual(..))
     }
 
     fn conclude(&mut self, usual: f64, other: f64) {

@@ -3,7 +3,7 @@
 //! A connection that keeps its lanes full tries twice as many, and again for as long as that gains.
 //! Lanes that gained nothing stay built, but are given nothing.
 
-use super::meter::Load;
+use super::meter::{Load, Mark};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 
 /// A rate is measured over this much busy time, and this many times what is queued.
@@ -33,34 +33,12 @@ pub struct Look {
 }
 
 #[derive(Clone, Copy)]
-struct Period {
-    delivered: u64,
-    busy: Nanos,
-    /// Looks that found the lanes full, less those that did not.
-    fullness: i32,
-}
-
-impl Period {
-    fn begin(load: &Load) -> Self {
-        Self {
-            delivered: load.delivered_bytes,
-            busy: load.busy,
-            fullness: 0,
-        }
-    }
-
-    fn rate(&self, load: &Load) -> Option<f64> {
-        let (bytes, busy) = (load.delivered_bytes - self.delivered, load.busy - self.busy);
-        (busy >= PERIOD && bytes >= QUEUES * load.queued_bytes).then(|| bytes as f64 / busy as f64)
-    }
-}
-
-#[derive(Clone, Copy)]
 enum Stage {
     Pausing {
         until: Nanos,
     },
-    Watching(Period),
+    /// With the looks that found the lanes full, less those that did not.
+    Watching(Mark, i64),
     Building {
         deadline: Nanos,
     },
@@ -69,7 +47,7 @@ enum Stage {
         until: u64,
     },
     /// With the periods that have fallen short.
-    Measuring(Period, u32),
+    Measuring(Mark, u32),
 }
 
 pub struct Widening {
@@ -101,17 +79,20 @@ impl Widening {
 
     /// `permit` is asked before a trial.
     pub fn advance(&mut self, look: Look, load: &Load, now: Nanos, permit: impl FnOnce() -> bool) {
+        let rate_since = |mark: Mark| mark.rate(load, QUEUES * load.queued_bytes, PERIOD);
         match &mut self.stage {
             _ if self.proven.0 == self.most => {}
             Stage::Pausing { until } if now < *until => {}
-            Stage::Pausing { .. } => self.stage = Stage::Watching(Period::begin(load)),
-            Stage::Watching(period) if !look.are_up => *period = Period::begin(load),
-            Stage::Watching(period) => {
+            Stage::Pausing { .. } => self.stage = Stage::Watching(Mark::at(load), 0),
+            Stage::Watching(since, fullness) if !look.are_up => {
+                (*since, *fullness) = (Mark::at(load), 0)
+            }
+            Stage::Watching(since, fullness) => {
                 if load.queued_bytes > 0 {
-                    period.fullness += if look.are_full { 1 } else { -1 };
+                    *fullness += if look.are_full { 1 } else { -1 };
                 }
-                if let Some(rate) = period.rate(load) {
-                    let is_full = period.fullness > 2;
+                if let Some(rate) = rate_since(*since) {
+                    let is_full = *fullness > 2;
                     self.prove(rate, load, now, || is_full && permit());
                 }
             }
@@ -122,14 +103,12 @@ impl Widening {
             Stage::Building { deadline } if now < *deadline => {}
             Stage::Changing { until } if look.are_up => {
                 if load.delivered_bytes >= *until {
-                    self.stage = Stage::Measuring(Period::begin(load), 0);
+                    self.stage = Stage::Measuring(Mark::at(load), 0);
                 }
             }
-            Stage::Measuring(period, short) if look.are_up => match period.rate(load) {
+            Stage::Measuring(since, short) if look.are_up => match rate_since(*since) {
                 Some(rate) if rate > GAIN * self.proven.1 => self.prove(rate, load, now, permit),
-                Some(_) if *short + 1 < CHANCES => {
-                    (*period, *short) = (Period::begin(load), *short + 1)
-                }
+                Some(_) if *short + 1 < CHANCES => (*since, *short) = (Mark::at(load), *short + 1),
                 Some(_) => self.give_up(now + AFTER_FAILURE),
                 None => {}
             },
@@ -140,7 +119,7 @@ impl Widening {
     /// The present width gives this rate.
     fn prove(&mut self, rate: f64, load: &Load, now: Nanos, goes_on: impl FnOnce() -> bool) {
         self.proven = (self.width, rate);
-        self.stage = Stage::Watching(Period::begin(load));
+        self.stage = Stage::Watching(Mark::at(load), 0);
         if self.width < self.most && goes_on() {
             self.width = self.most.min(2 * self.width);
             let deadline = now + BUILD_TIME;
