@@ -46,6 +46,8 @@ pub use connection::Request;
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};
 pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
+#[doc(hidden)]
+pub use locks::lock;
 pub use memory::{Memory, RegionId, gpu};
 pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use braid::{Connecting, Connection, Result};
+use braid::{Connecting, Connection, Result, lock};
 
 use crate::guard::invalid;
-use crate::handles::{Opaque, Registry, lock};
+use crate::handles::{Opaque, Registry};
 
 /// How many earlier attempts each new one looks after. More than the calls that it takes an
 /// abandoned one to fail, so that they do not pile up.

@@ -8,13 +8,13 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
-use braid::{Error, Handle, Listener, Memory, Result};
+use braid::{Error, Handle, Listener, Memory, Result, lock};
 use braid_abi::{HANDLE_BYTES, Status, memory};
 
 use crate::attempts;
 use crate::devices::Numbering;
 use crate::guard::{guard, invalid, output};
-use crate::handles::{Comm, Opaque, Registry, lock, opaque, region};
+use crate::handles::{Comm, Opaque, Registry, opaque, region};
 
 static LISTENERS: Registry<Listener> = Registry::new();
 

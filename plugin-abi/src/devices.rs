@@ -6,12 +6,14 @@
 use std::ffi::{CString, c_int};
 use std::sync::{Mutex, OnceLock};
 
-use braid::{Error, ErrorKind, MAX_GROUP, MAX_MESSAGE, Network, Properties, Result, Transport};
+use braid::{
+    Error, ErrorKind, MAX_GROUP, MAX_MESSAGE, Network, Properties, Result, Transport, lock,
+};
 use braid_abi::slots::Members;
 use braid_abi::{Logger, Status, memory, v12};
 
 use crate::guard::{guard, invalid, output};
-use crate::handles::{MAX_COMMS, lock};
+use crate::handles::MAX_COMMS;
 
 /// Hosts keep device numbers in seven bits.
 const MAX_DEVICES: usize = 128;

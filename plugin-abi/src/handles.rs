@@ -3,14 +3,12 @@
 
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
-
 use std::num::NonZeroU64;
 use std::ptr::without_provenance_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use braid::{Connection, Error, ErrorKind, RegionId, Request, Result};
-
+use braid::{Connection, Error, ErrorKind, RegionId, Request, Result, lock};
 pub use braid_abi::slots::Opaque;
 
 use crate::guard::invalid;
@@ -20,10 +18,6 @@ pub const MAX_COMMS: usize = SLOTS - 1;
 
 /// The upper half of a comm. As the upper half of a request it would name generation 0.
 const COMM_MARK: u64 = 0xb4a1;
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[inline(always)]
 pub fn opaque(number: u64) -> Opaque {

@@ -10,12 +10,13 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
+use braid::lock;
 use braid_abi::slots::{Config, Members, Opaque, Profiler};
 use braid_abi::{Logger, Status, v6, v7, v8, v9, v10, v11, v12};
 
 use crate::devices::{self, Numbering};
 use crate::guard::{guard, output};
-use crate::handles::{lock, new_id, opaque};
+use crate::handles::{new_id, opaque};
 use crate::{calls, transfers};
 
 /// The slots that never changed, then the given ones.

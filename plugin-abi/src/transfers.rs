@@ -7,7 +7,6 @@
 //! As in [`crate::calls`].
 
 use std::ffi::c_int;
-
 use std::ptr::{NonNull, null_mut};
 
 use arrayvec::ArrayVec;

@@ -14,14 +14,13 @@ mod silence;
 use std::sync::Arc;
 
 pub use common::Common;
-pub use pacing::RebuildBudget;
+pub use pacing::{RebuildBudget, backoff};
 pub use receive::Receiver;
 pub use requests::Request;
 pub use send::Sender;
 
 use crate::clock::Nanos;
 use crate::error::{Error, Result};
-
 use crate::memory::RegionId;
 use crate::schedule::Scheduler;
 use crate::telemetry::{LaneStats, LaneWeights, RoundTrips};

@@ -1,13 +1,18 @@
 //! Picks a port's source address from its GID table.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use braid_verbs::{GidEntry, GidType};
 
+use super::{family, is_link_local};
 use crate::settings::{Family, Settings};
 
 /// An entry, and what is doubtful about it; or why none will do.
 pub type Choice = Result<(GidEntry, Option<String>), String>;
+
+pub fn ip(entry: &GidEntry) -> IpAddr {
+    Ipv6Addr::from(entry.gid).to_canonical()
+}
 
 pub fn describe(entry: &GidEntry) -> String {
     let version = match entry.kind {
@@ -52,7 +57,7 @@ pub fn choose_roce(table: &[GidEntry], settings: &Settings) -> Choice {
             slots()
         )
     })?;
-    let doubt = (is_link_local(&forced.gid) && !is_link_local(&best.gid)).then(|| {
+    let doubt = (is_link_local(ip(&forced)) && !is_link_local(ip(&best))).then(|| {
         format!("NCCL_IB_GID_INDEX={index} is link-local and cannot cross a router; without the setting it would be {}", describe(&best))
     });
     Ok((forced, doubt))
@@ -89,34 +94,21 @@ pub fn explain(chosen: &GidEntry, infiniband: bool, settings: &Settings) -> Stri
     }
 }
 
-fn is_link_local(gid: &[u8; 16]) -> bool {
-    let address = Ipv6Addr::from(*gid);
-    address.is_unicast_link_local()
-        || address
-            .to_ipv4_mapped()
-            .is_some_and(|v4| v4.is_link_local())
-}
-
 /// What is wrong with an entry, worst first.
 fn faults(entry: &GidEntry, settings: &Settings) -> [bool; 4] {
-    let address = Ipv6Addr::from(entry.gid).to_canonical();
-    let family = if address.is_ipv4() {
-        Family::V4
-    } else {
-        Family::V6
-    };
+    let address = ip(entry);
     let version = if settings.roce_version == 2 {
         GidType::RoceV2
     } else {
         GidType::RoceV1
     };
     [
-        is_link_local(&entry.gid),
+        is_link_local(address),
         settings
             .gid_range
             .is_some_and(|range| !range.contains(&address)),
         entry.kind != Some(version),
-        family != settings.gid_family,
+        family(address) != settings.gid_family,
     ]
 }
 

@@ -1,15 +1,15 @@
 //! IP interfaces, chosen as NCCL chooses them.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::net::{SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::path::Path;
 
 use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use super::{Properties, UNKNOWN_MEGABITS, pci_path};
+use super::{Properties, UNKNOWN_MEGABITS, family, is_link_local, pci_path};
 use crate::error::{Doing, Result};
-use crate::settings::{Family, Settings};
+use crate::settings::Settings;
 
 const MAX_INTERFACES: usize = 16;
 
@@ -23,10 +23,7 @@ pub struct Interface {
 
 impl Interface {
     fn is_link_local(&self) -> bool {
-        match self.address.ip() {
-            IpAddr::V4(ip) => ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local(),
-        }
+        is_link_local(self.address.ip())
     }
 
     /// A peer's address as seen from here: a link-local one means nothing without our own scope.
@@ -88,12 +85,9 @@ pub fn find_interfaces(settings: &Settings) -> Result<Vec<Interface>> {
 /// `addresses` has an entry for each address of each running interface.
 pub(super) fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<Interface> {
     addresses.retain(|interface| {
-        let family = if interface.address.is_ipv4() {
-            Family::V4
-        } else {
-            Family::V6
-        };
-        settings.socket_family.is_none_or(|wanted| wanted == family)
+        settings
+            .socket_family
+            .is_none_or(|wanted| wanted == family(interface.address.ip()))
             && settings.interfaces.admits(&interface.name, None)
     });
     // An interface named on purpose is used whatever it is. Otherwise only the best kind is.
@@ -116,7 +110,6 @@ pub(super) fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<
         _ if interface.address.ip().is_loopback() => 4,
         name if name.starts_with("docker") => 3,
         _ if interface.is_link_local() => 2,
-
         _ => 1,
     };
     if named {

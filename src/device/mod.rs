@@ -8,6 +8,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+use std::net::IpAddr;
 use std::path::Path;
 
 pub use gid::{describe as describe_gid, explain as explain_gid, routable_lid};
@@ -15,6 +16,8 @@ pub use interface::{Interface, find_interfaces};
 pub use pairing::{pair_members, same_subnet};
 pub use port::{LinkLayer, Port, PortAddress, find_ports, take_inventory};
 pub use survey::Found;
+
+use crate::settings::Family;
 
 /// What a host wants to know of a device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -83,4 +86,18 @@ fn pci_path(device_directory: &Path) -> Option<String> {
             .is_some_and(is_bus_id)
     })?;
     Some(function.to_str()?.to_owned())
+}
+
+fn family(address: IpAddr) -> Family {
+    match address {
+        IpAddr::V4(_) => Family::V4,
+        IpAddr::V6(_) => Family::V6,
+    }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
 }

@@ -1,7 +1,7 @@
 //! Open RDMA ports.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -79,7 +79,7 @@ impl Port {
 
     /// Its GID, as last seen.
     pub fn ip(&self) -> IpAddr {
-        Ipv6Addr::from(self.gid().gid).to_canonical()
+        gid::ip(&self.gid())
     }
 
     pub fn address(&self) -> Result<PortAddress> {

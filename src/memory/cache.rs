@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use braid_verbs::Region;
 use braid_verbs::sys::*;
 use nix::sys::resource::{Resource, getrlimit};
-use nix::unistd::{SysconfVar, sysconf};
 
 use crate::device::Port;
 use crate::error::{Error, Result, error};
@@ -139,10 +138,7 @@ impl Cache {
     pub fn new(port: Arc<Port>) -> Arc<Self> {
         Arc::new(Self {
             port,
-            page: sysconf(SysconfVar::PAGE_SIZE)
-                .ok()
-                .flatten()
-                .unwrap_or(4096) as u64,
+            page: super::page_size() as u64,
             has_amd_gpus: std::path::Path::new("/dev/kfd").exists(),
             entries: Mutex::default(),
         })

@@ -8,3 +8,9 @@ mod span;
 pub use cache::{Cache, Lease, Memory, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};
+
+/// Often 64 KiB on aarch64.
+fn page_size() -> usize {
+    // SAFETY: takes only an integer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

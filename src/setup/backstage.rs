@@ -68,7 +68,7 @@ impl Contacts {
             _port_events: facts.device.watch_ports()?,
         };
 
-        Ok(Connection::new(kind(Shared::new(
+        Ok(Connection(kind(Shared::new(
             half, backstage, ticket, facts,
         ))))
     }

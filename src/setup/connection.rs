@@ -8,7 +8,6 @@ use super::inspect::Status;
 use super::turns::{Shared, SharedHalf};
 use crate::connection::{Receiver, Request, Sender};
 use crate::error::{Error, Result, error};
-
 use crate::memory::{Memory, RegionId, Use};
 use crate::schedule::Cast;
 use crate::transport::Glance;
@@ -45,10 +44,6 @@ pub(super) enum Kind {
 }
 
 impl Connection {
-    pub(super) fn new(kind: Kind) -> Self {
-        Self(kind)
-    }
-
     pub(super) fn end(&self) -> &dyn End {
         match &self.0 {
             Kind::VerbsSend(half) => half,

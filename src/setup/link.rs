@@ -8,7 +8,7 @@ use super::dial::Dial;
 use super::monitor::Ticket;
 use super::wire::{Frame, Greeting, Purpose, Token};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
-use crate::connection::Link;
+use crate::connection::{Link, backoff};
 use crate::fork::Socket;
 use crate::transport::Note;
 
@@ -47,7 +47,7 @@ pub struct SetupSocket {
     channels: Vec<Channel>,
     dial: Option<Dial>,
     /// Dials since the peer was last heard, and the time for the next.
-    dials: usize,
+    dials: u32,
     next_dial: Nanos,
     refused: bool,
     peer_has_left: bool,
@@ -131,10 +131,14 @@ impl SetupSocket {
             Some(dial) => Ok(dial),
             None if now < self.next_dial => return Some(self.next_dial),
             None => {
-                self.next_dial = now + ((5 * MILLISECOND) << self.dials.min(8)).min(SECOND);
+                self.next_dial = now + backoff(5 * MILLISECOND, self.dials, SECOND);
                 self.dials += 1;
-                self.peer
-                    .dial(self.dials - 1, Purpose::Relink, now + DIAL_TIME, ticket)
+                self.peer.dial(
+                    self.dials as usize - 1,
+                    Purpose::Relink,
+                    now + DIAL_TIME,
+                    ticket,
+                )
             }
         };
         match dial.and_then(|mut dial| Ok((dial.advance(now)?, dial))) {

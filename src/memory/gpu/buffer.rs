@@ -7,6 +7,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::{Gpu, Placement};
 use crate::error::{Doing, Result, error};
+use crate::memory::page_size;
 
 /// Page-aligned memory, freed when dropped.
 ///
@@ -33,11 +34,6 @@ pub struct DmaBuf {
     pub base: u64,
     /// Where the buffer starts in it.
     pub offset: u64,
-}
-
-fn page_size() -> usize {
-    // SAFETY: takes only an integer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 impl Buffer {

@@ -12,7 +12,6 @@ use super::control::{CreditRing, Transfer};
 use super::lane::{Lane, Purpose, Request, RequestId};
 use super::resources::{Member, Resources};
 use crate::clock::{self, MILLISECOND, Nanos};
-
 use crate::lane_table::LaneTable;
 use crate::transport::{Glance, LaneFailure, LaneId, Lanes, Note, Pulse};
 

@@ -5,7 +5,6 @@ use braid_verbs::sys::{IBV_WC_RECV_RDMA_WITH_IMM, ibv_wc};
 use super::immediate;
 use super::lane::{Lane, Purpose};
 use super::lanes::{Chores, QueuePairs};
-
 use crate::error::{Error, Result, error};
 use crate::lane_set::LaneSet;
 use crate::transport::{Glance, Inbox, Posted, ReceiveLanes, Target, Whole};
