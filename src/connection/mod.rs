@@ -10,6 +10,8 @@ mod receive;
 mod requests;
 mod send;
 mod silence;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -38,10 +38,10 @@ impl Default for Ticket {
 pub struct Queue {
     /// Its length is a power of two.
     ring: Box<[Piece]>,
-    /// Those of the next piece to be delivered, and to be queued.
+    /// Those of the next piece to be delivered, and to be posted.
     oldest: Ticket,
     next: Ticket,
-    /// The last of those queued, which wait for room on the lane.
+    /// So many from `next` on wait for room on the lane.
     unposted: u64,
 }
 
@@ -65,25 +65,37 @@ impl Queue {
         self.ring[self.index(number)]
     }
 
+    /// The number of the next piece to be queued.
+    #[inline(always)]
+    fn end(&self) -> u64 {
+        self.next.number() + self.unposted
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
-        (self.next.number() - self.oldest.number()) as usize
+        (self.end() - self.oldest.number()) as usize
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.next == self.oldest
+        !self.has_in_flight() && self.is_posted()
+    }
+
+    /// Whether a piece has been posted and not delivered.
+    #[inline(always)]
+    pub fn has_in_flight(&self) -> bool {
+        self.next != self.oldest
     }
 
     /// The pieces that have been delivered, and those that have been posted.
     pub fn counts(&self) -> [u64; 2] {
-        [self.oldest.number(), self.next.number() - self.unposted]
+        [self.oldest.number(), self.next.number()]
     }
 
-    /// There is room. The piece counts as posted, unless `hold_back` follows.
+    /// There is room, and no piece waits. This one counts as posted, unless `hold_back` follows.
     #[inline(always)]
     pub fn push(&mut self, piece: Piece) -> Ticket {
-        debug_assert!(self.len() < self.ring.len());
+        debug_assert!(self.is_posted() && self.len() < self.ring.len());
         let ticket = self.next;
         let place = &mut self.ring[self.index(ticket.number())];
         (place.length, place.offset) = (piece.length, piece.offset);
@@ -95,7 +107,16 @@ impl Queue {
         ticket
     }
 
+    /// There is room, and earlier pieces wait.
+    #[cold]
+    pub fn push_waiting(&mut self, piece: Piece) {
+        debug_assert!(!self.is_posted() && self.len() < self.ring.len());
+        self.ring[self.index(self.end())] = piece;
+        self.unposted += 1;
+    }
+
     pub fn hold_back(&mut self) {
+        self.next.0 -= Ticket::STEP;
         self.unposted += 1;
     }
 
@@ -112,10 +133,11 @@ impl Queue {
     }
 
     pub fn next_to_post(&self) -> Option<Piece> {
-        (!self.is_posted()).then(|| self.get(self.next.number() - self.unposted))
+        (!self.is_posted()).then(|| self.get(self.next.number()))
     }
 
     pub fn on_posted(&mut self) {
+        self.next.0 += Ticket::STEP;
         self.unposted -= 1;
     }
 
@@ -137,11 +159,11 @@ impl Queue {
 
     /// Those that have not been delivered, oldest first.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
-        (self.oldest.number()..self.next.number()).map(|number| self.get(number))
+        (self.oldest.number()..self.end()).map(|number| self.get(number))
     }
 
     pub fn for_each_mut(&mut self, mut change: impl FnMut(&mut Piece)) {
-        for number in self.oldest.number()..self.next.number() {
+        for number in self.oldest.number()..self.end() {
             change(&mut self.ring[self.index(number)]);
         }
     }

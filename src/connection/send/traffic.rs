@@ -260,8 +260,11 @@ impl Traffic {
         }
         let message = &self.sends[piece.send].message;
         let queue = &mut self.queues.0[lane].queue;
+        if !queue.is_posted() {
+            return queue.push_waiting(piece);
+        }
         queue.push(piece);
-        if !(queue.is_posted() && lanes.post(lane, message, piece.offset, piece.length)) {
+        if !lanes.post(lane, message, piece.offset, piece.length) {
             self.hold_back(lane);
         }
     }
@@ -303,8 +306,8 @@ impl Traffic {
     fn deliver(&mut self, lane: usize, now: Nanos, sampling: bool, may_be_copy: bool) {
         let traffic = &mut self.queues.0[lane];
         assert!(
-            !traffic.queue.is_empty(),
-            "a lane delivers only what it was given"
+            traffic.queue.has_in_flight(),
+            "a lane delivers only what was posted"
         );
         let piece = *traffic.queue.oldest();
         traffic.on_delivered(piece.length);
