@@ -62,7 +62,8 @@ pub struct Ledger {
     /// The unfinished receive of each credit, by its number.
     open: [u16; MAX_REQUESTS],
     pub next_credit: u32,
-    /// No credit before this one is open.
+    /// No credit before this one is open. Where messages come early it keeps up with every post: left
+    /// behind, it would seem recent again once the numbers had gone round.
     search_from: u32,
     hold: Option<Hold>,
     pub lanes: LaneTable<LaneStats>,
@@ -90,6 +91,9 @@ impl Ledger {
     /// There are 1 to 8 buffers. `None` if there is no room, or it has yet to be made.
     #[inline(always)]
     pub fn post<L: ReceiveLanes>(&mut self, buffers: &[(Buffer, i32)]) -> Option<(u16, Request)> {
+        if L::COPIES {
+            self.skip_closed();
+        }
         let credit = self.next_credit;
         let open = &mut self.open[credit as usize % MAX_REQUESTS];
         let mut receive = self.receives.vacant().filter(|_| *open == CLOSED)?;
@@ -169,32 +173,25 @@ impl Ledger {
 
     /// The first untouched buffer with an early message's tag, from its `from_credit` on.
     fn buffer_for(&mut self, early: Early) -> Option<(u16, usize)> {
+        self.skip_closed();
         let next = self.next_credit;
-        let behind = |credit: u32| (next.wrapping_sub(credit) as usize).min(MAX_REQUESTS) as u32;
-        let slot_of = |credit: u32| {
-            Some(self.open[credit as usize % MAX_REQUESTS]).filter(|&slot| slot != CLOSED)
-        };
-        let credits_from = |start: u32| {
-            (1..=behind(start))
-                .rev()
-                .map(move |back| next.wrapping_sub(back))
-        };
-        let oldest = credits_from(self.search_from)
-            .find(|&credit| slot_of(credit).is_some())
-            .unwrap_or(next);
-        let start = if behind(oldest) < behind(early.from_credit) {
-            oldest
-        } else {
-            early.from_credit
-        };
-        let found = credits_from(start).filter_map(slot_of).find_map(|slot| {
+        let behind = |credit: u32| next.wrapping_sub(credit);
+        let backs = (1..=behind(self.search_from).min(behind(early.from_credit))).rev();
+        let slots = backs.map(|back| self.open[next.wrapping_sub(back) as usize % MAX_REQUESTS]);
+        slots.filter(|&slot| slot != CLOSED).find_map(|slot| {
             let mut unfinished = self.receives[slot].unfinished_slots();
             let (buffer, _) =
                 unfinished.find(|(_, buffer)| buffer.tag == early.tag && buffer.pieces == 0)?;
             Some((slot, buffer))
-        });
-        self.search_from = oldest;
-        found
+        })
+    }
+
+    fn skip_closed(&mut self) {
+        while self.search_from != self.next_credit
+            && self.open[self.search_from as usize % MAX_REQUESTS] == CLOSED
+        {
+            self.search_from = self.search_from.wrapping_add(1);
+        }
     }
 
     /// The receive that a piece is for, if it fits there.
@@ -324,5 +321,25 @@ impl Inbox for Ledger {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::tcp::ReceiveStreams;
+
+    #[test]
+    fn the_search_for_early_messages_keeps_up_while_none_comes() {
+        let mut ledger = Ledger::new(1, true, String::new()).unwrap();
+        for _ in 0..4 * MAX_REQUESTS {
+            let credit = ledger.next_credit;
+            assert!(ledger.make_room());
+            let posted = ledger.post::<ReceiveStreams>(&[(Buffer::default(), 0)]);
+            assert_eq!(ledger.search_from, credit);
+            assert!(ledger.arrived_whole(0, credit as u16, 0, 0));
+            let (_, request) = posted.unwrap();
+            ledger.receives.get(request).unwrap().report(true);
+        }
     }
 }
