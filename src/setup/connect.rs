@@ -110,7 +110,11 @@ impl Connecting {
                 stage => self.step(stage, clock::now()).unwrap_or_else(Stage::Over),
             };
             match &self.stage {
-                Stage::Over(why) => return Err(why.clone()),
+                Stage::Over(why) => {
+                    // Or a peer that dials again would be let in, and wait for ever.
+                    self.invitation = None;
+                    return Err(why.clone());
+                }
                 stage if std::mem::discriminant(stage) == before => return Ok(None),
                 _ => {}
             }
@@ -124,9 +128,11 @@ impl Connecting {
             return false;
         };
         if let Some(connection) = outcome {
-            self.stage = Stage::Building(connection);
+            // The peer may have accepted it, and closed it since.
+            let ended = connection.end().check();
+            self.stage = ended.map_or_else(Stage::Over, |()| Stage::Building(connection));
         }
-        true
+        !matches!(self.stage, Stage::Over(_))
     }
 
     fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
@@ -270,5 +276,57 @@ impl Connecting {
                 contacts.open(half, builder, Kind::TcpSend)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::device::Interface;
+    use crate::settings::Settings;
+    use crate::setup::Listener;
+    use crate::setup::device::{Member, Process};
+
+    fn attempt_on_loopback() -> (Connecting, Listener) {
+        let settings = Arc::new(Settings::with(&[("NCCL_BRAID_TELEMETRY", "0")]).0);
+        let interface = Interface {
+            name: "lo".into(),
+            address: "127.0.0.1:0".parse().unwrap(),
+            subnet: "127.0.0.0/8".parse().unwrap(),
+        };
+        let process = Arc::new(Process::new(settings, Transport::Tcp));
+        let device = Device::new(process, vec![Member::new(0, interface, None)]);
+        let (listener, handle) = Listener::new(device.clone(), Vec::new(), None).unwrap();
+        (Connecting::new(device, handle, None, 2).unwrap(), listener)
+    }
+
+    fn until(what: &str, mut is_so: impl FnMut() -> bool) {
+        let came = (0..30_000).any(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            is_so()
+        });
+        assert!(came, "gave up waiting until {what}");
+    }
+
+    #[test]
+    fn a_forgotten_attempt_ends_when_the_peer_that_accepted_it_closes() {
+        let (mut attempt, mut listener) = attempt_on_loopback();
+        until("it is accepted", || {
+            assert!(attempt.tend());
+            listener.accept().unwrap().is_some()
+        });
+        until("it ends", || !attempt.tend());
+        let why = attempt.poll().err().unwrap().to_string();
+        assert!(why.contains("the peer has closed"), "{why}");
+    }
+
+    #[test]
+    fn a_failed_attempt_lets_nobody_in() {
+        let (mut attempt, listener) = attempt_on_loopback();
+        drop(listener);
+        until("it fails", || !attempt.tend());
+        assert!(attempt.invitation.is_none());
     }
 }

@@ -165,6 +165,8 @@ pub(super) fn wrong_half(what: &str) -> Error {
 pub(super) trait End {
     fn advance_setup(&self, leads: bool) -> Result<bool>;
     fn has_heard_peer(&self) -> bool;
+    /// The error, if it has ended.
+    fn check(&self) -> Result<()>;
     unsafe fn register(
         &self,
         address: u64,
@@ -205,6 +207,10 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
 
     fn has_heard_peer(&self) -> bool {
         Shared::has_heard_peer(self)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.turn().half.common().check()
     }
 
     unsafe fn register(
