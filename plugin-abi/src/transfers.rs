@@ -271,3 +271,39 @@ unsafe extern "C" fn test_any(request: Opaque, done: *mut c_int, sizes: *mut c_i
         Ok(())
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::handles::opaque;
+
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    struct Panicking(usize);
+
+    impl Size for Panicking {
+        fn bytes(self) -> Result<usize> {
+            Ok(self.0)
+        }
+
+        fn widened(self) -> usize {
+            panic!("on purpose")
+        }
+    }
+
+    #[test]
+    fn a_usual_call_that_panics_leaves_a_null_request() {
+        let (mut null, mut size, mut tag) = (null_mut(), Panicking(0), 0);
+        let [mut sent, mut received] = [opaque(1); 2];
+        // SAFETY: each pointer is null or a local's.
+        let statuses = unsafe {
+            let (comm, list) = (null, &raw mut null);
+            [
+                send::<0, _>(comm, null, size, tag, null, &mut sent),
+                receive::<0, _>(comm, 1, list, &mut size, &mut tag, list, &mut received),
+            ]
+        };
+        assert_eq!(statuses, [Status::INTERNAL_ERROR; 2]);
+        assert_eq!([sent, received], [null_mut(); 2]);
+    }
+}

@@ -196,20 +196,18 @@ impl QueuePair {
 
     /// The same, from a list that is made once.
     pub fn post_receives(&self, list: &mut EmptyReceives, count: usize) -> io::Result<()> {
-        let (first, longest) = (list.0.as_mut_ptr(), list.0.len());
-        for posted in (0..count).step_by(longest) {
-            let length = longest.min(count - posted);
+        list.chains(count).try_for_each(|chain| {
             let mut refused = MaybeUninit::uninit();
-            // SAFETY: the last `length` entries are a list of their own, which names no memory.
-            check(unsafe {
-                (self.post_recv)(
-                    self.raw.as_ptr(),
-                    first.add(longest - length),
-                    refused.as_mut_ptr(),
-                )
-            })?;
-        }
-        Ok(())
+            // SAFETY: the queue pair is live, and the chain names no memory.
+            check(unsafe { (self.post_recv)(self.raw.as_ptr(), chain, refused.as_mut_ptr()) })
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is live, and this is its only owner.
+        unsafe { (self.domain.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
     }
 }
 
@@ -238,11 +236,32 @@ impl EmptyReceives {
         }
         Self(list)
     }
+
+    /// Tails of the list that together have `count` receives.
+    fn chains(&mut self, count: usize) -> impl Iterator<Item = *mut ibv_recv_wr> {
+        let (first, longest) = (self.0.as_mut_ptr(), self.0.len());
+        let tail = move |posted: usize| first.wrapping_add(longest.saturating_sub(count - posted));
+        (0..count).step_by(longest).map(tail)
+    }
 }
 
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        // SAFETY: the queue pair is live, and this is its only owner.
-        unsafe { (self.domain.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_count_of_empty_receives_is_chained_exactly() {
+        let mut list = EmptyReceives::new(7);
+        for count in [0, 1, 63, 64, 65, 128, 511] {
+            let mut receives = Vec::new();
+            for mut next in list.chains(count) {
+                // SAFETY: a chain stays within the list.
+                while let Some(receive) = unsafe { next.as_ref() } {
+                    receives.push((receive.wr_id, receive.num_sge));
+                    next = receive.next;
+                }
+            }
+            assert_eq!(receives, vec![(7, 0); count]);
+        }
     }
 }
