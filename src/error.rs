@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+/// What braid's calls return.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Whose fault an error is.
@@ -34,6 +35,7 @@ struct Details {
 }
 
 impl Error {
+    /// An error whose text is `message`.
     #[cold]
     #[inline(never)]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
@@ -45,6 +47,7 @@ impl Error {
         }))
     }
 
+    /// Whose fault it is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }

@@ -29,13 +29,17 @@ pub struct Properties {
     pub pci_path: Option<String>,
     /// Devices equal in `guid` and `port` share their bandwidth.
     pub guid: u64,
+    /// The port's number on its NIC.
     pub port: u32,
+    /// Its speed, in Mb/s.
     pub megabits: u32,
     /// From `NCCL_IB_HCA`.
     pub rail: Option<u16>,
+    /// From `NCCL_IB_HCA`.
     pub plane: Option<u16>,
-    /// Whether GPU memory can be registered by its address, and by a dma-buf.
+    /// Whether GPU memory can be registered by its address.
     pub peer_memory: bool,
+    /// Whether GPU memory can be registered by a dma-buf.
     pub dma_buf: bool,
     /// The devices that it is made of: itself, unless it is fused.
     pub members: Vec<usize>,

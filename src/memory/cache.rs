@@ -26,12 +26,15 @@ pub enum Use {
 /// What is behind an address.
 #[derive(Clone, Copy, Debug)]
 pub enum Memory<'a> {
+    /// Ordinary memory of this process.
     Host,
     /// Reached through a peer-memory module.
     Gpu,
     /// The address lies in the page of the dma-buf that `offset` lies in.
     DmaBuf {
+        /// The dma-buf.
         fd: BorrowedFd<'a>,
+        /// From the dma-buf's first byte.
         offset: u64,
     },
 }

@@ -17,8 +17,11 @@ const TOKENS_PER_ROUND: f64 = 100.0;
 /// The switches of one connection's `cast` scheduler.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CastParameters {
+    /// IB-CAST's `schedEnable`: whether lanes are weighted at all.
     pub enabled: bool,
+    /// Its `doWrr`: whether tokens choose the lane of a whole message.
     pub round_robin: bool,
+    /// Its `splitData`: whether large messages are cut by weight.
     pub split: bool,
     /// Bytes per lane from which a receive's messages are split.
     pub split_min: u32,
@@ -28,7 +31,9 @@ pub struct CastParameters {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CastState {
+    /// Each lane's tokens at the start of a round.
     pub initial_tokens: Vec<u32>,
+    /// What each lane has left in this round.
     pub active_tokens: Vec<u32>,
     /// The lane at which the next search for a token starts.
     pub cursor: usize,

@@ -17,7 +17,9 @@ use crate::transport::verbs::{Flusher, ReceiveQueues, SendQueues};
 /// A message to send, or a buffer to receive one into.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
+    /// Of its first byte.
     pub address: u64,
+    /// In bytes.
     pub length: usize,
     /// The nth send with a tag goes to the nth buffer with that tag.
     pub tag: i32,
@@ -143,6 +145,7 @@ impl Connection {
         self.end().wake_after_monitor(waker);
     }
 
+    /// Otherwise it is the receive half.
     pub fn is_send_half(&self) -> bool {
         matches!(self.0, Kind::VerbsSend(_) | Kind::TcpSend(_))
     }

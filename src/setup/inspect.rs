@@ -9,15 +9,18 @@ use crate::telemetry::LaneStats;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Status {
+    /// Whether a dead lane is fenced and its pieces are sent again.
     pub failover: bool,
     /// It has failed, or its peer has closed.
     pub ended: bool,
+    /// How many ports or interfaces this end's device has.
     pub members: usize,
     /// Each lane's figures, and its member of this end's device.
     pub lanes: Vec<(LaneStats, usize)>,
 }
 
 impl Connection {
+    /// How it and its lanes are faring now.
     pub fn status(&self) -> Status {
         self.end().status()
     }
@@ -42,6 +45,7 @@ impl Connection {
         self.change_cast(|cast| cast.set_tokens(tokens))
     }
 
+    /// Sets the switches of a send half's `cast` scheduler.
     pub fn set_cast_parameters(&self, parameters: CastParameters) -> Result<()> {
         self.change_cast(|cast| {
             cast.set_parameters(parameters);

@@ -55,6 +55,7 @@ impl Network {
         })
     }
 
+    /// What carries this process's lanes.
     pub fn transport(&self) -> Transport {
         self.process.transport
     }
@@ -64,6 +65,7 @@ impl Network {
         self.physical
     }
 
+    /// Describes a device, fused or not.
     pub fn properties(&self, device: usize) -> Result<Properties> {
         Ok(self.device(device)?.properties.clone())
     }

@@ -3,13 +3,16 @@
 /// What a look found that hoped for one thing.
 #[derive(Clone, Copy, Debug)]
 pub enum Glance<T> {
+    /// That thing, and no other.
     Only(T),
+    /// There is nothing yet.
     Nothing,
     /// It is left to a call that can deal with anything, which must follow.
     Unsure,
 }
 
 impl<T> Glance<T> {
+    /// Changes what was found.
     #[inline(always)]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Glance<U> {
         match self {

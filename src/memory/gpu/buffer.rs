@@ -29,6 +29,7 @@ enum Source {
 /// Device memory in the form that a NIC's driver takes.
 #[derive(Debug)]
 pub struct DmaBuf {
+    /// The dma-buf.
     pub fd: OwnedFd,
     /// The address of the dma-buf's first byte.
     pub base: u64,
@@ -65,6 +66,7 @@ impl Buffer {
         })
     }
 
+    /// Of its first byte. The CPU must not touch device memory through it.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -74,6 +76,7 @@ impl Buffer {
         self.len
     }
 
+    /// What kind of memory it is.
     pub fn placement(&self) -> Placement {
         self.placement
     }
@@ -86,12 +89,14 @@ impl Buffer {
             .try_for_each(|at| self.write(at, &chunk[..chunk.len().min(self.len - at)]))
     }
 
+    /// Copies bytes in from host memory.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.locate(offset, bytes.len())?;
         // SAFETY: the range is in bounds, and no slice borrows a buffer.
         unsafe { self.copy(to, bytes.as_ptr() as u64, bytes.len()) }
     }
 
+    /// Copies bytes out to host memory.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = self.locate(offset, bytes.len())?;
         // SAFETY: as above.

@@ -9,8 +9,11 @@ use crate::error::{Error, Result, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Runtime {
+    /// NVIDIA's.
     Cuda,
+    /// AMD's.
     Hip,
+    /// Intel's.
     LevelZero,
 }
 
@@ -92,6 +95,7 @@ impl fmt::Display for Placement {
 }
 
 impl GpuList {
+    /// The ranks take the GPUs in turn.
     pub fn for_rank(&self, rank: usize) -> u32 {
         self.0[rank % self.0.len()]
     }
