@@ -9,6 +9,7 @@
 //! ```
 
 mod env;
+mod forked;
 mod ground;
 mod launch;
 mod link;
@@ -19,6 +20,7 @@ mod wait;
 use std::path::{Path, PathBuf};
 
 pub use env::{Env, Policy};
+pub use forked::Forked;
 pub use ground::Ground;
 pub use launch::{local_mpirun, on_ranks, skip};
 pub use link::{BLANK, Link, Transfer};

@@ -208,6 +208,10 @@ impl<H: SharedHalf> Shared<H> {
 
     /// Lets go of the host's memory at once, and leaves the goodbye to the monitor.
     pub fn close(self: &Arc<Self>) {
+        if !self.ticket.is_this_processes() {
+            // A forked child must not say goodbye for its parent, nor destroy its queue pairs.
+            return std::mem::forget(self.clone());
+        }
         let mut state = self.turn();
         state.half.close();
         let slow_to_drop = (state.flusher.take(), std::mem::take(&mut state.regions));

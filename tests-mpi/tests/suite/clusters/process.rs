@@ -1,7 +1,6 @@
 //! What the plugin leaves in its host's process: after reloads, many connections, and forks.
 
 use std::fs;
-use std::io::{PipeWriter, Read};
 use std::process::Command;
 
 use braid_host::abi::{v8, v12};
@@ -127,23 +126,6 @@ fn finalize_ends_the_attempts_that_its_communicator_abandoned() {
     });
 }
 
-/// A child that keeps what it inherits, and lives until the pipe is closed.
-fn fork_worker(work: impl FnOnce() -> bool) -> (libc::pid_t, PipeWriter) {
-    let (mut reader, writer) = std::io::pipe().unwrap();
-    // SAFETY: the child only reads memory and the pipe, and never returns.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            drop(writer);
-            let worked = work();
-            let _ = reader.read(&mut [0]);
-            libc::exit((!worked).into());
-        }
-        assert!(child > 0);
-        (child, writer)
-    }
-}
-
 #[rstest]
 fn forked_workers_are_unharmed_and_hold_nothing_open(
     #[values(SoftInfiniBand, Tcp)] ground: Ground,
@@ -158,7 +140,7 @@ fn forked_workers_are_unharmed_and_hold_nothing_open(
             let link = rank.link();
             let region = link.register(MIB);
             assert_eq!(inherited(), before, "descriptors survive exec");
-            let (child, pipe) = fork_worker(|| region.buffer().check_set(.., BLANK).is_ok());
+            let child = Forked::start(|| region.buffer().check_set(.., BLANK).is_ok());
             link.batch(&region, 0, 4, 256 * KIB);
             rank.barrier();
             if rank.index == closer {
@@ -168,11 +150,7 @@ fn forked_workers_are_unharmed_and_hold_nothing_open(
                 expect_the_peer_gone(&link, &region);
             }
             rank.barrier();
-            drop(pipe);
-            let mut status = -1;
-            // SAFETY: the pointer is to a live int.
-            assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-            assert_eq!(status, 0, "the worker's wait status");
+            child.expect_success();
             rank.take_warnings();
         }
     });
@@ -201,7 +179,7 @@ fn a_worker_that_outlives_its_parent_does_not_hide_its_death(
         let receiver = format!("/proc/{}", rank.share(RECEIVER, std::process::id()));
         rank.leave_mpi();
         if link.sends() {
-            fork_worker(|| {
+            let _child = Forked::start(|| {
                 // SAFETY: it takes no pointer. In a session of its own, mpirun leaves it alone.
                 unsafe { libc::setsid() };
                 while fs::exists(&receiver).unwrap_or(false) {

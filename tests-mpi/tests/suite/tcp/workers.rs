@@ -7,6 +7,7 @@ use braid_host::{Code, Pattern};
 use braid_tests_mpi::{Ground::Tcp, Policy::*, *};
 use rstest::rstest;
 
+use crate::conformance::connections::loop_back;
 use crate::conformance::{closing, failure, linger, memory, requests, sizes};
 
 fn with_workers(threads: usize, sockets: usize) -> Env {
@@ -84,6 +85,35 @@ fn they_do_the_copying_then_sleep_and_end_with_their_connection() {
         region.deregister().unwrap();
         link.close();
         until("the workers to end", || workers().is_empty());
+    });
+}
+
+/// A child has its parent's connections, but none of the threads that serve them.
+#[test]
+fn a_forked_child_has_its_own_and_leaves_its_parents_alone() {
+    on_ranks(2, Tcp, with_workers(2, 2).policy(EvenSplit), |rank| {
+        let (plugin, mut link) = (rank.plugin(), Some(rank.link()));
+        let exercise = |link: &Link| link.batch(&link.register(8 * MIB), 0, 8, MIB);
+        link.iter().for_each(exercise);
+        rank.barrier();
+        // So that the monitor sleeps, and holds no lock that a new connection needs.
+        linger();
+        let child = Forked::start(|| {
+            link.take().unwrap().close();
+            let _own = plugin.pair(0, PATIENCE).unwrap();
+            until("two workers for each half", || workers().len() == 4);
+            loop_back(plugin);
+            true
+        });
+        child.expect_success();
+
+        let link = link.unwrap();
+        exercise(&link);
+        assert_eq!(
+            (workers().len(), link.total(|lane| lane.fences.into())),
+            (2, 0)
+        );
+        rank.barrier();
     });
 }
 
