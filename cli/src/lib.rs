@@ -3,6 +3,8 @@
 pub mod bench;
 pub mod doctor;
 #[doc(hidden)]
+pub mod env;
+#[doc(hidden)]
 pub mod job;
 #[doc(hidden)]
 pub mod manual;

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, doctor, job, manual, metrics, ranks, report, top};
+use braid_cli::{bench, doctor, env, job, manual, metrics, ranks, report, top};
 use braid_host::{Inspect, Plugin, Table};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
 const OVERVIEW: &str = "\
 Examples:
+  eval \"$(braid env)\"                           Make NCCL or RCCL use braid
   braid doctor                                  Is this machine set up?
   braid bench                                   Bandwidth and latency between two local ranks
   braid top                                     The lanes of the running jobs
@@ -35,6 +36,10 @@ Examples:
 #[derive(Parser)]
 #[command(name = "braid", version, after_help = OVERVIEW)]
 enum Command {
+    /// Set the variables by which NCCL or RCCL finds braid, for a shell or for one command
+    #[command(after_help = env::EXAMPLES)]
+    Env(env::Options),
+
     /// Measure bandwidth, latency and each lane's share, on this machine or under a launcher
     #[command(after_help = bench::EXAMPLES)]
     Bench(Box<bench::Options>),
@@ -74,7 +79,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let success = |()| ExitCode::SUCCESS;
-    let outcome = match Command::parse() {
+    let outcome = match parse() {
+        Command::Env(options) => env::run(&options).map(success),
         Command::Bench(options) => bench::run(&options, &mut io::stdout()).map(success),
         Command::Report(options) => report::run(&options, &mut io::stdout()).map(success),
         Command::Doctor(options) => doctor::run(&options),
@@ -93,6 +99,16 @@ fn main() -> ExitCode {
         job::report(&error);
     }
     ExitCode::FAILURE
+}
+
+fn parse() -> Command {
+    Command::try_parse().unwrap_or_else(|error| {
+        let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+        if error.use_stderr() && arguments.first().is_some_and(|word| word == "env") {
+            env::refuse(&arguments);
+        }
+        error.exit()
+    })
 }
 
 fn print_completions(shell: Shell) -> Result<()> {

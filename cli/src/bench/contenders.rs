@@ -34,7 +34,9 @@ impl Field<'_> {
     /// Also returns each rank's host.
     pub fn start(&self) -> Result<(Vec<Contender>, Vec<String>)> {
         let options = self.options;
-        let libraries = or_default(options.plugin.iter().map(|path| library(path)));
+        let default = options.default_plugin();
+        let paths = options.plugin.iter().chain(&default);
+        let libraries = or_default(paths.map(|path| library(path)));
         let policies = options.policy.iter().flat_map(|list| &list.0);
         let policies = or_default(policies.map(|&policy| Some(policy)));
         let (mut contenders, mut hosts) = (Vec::new(), Vec::new());

@@ -101,6 +101,9 @@ fn conduct(
         bar: progress_bar(steps, roster.is_root())?,
     };
     let mut screen = outputs.screen(&mut *out);
+    if let Some(library) = options.default_plugin().filter(|_| shows_table) {
+        writeln!(screen, "library: {}", library.display())?;
+    }
     sweep.run(&rounds, shows_table.then_some(&mut screen))?;
     drop(sweep);
     let ending = shows_table.then(|| table::end(&results, &mut screen));

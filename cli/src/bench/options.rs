@@ -110,7 +110,7 @@ pub struct Options {
     pub(super) drill: Option<Duration>,
 
     /// A net plugin to load, with a v8 or v12 table; repeat it to run several side by side
-    /// [default: built-in]
+    /// [default: the library installed with this command, else built-in]
     #[arg(long, value_name = "PATH", help_heading = PLUGINS)]
     pub(super) plugin: Vec<PathBuf>,
 
@@ -147,6 +147,14 @@ pub struct Options {
 
     #[command(flatten)]
     pub(super) memory: MemoryFlags,
+}
+
+impl Options {
+    /// An installed command measures the library that jobs will load.
+    pub(super) fn default_plugin(&self) -> Option<PathBuf> {
+        let is_wanted = self.plugin.is_empty() && self.op == Operation::Send;
+        crate::env::library::installed().filter(|_| is_wanted)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

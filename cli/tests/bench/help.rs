@@ -4,7 +4,8 @@ use std::fs;
 
 use crate::{BRAID, assert_says, isolated, skipped_without, stdout_of_success};
 
-const COMMANDS: [&str; 7] = [
+const COMMANDS: [&str; 8] = [
+    "env",
     "bench",
     "report",
     "doctor",

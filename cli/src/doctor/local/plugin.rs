@@ -1,12 +1,13 @@
 //! Whether the host would find braid's library, and use it.
 
 use std::ffi::{CStr, CString, c_char};
-use std::path::PathBuf;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Environment, Host};
 use crate::doctor::finding::{Finding, Kind, Severity};
+use crate::env::{hosts, library};
 
 const OUR_NAME: &str = "braid";
 
@@ -80,17 +81,6 @@ fn load(host: Host, items: Option<&str>, open: Open) -> (Vec<Library>, Vec<Strin
     )
 }
 
-/// Where `make` and packages leave the library, seen from this command.
-fn our_directory(host: Host) -> Option<PathBuf> {
-    let directory = std::env::current_exe()
-        .ok()?
-        .parent()?
-        .parent()?
-        .join("lib");
-    let library = directory.join(format!("lib{}-net-braid.so", host.stem()));
-    library.exists().then_some(directory)
-}
-
 /// Returns the plugin that the host would use.
 pub fn search(
     host: Host,
@@ -154,7 +144,7 @@ pub fn search(
 }
 
 fn how_to_load(host: Host, items: Option<&str>, open: Open) -> String {
-    let mut steps = Vec::new();
+    let (ours, mut steps) = (library::find().ok(), Vec::new());
     match items {
         Some(OUR_NAME) => {}
         Some(items) if items.trim() == OUR_NAME => {
@@ -164,12 +154,34 @@ fn how_to_load(host: Host, items: Option<&str>, open: Open) -> String {
     }
     let file = format!("lib{}-net-braid.so", host.stem());
     if steps.is_empty() || open(&file).is_err() {
-        steps.push(match our_directory(host) {
+        steps.push(match ours.as_deref().and_then(Path::parent) {
             Some(directory) => format!("add {} to LD_LIBRARY_PATH", directory.display()),
             None => format!("add the directory of {file} to LD_LIBRARY_PATH"),
         });
     }
-    format!("For every rank, {}.", steps.join(" and "))
+    let by_hand = steps.join(" and ");
+    match ours {
+        Some(_) => {
+            format!("Run eval \"$(braid env)\" before the job. Or, for every rank, {by_hand}.")
+        }
+        None => format!("For every rank, {by_hand}."),
+    }
+}
+
+/// [`search`] opens a path as most hosts do, which says nothing of those that take none.
+pub fn check_path(environment: &Environment) -> Option<Finding> {
+    let given = environment.text("NCCL_NET_PLUGIN");
+    given.filter(|items| items.contains('/'))?;
+    let old = hosts::one_that_takes_no_path()?;
+    Some(Finding::new(
+        Severity::Warning,
+        Kind::PluginNotLoaded,
+        format!(
+            "NCCL_NET_PLUGIN is a path, which {} does not take",
+            old.display()
+        ),
+        "If jobs use that release, run eval \"$(braid env --by-name)\" before them.",
+    ))
 }
 
 #[cfg(test)]
