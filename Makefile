@@ -1,36 +1,40 @@
 # `make` leaves the product in build/. The README describes the other targets.
 
-CARGO ?= cargo
+export CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)/release
 LIBRARY := build/lib/libnccl-net-braid.so
 FABRIC := build/soft-fabric
 
 # Renaming never disturbs a process that has the old file loaded.
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
-print = mkdir -p build/share/$(dir $(2)) && build/bin/braid $(1) >build/share/$(2)
 
-.PHONY: all soft-fabric packages demo test test-unit test-mpi test-rdma test-gpu compare lint clean
+.PHONY: all install uninstall dist soft-fabric packages demo test test-unit test-mpi test-dist test-valgrind test-rdma \
+	test-gpu soak fuzz compare lint clean
 .NOTPARALLEL:
 
 all:
-	$(CARGO) build --release --locked -p braid-plugin -p braid-cli
-	@$(call place,$(TARGET)/libbraid_plugin.so,$(LIBRARY))
-	@ln -sf $(notdir $(LIBRARY)) build/lib/librccl-net-braid.so
-	@$(call place,plugin-abi/include/braid_inspect.h,build/include/braid_inspect.h)
-	@$(call place,$(TARGET)/braid,build/bin/braid)
-	@$(call print,manual,man/man1/braid.1)
-	@$(call print,completions bash,bash-completion/completions/braid)
-	@$(call print,completions zsh,zsh/site-functions/_braid)
-	@$(call print,completions fish,fish/vendor_completions.d/braid.fish)
+	@packaging/build build
+
+# Under sudo, or without cargo, it installs what `make` has left.
+install: $(if $(SUDO_USER),,$(if $(shell command -v $(firstword $(CARGO))),all))
+	@packaging/install build
+
+uninstall:
+	@packaging/install --remove
+
+dist:
+	packaging/dist $(FORMS)
 
 soft-fabric:
+	@packaging/check-rust
 	$(CARGO) build --release --locked -p braid-soft-fabric -p braid-soft-fabric-verbs
 	@$(call place,$(TARGET)/libsoft_fabric.so,$(FABRIC)/libibverbs.so.1)
 	@ln -sf libibverbs.so.1 $(FABRIC)/libibverbs.so
 	@$(call place,$(TARGET)/soft-fabric,$(FABRIC)/soft-fabric)
 
+# Both run, so that everything missing is named at once.
 packages:
-	@ci/install-packages
+	@ci/install-packages; status=$$?; packaging/check-rust && exit $$status
 
 demo: all soft-fabric
 	@echo; echo "The built library on this machine's default transport:"
@@ -53,11 +57,24 @@ test-mpi: packages all soft-fabric
 	ci/install-peers
 	$(CARGO) test --locked -p braid-tests-mpi
 
+test-dist: packages
+	ci/install-peers
+	ci/test-dist $(FORMS)
+
+test-valgrind: packages all soft-fabric
+	BRAID_TEST_VALGRIND=1 $(CARGO) test --locked -p braid-tests-mpi conformance:: -- $(CASES)
+
 test-rdma: packages all soft-fabric
 	ci/test-rdma $(PART)
 
 test-gpu: all
 	$(or $(PYTHON),python3) tests-gpu/run.py
+
+soak: all soft-fabric
+	$(CARGO) run --release --locked -p braid-faults --bin soak -- $(SOAK)
+
+fuzz:
+	ci/fuzz $(FUZZ)
 
 compare: packages all soft-fabric
 	ci/install-peers
@@ -66,8 +83,10 @@ compare: packages all soft-fabric
 lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run $$(grep -l '^#!.*sh' ci/*)
+	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci packaging)
 	ci/lint-python
+	ci/check-licences
+	ci/check-aarch64
 
 clean:
 	$(CARGO) clean
