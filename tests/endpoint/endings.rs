@@ -83,6 +83,30 @@ fn a_peer_that_had_closed_before_its_first_use_is_an_error(
     });
 }
 
+#[test]
+fn peers_that_go_one_by_one_leave_the_rest_served() {
+    on(Ground::Tcp, || {
+        let server = endpoint(1);
+        let mut serving = server.context(0).unwrap();
+        let mut join = |client: braid::endpoint::Endpoint| {
+            let to = client.insert(&server.address()).context(0);
+            let mut context = client.context(0).unwrap();
+            catch_up(&mut context, &mut serving, to);
+            (context, to, server.insert(&client.address()).context(0))
+        };
+        let mut clients: Vec<_> = (0..4).map(|_| join(endpoint(1))).collect();
+        for place in [1, 0, 1, 0] {
+            let (context, _, from) = clients.remove(place);
+            let never = serving.receive(Filter::PLAIN.sent_by(from), &[]).unwrap();
+            drop(context);
+            says(failed(&mut serving, never), "is lost");
+            for (context, to, _) in &mut clients {
+                catch_up(context, &mut serving, *to);
+            }
+        }
+    });
+}
+
 /// Tells its parent a key, and serves until it is killed.
 fn be_the_victim() {
     let (endpoint, mut parent) = (endpoint(1), [0; Address::BYTES]);

@@ -3,6 +3,7 @@
 mod bulk;
 mod control;
 mod link;
+mod links;
 mod mailbox;
 mod operations;
 mod serve;
@@ -11,6 +12,7 @@ mod session;
 use std::sync::Arc;
 
 use link::Link;
+use links::Links;
 use mailbox::{Early, Mailbox};
 use operations::{Holder, Operations, Slot, Stage};
 
@@ -93,10 +95,7 @@ impl Books {
 
 pub struct Engine {
     // First, so that the lanes stop before the operations let go of their regions.
-    /// A link that has failed is not made again, as its peer may have missed what was sent.
-    links: Vec<Result<Box<Link>>>,
-    /// For each peer and each of its contexts, the link.
-    routes: Vec<Vec<Option<(PeerContext, usize)>>>,
+    links: Links,
     books: Books,
     turns: u32,
     /// The progress thread may be asleep, having seen the context as it is now.
@@ -113,8 +112,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(post: Arc<Post>) -> Self {
         Self {
-            links: Vec::new(),
-            routes: Vec::new(),
+            links: Links::default(),
             books: Books {
                 post,
                 operations: Operations::new(),
@@ -140,24 +138,8 @@ impl Engine {
         &mut self.books.exposures
     }
 
-    fn find_link(&self, peer: PeerContext) -> Option<usize> {
-        let (known, index) = (*self.routes.get(peer.peer.index())?.get(peer.context)?)?;
-        (known == peer).then_some(index)
-    }
-
     fn link_to(&mut self, peer: PeerContext) -> Result<usize> {
-        if let Some(index) = self.find_link(peer) {
-            return Ok(index);
-        }
-        let index = self.links.len();
-        self.links
-            .push(Ok(Link::new(index, peer, &self.books.post)?));
-        let peers = self.routes.len().max(peer.peer.index() + 1);
-        self.routes.resize(peers, Vec::new());
-        let routes = &mut self.routes[peer.peer.index()];
-        routes.resize(routes.len().max(peer.context + 1), None);
-        routes[peer.context] = Some((peer, index));
-        Ok(index)
+        self.links.to(peer, &self.books.post)
     }
 
     /// The link, if operations can begin on it.
@@ -300,19 +282,17 @@ impl Engine {
         let operations = &self.books.operations;
         let awaited = awaited.and_then(|operation| operations.held(operation).ok());
         self.turns = self.turns.wrapping_add(1);
-        let links = match awaited.and_then(|slot| operations[slot].link) {
-            Some(index) if !self.turns.is_multiple_of(TURNS_PER_ROUND) => index..index + 1,
-            _ => 0..self.links.len(),
-        };
-        for index in links {
-            if let Ok(link) = &mut self.links[index] {
-                let peer = link.session.peer;
-                worked |= link
-                    .advance(&mut self.books, awaited)
-                    .unwrap_or_else(|why| {
-                        self.bury(index, lost(peer, &why));
-                        true
-                    });
+        match awaited.and_then(|slot| operations[slot].link) {
+            Some(index) if !self.turns.is_multiple_of(TURNS_PER_ROUND) => {
+                worked |= self.advance_link(index, awaited);
+            }
+            _ => {
+                let mut place = 0;
+                while let Some(index) = self.links.nth_living(place) {
+                    worked |= self.advance_link(index, awaited);
+                    // If it has failed, the next has taken its place.
+                    place += usize::from(self.links[index].is_ok());
+                }
             }
         }
         for slot in std::mem::take(&mut self.books.for_gpu) {
@@ -327,6 +307,19 @@ impl Engine {
         worked
     }
 
+    #[inline]
+    fn advance_link(&mut self, index: usize, awaited: Option<Slot>) -> bool {
+        let Ok(link) = &mut self.links[index] else {
+            return false;
+        };
+        let peer = link.session.peer;
+        link.advance(&mut self.books, awaited)
+            .unwrap_or_else(|why| {
+                self.bury(index, lost(peer, &why));
+                true
+            })
+    }
+
     /// Returns whether a peer has connected.
     fn take_news(&mut self) -> bool {
         let arrivals = std::mem::take(&mut *lock(&self.books.post.arrivals));
@@ -339,10 +332,7 @@ impl Engine {
                 Err(why) => why.report(),
             }
         }
-        self.links
-            .iter_mut()
-            .flatten()
-            .for_each(|link| link.sweep());
+        self.links.sweep();
         any
     }
 
@@ -364,7 +354,7 @@ impl Engine {
 
     /// Stops a link's lanes, and then fails all that needed it.
     fn bury(&mut self, index: usize, why: Error) {
-        self.links[index] = Err(why.clone());
+        self.links.fail(index, why.clone());
         let books = &mut self.books;
         let Mailbox { posted, early, .. } = &mut books.mailbox;
         early.retain(|early| early.link != index || early.header.kind == kind::MESSAGE);
@@ -387,23 +377,23 @@ impl Engine {
     }
 
     pub fn connections(&self, peer: PeerContext) -> impl Iterator<Item = &Connection> {
-        let link = (self.find_link(peer)).and_then(|index| self.links[index].as_ref().ok());
+        let link = self
+            .links
+            .find(peer)
+            .and_then(|index| self.links[index].as_ref().ok());
         let pipes = link.into_iter().flat_map(|link| link.pipes());
         pipes.map(|pipe| &pipe.connection)
     }
 
     pub fn watch(&self, rest: &mut Rest) {
-        self.links
-            .iter()
-            .flatten()
-            .for_each(|link| link.watch(rest));
+        self.links.living().for_each(|link| link.watch(rest));
         if !self.books.for_gpu.is_empty() {
             rest.need(Need::Polling);
         }
     }
 
     pub fn owes_delivery(&self) -> bool {
-        let mut links = self.links.iter().flatten();
+        let mut links = self.links.living();
         links.any(|link| link.ending().is_none() && link.session.owes_delivery())
     }
 
