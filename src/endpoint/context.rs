@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use zerocopy::IntoBytes;
 
 use super::engine::Order;
-use super::hub::{Open, Station};
+use super::hub::Station;
+use super::open::Open;
 use super::wire::{Header, flag, kind};
 use super::{
     Atomic, Envelope, Filter, Kind, MAX_ATOMIC_BYTES, MAX_INJECT, MAX_PARTS, Operation,

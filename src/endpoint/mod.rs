@@ -34,6 +34,7 @@ mod exposure;
 mod hub;
 mod manners;
 mod matching;
+mod open;
 mod pipe;
 mod progress;
 mod region;
@@ -41,7 +42,6 @@ mod rest;
 mod wait;
 mod wire;
 
-use crate::locks::lock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use address::{Address, Peer, PeerContext};
@@ -49,9 +49,11 @@ pub use atomic::{Atomic, Value};
 pub use completion::{Completion, Counter, Counts, Kind, Operation, Outcome};
 pub use context::Context;
 pub use exposure::{Access, Exposed, Key, Place};
-pub use hub::Endpoint;
 pub use matching::{Envelope, Filter};
+pub use open::Endpoint;
 pub use region::{Region, Slice};
+
+use crate::locks::lock;
 
 /// Contexts of one endpoint.
 pub const MAX_CONTEXTS: usize = 256;

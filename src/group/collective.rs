@@ -3,27 +3,17 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::post::Post;
 use super::roster::{Roster, disagreement};
 use super::schedule::{Algorithm, Merge, Part, Schedule, Step};
 use super::wire::{self, Call};
-use crate::endpoint::{
-    Completion, Context, Envelope, Filter, MAX_INJECT, Operation, Outcome, PeerContext, Region,
-};
+use crate::endpoint::{Completion, Envelope, Filter, MAX_INJECT, Operation, Outcome, Region};
 use crate::error::{Error, Result, error};
 
 /// A long vector is reduced in segments, which bounds the buffers and keeps them in the cache.
 /// Segments grow with the group, so that each member's share stays worth sending.
 const SEGMENT_BYTES_PER_MEMBER: usize = 512 << 10;
 const SEGMENT_BYTES: Range<usize> = 1 << 20..256 << 20;
-
-/// The way to the other ranks.
-pub struct Post {
-    pub context: Context,
-    pub rank: usize,
-    /// By rank.
-    pub peers: Vec<PeerContext>,
-    pub salt: u32,
-}
 
 /// The caller's values, as bytes, and how two runs of them are combined into the first.
 pub struct Vector<'a> {
@@ -91,7 +81,7 @@ pub struct Collective {
 }
 
 /// What a step needs of the group.
-struct Setting<'a> {
+struct Venue<'a> {
     post: &'a mut Post,
     group: super::Group,
     ranks: &'a [usize],
@@ -109,13 +99,13 @@ pub fn advance(
     let (members, sequence) = (roster.ranks.len(), roster.sequence);
     let begin = || Collective::new(call, sequence, members, me);
     let collective = roster.pending.get_or_insert_with(begin);
-    let mut setting = Setting {
+    let mut venue = Venue {
         post,
         group: roster.group,
         ranks: &roster.ranks,
         buffers: &mut roster.buffers,
     };
-    let is_done = members == 1 || collective.run(&mut setting, vector, patience)?;
+    let is_done = members == 1 || collective.run(&mut venue, vector, patience)?;
     if is_done {
         roster.pending = None;
         roster.sequence += 1;
@@ -159,29 +149,29 @@ impl Collective {
 
     fn run(
         &mut self,
-        setting: &mut Setting,
+        venue: &mut Venue,
         vector: &mut Vector,
         patience: &mut dyn FnMut() -> Duration,
     ) -> Attempt<bool> {
         if self.is_combining {
-            let rank = setting.post.rank;
+            let rank = venue.post.rank;
             return Err(error!(InvalidUsage, "rank {rank}'s reducing function panicked").into());
         }
         loop {
-            if !self.finish_step(setting, vector, patience)? {
+            if !self.finish_step(venue, vector, patience)? {
                 return Ok(false);
             }
             let segment = self.offset..vector.bytes.len().min(self.offset + self.segment_bytes);
             if self.index == 0 {
-                self.load(setting.buffers, &vector.bytes[segment.clone()])?;
+                self.load(venue.buffers, &vector.bytes[segment.clone()])?;
             }
             if let Some(step) = self.schedule.step(self.index) {
                 self.index += 1;
-                self.start_step(setting, step)?;
+                self.start_step(venue, step)?;
                 continue;
             }
             if !segment.is_empty() {
-                let [own, _] = setting.buffers.bytes()?;
+                let [own, _] = venue.buffers.bytes()?;
                 vector.bytes[segment.clone()].copy_from_slice(&own[..segment.len()]);
             }
             (self.offset, self.index) = (segment.end, 0);
@@ -208,11 +198,11 @@ impl Collective {
         part.range.start * self.element_bytes..part.range.end * self.element_bytes
     }
 
-    fn start_step(&mut self, setting: &mut Setting, step: Step) -> Attempt<()> {
-        let Setting { post, buffers, .. } = setting;
-        let tag = wire::tag(post.salt, setting.group);
+    fn start_step(&mut self, venue: &mut Venue, step: Step) -> Attempt<()> {
+        let Venue { post, buffers, .. } = venue;
+        let tag = wire::tag(post.salt, venue.group);
         if let Some(part) = &step.send {
-            let (rank, range) = (setting.ranks[part.member], self.bytes_of(part));
+            let (rank, range) = (venue.ranks[part.member], self.bytes_of(part));
             let (to, envelope) = (
                 post.peers[rank],
                 Envelope::tagged(tag).with_data(self.stamp),
@@ -230,7 +220,7 @@ impl Collective {
             self.sending = sent.map_err(|cause| Trouble::Lost(rank, cause))?;
         }
         if let Some((part, merge)) = &step.receive {
-            let (rank, range) = (setting.ranks[part.member], self.bytes_of(part));
+            let (rank, range) = (venue.ranks[part.member], self.bytes_of(part));
             let filter = Filter::tagged(tag).sent_by(post.peers[rank]);
             let [own, incoming] = buffers.regions();
             let into = match merge {
@@ -247,7 +237,7 @@ impl Collective {
     /// Whether no step is under way any more.
     fn finish_step(
         &mut self,
-        setting: &mut Setting,
+        venue: &mut Venue,
         vector: &mut Vector,
         patience: &mut dyn FnMut() -> Duration,
     ) -> Attempt<bool> {
@@ -255,23 +245,23 @@ impl Collective {
             return Ok(true);
         };
         if let (Some(operation), Some((part, _))) = (self.receiving, &step.receive) {
-            let Some(completion) = setting.post.context.wait(operation, Some(patience()))? else {
+            let Some(completion) = venue.post.context.wait(operation, Some(patience()))? else {
                 return Ok(false);
             };
             self.receiving = None;
-            self.check(setting, part, completion)?;
+            self.check(venue, part, completion)?;
         }
         if let (Some(operation), Some(part)) = (self.sending, &step.send) {
-            let Some(completion) = setting.post.context.wait(operation, Some(patience()))? else {
+            let Some(completion) = venue.post.context.wait(operation, Some(patience()))? else {
                 return Ok(false);
             };
             self.sending = None;
-            let rank = setting.ranks[part.member];
+            let rank = venue.ranks[part.member];
             (completion.into_result()).map_err(|cause| Trouble::Lost(rank, cause))?;
         }
         if let Some((part, merge @ (Merge::Before | Merge::After))) = &step.receive {
             let range = self.bytes_of(part);
-            let [own, incoming] = setting.buffers.bytes()?;
+            let [own, incoming] = venue.buffers.bytes()?;
             let (incoming, own) = (&mut incoming[..range.len()], &mut own[range]);
             self.is_combining = true;
             if *merge == Merge::Before {
@@ -286,8 +276,8 @@ impl Collective {
         Ok(true)
     }
 
-    fn check(&self, setting: &Setting, part: &Part, completion: Completion) -> Attempt<()> {
-        let (group, me, rank) = (setting.group, setting.post.rank, setting.ranks[part.member]);
+    fn check(&self, venue: &Venue, part: &Part, completion: Completion) -> Attempt<()> {
+        let (group, me, rank) = (venue.group, venue.post.rank, venue.ranks[part.member]);
         let is_foreign = completion.data.is_some_and(|stamp| stamp != self.stamp);
         let fits = completion.length == self.bytes_of(part).len();
         match (completion.outcome, self.call) {

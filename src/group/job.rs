@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::collective::{self, Post, Trouble, Vector};
+use super::collective::{self, Trouble, Vector};
 use super::notices::{Notices, Rosters};
+use super::post::Post;
 use super::roster::{Roster, Seal};
-use super::wire::{self, Call, Introduction, News, VERSION};
+use super::wire::{self, Call, News};
 use super::{Element, Group, MAX_ELEMENT, MAX_GROUPS, Number, Progress, Reduction};
-use crate::endpoint::{Address, Endpoint, Peer};
+use crate::endpoint::{Endpoint, Peer};
 use crate::error::{Error, Result, error};
 use crate::launch::Meeting;
-use crate::random;
 
 /// How long a wait lasts before it looks for notices. They grow, so that a long one sleeps.
 const FIRST_WAIT: Duration = Duration::from_millis(10);
@@ -44,7 +44,7 @@ impl Job {
         context: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let post = introduce(meeting, endpoint, context, timeout)
+        let post = Post::introduce(meeting, endpoint, context, timeout)
             .inspect_err(|error| meeting.abort(&error.to_string()))?;
         let all = Roster::new(Group::ALL, (0..meeting.size()).collect());
         let mut job = Self {
@@ -319,43 +319,4 @@ fn leave(post: &mut Post, mut roster: Roster) {
         // It passes this on if it ever begins another collective.
         post.tell_failure(next, roster.group, roster.sequence, &error);
     }
-}
-
-fn introduce(
-    meeting: &mut Meeting,
-    endpoint: &Endpoint,
-    index: usize,
-    timeout: Duration,
-) -> Result<Post> {
-    let mut post = Post {
-        context: endpoint.context(index)?,
-        rank: meeting.rank(),
-        peers: Vec::new(),
-        salt: 0,
-    };
-    let mine = Introduction {
-        version: VERSION.into(),
-        context: (index as u32).into(),
-        salt: random::bytes()?.into(),
-        address: endpoint.address().to_bytes(),
-    };
-    for (rank, bytes) in meeting
-        .all_gather(mine.as_bytes(), timeout)?
-        .iter()
-        .enumerate()
-    {
-        let theirs = Introduction::read_from_prefix(bytes).ok();
-        let Some((theirs, _)) = theirs.filter(|(theirs, _)| theirs.version == VERSION) else {
-            return Err(error!(
-                InvalidUsage,
-                "rank {rank} is not making a job, or not by version {VERSION} of braid's protocol"
-            ));
-        };
-        if rank == 0 {
-            post.salt = theirs.salt.get();
-        }
-        let peer = endpoint.insert(&Address::from_bytes(&theirs.address)?);
-        post.peers.push(peer.context(theirs.context.get() as usize));
-    }
-    Ok(post)
 }

@@ -27,6 +27,7 @@
 mod collective;
 mod job;
 mod notices;
+mod post;
 mod reduce;
 mod roster;
 mod schedule;

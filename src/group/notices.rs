@@ -7,15 +7,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Group;
-use super::collective::Post;
+use super::post::Post;
 use super::roster::{Roster, disagreement};
-use super::schedule::neighbours;
-use super::wire::{self, MAX_NOTICE, NOTICES, News, Notice, SILENCE};
-use crate::endpoint::{Envelope, Filter, Operation, Outcome, Region};
-use crate::error::{Error, Result};
+use super::wire::{self, MAX_NOTICE, NOTICES, News, Notice};
+use crate::endpoint::{Filter, Operation, Outcome, Region};
+use crate::error::Result;
 
-/// For the last words of a rank that has gone to come in, and for this rank's to go out.
-const LAST_WORDS: Duration = Duration::from_secs(3);
 /// Notices about groups that this rank has yet to commit.
 const MAX_EARLY: usize = 1 << 16;
 
@@ -107,59 +104,5 @@ impl Notices {
         if let Some(operation) = self.receiving.take() {
             post.give_up(operation);
         }
-    }
-}
-
-impl Post {
-    pub fn tell(&mut self, rank: usize, group: Group, news: News) {
-        let sender = self.rank;
-        let notice = Notice {
-            group,
-            sender,
-            news,
-        };
-        let envelope = Envelope::tagged(wire::tag(self.salt, NOTICES));
-        // A rank that cannot be reached is not waiting.
-        let _ = (self.context).inject(self.peers[rank], envelope, &notice.encode());
-    }
-
-    pub fn tell_failure(&mut self, rank: usize, group: Group, sequence: u64, error: &Error) {
-        let error = error.clone();
-        self.tell(rank, group, News::Failure { sequence, error });
-    }
-
-    /// Tells all who might wait for this rank that its current collective will not end.
-    pub fn withdraw(&mut self, roster: &mut Roster, error: &Error) {
-        if let Some(collective) = roster.pending.take() {
-            collective.abandon(self);
-        }
-        roster.doom(roster.sequence, error.clone());
-        roster.has_failed = true;
-        let Some(seal) = roster.seal else { return };
-        for member in neighbours(roster.ranks.len(), seal.me) {
-            self.tell_failure(roster.ranks[member], roster.group, roster.sequence, error);
-        }
-    }
-
-    /// A rank that seems dead may only have left after passing on a notice, which names the real
-    /// cause. A receive from it fails only after all that it said has been delivered.
-    pub fn hear_out(&mut self, rank: usize) {
-        let filter = Filter::tagged(wire::tag(self.salt, SILENCE)).sent_by(self.peers[rank]);
-        if let Ok(operation) = self.context.receive(filter, &[])
-            && let Ok(None) = self.context.wait(operation, Some(LAST_WORDS))
-        {
-            self.give_up(operation);
-        }
-    }
-
-    /// So that the caller may exit at once, and its neighbours still learn why.
-    pub fn flush(&mut self) {
-        self.context.flush(Some(LAST_WORDS));
-    }
-
-    pub fn give_up(&mut self, operation: Operation) {
-        // Either fails only for an operation that has been forgotten already.
-        let _ = self.context.cancel(operation);
-        let _ = self.context.detach(operation);
     }
 }

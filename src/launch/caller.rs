@@ -8,8 +8,8 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Launch;
+use super::deadline::Deadline;
 use super::line::{self, Frame, Line, MAX_ANSWER, MAX_REMARK, kind};
-use super::meeting::Deadline;
 use crate::error::{Error, Result, error};
 
 /// For rank 0 to say who is missing, once this rank's time is up.

@@ -11,8 +11,8 @@ use zerocopy::FromBytes;
 
 use super::Launch;
 use super::caller::Caller;
+use super::deadline::Deadline;
 use super::line::{self, Encoded, Frame, Hello, Line, MAX_REMARK, VERSION, kind};
-use super::meeting::Deadline;
 use crate::error::{Doing, Error, Result, error};
 use crate::fork::Withheld;
 

@@ -1,12 +1,11 @@
 //! The calls of a meeting, which are the same on every rank.
 
 use std::fmt;
-use std::time::{Duration, Instant};
-
-use nix::poll::PollTimeout;
+use std::time::Duration;
 
 use super::Launch;
 use super::caller::Caller;
+use super::deadline::Deadline;
 use super::hub::Hub;
 use super::line::{kind, max_contribution};
 use crate::error::{Error, Result, error};
@@ -139,32 +138,5 @@ impl Meeting {
 impl fmt::Debug for Meeting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Meeting(rank {} of {})", self.rank, self.size)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Deadline {
-    start: Instant,
-    pub span: Duration,
-}
-
-impl Deadline {
-    pub fn after(span: Duration) -> Self {
-        let start = Instant::now();
-        Self { start, span }
-    }
-
-    pub fn left(self) -> Duration {
-        self.span.saturating_sub(self.start.elapsed())
-    }
-
-    pub fn has_passed(self) -> bool {
-        self.left().is_zero()
-    }
-
-    /// Rounded up, so that the last millisecond is not spent spinning.
-    pub fn for_poll(self) -> PollTimeout {
-        let millis = self.left().as_micros().div_ceil(1000);
-        PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
     }
 }

@@ -18,6 +18,7 @@
 #![warn(missing_docs)]
 
 mod caller;
+mod deadline;
 mod hub;
 mod launchers;
 mod line;

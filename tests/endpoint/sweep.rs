@@ -46,7 +46,7 @@ fn check(region: &braid::endpoint::Region, ranges: &[Range<usize>], expected: &[
 }
 
 /// One near context, and a far one with another index.
-struct Lane<'a> {
+struct Sweep<'a> {
     pair: &'a Pair,
     near: Context,
     far: Context,
@@ -56,7 +56,7 @@ struct Lane<'a> {
     one_sided: u64,
 }
 
-impl Lane<'_> {
+impl Sweep<'_> {
     fn message(&mut self, size: usize, [from, into]: [usize; 2], tag: Option<u64>, inject: bool) {
         let (from, into) = (layout(size, from), layout(size, into));
         let source = holding(&pattern(size + self.to_far.context, size + 2 * MARGIN));
@@ -130,7 +130,7 @@ impl Lane<'_> {
         self.one_sided += 1;
     }
 
-    fn sweep(&mut self) {
+    fn run(&mut self) {
         for size in sizes() {
             let word = Some(u64::MAX - size as u64);
             self.message(size, [1, 1], None, false);
@@ -167,7 +167,7 @@ fn every_transfer_at_every_size_on_four_contexts(
         let pair = &Pair::new(4);
         std::thread::scope(|scope| {
             for index in 0..4 {
-                let mut lane = Lane {
+                let mut sweep = Sweep {
                     pair,
                     near: pair.near.context(index).unwrap(),
                     far: pair.far.context(3 - index).unwrap(),
@@ -176,7 +176,7 @@ fn every_transfer_at_every_size_on_four_contexts(
                     messages: 0,
                     one_sided: 0,
                 };
-                scope.spawn(move || lane.sweep());
+                scope.spawn(move || sweep.run());
             }
         });
     });

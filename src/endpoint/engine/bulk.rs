@@ -1,7 +1,7 @@
 //! One end of a bulk connection, which moves payload straight between regions.
 //!
-//! The receiver says in which order pieces travel, since on verbs a send can only take the oldest
-//! credit. So both ends have the same queue of pieces, and cut them into the same chunks.
+//! The receiver says in which order extents travel, since on verbs a send can only take the oldest
+//! credit. So both ends have the same queue of extents, and cut them into the same chunks.
 
 use std::collections::VecDeque;
 
@@ -18,7 +18,7 @@ use crate::setup::Transfer;
 const SENDS: usize = 32;
 const RECEIVES: usize = 128;
 
-/// What a run of pieces is for.
+/// What a run of extents is for.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Own(Slot),
@@ -32,7 +32,8 @@ pub enum Purpose {
     Nothing,
 }
 
-pub enum Piece {
+/// A range that is contiguous at both ends.
+pub enum Extent {
     Bytes(Part),
     /// So many bytes are awaited and cannot be sent. Each chunk is an empty message.
     Missing(usize),
@@ -52,16 +53,17 @@ struct Chunk {
 pub struct Bulk {
     // First, so that the lanes stop before the regions can be lent or freed.
     pub pipe: Option<Pipe>,
-    waiting: VecDeque<(Piece, Option<Purpose>)>,
+    waiting: VecDeque<(Extent, Option<Purpose>)>,
     flying: VecDeque<Chunk>,
-    /// Of the run that is being posted, and of the one that is finishing.
-    flaws: [Option<Error>; 2],
+    /// Why not all of a run moves: the one that is being posted, and the one that is finishing.
+    posting_flaw: Option<Error>,
+    finishing_flaw: Option<Error>,
 }
 
 impl Bulk {
-    /// There is at least one piece, and none is empty.
-    pub fn queue(&mut self, pieces: impl Iterator<Item = Piece>, purpose: Purpose) {
-        self.waiting.extend(pieces.map(|piece| (piece, None)));
+    /// There is at least one extent, and none is empty.
+    pub fn queue(&mut self, extents: impl Iterator<Item = Extent>, purpose: Purpose) {
+        self.waiting.extend(extents.map(|extent| (extent, None)));
         if let Some((_, last)) = self.waiting.back_mut() {
             *last = Some(purpose);
         }
@@ -86,7 +88,7 @@ impl Bulk {
         };
         let sends = pipe.connection.is_send_half();
         while self.flying.len() < if sends { SENDS } else { RECEIVES }
-            && let Some((piece, purpose)) = self.waiting.front_mut()
+            && let Some((extent, purpose)) = self.waiting.front_mut()
         {
             let mut transfer = Transfer {
                 address: 0,
@@ -94,7 +96,7 @@ impl Bulk {
                 tag: 0,
                 region: None,
             };
-            if let Piece::Bytes(part) = piece {
+            if let Extent::Bytes(part) = extent {
                 match pipe.register(&part.region) {
                     Ok(id) => {
                         (transfer.address, transfer.region) = (part.address(), Some(id));
@@ -102,7 +104,7 @@ impl Bulk {
                     }
                     Err(why) => {
                         why.report();
-                        (*piece, self.flaws[0]) = (Piece::Missing(part.length), Some(why));
+                        (*extent, self.posting_flaw) = (Extent::Missing(part.length), Some(why));
                     }
                 }
             }
@@ -111,9 +113,9 @@ impl Bulk {
                 false => pipe.connection.receive(&[transfer])?,
             };
             let Some(request) = request else { break };
-            let (region, left) = match piece {
-                Piece::Bytes(part) => (Some(part.take(CHUNK_BYTES).region), part.length),
-                Piece::Missing(length) => {
+            let (region, left) = match extent {
+                Extent::Bytes(part) => (Some(part.take(CHUNK_BYTES).region), part.length),
+                Extent::Missing(length) => {
                     *length = length.saturating_sub(CHUNK_BYTES);
                     (None, *length)
                 }
@@ -124,7 +126,7 @@ impl Bulk {
                 region,
                 is_flushing: false,
                 purpose: purpose.filter(|_| left == 0),
-                flaw: self.flaws[0].take(),
+                flaw: self.posting_flaw.take(),
             });
             if left == 0 {
                 self.waiting.pop_front();
@@ -158,9 +160,9 @@ impl Bulk {
             }
             let (purpose, flaw) = (chunk.purpose, chunk.flaw.take());
             self.flying.pop_front();
-            self.flaws[1] = self.flaws[1].take().or(flaw);
+            self.finishing_flaw = self.finishing_flaw.take().or(flaw);
             if let Some(purpose) = purpose {
-                return Ok(Some((purpose, self.flaws[1].take())));
+                return Ok(Some((purpose, self.finishing_flaw.take())));
             }
         }
         Ok(None)
@@ -169,19 +171,19 @@ impl Bulk {
 
 /// Cuts the parts at the boundaries of the lengths too, as far as both reach.
 pub fn align(parts: impl IntoIterator<Item = Part>, lengths: &[usize]) -> Vec<Part> {
-    let (mut pieces, mut lengths, mut wanted) = (Vec::new(), lengths.iter(), 0);
+    let (mut extents, mut lengths, mut wanted) = (Vec::new(), lengths.iter(), 0);
     for mut part in parts {
         while part.length > 0 {
             if wanted == 0 {
                 let Some(&length) = lengths.next() else {
-                    return pieces;
+                    return extents;
                 };
                 wanted = length;
             }
-            let piece = part.take(wanted);
-            wanted -= piece.length;
-            pieces.push(piece);
+            let extent = part.take(wanted);
+            wanted -= extent.length;
+            extents.push(extent);
         }
     }
-    pieces
+    extents
 }

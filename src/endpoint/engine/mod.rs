@@ -234,8 +234,7 @@ impl Engine {
                 self.with_link(index, |link, _| link.session.dequeue(slot));
             }
             (Stage::Started, Some(index)) if pending.header.kind == kind::OFFER => {
-                // The code of an offer is otherwise unused, and notes that this has been said.
-                if pending.awaits_answer && std::mem::replace(&mut pending.header.code, 1) == 0 {
+                if pending.awaits_answer && !std::mem::replace(&mut pending.is_withdrawn, true) {
                     let withdrawal = Header::new(kind::WITHDRAW, pending.id);
                     self.with_link(index, |link, _| link.session.outbox.say(withdrawal, &[]));
                 }

@@ -52,6 +52,8 @@ pub struct Pending {
     pub awaits_bulk: bool,
     /// It takes a place in its link's window.
     pub in_window: bool,
+    /// An offer whose peer has been asked to give it back.
+    pub is_withdrawn: bool,
     pub outcome: Outcome,
     finished_as: u64,
 }
@@ -134,6 +136,7 @@ impl Operations {
             awaits_answer: false,
             awaits_bulk: false,
             in_window: false,
+            is_withdrawn: false,
             outcome: Outcome::Done,
             finished_as: 0,
         };

@@ -1,7 +1,7 @@
 //! What a context does with a peer's frames. All that they say is checked here.
 
 use super::Books;
-use super::bulk::{Piece, Purpose, align};
+use super::bulk::{Extent, Purpose, align};
 use super::mailbox::Early;
 use super::operations::{Slot, Stage};
 use super::session::{Pull, Session};
@@ -15,7 +15,7 @@ use crate::endpoint::{
 };
 use crate::error::{Result, error};
 
-/// More frames or runs of pieces than can wait for a peer that keeps to its limits.
+/// More frames or runs of extents than can wait for a peer that keeps to its limits.
 const MAX_BACKLOG: usize = 2 * MAX_PENDING + 4 * WINDOW;
 
 type Served<T> = std::result::Result<T, Refusal>;
@@ -31,8 +31,8 @@ impl Session {
             self.on_frame(header, body, books)?;
         }
         self.free(0);
-        let pieces = self.bulk_in.backlog() + self.bulk_out.backlog();
-        let backlog = (self.outbox.backlog().max(self.pulls.len())).max(pieces / (2 * MAX_PARTS));
+        let extents = self.bulk_in.backlog() + self.bulk_out.backlog();
+        let backlog = (self.outbox.backlog().max(self.pulls.len())).max(extents / (2 * MAX_PARTS));
         if backlog > MAX_BACKLOG {
             return Err(violation("more operations than its window"));
         }
@@ -93,15 +93,15 @@ impl Session {
         let lengths = wire::read_lengths(body, MAX_PARTS).unwrap_or_default();
         open_envelope(slot, self.peer, header, lengths.iter().sum(), books);
         let pending = &mut books.operations[slot];
-        let pieces = align(pending.parts.drain(..), &lengths);
-        if pieces.is_empty() {
+        let extents = align(pending.parts.drain(..), &lengths);
+        if extents.is_empty() {
             self.outbox.say(Header::done(header.id.get(), Ok(())), &[]);
             return books.finish(slot);
         }
         (pending.link, pending.awaits_bulk) = (Some(self.link), true);
         self.pulls.push_back(Pull {
             header: Header::new(kind::PULL, header.id.get()),
-            pieces,
+            extents,
             purpose: Purpose::Own(slot),
         });
     }
@@ -135,7 +135,7 @@ impl Session {
         match open(header, length as u64, Access::Write, books) {
             Ok(target) => self.pulls.push_back(Pull {
                 header: Header::new(kind::PULL, id),
-                pieces: align([target], &lengths),
+                extents: align([target], &lengths),
                 purpose: Purpose::PeersPut { id, length, data },
             }),
             Err(refusal) => self.end_put(id, length, data, Err(refusal), books),
@@ -175,16 +175,16 @@ impl Session {
         let lengths = wire::read_lengths(body, MAX_PARTS)?;
         let length: usize = lengths.iter().sum();
         let outcome = open(header, length as u64, Access::Read, books).map(|source| {
-            let pieces = align([source], &lengths).into_iter().map(Piece::Bytes);
+            let extents = align([source], &lengths).into_iter().map(Extent::Bytes);
             let purpose = match header.has(flag::OWN) {
                 true => Purpose::Nothing,
                 false => Purpose::PeersGet,
             };
-            self.bulk_out.queue(pieces, purpose);
+            self.bulk_out.queue(extents, purpose);
         });
         if outcome.is_err() {
-            let pieces = lengths.into_iter().map(Piece::Missing);
-            self.bulk_out.queue(pieces, Purpose::Nothing);
+            let extents = lengths.into_iter().map(Extent::Missing);
+            self.bulk_out.queue(extents, Purpose::Nothing);
             books.served(false);
         }
         self.outbox.say(Header::done(header.id.get(), outcome), &[]);

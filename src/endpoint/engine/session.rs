@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Books;
-use super::bulk::{Bulk, Piece, Purpose, align};
+use super::bulk::{Bulk, Extent, Purpose, align};
 use super::control::Outbox;
 use super::operations::{Slot, Stage};
 use crate::endpoint::region::Part;
@@ -11,12 +11,13 @@ use crate::endpoint::wire::{self, Header, Refusal, WINDOW, flag, kind, violation
 use crate::endpoint::{EARLY_BYTES, Kind, MAX_PARTS, Outcome, PeerContext};
 use crate::error::{Error, Result, error};
 
+/// So many unfinished operations keep the lanes busy.
 const BUSY_WINDOW: usize = 3;
 
 /// Bytes that we have a place for, and have yet to ask for.
 pub struct Pull {
     pub header: Header,
-    pub pieces: Vec<Part>,
+    pub extents: Vec<Part>,
     pub purpose: Purpose,
 }
 
@@ -111,7 +112,7 @@ impl Session {
             pending.awaits_bulk = true;
             self.pulls.push_back(Pull {
                 header,
-                pieces: pending.parts.drain(..).collect(),
+                extents: pending.parts.drain(..).collect(),
                 purpose: Purpose::Own(slot),
             });
         } else {
@@ -150,22 +151,22 @@ impl Session {
         while let Some(pipe) = &mut self.bulk_in.pipe
             && let Some(pull) = self.pulls.pop_front()
         {
-            let mut regions = pull.pieces.iter().map(|piece| &piece.region);
+            let mut regions = pull.extents.iter().map(|extent| &extent.region);
             if let Err(why) = regions.try_for_each(|region| pipe.register(region).map(drop)) {
                 self.fail_pull(pull, why, books);
                 continue;
             }
-            let lengths = pull.pieces.iter().map(|piece| piece.length);
+            let lengths = pull.extents.iter().map(|extent| extent.length);
             wire::write_lengths(lengths, &mut books.scratch);
             self.outbox.say(pull.header, &books.scratch);
-            let pieces = pull.pieces.into_iter().map(Piece::Bytes);
-            self.bulk_in.queue(pieces, pull.purpose);
+            let extents = pull.extents.into_iter().map(Extent::Bytes);
+            self.bulk_in.queue(extents, pull.purpose);
         }
     }
 
     fn fail_pull(&mut self, pull: Pull, why: Error, books: &mut Books) {
         why.report();
-        drop(pull.pieces);
+        drop(pull.extents);
         if let Purpose::Own(slot) = pull.purpose {
             if pull.header.kind == kind::PULL {
                 let refusal = Header::done(pull.header.id.get(), Err(Refusal::Unregistered));
@@ -176,7 +177,7 @@ impl Session {
         self.on_moved(pull.purpose, Some(why), books);
     }
 
-    /// A run of pieces has left or arrived.
+    /// A run of extents has left or arrived.
     pub fn on_moved(&mut self, purpose: Purpose, flaw: Option<Error>, books: &mut Books) {
         match purpose {
             Purpose::Own(slot) => {
@@ -207,13 +208,13 @@ impl Session {
             kind::PUT_OFFER => lengths.iter().sum::<usize>() == pending.length,
             _ => false,
         };
-        let pieces = align(pending.parts.drain(..), &lengths);
-        if !may_be_pulled || !pieces.iter().map(|piece| piece.length).eq(lengths) {
+        let extents = align(pending.parts.drain(..), &lengths);
+        if !may_be_pulled || !extents.iter().map(|extent| extent.length).eq(lengths) {
             return Err(violation("a pull that does not fit the offer"));
         }
         (pending.awaits_answer, pending.awaits_bulk) = (pending.kind == Kind::Put, true);
-        let pieces = pieces.into_iter().map(Piece::Bytes);
-        self.bulk_out.queue(pieces, Purpose::Own(slot));
+        let extents = extents.into_iter().map(Extent::Bytes);
+        self.bulk_out.queue(extents, Purpose::Own(slot));
         Ok(())
     }
 

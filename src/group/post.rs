@@ -1,0 +1,119 @@
+//! The way to the other ranks of a job, and the notices that go along it.
+
+use std::time::Duration;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Group;
+use super::roster::Roster;
+use super::schedule::neighbours;
+use super::wire::{self, Introduction, NOTICES, News, Notice, SILENCE, VERSION};
+use crate::endpoint::{Address, Context, Endpoint, Envelope, Filter, Operation, PeerContext};
+use crate::error::{Error, Result, error};
+use crate::launch::Meeting;
+use crate::random;
+
+/// For the last words of a rank that has gone to come in, and for this rank's to go out.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+pub struct Post {
+    pub context: Context,
+    pub rank: usize,
+    /// By rank.
+    pub peers: Vec<PeerContext>,
+    pub salt: u32,
+}
+
+impl Post {
+    /// Learns every rank's address.
+    pub fn introduce(
+        meeting: &mut Meeting,
+        endpoint: &Endpoint,
+        index: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut post = Self {
+            context: endpoint.context(index)?,
+            rank: meeting.rank(),
+            peers: Vec::new(),
+            salt: 0,
+        };
+        let mine = Introduction {
+            version: VERSION.into(),
+            context: (index as u32).into(),
+            salt: random::bytes()?.into(),
+            address: endpoint.address().to_bytes(),
+        };
+        for (rank, bytes) in meeting
+            .all_gather(mine.as_bytes(), timeout)?
+            .iter()
+            .enumerate()
+        {
+            let theirs = Introduction::read_from_prefix(bytes).ok();
+            let Some((theirs, _)) = theirs.filter(|(theirs, _)| theirs.version == VERSION) else {
+                return Err(error!(
+                    InvalidUsage,
+                    "rank {rank} is not making a job, or not by version {VERSION} of braid's protocol"
+                ));
+            };
+            if rank == 0 {
+                post.salt = theirs.salt.get();
+            }
+            let peer = endpoint.insert(&Address::from_bytes(&theirs.address)?);
+            post.peers.push(peer.context(theirs.context.get() as usize));
+        }
+        Ok(post)
+    }
+
+    pub fn tell(&mut self, rank: usize, group: Group, news: News) {
+        let sender = self.rank;
+        let notice = Notice {
+            group,
+            sender,
+            news,
+        };
+        let envelope = Envelope::tagged(wire::tag(self.salt, NOTICES));
+        // A rank that cannot be reached is not waiting.
+        let _ = (self.context).inject(self.peers[rank], envelope, &notice.encode());
+    }
+
+    pub fn tell_failure(&mut self, rank: usize, group: Group, sequence: u64, error: &Error) {
+        let error = error.clone();
+        self.tell(rank, group, News::Failure { sequence, error });
+    }
+
+    /// Tells all who might wait for this rank that its current collective will not end.
+    pub fn withdraw(&mut self, roster: &mut Roster, error: &Error) {
+        if let Some(collective) = roster.pending.take() {
+            collective.abandon(self);
+        }
+        roster.doom(roster.sequence, error.clone());
+        roster.has_failed = true;
+        let Some(seal) = roster.seal else { return };
+        for member in neighbours(roster.ranks.len(), seal.me) {
+            self.tell_failure(roster.ranks[member], roster.group, roster.sequence, error);
+        }
+    }
+
+    /// A rank that seems dead may only have left after passing on a notice, which names the real
+    /// cause. A receive from it fails only after all that it said has been delivered.
+    pub fn hear_out(&mut self, rank: usize) {
+        let filter = Filter::tagged(wire::tag(self.salt, SILENCE)).sent_by(self.peers[rank]);
+        if let Ok(operation) = self.context.receive(filter, &[])
+            && let Ok(None) = self.context.wait(operation, Some(LAST_WORDS))
+        {
+            self.give_up(operation);
+        }
+    }
+
+    /// So that the caller may exit at once, and its neighbours still learn why.
+    pub fn flush(&mut self) {
+        self.context.flush(Some(LAST_WORDS));
+    }
+
+    pub fn give_up(&mut self, operation: Operation) {
+        // Either fails only for an operation that has been forgotten already.
+        let _ = self.context.cancel(operation);
+        let _ = self.context.detach(operation);
+    }
+}
