@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use braid_abi::Status;
 
-use crate::error::{check, written};
+use crate::error::{check, written, written_int};
 use crate::plugin::on_table;
 use crate::{
-    Buffer, Error, MAX_GROUP, Plugin, Region, Registrar, Request, Result, STALE, STALE_INT, Span,
-    Table, retry,
+    Buffer, MAX_GROUP, Plugin, Region, Registrar, Request, Result, STALE, STALE_INT, Span, Table,
+    retry,
 };
 
 type Close = unsafe extern "C" fn(*mut c_void) -> Status;
@@ -106,13 +106,7 @@ impl Comm {
         let status =
             unsafe { on_table!(self.table, table => (table.test)(request.raw, &mut done, sizes)) };
         check("test", status)?;
-        if done == STALE_INT {
-            return Err(Error::Contract {
-                call: "test",
-                output: "done",
-            });
-        }
-        request.done = done != 0;
+        request.done = written_int("test", "done", done)? != 0;
         Ok(request.done)
     }
 

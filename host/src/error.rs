@@ -101,3 +101,12 @@ pub(crate) fn written(
     }
     Ok((!pointer.is_null()).then_some(pointer))
 }
+
+/// Reads an integer output.
+#[inline]
+pub(crate) fn written_int(call: &'static str, output: &'static str, value: c_int) -> Result<c_int> {
+    if value == crate::STALE_INT {
+        return Err(Error::Contract { call, output });
+    }
+    Ok(value)
+}

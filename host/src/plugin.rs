@@ -8,7 +8,7 @@ use braid_abi::inspect::KillLane;
 use braid_abi::{v8, v12};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use crate::error::check;
+use crate::error::{check, written_int};
 use crate::inspect::KILL_LANE;
 use crate::{Error, Inspect, Result, STALE_INT, log};
 
@@ -162,13 +162,7 @@ impl Plugin {
         // SAFETY: the output is valid.
         let status = unsafe { on_table!(self.table, table => (table.devices)(&mut count)) };
         check("devices", status)?;
-        if count == STALE_INT {
-            return Err(Error::Contract {
-                call: "devices",
-                output: "the count",
-            });
-        }
-        Ok(count)
+        written_int("devices", "the count", count)
     }
 
     /// Makes one device of up to eight, and returns its number.
@@ -189,13 +183,7 @@ impl Plugin {
         let mut device = STALE_INT;
         // SAFETY: both pointers are valid.
         check(call, unsafe { make(&mut device, &mut members) })?;
-        if device == STALE_INT {
-            return Err(Error::Contract {
-                call,
-                output: "the device",
-            });
-        }
-        Ok(device)
+        written_int(call, "the device", device)
     }
 
     /// Numbers that the plugin does not write come back as `0xa5` bytes.

@@ -1,3 +1,5 @@
+//! What a plugin gives back for a posted transfer.
+
 use std::ffi::{c_int, c_void};
 
 use crate::STALE_INT;

@@ -1,3 +1,5 @@
+//! Waiting on calls that never block.
+
 use std::thread;
 use std::time::{Duration, Instant};
 

@@ -15,7 +15,7 @@ use super::{Station, netdev, tcp, verbs};
 use crate::device::{self, Found, Interface, Port};
 use crate::error::Result;
 use crate::settings::{Settings, Transport, UNUSED};
-use crate::telemetry::host_name;
+use crate::telemetry::{boot_id, host_name};
 
 /// About what NCCL registers for one communicator.
 const TRIAL_REGISTRATION: usize = 128 << 20;
@@ -172,9 +172,8 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Station>)> {
 }
 
 fn machine() -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-    format!("{} {} {}", host_name(), boot.trim(), namespace.display())
+    format!("{} {} {}", host_name(), boot_id(), namespace.display())
 }
 
 fn of_settings(settings: &Settings) -> Vec<Setting> {

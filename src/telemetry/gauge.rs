@@ -54,7 +54,7 @@ pub struct Sample {
 }
 
 /// What a gauge shares with the telemetry thread.
-pub struct Dial {
+pub struct Readout {
     pub ends: Ends,
     /// Each lane's port or interface.
     pub ports: Vec<String>,
@@ -66,12 +66,12 @@ pub struct Dial {
 }
 
 pub struct Gauge {
-    dial: Arc<Dial>,
+    readout: Arc<Readout>,
     publisher: Arc<Publisher>,
     due: AtomicU64,
 }
 
-impl Dial {
+impl Readout {
     /// The lanes after `built` are spare.
     pub fn new(ends: Ends, ports: Vec<String>, built: usize, now: Nanos) -> Self {
         let lane = LaneSample::new(ends.direction == Direction::Send, now);
@@ -95,9 +95,9 @@ impl Gauge {
     /// `None` if telemetry is off, or cannot take another connection.
     pub fn new(settings: &Settings, ends: Ends, ports: Vec<String>, built: usize) -> Option<Self> {
         let publisher = Publisher::of(settings)?;
-        let dial = Arc::new(Dial::new(ends, ports, built, crate::clock::now()));
-        publisher.admit(dial.clone()).then(|| Self {
-            dial,
+        let readout = Arc::new(Readout::new(ends, ports, built, crate::clock::now()));
+        publisher.admit(readout.clone()).then(|| Self {
+            readout,
             publisher,
             due: AtomicU64::new(0),
         })
@@ -111,7 +111,7 @@ impl Gauge {
     /// `fill` returns whether there is a fault to tell of. If the telemetry thread is reading,
     /// the copy is left to the next upkeep.
     pub fn update(&self, now: Nanos, fill: impl FnOnce(&mut Sample) -> bool) {
-        let Ok(mut sample) = self.dial.sample.try_lock() else {
+        let Ok(mut sample) = self.readout.sample.try_lock() else {
             return self.due.store(0, Ordering::Relaxed);
         };
         sample.at = now;
@@ -126,7 +126,7 @@ impl Gauge {
 
 impl Drop for Gauge {
     fn drop(&mut self) {
-        self.dial.dropped.store(true, Ordering::Release);
+        self.readout.dropped.store(true, Ordering::Release);
         self.publisher.on_dropped();
     }
 }

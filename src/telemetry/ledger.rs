@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::events::{Events, since_1970};
-use super::gauge::Dial;
+use super::gauge::Readout;
 use super::live::snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES};
 use super::live::{Connection, Direction, Ends, Lane, LaneState, Link, LinkLane, Origin, Snapshot};
 use super::tracker::Tracker;
@@ -42,25 +42,24 @@ impl Ledger {
         }
     }
 
-    pub fn admit(&mut self, dial: Arc<Dial>) {
+    pub fn admit(&mut self, readout: Arc<Readout>) {
         if std::mem::take(&mut self.is_closed) {
             let Origin {
                 program, version, ..
             } = &self.origin;
             let text = format_args!("{program} opened a connection with braid {version}");
-            self.events.add(dial.since, "opened", text);
+            self.events.add(readout.since, "opened", text);
         }
         self.opened += 1;
-        let link = self.link_for(&dial.ends, dial.first_lanes);
-        self.trackers.push((Tracker::new(dial, self.opened), link));
+        let link = self.link_for(&readout.ends, readout.first_lanes);
+        self.trackers
+            .push((Tracker::new(readout, self.opened), link));
     }
 
     fn link_for(&mut self, ends: &Ends, lanes: usize) -> usize {
         let find = |ends: &Ends| self.links.iter().position(|link| link.ends == *ends);
-        let used: usize = self.links.iter().map(|link| link.lanes.len()).sum();
         let has = find(ends).map_or(0, |link| self.links[link].lanes.len());
-        // Each direction's `OTHER` needs one.
-        let (ends, lanes) = match lanes <= has || used + lanes - has <= MAX_LINK_LANES - 2 {
+        let (ends, lanes) = match lanes <= has || has_room(&self.links, lanes - has) {
             true => (ends.clone(), lanes.max(has)),
             false => (other(ends.direction), 1),
         };
@@ -84,14 +83,8 @@ impl Ledger {
                 tracker.connection.lanes.len(),
                 self.links[*link].lanes.len(),
             );
-            let used = || {
-                self.links
-                    .iter()
-                    .map(|link| link.lanes.len())
-                    .sum::<usize>()
-            };
             let is_own = self.links[*link].ends == tracker.connection.ends;
-            if is_own && lanes > has && used() + lanes - has <= MAX_LINK_LANES - 2 {
+            if is_own && lanes > has && has_room(&self.links, lanes - has) {
                 self.links[*link].lanes.resize(lanes, LinkLane::default());
             }
         }
@@ -157,6 +150,12 @@ impl Ledger {
         let omitted = all.len() - worst.len();
         (worst, omitted as u64)
     }
+}
+
+fn has_room(links: &[Link], more_lanes: usize) -> bool {
+    let used: usize = links.iter().map(|link| link.lanes.len()).sum();
+    // Each direction's `OTHER` needs one.
+    used + more_lanes <= MAX_LINK_LANES - 2
 }
 
 fn other(direction: Direction) -> Ends {

@@ -22,6 +22,7 @@ mod weight_log;
 mod window;
 
 pub use gauge::{Gauge, Sample, Work, set_text};
+pub use origin::boot_id;
 pub use round_trips::RoundTrips;
 pub use weight_log::{LaneWeights, WeightLog};
 
@@ -35,6 +36,7 @@ pub struct LaneStats {
     pub bytes: u64,
     /// The policy's estimate of the round trip; 0 where it has none.
     pub rtt_ns: u64,
+    /// The pieces that those bytes came in.
     pub pieces: u64,
     /// Whether the lane carries traffic now.
     pub up: bool,
@@ -42,6 +44,7 @@ pub struct LaneStats {
     pub fences: u32,
     /// Payload bytes that were sent again on other lanes after those fences.
     pub resent_bytes: u64,
+    /// The pieces that those bytes went in.
     pub resent_pieces: u64,
     /// While the lane is being fenced for a fault: the pieces that wait for the receiver's count.
     pub stranded: Option<u32>,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::sys::signal::SigSet;
 
 use super::bulletin::Bulletin;
-use super::gauge::Dial;
+use super::gauge::Readout;
 use super::ledger::Ledger;
 use super::origin;
 use super::store::Store;
@@ -31,7 +31,7 @@ static ALL: Mutex<Vec<Arc<Publisher>>> = Mutex::new(Vec::new());
 
 #[derive(Default)]
 struct Inbox {
-    arrivals: Vec<Arc<Dial>>,
+    arrivals: Vec<Arc<Readout>>,
     is_running: bool,
     is_exiting: bool,
 }
@@ -41,8 +41,9 @@ struct Books {
     ledger: Ledger,
     bulletin: Bulletin,
     store: Option<Store>,
-    /// Of the bulletin, and of the store.
-    has_complained: [bool; 2],
+    /// Each is logged once.
+    bulletin_has_failed: bool,
+    store_has_failed: bool,
 }
 
 pub struct Publisher {
@@ -94,7 +95,8 @@ impl Publisher {
                 ledger: Ledger::new(origin::of_this_process(job.as_deref())),
                 bulletin: Bulletin::new(&id),
                 store: directory.as_ref().map(store),
-                has_complained: [false; 2],
+                bulletin_has_failed: false,
+                store_has_failed: false,
             }),
         });
         all.push(publisher.clone());
@@ -102,7 +104,7 @@ impl Publisher {
     }
 
     /// If it returns `true`, `on_dropped` must follow.
-    pub fn admit(self: &Arc<Self>, dial: Arc<Dial>) -> bool {
+    pub fn admit(self: &Arc<Self>, readout: Arc<Readout>) -> bool {
         let mut inbox = lock(&self.inbox);
         if inbox.is_exiting || inbox.arrivals.len() == MAX_ARRIVALS {
             return false;
@@ -119,7 +121,7 @@ impl Publisher {
             }
         }
         inbox.is_running = true;
-        inbox.arrivals.push(dial);
+        inbox.arrivals.push(readout);
         self.gauges.fetch_add(1, Ordering::AcqRel);
         true
     }
@@ -171,23 +173,26 @@ impl Publisher {
 
 impl Books {
     /// Returns whether that was the last snapshot.
-    fn publish(&mut self, arrivals: Vec<Arc<Dial>>, is_exiting: bool) -> bool {
+    fn publish(&mut self, arrivals: Vec<Arc<Readout>>, is_exiting: bool) -> bool {
         let Self {
             ledger,
             bulletin,
             store,
-            has_complained,
+            bulletin_has_failed,
+            store_has_failed,
         } = self;
         if ledger.origin.boot.is_empty() {
             ledger.origin.boot = origin::boot_id();
         }
-        arrivals.into_iter().for_each(|dial| ledger.admit(dial));
+        arrivals
+            .into_iter()
+            .for_each(|readout| ledger.admit(readout));
         let snapshot = ledger.update(is_exiting);
         let counters = serde_json::to_vec(&snapshot).unwrap_or_default();
         if snapshot.closed {
             bulletin.withdraw();
         } else if let Err(cause) = bulletin.post(&counters)
-            && !std::mem::replace(&mut has_complained[0], true)
+            && !std::mem::replace(bulletin_has_failed, true)
         {
             log::info!("cannot publish counters for braid top: {cause}");
         }
@@ -196,7 +201,7 @@ impl Books {
             return snapshot.closed;
         };
         if let Err(cause) = store.write(&counters, &snapshot.origin, &mut ledger.events.unlogged)
-            && !std::mem::replace(&mut has_complained[1], true)
+            && !std::mem::replace(store_has_failed, true)
         {
             log::warn!(
                 "cannot write telemetry in {:?}: {cause}; the job is not affected; set \

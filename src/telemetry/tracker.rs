@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::events::Events;
-use super::gauge::{Dial, LaneSample};
+use super::gauge::{LaneSample, Readout};
 use super::live::snapshot::printable;
 use super::live::{Connection, Counters, Lane, LaneState};
 use super::window::Window;
@@ -15,7 +15,7 @@ use crate::locks::lock;
 const GRACE: Nanos = SECOND;
 
 pub struct Tracker {
-    dial: Arc<Dial>,
+    readout: Arc<Readout>,
     window: Window,
     /// As of the last sample.
     pub connection: Connection,
@@ -24,18 +24,18 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(dial: Arc<Dial>, number: u64) -> Self {
+    pub fn new(readout: Arc<Readout>, number: u64) -> Self {
         Self {
-            window: Window::new(dial.first_lanes, dial.since),
+            window: Window::new(readout.first_lanes, readout.since),
             connection: Connection {
                 number,
-                ends: dial.ends.clone(),
+                ends: readout.ends.clone(),
                 failure: String::new(),
                 lanes: Vec::new(),
             },
             has_ended: false,
             is_dropped: false,
-            dial,
+            readout,
         }
     }
 
@@ -44,8 +44,8 @@ impl Tracker {
     }
 
     pub fn update(&mut self, events: &mut Events) {
-        self.is_dropped = self.dial.dropped.load(Ordering::Acquire);
-        let sample = lock(&self.dial.sample).clone();
+        self.is_dropped = self.readout.dropped.load(Ordering::Acquire);
+        let sample = lock(&self.readout.sample).clone();
         self.window.advance(&sample);
         let Connection {
             number,
@@ -53,7 +53,7 @@ impl Tracker {
             failure,
             lanes,
         } = &mut self.connection;
-        let new_ports = &self.dial.ports[lanes.len()..sample.lanes.len()];
+        let new_ports = &self.readout.ports[lanes.len()..sample.lanes.len()];
         lanes.extend(new_ports.iter().map(|port| Lane {
             port: printable(port),
             ..Lane::default()

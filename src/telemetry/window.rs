@@ -63,9 +63,15 @@ pub struct Window {
 /// A lane's figures, if it has enough samples to be judged by them.
 #[derive(Clone, Copy, Default)]
 struct Figures {
-    /// Bytes per nanosecond, and nanoseconds per piece.
-    pace: Option<[f64; 2]>,
+    pace: Option<Pace>,
     median: Option<Nanos>,
+}
+
+#[derive(Clone, Copy)]
+struct Pace {
+    /// Bytes per nanosecond.
+    speed: f64,
+    nanos_per_piece: f64,
 }
 
 impl Window {
@@ -116,9 +122,11 @@ impl Window {
                 },
             ) = lane.since(sender);
             lane.earlier = Some(Box::new((sender.round_trips.clone(), sender.work)));
-            let pace = (pieces >= SAMPLES && busy > 0 && now.stats.up)
-                .then(|| [bytes as f64 / busy as f64, busy as f64 / pieces as f64]);
-            lane.recent.speed = pace.map(|[speed, _]| (speed * 1e9) as u64);
+            let pace = (pieces >= SAMPLES && busy > 0 && now.stats.up).then(|| Pace {
+                speed: bytes as f64 / busy as f64,
+                nanos_per_piece: busy as f64 / pieces as f64,
+            });
+            lane.recent.speed = pace.map(|pace| (pace.speed * 1e9) as u64);
             lane.recent.rtt_p50_ns = times.percentile(0.5);
             lane.recent.rtt_p99_ns = times.percentile(0.99);
             let median = lane.recent.rtt_p50_ns;
@@ -135,7 +143,7 @@ impl Window {
             .collect();
         let paces = all.iter().filter_map(|figures| figures.pace);
         let best = Figures {
-            pace: paces.max_by(|a, b| a[0].total_cmp(&b[0])),
+            pace: paces.max_by(|a, b| a.speed.total_cmp(&b.speed)),
             median: all.iter().filter_map(|figures| figures.median).min(),
         };
         for (lane, figures) in self.lanes.iter_mut().zip(all) {
@@ -151,12 +159,10 @@ impl Window {
 impl Figures {
     fn lags(self, best: Self, factor: f64) -> bool {
         // A lane that is given only tiny pieces shows a low speed, but is soon done with each.
-        let by_speed = self
-            .pace
-            .zip(best.pace)
-            .map(|([speed, each], [top, tops_each])| {
-                speed * factor < top && each * SLOW * SLOW > tops_each
-            });
+        let by_speed = self.pace.zip(best.pace).map(|(own, best)| {
+            own.speed * factor < best.speed
+                && own.nanos_per_piece * SLOW * SLOW > best.nanos_per_piece
+        });
         let by_time = self.median.zip(best.median).is_some_and(|(median, least)| {
             median as f64 > 2.0 * factor * least as f64 && median > least + JITTER
         });

@@ -7,7 +7,7 @@ mod manual;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::gauge::{Dial, Sample};
+use super::gauge::{Readout, Sample};
 use super::ledger::Ledger;
 use super::live::{Direction, Ends, Origin, Snapshot};
 use crate::clock::SECOND;
@@ -26,11 +26,11 @@ fn ends(peer: &str) -> Ends {
 }
 
 /// A send half whose clock and counters the test moves.
-struct Half(Arc<Dial>);
+struct Half(Arc<Readout>);
 
 impl Half {
     fn open(ledger: &mut Ledger, peer: &str, lanes: usize) -> Self {
-        let half = Self(Arc::new(Dial::new(
+        let half = Self(Arc::new(Readout::new(
             ends(peer),
             vec!["mlx5_0".into(); lanes],
             lanes,
@@ -92,7 +92,7 @@ fn kinds(snapshot: &Snapshot) -> Vec<&str> {
 #[test]
 fn spare_lanes_are_shown_only_once_they_are_built() {
     let mut ledger = ledger();
-    let half = Half(Arc::new(Dial::new(
+    let half = Half(Arc::new(Readout::new(
         ends("node2"),
         vec!["eth0".into(); 16],
         4,
