@@ -12,6 +12,7 @@ use super::rest::Bell;
 use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region, lock, progress};
 use crate::error::{Doing, Result, error};
 use crate::setup::Network;
+use crate::threads;
 
 /// Shared by the endpoint and its contexts. The last of them closes it.
 pub(super) struct Open {
@@ -77,9 +78,7 @@ impl Endpoint {
             bell: Bell::new()?,
         });
         let (own, door) = (hub.clone(), Door::new(listener, knocker));
-        let thread = std::thread::Builder::new()
-            .name("braid progress".into())
-            .spawn(move || progress::run(&own, door))
+        let thread = threads::spawn("braid progress", move || progress::run(&own, door))
             .doing("start the progress thread")?;
         Ok(Self(Arc::new(Open {
             hub,

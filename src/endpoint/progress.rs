@@ -3,8 +3,6 @@
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 
-use nix::sys::signal::SigSet;
-
 use super::door::Door;
 use super::engine::Engine;
 use super::hub::{Hub, Station};
@@ -55,8 +53,6 @@ impl Watch {
 }
 
 pub fn run(hub: &Hub, mut door: Door) {
-    // The host's signals are for the host's threads.
-    let _ = SigSet::all().thread_block();
     let mut watches = vec![Watch::default(); hub.stations.len()];
     let (mut rest, mut last_work, mut deadline) = (Rest::default(), 0, None);
     let mut manners = Manners::default();

@@ -1,13 +1,11 @@
 //! How a thread that has found nothing to do gives up the processor.
 
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Wake;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
-use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::bell;
+use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::error::{Doing, Result};
 
 /// The longest sleep while only polling can show progress.
@@ -16,24 +14,22 @@ pub const LONGEST_NAP: Nanos = MILLISECOND;
 /// How long without progress lanes that are being timed are still polled all the time.
 const TIMING_PATIENCE: Nanos = 20 * MILLISECOND;
 
-/// Wakes whichever thread serves its owner.
+/// Wakes whichever thread serves its owner, or tells one that is awake with no system call.
 pub struct Bell {
-    event: EventFd,
+    event: bell::Bell,
     news: AtomicBool,
 }
 
 impl Bell {
     pub fn new() -> Result<Arc<Self>> {
-        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         Ok(Arc::new(Self {
-            event: event.doing("make an event descriptor")?,
+            event: bell::Bell::new().doing("make an event descriptor")?,
             news: AtomicBool::new(false),
         }))
     }
 
     pub fn ring(&self) {
-        // It fails only if it is already ringing.
-        let _ = self.event.write(1);
+        self.event.ring();
     }
 
     /// Rings, and leaves a mark for a thread that is not asleep.
@@ -47,7 +43,7 @@ impl Bell {
     }
 
     pub fn silence(&self) {
-        let _ = self.event.read();
+        self.event.silence();
     }
 }
 
@@ -87,11 +83,7 @@ impl Rest {
 
     /// Returns its place, for [`Self::has_rung`].
     pub fn listen_for(&mut self, bell: &Bell) -> usize {
-        self.sockets.push(libc::pollfd {
-            fd: bell.event.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        });
+        self.sockets.push(bell.event.watch());
         self.sockets.len() - 1
     }
 
@@ -106,11 +98,7 @@ impl Rest {
             Need::Timing if idle < TIMING_PATIENCE => return std::thread::yield_now(),
             _ => (idle / 8).clamp(10 * MICROSECOND, LONGEST_NAP),
         };
-        let nap = nap.min(limit);
-        let timeout = libc::timespec {
-            tv_sec: (nap / SECOND) as _,
-            tv_nsec: (nap % SECOND) as _,
-        };
+        let timeout = clock::timespec(nap.min(limit));
         let (sockets, count) = (self.sockets.as_mut_ptr(), self.sockets.len() as _);
         // SAFETY: the list has `count` entries. One that has since been closed only ends the sleep.
         unsafe { libc::ppoll(sockets, count, &timeout, std::ptr::null()) };

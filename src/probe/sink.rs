@@ -9,6 +9,8 @@ use std::os::unix::net::UnixStream;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Socket, Type};
 
+use crate::threads;
+
 /// What a sink's kernel takes and acknowledges at once, even if its process does not run.
 pub const UNATTENDED_BYTES: u64 = 1 << 20;
 /// A sink forgets its oldest streams beyond this, since a dead path never closes them.
@@ -32,9 +34,7 @@ impl Sink {
         listener.listen(MAX_STREAMS as i32)?;
         let address = listener.local_addr()?.as_socket().unwrap_or(address);
         let (_leash, collar) = UnixStream::pair()?;
-        std::thread::Builder::new()
-            .name("braid probe".into())
-            .spawn(move || discard(&listener, &collar))?;
+        threads::spawn("braid probe", move || discard(&listener, &collar))?;
         Ok(Self { address, _leash })
     }
 }

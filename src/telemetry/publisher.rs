@@ -6,8 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
-use nix::sys::signal::SigSet;
-
 use super::bulletin::Bulletin;
 use super::gauge::Readout;
 use super::ledger::Ledger;
@@ -15,6 +13,7 @@ use super::origin;
 use super::store::Store;
 use crate::locks::lock;
 use crate::settings::Settings;
+use crate::threads;
 
 /// Between snapshots, and the least between those that faults bring forward.
 const PACE: Duration = Duration::from_secs(1);
@@ -114,8 +113,7 @@ impl Publisher {
             self.has_news
                 .store(self.directory.is_some(), Ordering::Relaxed);
             let own = self.clone();
-            let thread = std::thread::Builder::new().name("braid telemetry".into());
-            if let Err(cause) = thread.spawn(move || own.run()) {
+            if let Err(cause) = threads::spawn("braid telemetry", move || own.run()) {
                 log::info!("cannot start the telemetry thread: {cause}");
                 return false;
             }
@@ -138,8 +136,6 @@ impl Publisher {
     }
 
     fn run(&self) {
-        // The host's signals are for the host's threads.
-        let _ = SigSet::all().thread_block();
         let is_over = |inbox: &Inbox| inbox.is_exiting || self.gauges.load(Ordering::Acquire) == 0;
         loop {
             let inbox = self.wait(lock(&self.inbox), HURRIED_PACE, is_over);
