@@ -77,7 +77,7 @@ pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
     let (machine, survey) = Machine::open(&|name| environment.text(name).map(Into::into))?;
     let (library, about_plugin) = plugin::search(host, &environment, &plugin::open);
     findings.extend(about_plugin);
-    findings.extend(plugin::check_path(&environment));
+    findings.extend(plugin::check_path(library.as_ref(), &environment));
 
     let read = survey.settings.iter().flat_map(|setting| &setting.names);
     let unused = survey.unused_settings.iter().map(|(name, _)| name);

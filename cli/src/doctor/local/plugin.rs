@@ -169,7 +169,8 @@ fn how_to_load(host: Host, items: Option<&str>, open: Open) -> String {
 }
 
 /// [`search`] opens a path as most hosts do, which says nothing of those that take none.
-pub fn check_path(environment: &Environment) -> Option<Finding> {
+pub fn check_path(used: Option<&Library>, environment: &Environment) -> Option<Finding> {
+    used.filter(|library| library.name == OUR_NAME)?;
     let given = environment.text("NCCL_NET_PLUGIN");
     given.filter(|items| items.contains('/'))?;
     let old = hosts::one_that_takes_no_path()?;
