@@ -1,0 +1,121 @@
+//! What the two ends tell each other before they build lanes.
+
+use std::net::IpAddr;
+
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
+use super::{Token, prefix, printable};
+use crate::limits::{MAX_LANES, MAX_MEMBERS};
+
+/// What lanes are made of. Both ends must have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    Tcp = 1,
+    InfiniBand = 2,
+    Roce = 3,
+}
+
+impl Medium {
+    pub fn name(code: u8) -> &'static str {
+        let names = [
+            (Self::Tcp, "TCP"),
+            (Self::InfiniBand, "InfiniBand"),
+            (Self::Roce, "RoCE"),
+        ];
+        let known = names.into_iter().find(|&(medium, _)| medium as u8 == code);
+        known.map_or("an unknown transport", |(_, name)| name)
+    }
+}
+
+/// What each end says of itself: the sender with what it wants, the receiver with what is agreed.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Introduction {
+    pub medium: u8,
+    pub failover: u8,
+    pub members: u8,
+    pub lanes: u8,
+    pub depth: U16,
+    /// For streams to this end.
+    pub token: Token,
+    /// One for each member.
+    pub doors: [WireAddress; MAX_MEMBERS],
+    addresses: [WireIp; MAX_MEMBERS],
+    name: [u8; 128],
+    /// More lanes that the sender may build later. The first release ends before it, which means 0.
+    pub spare_lanes: u8,
+}
+
+impl Introduction {
+    pub fn new(name: &str, members: &[IpAddr]) -> Self {
+        let mut introduction = Self {
+            members: members.len() as u8,
+            addresses: all_to_wire(members),
+            ..Self::new_zeroed()
+        };
+        introduction
+            .name
+            .iter_mut()
+            .zip(name.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        introduction
+    }
+
+    /// Where each member's lanes come from.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        all_from_wire(&self.addresses, self.members)
+    }
+
+    /// The end's host and device.
+    pub fn name(&self) -> String {
+        printable(&self.name)
+    }
+
+    pub fn all_lanes(&self) -> usize {
+        usize::from(self.lanes) + usize::from(self.spare_lanes)
+    }
+
+    pub(super) fn decode(body: &[u8]) -> Option<Self> {
+        prefix(&[body, &[0]].concat()).filter(Self::is_valid)
+    }
+
+    fn is_valid(&self) -> bool {
+        (1..=MAX_MEMBERS).contains(&self.members.into())
+            && self.lanes > 0
+            && self.all_lanes() <= MAX_LANES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_has_not_changed() {
+        use std::mem::offset_of;
+
+        let offsets = [
+            offset_of!(Introduction, token),
+            offset_of!(Introduction, addresses),
+            offset_of!(Introduction, name),
+            offset_of!(Introduction, spare_lanes),
+        ];
+        assert_eq!(
+            (offsets, size_of::<Introduction>()),
+            ([6, 94, 158, 286], 287)
+        );
+    }
+
+    #[test]
+    fn an_introduction_of_the_first_release_has_no_spare_lanes() {
+        let mut hello = Introduction::new("a", &[IpAddr::from([127, 0, 0, 1])]);
+        (hello.lanes, hello.spare_lanes) = (4, 12);
+        let lanes = |body: &[u8]| Introduction::decode(body).map(|hello| hello.all_lanes());
+        let decoded = [287, 286, 285].map(|length| lanes(&hello.as_bytes()[..length]));
+        assert_eq!(decoded, [Some(16), Some(4), None]);
+        hello.spare_lanes = 125;
+        assert_eq!(lanes(hello.as_bytes()), None);
+    }
+}
