@@ -82,7 +82,7 @@ compare: packages all soft-fabric
 
 lint: packages
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-targets --features braid-fuzz/driver -- -D warnings
 	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci packaging)
 	ci/lint-python
 	ci/check-licences

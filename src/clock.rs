@@ -11,6 +11,10 @@ pub const SECOND: Nanos = 1_000_000_000;
 
 #[inline]
 pub fn now() -> Nanos {
+    #[cfg(any(test, feature = "fuzzing"))]
+    if let Some(time) = crate::fuzzing::VIRTUAL_TIME.get() {
+        return time;
+    }
     let mut time = MaybeUninit::<libc::timespec>::uninit();
     // SAFETY: the monotonic clock always exists, so the call fills `time`.
     let time = unsafe {

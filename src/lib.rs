@@ -39,6 +39,10 @@ pub mod launch;
 
 pub mod group;
 
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
+
 #[cfg(test)]
 mod simulator;
 
@@ -55,3 +59,8 @@ pub use setup::{Connecting, Connection, Handle, Listener, Network, Status, Trans
 pub use telemetry::{LaneStats, live};
 #[doc(hidden)]
 pub use transport::Glance;
+
+/// Keeps the manual's program compiling.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust-api.md")]
+struct Manual;

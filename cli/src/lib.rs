@@ -4,6 +4,9 @@ pub mod bench;
 pub mod doctor;
 #[doc(hidden)]
 pub mod env;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 #[doc(hidden)]
 pub mod job;
 #[doc(hidden)]

@@ -31,6 +31,8 @@ mod context;
 mod door;
 mod engine;
 mod exposure;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod hub;
 mod manners;
 mod matching;

@@ -54,7 +54,7 @@ pub mod kind {
     pub const GET: u8 = 6;
     /// As `PULL`, from a region. `DONE` answers, and empty messages stand in for what is refused.
     pub const GET_PULL: u8 = 7;
-    /// The body has the lengths of the pieces that are awaited next on the bulk connection.
+    /// The body has the lengths of the extents that are awaited next on the bulk connection.
     pub const PULL: u8 = 8;
     /// The body has the operands for `length` bytes. `DONE` answers, with any that are fetched.
     pub const ATOMIC: u8 = 9;

@@ -25,6 +25,8 @@
 #![warn(missing_docs)]
 
 mod collective;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod job;
 mod notices;
 mod post;

@@ -19,6 +19,8 @@
 
 mod caller;
 mod deadline;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod hub;
 mod launchers;
 mod line;

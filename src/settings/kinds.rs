@@ -132,11 +132,11 @@ impl Kind for NumericFlag {
     }
 
     fn range(&self) -> String {
-        "0, 1".into()
+        Flag.range()
     }
 
-    fn show(&self, &value: &bool, _: &str) -> Option<String> {
-        Some(u8::from(value).to_string())
+    fn show(&self, value: &bool, text: &str) -> Option<String> {
+        Flag.show(value, text)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Every setting, declared once: names, type and range, default, and help.
 
 mod filter;
+mod implied;
 mod kinds;
 mod reader;
 #[cfg(test)]
@@ -14,12 +15,14 @@ use kinds::*;
 pub use reader::InEffect;
 use reader::Reader;
 
-use crate::clock::{Nanos, SECOND};
 use crate::limits::MAX_LANES;
 
+/// What carries the lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
+    /// RDMA queue pairs.
     Verbs,
+    /// TCP streams.
     Tcp,
 }
 
@@ -46,6 +49,7 @@ pub enum Family {
 }
 
 const FAMILIES: Choice<Family> = Choice(&[("AF_INET", Family::V4), ("AF_INET6", Family::V6)]);
+
 /// Settings of NCCL's own transports that have nothing to act on here, each with the reason.
 pub const UNUSED: [(&str, &str); 5] = [
     ("NCCL_IB_DATA_DIRECT", "braid uses no mlx5-specific feature"),
@@ -65,11 +69,12 @@ pub const UNUSED: [(&str, &str); 5] = [
 ];
 
 /// One row of the manual.
-#[cfg(test)]
-struct Declaration {
-    names: &'static [&'static str],
-    range: String,
-    default: &'static str,
+#[cfg(any(test, feature = "fuzzing"))]
+pub struct Declaration {
+    pub names: &'static [&'static str],
+    pub range: String,
+    pub default: &'static str,
+    #[cfg(test)]
     help: &'static str,
 }
 
@@ -91,12 +96,13 @@ macro_rules! settings {
                 }
             }
 
-            #[cfg(test)]
-            fn declarations() -> Vec<Declaration> {
+            #[cfg(any(test, feature = "fuzzing"))]
+            pub fn declarations() -> Vec<Declaration> {
                 vec![$(Declaration {
                     names: &[$($name),+],
                     range: $kind.range(),
                     default: $shown,
+                    #[cfg(test)]
                     help: $help,
                 }),*]
             }
@@ -187,7 +193,6 @@ settings! {
         "Bytes above which a write counts as large.";
     relaxed_ordering: u8 = "NCCL_IB_PCI_RELAXED_ORDERING", Integer(0, 2), 2 => "2",
         "1 registers payload memory with relaxed ordering where the library offers it. So does 2, except for receive buffers on AMD GPUs.";
-
     inline: bool = "NCCL_IB_USE_INLINE", NumericFlag, true => "1",
         "Put credits and tiny messages in the work request, where the device allows.";
     negotiate_options: bool = "NCCL_IB_ECE_ENABLE", NumericFlag, true => "1",
@@ -255,7 +260,7 @@ impl Settings {
         Self::read(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn with(pairs: &[(&str, &str)]) -> (Self, Vec<String>) {
         Self::read(&|name| {
             pairs
@@ -263,86 +268,5 @@ impl Settings {
                 .find(|pair| pair.0 == name)
                 .map(|pair| pair.1.to_owned())
         })
-    }
-
-    pub fn policy(&self) -> Policy {
-        self.chosen_policy
-            .unwrap_or(if self.cast_setting().is_some() {
-                Policy::Cast
-            } else {
-                Policy::Adaptive
-            })
-    }
-
-    fn inherited_lanes(&self, transport: Transport) -> Option<usize> {
-        match (transport, self.socket_threads, self.sockets_per_thread) {
-            (Transport::Verbs, ..) => self.queue_pairs,
-            // IB-CAST's profiles name their lane count this way, whatever carries them.
-            (Transport::Tcp, None, None) => {
-                self.queue_pairs.filter(|_| self.cast_setting().is_some())
-            }
-            (Transport::Tcp, threads, sockets) => {
-                Some((threads.unwrap_or(1) * sockets.unwrap_or(1)).max(1))
-            }
-        }
-    }
-
-    fn cast_setting(&self) -> Option<&str> {
-        self.in_effect()
-            .iter()
-            .filter_map(|each| Some(each.given.as_ref()?.0))
-            .find(|name| name.contains("_IB_QP_SCHED_"))
-    }
-
-    /// Lanes of a connection whose larger end has `members` ports or interfaces.
-    pub fn lanes(&self, transport: Transport, members: usize, flows_are_capped: bool) -> usize {
-        let per_member = self
-            .inherited_lanes(transport)
-            .unwrap_or(if flows_are_capped { 16 } else { 4 });
-        self.chosen_lanes
-            .unwrap_or(per_member * members)
-            .min(MAX_LANES)
-    }
-
-    /// Whether a connection may build more lanes when its own are full: nothing has fixed their number,
-    /// and nothing forbids changing them.
-    pub fn allows_spare_lanes(&self, transport: Transport) -> bool {
-        let is_fixed = self
-            .chosen_lanes
-            .or(self.inherited_lanes(transport))
-            .is_some();
-        let adapts = self.policy() == Policy::Adaptive && self.rehash && self.failover;
-        transport == Transport::Tcp && adapts && !is_fixed
-    }
-
-    /// Warns of settings meant for NCCL's own transports that take away what braid is for.
-    pub fn inherited_warnings(&self, transport: Transport) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if self.chosen_lanes.is_none() && self.inherited_lanes(transport) == Some(1) {
-            let name = match (transport, self.socket_threads.or(self.sockets_per_thread)) {
-                (Transport::Tcp, Some(_)) => "NCCL_SOCKET_NTHREADS × NCCL_NSOCKS_PERTHREAD",
-                _ => "NCCL_IB_QPS_PER_CONNECTION",
-            };
-            warnings.push(format!(
-                "{name} leaves one lane, so there is no other to move traffic to; \
-                 unset it or set NCCL_BRAID_LANES"
-            ));
-        }
-        if let (None, Some(name)) = (self.chosen_policy, self.cast_setting()) {
-            warnings.push(format!(
-                "{name} selects the cast policy in place of adaptive; set NCCL_BRAID_POLICY to say which you want"
-            ));
-        }
-        warnings
-    }
-
-    pub fn outage_timeout(&self, transport: Transport) -> Nanos {
-        const NEVER: Nanos = Nanos::MAX / 4;
-        let retries = match transport {
-            Transport::Verbs if self.ack_timeout == 0 => NEVER,
-            Transport::Verbs => (4096 << self.ack_timeout) * (u64::from(self.retry_count) + 1),
-            Transport::Tcp => 0,
-        };
-        (self.outage_seconds * SECOND).max(retries)
     }
 }

@@ -1,6 +1,7 @@
 use std::fmt::Write;
 
 use super::*;
+use crate::clock::SECOND;
 
 #[test]
 fn nothing_set_draws_no_warning() {

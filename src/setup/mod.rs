@@ -9,6 +9,8 @@ mod connection;
 mod device;
 mod dial;
 mod door;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod inspect;
 mod link;
 mod listen;

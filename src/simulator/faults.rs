@@ -16,6 +16,7 @@ use super::{config, trace};
 use crate::clock::{Nanos, SECOND};
 use crate::connection::Half;
 use crate::error::{Error, ErrorKind};
+use crate::fuzzing::connection::calls_peer_a_liar;
 use crate::settings::Settings;
 
 const QUICK_SCHEDULES: u64 = 2000;
@@ -207,13 +208,10 @@ impl<M: Model> Play<M> {
             "side {side} got an error of kind {:?}: {error}",
             error.kind()
         );
-        for sign in [
-            "fits no open receive",
-            "beyond its window",
-            "the peer counts",
-        ] {
-            assert!(!error.to_string().contains(sign), "side {side}: {error}");
-        }
+        assert!(
+            !calls_peer_a_liar(&error.to_string()),
+            "side {side}: {error}"
+        );
         // The receiver has all and has left, and nothing could carry its last counts.
         let goodbye_was_lost = side == SENDER
             && self.simulation.receivers[0].host.desk.is_done

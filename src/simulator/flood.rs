@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::calls::{self, Sizes};
 use super::config;
 use super::dice::Dice;
 use super::network::{Fabric, Path};
@@ -12,8 +11,10 @@ use super::world::{Polling, Shared, World};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::connection::{Half, RebuildBudget, Receiver, Request, Sender};
 use crate::error::Result;
+use crate::fuzzing::calls::{self, Sizes};
 use crate::memory::{Buffer, Span};
 use crate::settings::Settings;
+use crate::transport::{COPY_LIMIT, Lanes};
 
 /// Calls as NCCL's proxy does: it posts before it tests, and tests only its oldest request.
 pub struct Pump {
@@ -46,7 +47,7 @@ impl Pump {
         post: impl Fn(&mut H, Buffer) -> Result<Option<Request>>,
     ) -> Result<Activity> {
         let mut fruitless = 0;
-        while fruitless < 1 + usize::from(<H::Lanes as crate::transport::Lanes>::COPIES) {
+        while fruitless < 1 + usize::from(H::Lanes::COPIES) {
             if self.open.len() < self.in_flight
                 && let Some(request) = post(half, self.buffer)?
             {
@@ -104,7 +105,6 @@ impl Load {
                 hashed: false,
                 burst: 32 << 10,
                 retry_time: 4295 * MILLISECOND,
-
                 socket_buffer: 1 << 20,
                 failing_builds: 0,
             },
@@ -127,7 +127,7 @@ impl Load {
 
     /// The connections belong to one process. It returns when they are set up.
     pub fn start<M: Model>(&self) -> Flood<M> {
-        assert!(!M::COPIES || self.size > crate::transport::COPY_LIMIT);
+        assert!(!M::COPIES || self.size > COPY_LIMIT);
         let mut world = World::new(Dice::new(self.seed), self.fabric.clone());
         world.polling = self.polling;
         let fastest = self.fabric.paths.iter().map(|path| path.rate);

@@ -6,14 +6,14 @@ use std::num::NonZeroU64;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::calls::{self, Sizes};
 use super::dice::Dice;
-use super::loans::copy_of;
 use super::station::{Activity, Host, Model};
 use super::world::{Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
 use crate::connection::{Half, Receiver, Request, Sender};
 use crate::error::Result;
+use crate::fuzzing::calls::{self, Sizes};
+use crate::fuzzing::copy_of;
 use crate::memory::{Buffer, RegionId, Span};
 
 pub const LARGEST: u32 = 96 << 10;

@@ -39,10 +39,3 @@ impl Loans {
         unsafe { Span::new(address, length) }
     }
 }
-
-pub fn copy_of(span: Span) -> Vec<u8> {
-    let mut bytes = vec![0; span.len() as usize];
-    // SAFETY: `bytes` has that length, and is not otherwise used during the copy.
-    unsafe { Span::new(bytes.as_mut_ptr() as u64, span.len()) }.fill_from_span(span);
-    bytes
-}

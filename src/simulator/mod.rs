@@ -3,7 +3,6 @@
 
 // The model.
 mod backstage;
-mod calls;
 mod dice;
 mod loans;
 mod network;

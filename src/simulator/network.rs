@@ -80,7 +80,6 @@ pub struct Fabric {
     /// The most payload in one packet.
     pub burst: u32,
     pub retry_time: Nanos,
-
     /// Of each end of a stream, in each direction.
     pub socket_buffer: u32,
     /// One attempt in this many to build a lane fails. 0 is never.
@@ -120,7 +119,6 @@ pub enum Signal {
     Arrived(u64, Rc<Packet>),
     Acknowledged(u64),
     Retry,
-
     Reset,
 }
 
@@ -381,7 +379,6 @@ impl World {
             Signal::Arrived(number, packet) => self.on_arrived(wire, side, number, packet),
             Signal::Acknowledged(count) => self.on_acknowledged(wire, side, count),
             Signal::Retry => self.on_retry(wire, side),
-
             Signal::Reset => self.break_end(wire, side),
         }
     }

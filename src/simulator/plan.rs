@@ -174,7 +174,7 @@ impl Plan {
                 };
                 for deed in [Deed::Begin(trouble), Deed::End(trouble)] {
                     self.cues.push(Cue { after, delay, deed });
-                    delay += duration.min(60 * SECOND);
+                    delay += duration;
                 }
                 delay -= duration - duration.min(SECOND);
             }
@@ -245,7 +245,6 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
             true => 200 * MILLISECOND,
             false => dice.pick(&[MILLISECOND, 67 * MILLISECOND, 4295 * MILLISECOND]),
         },
-
         socket_buffer: dice.pick(&[4 << 10, 64 << 10, 1 << 20]),
         failing_builds: 0,
     }

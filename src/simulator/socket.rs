@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::world::{Place, Thread, World};
+use super::world::{Place, RECEIVER, Thread, World};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::connection::Link;
 use crate::limits::SOCKET_SILENCE;
@@ -93,7 +93,7 @@ impl World {
     /// The half's process has ended, or has let go of the connection.
     pub fn leave(&mut self, place: Place) {
         self.sockets[place.connection].gone[place.side] = true;
-        if place.side == super::world::RECEIVER {
+        if place.side == RECEIVER {
             for wire in std::mem::take(&mut self.sockets[place.connection].callers) {
                 self.reset(wire, place.side);
             }

@@ -4,17 +4,16 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 
-use super::loans::copy_of;
 use super::network::{Cargo, Chunk, Fault, Lane, Packet};
 use super::station::Model;
 use super::verbs::announcement;
 use super::world::{Place, Shared, Thread, World};
 use crate::clock::{MICROSECOND, Nanos};
 use crate::error::Result;
+use crate::fuzzing::copy_of;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
-use crate::transport::tcp::SendStreams;
-use crate::transport::tcp::{PIECE_COST, SMALLEST_PIECE};
+use crate::transport::tcp::{PIECE_COST, SMALLEST_PIECE, SendStreams};
 use crate::transport::{
     CREDIT_SPAN, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
     ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,

@@ -4,12 +4,12 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 
-use super::loans::copy_of;
 use super::network::{Cargo, Chunk, Lane, Packet};
 use super::station::Model;
 use super::world::{Place, Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
 use crate::error::Result;
+use crate::fuzzing::copy_of;
 use crate::limits::MAX_REQUESTS;
 use crate::transport::verbs::SendQueues;
 use crate::transport::{

@@ -1,8 +1,7 @@
 //! The virtual clock, what is due on it, and all that lies outside the two halves.
 
 use std::cell::RefCell;
-use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::dice::Dice;
@@ -11,9 +10,7 @@ use super::network::{Fabric, Signal, Wire};
 use super::socket::Socket;
 use super::verbs::Nic;
 use crate::clock::{MICROSECOND, Nanos, SECOND};
-
-pub const SENDER: usize = 0;
-pub const RECEIVER: usize = 1;
+pub use crate::fuzzing::connection::{RECEIVER, SENDER};
 
 /// A real clock never reads 0.
 pub const DAWN: Nanos = 1000 * SECOND;
@@ -47,32 +44,6 @@ enum Event {
     Wire(usize, usize, Signal),
     Wake(Place, Thread),
 }
-
-struct Due {
-    time: Nanos,
-    serial: u64,
-    event: Event,
-}
-
-impl Ord for Due {
-    fn cmp(&self, other: &Self) -> Ordering {
-        (other.time, other.serial).cmp(&(self.time, self.serial))
-    }
-}
-
-impl PartialOrd for Due {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Due {
-    fn eq(&self, other: &Self) -> bool {
-        self.serial == other.serial
-    }
-}
-
-impl Eq for Due {}
 
 /// How promptly a waiting host sees what has happened.
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +82,8 @@ pub struct World {
     pub loans: Option<Loans>,
     pub polling: Polling,
     nodes: Vec<[Node; 2]>,
-    agenda: BinaryHeap<Due>,
+    /// By time, and then in the order of scheduling.
+    agenda: BTreeMap<(Nanos, u64), Event>,
     serial: u64,
 }
 
@@ -126,7 +98,7 @@ impl World {
             loans: None,
             polling: Polling::STEADY,
             nodes: Vec::new(),
-            agenda: BinaryHeap::new(),
+            agenda: BTreeMap::new(),
             serial: 0,
         }
     }
@@ -144,11 +116,7 @@ impl World {
 
     fn schedule(&mut self, time: Nanos, event: Event) {
         self.serial += 1;
-        self.agenda.push(Due {
-            time,
-            serial: self.serial,
-            event,
-        });
+        self.agenda.insert((time, self.serial), event);
     }
 
     pub fn signal(&mut self, time: Nanos, wire: usize, side: usize, signal: Signal) {
@@ -189,8 +157,8 @@ impl World {
 
     /// Runs the network until a thread is due, or else to `limit`.
     pub fn next_thread(&mut self, limit: Nanos) -> Option<(Place, Thread)> {
-        while self.agenda.peek().is_some_and(|due| due.time <= limit) {
-            let Due { time, event, .. } = self.agenda.pop()?;
+        while let Some(due) = self.agenda.first_entry().filter(|due| due.key().0 <= limit) {
+            let ((time, _), event) = due.remove_entry();
             self.now = time;
             match event {
                 Event::Wire(wire, side, signal) => self.on_signal(wire, side, signal),

@@ -1,6 +1,6 @@
 //! `braid metrics`.
 
-mod series;
+pub(crate) mod series;
 
 use std::fs::Permissions;
 use std::io::{self, Write};

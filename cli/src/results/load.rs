@@ -29,7 +29,7 @@ pub fn load(path: &Path) -> Result<Results> {
     parse(&bytes).map_err(|error| anyhow!("{name} {}", printable(&format!("{error:#}"))))
 }
 
-fn parse(bytes: &[u8]) -> Result<Results> {
+pub fn parse(bytes: &[u8]) -> Result<Results> {
     const FOREIGN: &str = "is not a results file of `braid bench --json`";
     const DAMAGED: &str = "is damaged";
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "is over 1 GiB");
@@ -124,23 +124,11 @@ fn check_figures(figures: &[Option<f64>]) -> Result<()> {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::super::comparison::Comparison;
-    use super::super::{csv, page, table};
     use super::*;
+    use crate::fuzzing::edits::places;
+    use crate::fuzzing::results::check;
 
     const VERSION_1: &str = include_str!("../../tests/bench/version-1.json");
-
-    /// Every value within `value`, by its pointer.
-    fn places(value: &Value, at: &str, items: usize) -> Vec<String> {
-        let parts: Vec<_> = match value {
-            Value::Object(fields) => fields.iter().map(|(k, v)| (k.clone(), v)).collect(),
-            Value::Array(all) => (0..items).map(|nth| nth.to_string()).zip(all).collect(),
-            _ => Vec::new(),
-        };
-        let within = |(name, part)| places(part, &format!("{at}/{name}"), items);
-        let inner = parts.into_iter().flat_map(within);
-        inner.chain([at.into()]).collect()
-    }
 
     #[test]
     fn nothing_of_version_1_is_lost_in_reading() {
@@ -157,7 +145,6 @@ mod tests {
     fn whatever_is_accepted_can_be_shown() {
         let mut stored: Value = serde_json::from_str(VERSION_1).unwrap();
         stored["series"].as_array_mut().unwrap().truncate(1);
-        let sound = parse(VERSION_1.as_bytes()).unwrap();
         let odd = json!([
             null,
             0,
@@ -173,18 +160,7 @@ mod tests {
             for value in odd.as_array().unwrap() {
                 let mut damaged = stored.clone();
                 *damaged.pointer_mut(&place).unwrap() = value.clone();
-                let Ok(results) = parse(damaged.to_string().as_bytes()) else {
-                    continue;
-                };
-                accepted += 1;
-                let mut shown = page::of_run(&results).into_bytes();
-                table::write(&results, &mut shown).unwrap();
-                shown.extend(csv::render(&results).unwrap());
-                if let Ok(both) = Comparison::new([&sound, &results], Default::default()) {
-                    both.write(&mut shown).unwrap();
-                }
-                let shown = String::from_utf8(shown).unwrap();
-                assert!(!shown.contains("NaN"), "{value} at {place}");
+                accepted += usize::from(check(damaged.to_string().as_bytes()));
             }
         }
         assert!(accepted > 100);

@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use destination::Destination;
 pub use load::load;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use load::parse;
 pub use words::printable;
 
 pub const FORMAT: &str = "braid-bench";

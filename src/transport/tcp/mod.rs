@@ -6,6 +6,8 @@
 mod credits;
 mod debt;
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod holdback;
 mod info;
 mod lanes;

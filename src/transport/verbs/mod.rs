@@ -7,6 +7,8 @@
 mod control;
 mod end;
 mod flush;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
 mod immediate;
 mod lane;
 mod lanes;

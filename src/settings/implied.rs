@@ -1,0 +1,88 @@
+//! What several settings imply together: the policy, the number of lanes and the outage timeout.
+
+use super::{Policy, Settings, Transport};
+use crate::clock::{Nanos, SECOND};
+use crate::limits::MAX_LANES;
+
+impl Settings {
+    pub fn policy(&self) -> Policy {
+        self.chosen_policy
+            .unwrap_or(if self.cast_setting().is_some() {
+                Policy::Cast
+            } else {
+                Policy::Adaptive
+            })
+    }
+
+    fn inherited_lanes(&self, transport: Transport) -> Option<usize> {
+        match (transport, self.socket_threads, self.sockets_per_thread) {
+            (Transport::Verbs, ..) => self.queue_pairs,
+            // IB-CAST's profiles name their lane count this way, whatever carries them.
+            (Transport::Tcp, None, None) => {
+                self.queue_pairs.filter(|_| self.cast_setting().is_some())
+            }
+            (Transport::Tcp, threads, sockets) => {
+                Some((threads.unwrap_or(1) * sockets.unwrap_or(1)).max(1))
+            }
+        }
+    }
+
+    fn cast_setting(&self) -> Option<&str> {
+        self.in_effect()
+            .iter()
+            .filter_map(|each| Some(each.given.as_ref()?.0))
+            .find(|name| name.contains("_IB_QP_SCHED_"))
+    }
+
+    /// Lanes of a connection whose larger end has `members` ports or interfaces.
+    pub fn lanes(&self, transport: Transport, members: usize, flows_are_capped: bool) -> usize {
+        let per_member = self
+            .inherited_lanes(transport)
+            .unwrap_or(if flows_are_capped { 16 } else { 4 });
+        self.chosen_lanes
+            .unwrap_or(per_member * members)
+            .min(MAX_LANES)
+    }
+
+    /// Whether a connection may build more lanes when its own are full: nothing has fixed their number,
+    /// and nothing forbids changing them.
+    pub fn allows_spare_lanes(&self, transport: Transport) -> bool {
+        let is_fixed = self
+            .chosen_lanes
+            .or(self.inherited_lanes(transport))
+            .is_some();
+        let adapts = self.policy() == Policy::Adaptive && self.rehash && self.failover;
+        transport == Transport::Tcp && adapts && !is_fixed
+    }
+
+    /// Warns of settings meant for NCCL's own transports that take away what braid is for.
+    pub fn inherited_warnings(&self, transport: Transport) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.chosen_lanes.is_none() && self.inherited_lanes(transport) == Some(1) {
+            let name = match (transport, self.socket_threads.or(self.sockets_per_thread)) {
+                (Transport::Tcp, Some(_)) => "NCCL_SOCKET_NTHREADS × NCCL_NSOCKS_PERTHREAD",
+                _ => "NCCL_IB_QPS_PER_CONNECTION",
+            };
+            warnings.push(format!(
+                "{name} leaves one lane, so there is no other to move traffic to; \
+                 unset it or set NCCL_BRAID_LANES"
+            ));
+        }
+        if let (None, Some(name)) = (self.chosen_policy, self.cast_setting()) {
+            warnings.push(format!(
+                "{name} selects the cast policy in place of adaptive; set NCCL_BRAID_POLICY to say which you want"
+            ));
+        }
+        warnings
+    }
+
+    pub fn outage_timeout(&self, transport: Transport) -> Nanos {
+        const NEVER: Nanos = Nanos::MAX / 4;
+        let retries = match transport {
+            Transport::Verbs if self.ack_timeout == 0 => NEVER,
+            Transport::Verbs => (4096 << self.ack_timeout) * (u64::from(self.retry_count) + 1),
+            Transport::Tcp => 0,
+        };
+        (self.outage_seconds * SECOND).max(retries)
+    }
+}

@@ -1,0 +1,149 @@
+//! Fuzzes what set-up decodes. No address that comes of it is dialled.
+
+use std::net::{IpAddr, SocketAddr};
+
+use braid_fuzz::Target;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::wire::{Frame, Greeting, Handle, Introduction, LaneEnd, Purpose};
+use crate::device::pair_members;
+use crate::fuzzing::assert_one_line;
+use crate::limits::{MAX_LANES, MAX_MEMBERS};
+use crate::transport::verbs::LaneAddress;
+use crate::transport::{CreditSet, LaneId, Note, Parting};
+
+const ID: LaneId = LaneId { lane: 3, epoch: 2 };
+
+fn members() -> [IpAddr; 2] {
+    [[192, 0, 2, 1], [198, 51, 100, 1]].map(IpAddr::from)
+}
+
+pub fn handle() -> Handle {
+    Handle::new((members()[0], 4660).into(), &members(), [7; 16])
+}
+
+pub const HANDLE: Target = Target {
+    name: "handle",
+    seeds: || vec![handle().to_bytes().into()],
+    body: |input| {
+        let Some(Ok(read)) = input.first_chunk().copied().map(Handle::from_bytes) else {
+            return false;
+        };
+        assert!(input.starts_with(&read.to_bytes()) && input.starts_with(b"braid\r\n\0"));
+        assert!(read.addresses().len() <= read.members.into());
+        let again = Handle::new(SocketAddr::from(read.door), &read.addresses(), read.token);
+        assert_eq!(again.door.as_bytes(), read.door.as_bytes());
+        assert_eq!(again.addresses(), read.addresses());
+        true
+    },
+};
+
+pub const GREETING: Target = Target {
+    name: "greeting",
+    seeds: || {
+        let greet = |purpose| Greeting::new(1, [7; 16], purpose).as_bytes().into();
+        let purposes = [Purpose::Connect, Purpose::Relink, Purpose::Lane(ID)];
+        purposes.map(greet).into()
+    },
+    body: |input| {
+        let read = Greeting::read_from_prefix(input).ok();
+        let read = read.filter(|_| Greeting::may_begin(input));
+        let Some((read, Some(purpose))) = read.map(|(read, _)| (read, read.purpose())) else {
+            return false;
+        };
+        assert!((0..input.len()).all(|length| Greeting::may_begin(&input[..length])));
+        let again = Greeting::new(read.version.get(), read.token, purpose);
+        assert_eq!(again.purpose(), Some(purpose));
+        assert_eq!(again.as_bytes()[..11], input[..11]);
+        true
+    },
+};
+
+pub const FRAMES: Target = Target {
+    name: "set-up frames",
+    seeds: || {
+        let mut hello = Introduction::new("node1/mlx5_0", &members());
+        (hello.lanes, hello.spare_lanes, hello.depth) = (4, 12, 128.into());
+        let mut largest = Introduction::new("node2/mlx5_0", &[members(); 2].concat());
+        (largest.lanes, largest.spare_lanes) = (1, MAX_LANES as u8 - 1);
+        let end = LaneEnd::new(ID, 1, LaneAddress::new_zeroed());
+        let decline = Frame::Decline {
+            id: ID,
+            passing: true,
+            why: "not now".into(),
+        };
+        let notes = [
+            Note::Ready(ID),
+            Note::Fence(ID, CreditSet::new(9, |number| number % 3 == 0)),
+            Note::Count(ID, 7),
+            Note::Goodbye(Parting::Closed),
+        ];
+        let talks: [&[Frame]; 6] = [
+            &[Frame::Hello(hello), Frame::Established],
+            &[Frame::Welcome(largest)],
+            &[Frame::Unknown, Frame::Refusal("no room".into())],
+            &[Frame::Adopted, Frame::Offer(end)],
+            &[Frame::Answer(end), decline],
+            &notes.map(Frame::Note),
+        ];
+        talks.map(encode).into()
+    },
+    body: |input| {
+        let (frames, is_sound) = decode(input, input.len().max(1));
+        frames.iter().for_each(check);
+        let wire = encode(&frames);
+        let (trickled, is_also_sound) = decode(input, 7);
+        assert_eq!((&encode(&trickled), is_also_sound), (&wire, is_sound));
+        let (again, is_sound) = decode(&wire, wire.len().max(1));
+        assert!(is_sound && again.len() == frames.len());
+        for (again, frame) in again.iter().zip(&frames) {
+            // Text that was not UTF-8 has grown, and may have been cut.
+            if !matches!(frame, Frame::Refusal(why) | Frame::Decline { why, .. } if why.len() > 2000)
+            {
+                assert_eq!(format!("{again:?}"), format!("{frame:?}"));
+            }
+        }
+        !frames.is_empty()
+    },
+};
+
+fn encode(frames: &[Frame]) -> Vec<u8> {
+    let mut wire = Vec::new();
+    frames.iter().for_each(|frame| frame.encode(&mut wire));
+    wire
+}
+
+/// As a socket that gives `burst` bytes at a time. Also returns whether all of it could be frames.
+fn decode(wire: &[u8], burst: usize) -> (Vec<Frame>, bool) {
+    let (mut frames, mut unread) = (Vec::new(), Vec::new());
+    let is_sound = wire.chunks(burst).all(|chunk| {
+        unread.extend(chunk);
+        let mut rest = &unread[..];
+        let is_sound = Frame::decode_all(&mut rest, &mut frames).is_some();
+        assert!(!is_sound || rest.len() < 2052, "a frame without an end");
+        unread.drain(..unread.len() - rest.len());
+        is_sound
+    });
+    (frames, is_sound)
+}
+
+/// What the rest of set-up takes for granted.
+fn check(frame: &Frame) {
+    match frame {
+        Frame::Hello(peer) | Frame::Welcome(peer) => {
+            assert_one_line(&peer.name());
+            assert!(peer.lanes > 0 && peer.all_lanes() <= MAX_LANES);
+            assert!((1..=MAX_MEMBERS).contains(&peer.members.into()));
+            let pairs = pair_members(&members(), &peer.addresses(), 24);
+            assert!(!pairs.is_empty());
+            assert!(pairs.iter().all(|pair| pair[1] < peer.members.into()));
+        }
+        Frame::Refusal(why) | Frame::Decline { why, .. } => assert_one_line(why),
+        Frame::Offer(end) | Frame::Answer(end) => {
+            assert!(end.address.mtu_bytes() <= 4096);
+            assert_one_line(&end.address.to_string());
+        }
+        Frame::Note(note) => assert!(note.subject().is_none_or(|id| id.lane < MAX_LANES)),
+        Frame::Unknown | Frame::Adopted | Frame::Established => {}
+    }
+}
