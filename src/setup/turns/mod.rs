@@ -191,7 +191,8 @@ impl<H: SharedHalf> Shared<H> {
         if let Setup::Refused(why) = &setup {
             return Err(error!(Remote, "the sender could not set up its end: {why}"));
         }
-        if setup != Setup::Established {
+        // The word that says so may be stuck on a dead socket, but only a connected sender sends.
+        if setup != Setup::Established && (leads || !self.has_received()) {
             let ready = self.turn().half.is_ready()?;
             match slot.as_mut() {
                 Some(backstage) if ready && leads => backstage.establish(),
@@ -200,6 +201,11 @@ impl<H: SharedHalf> Shared<H> {
         }
         self.ticket.start(Arc::<Self>::downgrade(self));
         Ok(true)
+    }
+
+    fn has_received(&self) -> bool {
+        let half = &mut self.turn().half;
+        (0..half.common().lane_count()).any(|lane| half.lane_stats(lane).pieces > 0)
     }
 
     pub fn has_heard_peer(&self) -> bool {

@@ -4,6 +4,7 @@ mod fused;
 mod limits;
 mod peers;
 mod process;
+mod relay;
 mod scale;
 mod settings;
 

@@ -16,7 +16,7 @@ const PORT: std::ops::Range<usize> = 26..28;
 const TOKEN: std::ops::Range<usize> = 32..48;
 
 /// A client of this test's own listener, on loopback.
-fn client(handle: &Handle, says: &[u8]) -> TcpStream {
+pub fn client(handle: &Handle, says: &[u8]) -> TcpStream {
     let port = u16::from_le_bytes(handle.0[PORT].try_into().unwrap());
     let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
     stream.write_all(says).unwrap();
@@ -46,7 +46,7 @@ pub fn closed_port() -> (TcpStream, u16) {
     )
 }
 
-fn on_loopback() -> Env {
+pub fn on_loopback() -> Env {
     Env::default()
         .set("NCCL_SOCKET_IFNAME", "lo")
         .set("NCCL_SOCKET_FAMILY", "AF_INET")
