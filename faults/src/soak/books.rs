@@ -91,7 +91,6 @@ impl Books {
 
     /// Returns the receivers that may still be listening in vain.
     pub fn on_kill(&mut self, seat: Seat) -> Result<Vec<(Id, Seat)>> {
-        self.totals.kills += 1;
         let mut bereaved = Vec::new();
         for (&id, entry) in &mut self.open {
             if entry.seats.contains(&seat) {

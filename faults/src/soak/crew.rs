@@ -63,6 +63,8 @@ impl<'a> Crew<'a> {
         command
             .env("NCCL_BRAID_OUTAGE_TIMEOUT", "60")
             .envs(settings);
+        // Or the freed blocks that each thread keeps would count as allocated.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
         let machine = [End::Sender, End::Receiver][seat % 2];
         ground.admit(machine, &self.plan.build, &mut command)?;
         let log = File::options().append(true).open(log(self.plan, seat))?;

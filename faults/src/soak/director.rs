@@ -127,7 +127,10 @@ impl Director<'_> {
     fn strike(&mut self) -> Result<()> {
         let mortal = MORTALS[self.dice.random_range(0..MORTALS.len())];
         match self.dice.random_range(0..10) {
-            0 => self.crew.kill(mortal),
+            0 if self.crew.is_present(mortal) => {
+                self.crew.kill(mortal);
+                self.books.totals.kills += 1;
+            }
             1 if self.stopped.is_none() => {
                 self.crew.set_stopped(mortal, true);
                 self.stopped = Some((mortal, Instant::now() + spell(&mut self.dice)));
@@ -226,6 +229,10 @@ impl Director<'_> {
 
     fn handle(&mut self, seat: Seat, event: Event) -> Result<()> {
         match event {
+            Event::NoDevice => {
+                ensure!(self.books.totals.troubles > 0, "the plugin has no device");
+                self.crew.kill(seat);
+            }
             Event::Listening(id, _) if self.books.is_excused(id) => {}
             Event::Listening(id, handle) => {
                 let entry = self.books.open.get_mut(&id).context("a stray listener")?;

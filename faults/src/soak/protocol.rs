@@ -43,6 +43,8 @@ pub enum Instruction {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
+    /// It started while its link was down, and can do nothing.
+    NoDevice,
     Listening(Id, Vec<u8>),
     Halted(Id, u64),
     Ended(Id, Outcome, Carried),

@@ -48,7 +48,12 @@ struct Task {
 pub fn work(plugin: Plugin) -> Result<()> {
     log::echo(log::INFO);
     let mut devices = Vec::from_iter(0..plugin.devices()?);
-    ensure!(!devices.is_empty(), "the plugin has no device");
+    let director = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    if devices.is_empty() {
+        write_line(&director, &Event::NoDevice)?;
+        io::copy(&mut io::stdin(), &mut io::sink())?;
+        return Ok(());
+    }
     if devices.len() > 1 {
         devices.push(plugin.fuse(&devices)?);
     }
@@ -56,7 +61,7 @@ pub fn work(plugin: Plugin) -> Result<()> {
         plugin,
         devices,
         shelf: Shelf::default(),
-        director: Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into()),
+        director: Mutex::new(director),
         lanes: Default::default(),
     };
     thread::scope(|scope| {
