@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -85,6 +85,12 @@ impl Rank {
         });
     }
 
+    /// How a rank ended that has closed its socket.
+    pub(crate) fn reap(mut self) -> io::Result<ExitStatus> {
+        self.process.kill()?;
+        self.process.wait()
+    }
+
     pub(crate) fn socket(&self) -> &UnixStream {
         &self.socket
     }
@@ -109,7 +115,7 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.kill();
+        let _ = self.process.kill();
         let _ = self.process.wait();
     }
 }

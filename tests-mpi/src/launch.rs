@@ -24,7 +24,8 @@ const CLUSTER_OPTIONS: &str = "--map-by node --mca btl self,vader,tcp";
 
 /// Puts each rank under this command, whose errors fail the case.
 const VALGRIND: &str = "BRAID_TEST_VALGRIND";
-const MEMCHECK: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes --num-callers=30 \
+const MEMCHECK: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes --read-inline-info=no \
+    --num-callers=40 \
     --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
 
 /// Runs `body` on each of `ranks` new processes. Call it once, from the test's own thread.

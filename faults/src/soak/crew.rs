@@ -104,11 +104,14 @@ impl<'a> Crew<'a> {
         write_line(worker.socket(), &order).with_context(|| format!("worker {seat} has died"))
     }
 
-    pub fn hear(&self, patience: Duration) -> Result<Option<Report>> {
-        match self.reports.recv_timeout(patience).ok() {
-            Some((seat, None)) if self.is_present(seat) => bail!("worker {seat} has died"),
-            report => Ok(report),
+    pub fn hear(&mut self, patience: Duration) -> Result<Option<Report>> {
+        let report = self.reports.recv_timeout(patience).ok();
+        if let Some((seat, None)) = report
+            && let Some(worker) = self.workers[seat].take()
+        {
+            bail!("worker {seat} has died: {}", worker.reap()?);
         }
+        Ok(report)
     }
 
     /// The plugin catches a panic and goes on, so only its log tells.

@@ -13,14 +13,10 @@ use super::ground::Ground;
 use super::protocol::{Event, Id, Instruction, Order, Terms};
 use super::usage::Usage;
 use super::weather::{Weather, spell};
-use super::{Dice, Plan, Transport};
+use super::{Dice, LARGEST, LIFELONG, Plan, Transport};
 use crate::{ENDLESS, End};
 
-const LARGEST: [usize; 4] = [256, 16 << 10, 256 << 10, 2 << 20];
-
-/// Connections between the survivors that last the whole soak: each size in each direction.
-const LIFELONG: usize = 2 * LARGEST.len();
-/// Other connections that are open at any time in a storm.
+/// Connections besides the lifelong ones that are open at any time in a storm.
 const PASSING: usize = 24;
 
 const STORMS: u32 = 10;
@@ -75,7 +71,7 @@ impl Director<'_> {
         // What a process sets up once, at its first connection, is no leak.
         self.open_lifelong(1)?;
         self.wait_for_open(0)?;
-        let at_rest = self.settle("at rest", None, Usage::check_handles_against)?;
+        let at_rest = self.settle("at rest", None, Usage::check_at_rest)?;
         self.open_lifelong(ENDLESS)?;
 
         let storms = self.plan.duration.div_duration_f64(SHORTEST_STORM) as u32;
@@ -86,7 +82,7 @@ impl Director<'_> {
             self.wait_for_open(LIFELONG)?;
             if storms > 2 {
                 let when = format!("calm {storm} of {storms}");
-                let usage = self.settle(&when, warm, Usage::check_against)?;
+                let usage = self.settle(&when, warm, Usage::check_in_calm)?;
                 warm = warm.or((storm == 2).then_some(usage));
             }
         }
@@ -104,7 +100,7 @@ impl Director<'_> {
             self.instruct(id, &entry.seats, Instruction::Halt)?;
         }
         self.wait_for_open(0)?;
-        self.settle("at rest", Some(at_rest), Usage::check_handles_against)?;
+        self.settle("at rest", Some(at_rest), Usage::check_at_rest)?;
         Ok(())
     }
 

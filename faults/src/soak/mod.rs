@@ -25,6 +25,12 @@ pub use worker::work;
 
 type Dice = rand_chacha::ChaCha8Rng;
 
+/// Each connection has one of these as its longest message.
+const LARGEST: [usize; 4] = [256, 16 << 10, 256 << 10, 2 << 20];
+
+/// Connections between the survivors that last the whole soak: each size in each direction.
+const LIFELONG: usize = 2 * LARGEST.len();
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Transport {
     /// On the soft fabric

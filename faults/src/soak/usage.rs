@@ -5,6 +5,8 @@ use std::{fmt, fs};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::LIFELONG;
+
 const KIB: usize = 1 << 10;
 
 /// A TCP connection may open spare lanes at any time, and keeps them.
@@ -13,6 +15,9 @@ const LANE: usize = 64 * KIB;
 const HEAP_SLACK: usize = 512 * KIB;
 /// The allocator keeps pages that a burst of connections once needed.
 const RESIDENT_SLACK: usize = 8192 * KIB;
+
+/// A half has a second set-up socket for as long as both ends' dials of the last one stand.
+const SOCKET_SLACK: usize = LIFELONG;
 
 /// Memory leaves out the soak's own message buffers.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -52,22 +57,28 @@ impl Usage {
         self
     }
 
-    pub fn check_handles_against(self, earlier: Self) -> Result<()> {
+    /// With no connection open.
+    pub fn check_at_rest(self, earlier: Self) -> Result<()> {
+        self.check_handles(earlier, 0)
+    }
+
+    fn check_handles(self, earlier: Self, slack: usize) -> Result<()> {
         ensure!(
-            self.descriptors <= earlier.descriptors && self.threads <= earlier.threads,
+            self.descriptors <= earlier.descriptors + slack && self.threads <= earlier.threads,
             "a leak of descriptors or threads: from {earlier} to {self}"
         );
         Ok(())
     }
 
-    pub fn check_against(self, earlier: Self) -> Result<()> {
+    /// With only the lifelong connections open.
+    pub fn check_in_calm(self, earlier: Self) -> Result<()> {
         let spare_lanes = self.lanes.saturating_sub(earlier.lanes) * LANE;
         ensure!(
             self.heap <= earlier.heap + spare_lanes + HEAP_SLACK
                 && self.resident <= earlier.resident + spare_lanes + RESIDENT_SLACK,
             "a leak of memory: from {earlier} to {self}"
         );
-        self.check_handles_against(earlier)
+        self.check_handles(earlier, SOCKET_SLACK)
     }
 }
 
