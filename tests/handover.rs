@@ -5,7 +5,6 @@
 mod handover;
 
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::vec::Drain;
 
 use handover::{Handover, Parties, STANDBY_PACE};
 use loom::sync::Arc;
@@ -128,7 +127,7 @@ impl Parties for Model {
     type Output = u8;
     type Tether = std::sync::Arc<()>;
 
-    fn upkeep(&self, half: &mut Half, inputs: Drain<u8>, outputs: &mut Vec<u8>) -> Nanos {
+    fn upkeep(&self, half: &mut Half, inputs: Vec<u8>, outputs: &mut Vec<u8>) -> Nanos {
         for input in inputs {
             half.heard.push(input);
             half.unsaid.extend((input == NEWS).then_some(ANSWER));

@@ -126,6 +126,14 @@ impl Queue {
         }
     }
 
+    /// Gives back what `reserve` added, if the queue is empty. Returns whether it was.
+    pub fn trim(&mut self, capacity: usize) -> bool {
+        if self.is_empty() {
+            self.ring = self.ring[..capacity.next_power_of_two()].into();
+        }
+        self.is_empty()
+    }
+
     /// Whether no piece waits for room on the lane.
     #[inline(always)]
     pub fn is_posted(&self) -> bool {
@@ -192,6 +200,10 @@ mod tests {
                 queue.on_delivered();
             }
         }
+        assert!(!queue.trim(4));
         assert!(queue.pieces().map(|piece| piece.send).eq(3..14));
+        (3..14).for_each(|_| queue.on_delivered());
+        assert!(queue.trim(4));
+        assert_eq!((queue.ring.len(), queue.counts()), (4, [14, 14]));
     }
 }

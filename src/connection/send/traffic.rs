@@ -92,6 +92,8 @@ pub struct Traffic {
     backlog: LaneSet,
     /// Pieces from fenced lanes that have found no other.
     orphans: VecDeque<Piece>,
+    /// Lanes whose queues have grown to take orphans.
+    foster_lanes: LaneSet,
 }
 
 /// A copied message keeps its slot after the host is done with it.
@@ -108,6 +110,7 @@ impl Traffic {
             queues: Queues((0..lanes).map(LaneTraffic::new::<L>).collect()),
             backlog: LaneSet::EMPTY,
             orphans: VecDeque::new(),
+            foster_lanes: LaneSet::EMPTY,
         })
     }
 
@@ -433,7 +436,15 @@ impl Traffic {
             (piece.queued_at, piece.timing) = (now, piece.timing.max(Timing::Metered));
             // Only now can a lane hold several pieces of one message.
             self.queues.0[lane].queue.reserve(1 + slots::<L>());
+            self.foster_lanes.insert(lane);
             self.queue(lanes, lane, piece);
+        }
+        // Or a long-lived connection would come to hold several times its memory.
+        for lane in self.foster_lanes.iter() {
+            if self.queues.0[lane].queue.trim(slots::<L>()) {
+                self.foster_lanes.remove(lane);
+                self.orphans.shrink_to_fit();
+            }
         }
     }
 

@@ -7,7 +7,6 @@
 //! `tests/handover.rs` compiles this file against loom, so all that it needs comes from `super`.
 
 use std::sync::atomic::Ordering;
-use std::vec::Drain;
 
 use super::primitives::{
     AtomicBool, AtomicRefCell, AtomicRefMut, AtomicU64, MILLISECOND, Mutex, Nanos, lock, now,
@@ -30,7 +29,7 @@ pub trait Parties {
     fn upkeep(
         &self,
         state: &mut Self::State,
-        inputs: Drain<Self::Input>,
+        inputs: Vec<Self::Input>,
         outputs: &mut Vec<Self::Output>,
     ) -> Nanos;
 
@@ -120,7 +119,7 @@ impl<P: Parties> Handover<P> {
     fn upkeep(&self, parties: &P, state: &mut P::State) -> Option<bool> {
         let mail = &mut *try_lock(&self.mail)?;
         self.attention.store(false, Ordering::Relaxed);
-        let due = parties.upkeep(state, mail.inputs.drain(..), &mut mail.outputs);
+        let due = parties.upkeep(state, std::mem::take(&mut mail.inputs), &mut mail.outputs);
         self.due.store(due, Ordering::Relaxed);
         let was_finished = std::mem::replace(&mut mail.finished, P::is_finished(state));
         Some(mail.finished && !was_finished || !mail.outputs.is_empty())

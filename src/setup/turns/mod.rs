@@ -16,7 +16,6 @@ mod primitives {
 
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
-use std::vec::Drain;
 
 use atomic_refcell::AtomicRefMut;
 
@@ -66,10 +65,12 @@ impl<H: Half> Parties for Shared<H> {
     fn upkeep(
         &self,
         state: &mut State<H>,
-        inputs: Drain<Self::Input>,
+        inputs: Vec<Self::Input>,
         outputs: &mut Vec<Self::Output>,
     ) -> Nanos {
-        inputs.for_each(|input| state.half.handle(input));
+        inputs
+            .into_iter()
+            .for_each(|input| state.half.handle(input));
         let due = state.half.upkeep();
         state.host_due = due.min(clock::now() + H::Lanes::PATIENCE / 16);
         self.facts.observe(&mut state.half);
