@@ -29,7 +29,7 @@ pub struct Inspect {
 impl Inspect {
     /// # Safety
     /// Any of these symbols that the library exports must have the declared type.
-    pub(crate) unsafe fn find(library: &'static Library) -> Self {
+    pub(crate) unsafe fn find(library: &Library) -> Self {
         // SAFETY: as the caller promises.
         unsafe {
             Self {

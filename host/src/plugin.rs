@@ -1,7 +1,7 @@
 //! Loading and initialising a plugin, and listing its devices.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::path::Path;
 
 use braid_abi::inspect::KillLane;
@@ -75,7 +75,7 @@ impl Plugin {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
             Error::Load(cause.to_string())
         })?;
-        let library = &*Box::leak(Box::new(library));
+        let library = &*ManuallyDrop::new(library);
         // SAFETY: these symbols have these types, and the library is never closed.
         unsafe {
             let table = symbol(library, "ncclNetPlugin_v12")
@@ -106,8 +106,8 @@ impl Plugin {
             match table {
                 Table::V8(table) => (table.init)(logger),
                 Table::V12(table) => {
-                    let config = Box::leak(Box::new(v12::Config { traffic_class: -1 }));
-                    (table.init)(&mut context, 1, config, logger, None)
+                    static mut CONFIG: v12::Config = v12::Config { traffic_class: -1 };
+                    (table.init)(&mut context, 1, &raw mut CONFIG, logger, None)
                 }
             }
         };
@@ -228,8 +228,8 @@ unsafe fn garbage<T>() -> T {
 }
 
 /// # Safety
-/// `T` must be a pointer of the symbol's type.
-pub(crate) unsafe fn symbol<T: Copy>(library: &'static Library, name: &str) -> Option<T> {
+/// `T` must be a pointer of the symbol's type, and the library is never closed.
+pub(crate) unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Option<T> {
     // SAFETY: the caller names the type.
     unsafe { library.get::<T>(name) }.ok().map(|symbol| *symbol)
 }

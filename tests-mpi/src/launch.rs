@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use braid_soft_fabric::Fabric;
+use braid_soft_fabric::{FABRIC_VARIABLE, Fabric};
 
 use crate::env::{DEVICES, NAMESPACE, TABLE};
 use crate::{Env, Ground, Rank, built, flag, host_file, library, option, scaled};
@@ -24,9 +24,8 @@ const CLUSTER_OPTIONS: &str = "--map-by node --mca btl self,vader,tcp";
 
 /// Puts each rank under this command, whose errors fail the case.
 const VALGRIND: &str = "BRAID_TEST_VALGRIND";
-const MEMCHECK: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes --read-inline-info=no \
-    --num-callers=40 \
-    --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
+const MEMCHECK: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes \
+    --read-inline-info=no --num-callers=40 --show-leak-kinds=definite --errors-for-leak-kinds=definite";
 
 /// Runs `body` on each of `ranks` new processes. Call it once, from the test's own thread.
 ///
@@ -162,6 +161,7 @@ fn mpirun(ranks: usize, variables: &Env) -> Command {
             command.env("HWLOC_PLUGINS_PATH", "");
         }
     }
+    let has_fabric = variables.0.contains_key(FABRIC_VARIABLE);
     let variables = variables
         .clone()
         .set(MARKER, 1)
@@ -173,6 +173,11 @@ fn mpirun(ranks: usize, variables: &Env) -> Command {
     command.args(["-np", &ranks.to_string()]);
     if flag(VALGRIND) {
         command.args(MEMCHECK.split_whitespace());
+        // The search for pointers would read all 11 GiB of a soft fabric's sparse file.
+        command.arg(match has_fabric {
+            true => "--leak-check=no",
+            false => "--leak-check=full",
+        });
         let known = Path::new(env!("CARGO_MANIFEST_DIR")).join("valgrind.supp");
         command.arg(format!("--suppressions={}", known.display()));
     }
