@@ -60,7 +60,13 @@ pub fn run(plan: &Plan) -> Result<Totals> {
     director.crew.check_logs()?;
     let violations = director.ground.violations();
     ensure!(violations == 0, "the verbs were misused {violations} times");
-    Ok(director.books.totals)
+    let totals = director.books.totals;
+    // Only an outage of some seconds may defeat a set-up, and few troubles are that.
+    ensure!(
+        totals.unconnected <= totals.troubles / 4 + PASSING as u64,
+        "too many set-ups failed: {totals}"
+    );
+    Ok(totals)
 }
 
 impl Director<'_> {
@@ -289,6 +295,7 @@ impl Director<'_> {
         check: fn(Usage, Usage) -> Result<()>,
     ) -> Result<[Usage; 2]> {
         let start = Instant::now();
+        (SURVIVORS.iter()).try_for_each(|&seat| self.crew.tell(seat, Order::CheckResting))?;
         // A measurement has the lane counts of the one before.
         self.measure()?;
         loop {

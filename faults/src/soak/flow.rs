@@ -85,7 +85,7 @@ impl Flow {
         // The oldest, as NCCL does, and one other.
         if !self.open.is_empty() {
             let other = self.dice.random_range(0..self.open.len());
-            moved |= self.test(other)?;
+            moved |= !self.open[other].0.is_done() && self.test(other)?;
         }
         while !self.open.is_empty() && self.test(0)? {
             self.open.pop_front();

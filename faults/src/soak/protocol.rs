@@ -29,6 +29,8 @@ pub enum Order {
     Connect(Terms, Vec<u8>),
     Half(Id, Instruction),
     Measure,
+    /// Of the buffers that no connection has. The next measurement follows it.
+    CheckResting,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

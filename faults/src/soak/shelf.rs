@@ -25,9 +25,21 @@ impl Shelf {
             arena.set(.., end.filler());
             return Ok(arena);
         };
-        let rested = arena.check_set(.., end.filler());
-        rested.context("a write outside any receive, or after a close")?;
+        check(end, &arena)?;
         Ok(arena)
+    }
+
+    pub fn check_resting(&self) -> Result<()> {
+        [End::Sender, End::Receiver]
+            .into_iter()
+            .try_for_each(|end| {
+                let resting = std::mem::take(&mut *self.resting[end as usize].lock().unwrap());
+                resting.into_iter().try_for_each(|arena| {
+                    check(end, &arena)?;
+                    self.put_back(end, arena);
+                    Ok(())
+                })
+            })
     }
 
     /// The arena must hold nothing but its filler.
@@ -39,4 +51,9 @@ impl Shelf {
     pub fn bytes(&self) -> usize {
         self.arenas.load(Ordering::Relaxed) * ARENA
     }
+}
+
+fn check(end: End, arena: &Buffer) -> Result<()> {
+    let rested = arena.check_set(.., end.filler());
+    rested.context("a write outside any receive, or after a close")
 }

@@ -83,6 +83,7 @@ pub fn work(plugin: Plugin) -> Result<()> {
                 Order::Listen(Terms { id, .. })
                 | Order::Connect(Terms { id, .. }, _)
                 | Order::Half(id, _) => threads[id as usize % THREADS].send(order)?,
+                Order::CheckResting => worker.shelf.check_resting()?,
                 Order::Measure => {
                     let lanes = worker.lanes.iter().map(|n| n.load(Ordering::Relaxed)).sum();
                     worker.say(Event::Measured(Usage::own(worker.shelf.bytes(), lanes)?))?;
@@ -136,6 +137,7 @@ impl Worker {
                 (terms, Stage::Connecting(Handle(handle[..].try_into()?)))
             }
             Order::Half(id, instruction) => return self.instruct(id, instruction, tasks),
+            Order::CheckResting => return Ok(()),
             Order::Measure => {
                 let lanes = tasks.values().filter_map(|task| match &task.stage {
                     Stage::Flowing(flow) => flow.comm().lane_count().ok(),
