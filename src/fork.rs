@@ -9,6 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// A bit for each descriptor, up to the kernel's usual ceiling. It is read where no lock may be taken.
 static WITHHELD: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// Higher in a child than in its parent, once anything is withheld. It costs no system call.
+#[inline]
+pub fn generation() -> u64 {
+    GENERATION.load(Ordering::Relaxed)
+}
+
 pub type Socket = Withheld<std::net::TcpStream>;
 
 /// In a forked child, its descriptor is `/dev/null`.
@@ -39,6 +47,7 @@ impl<T: AsFd> Drop for Withheld<T> {
 
 /// Replaces rather than closes, so that the child's copies of our owners still own their numbers.
 unsafe extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
     // SAFETY: these calls are async-signal-safe, and touch only descriptors that are ours.
     unsafe {
         let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);

@@ -124,6 +124,10 @@ impl Connecting {
     /// For an attempt that its owner may have forgotten: if the peer has given up, its sockets and
     /// queue pairs go, and the next `poll` says why. Returns whether it may still succeed.
     pub fn tend(&mut self) -> bool {
+        // A forked child would dial with its parent's token.
+        if !self.ticket.is_this_processes() {
+            return false;
+        }
         let Ok(outcome) = self.poll() else {
             return false;
         };

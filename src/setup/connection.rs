@@ -232,6 +232,9 @@ impl<H: SharedHalf> End for Arc<Shared<H>> {
     }
 
     fn deregister(&self, region: RegionId) -> Result<()> {
+        if self.is_inherited() {
+            return Ok(());
+        }
         let mut state = self.turn();
         let registered = state.regions.remove(region)?;
         state.half.release(region);

@@ -66,6 +66,7 @@ static CURRENT: Mutex<Option<Arc<Monitor>>> = Mutex::new(None);
 pub struct Ticket {
     monitor: Arc<Monitor>,
     id: u64,
+    generation: u64,
 }
 
 impl Ticket {
@@ -84,12 +85,17 @@ impl Ticket {
         roster.last_id += 1;
         let id = roster.last_id;
         drop(roster);
-        Ok(Self { monitor, id })
+        Ok(Self {
+            monitor,
+            id,
+            generation: crate::fork::generation(),
+        })
     }
 
     /// `false` if it was inherited through a fork.
+    #[inline]
     pub fn is_this_processes(&self) -> bool {
-        self.monitor.process == std::process::id()
+        self.generation == crate::fork::generation()
     }
 
     /// Until this is called, events and wakes are dropped.

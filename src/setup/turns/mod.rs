@@ -209,14 +209,19 @@ impl<H: SharedHalf> Shared<H> {
         (0..half.common().lane_count()).any(|lane| half.lane_stats(lane).pieces > 0)
     }
 
+    /// A forked child must not say goodbye for its parent, nor touch its queue pairs or memory keys.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.ticket.is_this_processes()
+    }
+
     pub fn has_heard_peer(&self) -> bool {
         *lock(&self.setup) != Setup::Unheard
     }
 
     /// Lets go of the host's memory at once, and leaves the goodbye to the monitor.
     pub fn close(self: &Arc<Self>) {
-        if !self.ticket.is_this_processes() {
-            // A forked child must not say goodbye for its parent, nor destroy its queue pairs.
+        if self.is_inherited() {
             return std::mem::forget(self.clone());
         }
         let mut state = self.turn();
