@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,7 +27,11 @@ impl WeightLog {
     pub fn create(directory: &Path) -> Result<Self> {
         let name = format!("cast_log_{}_{}", super::host_name(), std::process::id());
         let path = directory.join(name);
-        let file = File::create(&path).doing(format_args!("open the weight log {path:?}"))?;
+        // Its name can be foreseen, and its directory may be everyone's.
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true);
+        let file = options.custom_flags(libc::O_NOFOLLOW).open(&path);
+        let file = file.doing(format_args!("open the weight log {path:?}"))?;
         Ok(Self {
             file,
             warned: AtomicBool::new(false),
@@ -67,5 +72,25 @@ impl WeightLog {
         {
             log::warn!("cannot write the weight log: {cause}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_link_in_its_place_is_not_followed() {
+        let directory = tempfile::tempdir().unwrap();
+        drop(WeightLog::create(directory.path()).unwrap());
+        let log = fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
+        let other = directory.path().join("other");
+        fs::write(&other, "kept").unwrap();
+        fs::remove_file(log.path()).unwrap();
+        std::os::unix::fs::symlink(&other, log.path()).unwrap();
+        assert!(WeightLog::create(directory.path()).is_err());
+        assert_eq!(fs::read_to_string(other).unwrap(), "kept");
     }
 }
