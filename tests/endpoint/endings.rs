@@ -208,18 +208,18 @@ fn memory_outlives_its_operations_and_no_longer(
 /// Counts context switches, which a loaded machine makes no more frequent.
 #[test]
 fn an_idle_endpoint_on_tcp_sleeps_until_it_is_needed() {
-    fn progress_wakeups() -> u64 {
+    /// `None` while a thread is new, and still has the name of the one that started it.
+    fn progress_wakeups() -> Option<u64> {
         let tasks = std::fs::read_dir("/proc/self/task").unwrap();
         let statuses = tasks.flat_map(|task| std::fs::read_to_string(task?.path().join("status")));
         let statuses: Vec<_> = statuses
             .filter(|text| text.contains("braid progress"))
             .collect();
-        assert_eq!(statuses.len(), 2);
+
         let lines = statuses.iter().flat_map(|status| status.lines());
         let counts = lines.filter_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        counts
-            .map(|count| count.trim().parse::<u64>().unwrap())
-            .sum()
+        let counts = counts.map(|count| count.trim().parse::<u64>().unwrap());
+        (statuses.len() == 2).then(|| counts.sum())
     }
     on(Ground::Tcp, || {
         let pair = Pair::new(4);
@@ -228,7 +228,8 @@ fn an_idle_endpoint_on_tcp_sleeps_until_it_is_needed() {
         until("they wake only for the monitor's visits", || {
             let before = progress_wakeups();
             far.wait_any(Some(std::time::Duration::from_millis(500)));
-            (1..60).contains(&(progress_wakeups() - before))
+            let counts = progress_wakeups().zip(before);
+            counts.is_some_and(|(after, before)| (before + 1..before + 60).contains(&after))
         });
     });
 }

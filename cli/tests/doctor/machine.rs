@@ -67,10 +67,17 @@ fn the_library_is_looked_for_by_the_dynamic_loader() {
         .env("NCCL_NET_PLUGIN", "braid")
         .env("LD_LIBRARY_PATH", directory.path());
     let report = Report::from_output(&command.output().unwrap());
-    assert_says(
-        report.expect(["plugin-not-loaded"])[0],
-        "to LD_LIBRARY_PATH",
-    );
+    // The loader also finds a braid that is installed on this machine.
+    match report.0["ranks"][0]["plugin"]["path"].as_str() {
+        Some(path) => assert!(
+            path.starts_with("/usr/") || path.starts_with("/lib"),
+            "{path}"
+        ),
+        None => assert_says(
+            report.expect(["plugin-not-loaded"])[0],
+            "to LD_LIBRARY_PATH",
+        ),
+    }
     let link = directory.path().join("libnccl-net-braid.so");
     std::os::unix::fs::symlink(built_library("libbraid_plugin.so"), &link).unwrap();
     let report = Report::from_output(&command.output().unwrap());
