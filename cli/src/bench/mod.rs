@@ -115,6 +115,9 @@ fn conduct(
     Ok(shown?)
 }
 
+/// The release that last changed what the ranks of a benchmark say to each other.
+const DIALECT: &str = "0.1.0";
+
 /// Ranks with different plans would take different steps.
 fn agree(
     roster: &Roster,
@@ -125,11 +128,11 @@ fn agree(
     let mut hasher = DefaultHasher::new();
     let (plugins, on_gpu) = (options.plugin.len(), memory.iter().any(Option::is_some));
     format!("{plan:?} {:?} {plugins} {on_gpu}", options.policy).hash(&mut hasher);
-    let all = roster.gather((env!("CARGO_PKG_VERSION").to_owned(), hasher.finish()))?;
+    let all = roster.gather((DIALECT.to_owned(), hasher.finish()))?;
     match all.iter().position(|one| *one != all[0]) {
         Some(rank) if all[rank].0 != all[0].0 => {
             bail!(
-                "rank {rank} runs braid {}, and rank 0 {}",
+                "rank {rank} runs the benchmark of braid {}, and rank 0 that of {}",
                 all[rank].0,
                 all[0].0
             )
