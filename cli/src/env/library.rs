@@ -10,15 +10,16 @@ pub const FILE: &str = "libnccl-net-braid.so";
 const INSTALLED: &str = "lib/braid";
 const BUILT: &str = "lib";
 
-/// In a package, or after `make install`.
+/// In a package, or after `make install`. A damaged installation may lack the file.
 pub fn installed() -> Option<PathBuf> {
-    under_prefix(INSTALLED)
+    let directory = prefix()?.join(INSTALLED);
+    directory.is_dir().then(|| directory.join(FILE))
 }
 
 /// Installed, or in `build/`. The loader's directories are not searched, since a library there
 /// may be of another release.
 pub fn find() -> Result<PathBuf> {
-    installed().or_else(|| under_prefix(BUILT)).with_context(|| {
+    under_prefix(INSTALLED).or_else(|| under_prefix(BUILT)).with_context(|| {
         let expected = prefix().unwrap_or_else(|| "..".into()).join(INSTALLED);
         format!(
             "there is no {FILE} in {}. `cargo install` gives only the command: install the wheel, \

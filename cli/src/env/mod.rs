@@ -6,7 +6,7 @@ pub(crate) mod library;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::ffi::OsStrExt;
+
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -76,12 +76,12 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Lets `eval` fail for a command line that was not understood.
 pub fn refuse(arguments: &[OsString]) {
-    let has = |end: &str| {
+    let has = |wanted: &str| {
         arguments
             .iter()
-            .any(|word| word.as_bytes().ends_with(end.as_bytes()))
+            .any(|word| word.eq_ignore_ascii_case(wanted))
     };
-    if !has("--") && !has("conf") {
+    if !["--", "conf", "--format=conf"].into_iter().any(has) {
         print_failure(Format::Sh, has("--strict"));
     }
 }

@@ -208,6 +208,7 @@ fn a_failure_shows_through_eval_and_leaves_a_strict_job_strict() {
         ("", "`cargo install` gives only the command"),
         ("--library absent", "absent is no file"),
         ("--by-nmae", "--by-nmae"),
+        ("--libary /etc/braid.conf", "--libary"),
     ] {
         let output = tree.run(&format!(
             r#"eval "$("$B" env --strict {flags})"; echo $? $NCCL_NET"#
@@ -254,6 +255,7 @@ fn the_benchmark_of_an_installed_command_loads_the_installed_library() {
     let bench = r#""$B" bench --check --min-size 1K --max-size 1K --duration 10ms"#;
     let tree = Tree::installed();
     fs::remove_file(&tree.library).unwrap();
+    assert_says(tree.run(bench).stderr, &tree.library);
     fs::write(&tree.library, "damaged").unwrap();
     let output = tree.run(bench);
     assert!(!output.status.success());
