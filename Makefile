@@ -4,12 +4,13 @@ export CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)/release
 LIBRARY := build/lib/libnccl-net-braid.so
 FABRIC := build/soft-fabric
+PYTHON_TESTS := python3 -B -m unittest discover -q -s tests-gpu
 
 # Renaming never disturbs a process that has the old file loaded.
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
 
-.PHONY: all install uninstall dist soft-fabric packages demo test test-unit test-mpi test-dist test-valgrind test-rdma \
-	test-gpu soak fuzz compare lint clean
+.PHONY: all install uninstall dist soft-fabric packages demo test test-unit test-tools test-mpi test-dist test-valgrind \
+	test-rdma test-gpu soak fuzz compare lint clean
 .NOTPARALLEL:
 
 all:
@@ -45,13 +46,19 @@ demo: all soft-fabric
 		--min-size 512K --max-size 512K --duration 1s --html build/demo.html
 	@echo "build/demo.html has the plots."
 
-test: test-unit test-mpi
+# One cargo command for both suites, since apart they need different builds of the same crates.
+test: test-tools
+	ci/install-peers
+	$(CARGO) test --locked --workspace
+	$(PYTHON_TESTS)
 
-test-unit: packages all soft-fabric
+test-unit: test-tools
+	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
+	$(PYTHON_TESTS)
+
+test-tools: packages all soft-fabric
 	ci/install-gpu-headers
 	ci/install-promtool
-	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
-	python3 -B -m unittest discover -q -s tests-gpu
 
 test-mpi: packages all soft-fabric
 	ci/install-peers
