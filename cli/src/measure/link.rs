@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use braid_host::abi::inspect::LaneStats;
 use braid_host::{Comm, Error, RecvComm, SendComm};
 use serde::{Deserialize, Serialize};
 
 use super::flow::{Inflow, Outflow, Slots};
-use super::watch::Watch;
+use super::watch::{Watch, gains};
 use super::{Amount, Flood, GpuMemory, Latency, Seen, Style, Timings, Watching, Work};
 
 /// One receive is always posted ahead, so that its credit is not part of the round trip.
@@ -132,7 +133,7 @@ impl Link {
             drive(outflow, inflow, amount, work.size, None)?;
         }
         let halves: [&Comm; 2] = [&self.sender, &self.receiver];
-        let before = [lane_bytes(halves[0])?, lane_bytes(halves[1])?];
+        let before = [lanes(halves[0])?, lanes(halves[1])?];
         self.await_follower()?;
 
         let mut watch = Watch::start(
@@ -156,9 +157,7 @@ impl Link {
                 size: work.size,
                 messages,
                 elapsed,
-                lane_bytes: std::iter::zip(lane_bytes(halves[half])?, &before[half])
-                    .map(|(after, before)| after.saturating_sub(*before))
-                    .collect(),
+                lane_bytes: gains(&before[half], &lanes(halves[half])?, |lane| lane.bytes),
             }))
         };
         let (sent, received) = (flood(0)?, flood(1)?);
@@ -227,10 +226,10 @@ impl Link {
     }
 }
 
-fn lane_bytes(comm: &Comm) -> Result<Vec<u64>> {
+fn lanes(comm: &Comm) -> Result<Vec<LaneStats>> {
     match comm.lane_stats() {
         Err(Error::Missing(_)) => Ok(Vec::new()),
-        stats => Ok(stats?.iter().map(|lane| lane.bytes).collect()),
+        stats => Ok(stats?),
     }
 }
 

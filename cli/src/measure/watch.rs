@@ -137,7 +137,8 @@ impl<'a> Watch<'a> {
     fn kill(&mut self, now: Duration) -> Result<()> {
         let lanes = self.comm.lane_stats()?;
         let working = (0..lanes.len()).filter(|&lane| lanes[lane].up != 0);
-        let busiest = working.max_by_key(|&lane| lanes[lane].bytes - self.first[lane].bytes);
+        let bytes = gains(&self.first, &lanes, |lane| lane.bytes);
+        let busiest = working.max_by_key(|&lane| bytes[lane]);
         let lane = busiest.context("no lane was up when one was to be killed")?;
         self.record(now, &lanes);
         self.comm.kill_lane(lane.try_into()?)?;
@@ -171,12 +172,9 @@ impl<'a> Watch<'a> {
         }
         let seconds = now.as_secs_f64();
         if samples.last().is_none_or(|last| last.seconds < seconds) {
-            let lanes = std::iter::zip(lanes, &self.first);
             samples.push(Sample {
                 seconds,
-                lane_bytes: lanes
-                    .map(|(lane, first)| lane.bytes - first.bytes)
-                    .collect(),
+                lane_bytes: gains(&self.first, lanes, |lane| lane.bytes),
             });
         }
         self.due = (
@@ -188,9 +186,24 @@ impl<'a> Watch<'a> {
     pub fn finish(mut self) -> Result<Seen> {
         let lanes = self.comm.lane_stats()?;
         self.record(self.start.elapsed(), &lanes);
-        self.seen.resent_bytes = std::iter::zip(&lanes, &self.first)
-            .map(|(lane, first)| lane.resent_bytes - first.resent_bytes)
-            .sum();
+        let resent = gains(&self.first, &lanes, |lane| lane.resent_bytes);
+        self.seen.resent_bytes = resent.iter().sum();
+        // The samples of a timeline must all have the same lanes.
+        for sample in &mut self.seen.samples {
+            sample.lane_bytes.resize(lanes.len(), 0);
+        }
         Ok(self.seen)
     }
+}
+
+/// What each lane has added to a counter. A spare lane that has opened since starts from zero.
+pub(super) fn gains(
+    earlier: &[LaneStats],
+    later: &[LaneStats],
+    counter: fn(&LaneStats) -> u64,
+) -> Vec<u64> {
+    let earlier = earlier.iter().map(counter).chain(std::iter::repeat(0));
+    std::iter::zip(later, earlier)
+        .map(|(lane, earlier)| counter(lane).saturating_sub(earlier))
+        .collect()
 }

@@ -57,21 +57,29 @@ const ODD_NAME: &str = "<b>&\"";
 
 /// Another plugin: `spy.c`.
 fn spy() -> &'static Path {
-    static SPY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libspy.so");
-        // Renamed when whole, in case another run has the library loaded.
-        let fresh = library.with_extension(std::process::id().to_string());
-        let status = Command::new("cc")
-            .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o"])
-            .args([&fresh, &beside_tests("spy.c")])
-            .arg(format!("-DINNER={:?}", built_library("libbraid_plugin.so")))
-            .arg("-ldl")
-            .status();
-        assert!(status.expect("starting cc").success());
-        std::fs::rename(fresh, &library).unwrap();
-        library
-    });
+    static SPY: LazyLock<PathBuf> = LazyLock::new(|| wrapper("spy"));
     &SPY
+}
+
+/// Compiles `NAME.c`, a plugin that passes calls on to braid.
+fn wrapper(name: &str) -> PathBuf {
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("lib{name}.so"));
+    // Renamed when whole, in case another run has the library loaded.
+    let fresh = library.with_extension(std::process::id().to_string());
+    let status = Command::new("cc")
+        .args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o"])
+        .args([&fresh, &beside_tests(&format!("{name}.c"))])
+        .arg(format!("-DINNER={:?}", built_library("libbraid_plugin.so")))
+        .arg(concat!(
+            "-I",
+            env!("CARGO_MANIFEST_DIR"),
+            "/../plugin-abi/include"
+        ))
+        .arg("-ldl")
+        .status();
+    assert!(status.expect("starting cc").success());
+    std::fs::rename(fresh, &library).unwrap();
+    library
 }
 
 fn beside_tests(name: &str) -> PathBuf {

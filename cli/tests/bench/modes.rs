@@ -4,7 +4,9 @@ use braid_soft_fabric::Fabric;
 use serde_json::{Value, json};
 
 use crate::report::shown;
-use crate::{assert_says, bench, items, number, put_on_fabric, results, spy, stdout_of_success};
+use crate::{
+    assert_says, bench, items, number, put_on_fabric, results, spy, stdout_of_success, wrapper,
+};
 
 fn pairs(results: &Value) -> Vec<[u64; 2]> {
     let ends = |pair: &Value| ["from", "to"].map(|end| pair[end].as_u64().unwrap());
@@ -165,6 +167,30 @@ fn a_drill_kills_a_lane_and_loses_no_byte() {
         assert!(lane_total(last) >= number(&drill["verified_bytes"]));
     }
     assert_eq!(fabric.counters().violations, 0);
+}
+
+#[test]
+fn lanes_that_open_during_a_run_are_counted() {
+    let growing = wrapper("growing");
+    let run = |flags: &str| {
+        let mut command = bench("--only flood --no-warm-up --min-size 32K --max-size 32K");
+        command.args(flags.split(' ')).arg("--plugin").arg(&growing);
+        results(command.args(["--lanes", "3", "--policy", "even"]))["series"][0].take()
+    };
+    let assert_holds = |timeline: &Value, bytes: f64| {
+        let samples = items(&timeline["samples"]);
+        let has_all = |sample: &Value| items(&sample["lane_bytes"]).len() == 3;
+        assert!(samples.iter().all(has_all), "{timeline}");
+        assert!(lane_total(samples.last().unwrap()) >= bytes, "{timeline}");
+    };
+
+    let series = run("--iterations 100");
+    let bytes = 100.0 * 32768.0;
+    assert!(lane_total(&series["rows"][0]) >= bytes, "{series}");
+    assert_holds(&series["timeline"], bytes);
+
+    let drill = &run("--iterations 2 --drill 600ms")["drill"];
+    assert_holds(&drill["timeline"], number(&drill["verified_bytes"]));
 }
 
 #[test]
