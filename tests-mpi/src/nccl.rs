@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use braid_host::abi::slots::{Config, Opaque, Profiler};
 use braid_host::abi::{Logger, Status, v12};
@@ -83,17 +83,17 @@ impl Communicator {
     /// `table` must have its `init`, which may fill in the other slots.
     unsafe fn init(table: *const v12::Table, traffic_class: Option<u8>, inspect: Inspect) -> Self {
         let traffic_class = traffic_class.map_or(-1, i32::from);
-        let config = Box::leak(Box::new(Config { traffic_class }));
+        let config = keep(Config { traffic_class });
         let mut context = null_mut();
         // SAFETY: the caller's promise; the table is read whole only after `init`.
         unsafe {
             let status = ((*table).init)(&mut context, 1, config, Some(log::logger()), None);
             assert_eq!(status, Status::SUCCESS, "init");
             CONTEXT.set(context);
-            let initialised = Box::leak(Box::new(v12::Table {
+            let initialised = keep(v12::Table {
                 init: hand_over_context,
                 ..*table
-            }));
+            });
             Self {
                 plugin: Plugin::new(Table::V12(initialised), inspect).unwrap(),
                 table: &*table,
@@ -107,6 +107,14 @@ impl Communicator {
         let status = unsafe { (self.table.finalize)(self.context) };
         assert_eq!(status, Status::SUCCESS, "finalize");
     }
+}
+
+/// Leaks `value`, but keeps its address where valgrind's search finds it.
+fn keep<T>(value: T) -> &'static mut T {
+    static KEPT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let kept = Box::leak(Box::new(value));
+    KEPT.lock().unwrap().push(std::ptr::from_mut(kept).addr());
+    kept
 }
 
 thread_local!(static CONTEXT: Cell<Opaque> = const { Cell::new(null_mut()) });

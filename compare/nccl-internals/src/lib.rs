@@ -3,6 +3,7 @@
 
 use std::ffi::c_void;
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -47,7 +48,7 @@ impl Nccl {
         let file = File::open(path).with_context(|| path.display().to_string())?;
         // SAFETY: the caller vouches for the file. Only the exported symbol's address is taken.
         unsafe {
-            let library = Box::leak(Box::new(Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?));
+            let library = ManuallyDrop::new(Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?);
             Ok(Self {
                 path: path.into(),
                 file: Mmap::map(&file)?,
