@@ -52,6 +52,23 @@ impl RequestId {
     }
 }
 
+/// A member's place among a buffer's keys. As an enum it needs no range check on each post.
+#[derive(Clone, Copy)]
+pub(super) enum KeyIndex {
+    First,
+    Second,
+    Third,
+    Fourth,
+}
+
+impl KeyIndex {
+    const ALL: [Self; MAX_MEMBERS] = [Self::First, Self::Second, Self::Third, Self::Fourth];
+
+    fn of(member: usize) -> Self {
+        Self::ALL[member % MAX_MEMBERS]
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Write {
     pub source: ibv_sge,
@@ -100,8 +117,8 @@ pub struct Lane {
     pub(super) epoch: u32,
     /// The lane and epoch bits of its requests' ids.
     id_bits: u32,
-    pub(super) member: usize,
-    pub(super) peer_member: usize,
+    pub(super) member: KeyIndex,
+    pub(super) peer_member: KeyIndex,
     /// For host memory, and for a GPU's.
     pub(super) inline_limits: [u32; 2],
     /// A write longer than this goes apart from its immediate.
@@ -203,8 +220,8 @@ impl Lane {
         Ok(Self {
             epoch: id.epoch,
             id_bits: (id.lane as u32) << 8 | id.epoch << 16,
-            member,
-            peer_member: 0,
+            member: KeyIndex::of(member),
+            peer_member: KeyIndex::First,
             inline_limits: [if settings.inline { inline_limit } else { 0 }, 0],
             apart_above: if adaptive_routing {
                 settings.adaptive_routing_threshold
@@ -248,7 +265,7 @@ impl Lane {
 
     /// If it times out, it can be tried again.
     pub fn join(&mut self, peer: &LaneAddress) -> io::Result<()> {
-        self.peer_member = usize::from(peer.member) % MAX_MEMBERS;
+        self.peer_member = KeyIndex::of(peer.member.into());
         self.peer_control = (peer.control_address.get(), peer.control_key.get());
         self.usual.work.rkey = self.peer_control.1;
         self.end.join(peer)

@@ -9,7 +9,6 @@ use super::immediate;
 use super::lane::{Lane, RequestId, Write};
 use super::lanes::{Chores, QueuePairs};
 use crate::clock::{self, Nanos};
-use crate::limits::MAX_MEMBERS;
 use crate::transport::{Credit, Destination, Glance, Message, Posted, SendLanes};
 
 /// Slots of the send queue that pieces leave for a probe and a note.
@@ -44,10 +43,10 @@ impl Lane {
             source: ibv_sge {
                 addr: message.source.address() + u64::from(offset),
                 length,
-                lkey: message.keys[self.member % MAX_MEMBERS],
+                lkey: message.keys[self.member as usize],
             },
             target: address.wrapping_add(offset.into()),
-            key: keys[self.peer_member % MAX_MEMBERS],
+            key: keys[self.peer_member as usize],
             // The processor copies what goes inline, and must not read a GPU's memory.
             inline_limit: self.inline_limits[usize::from(message.source.is_on_gpu())],
         };
