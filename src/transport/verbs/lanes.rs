@@ -320,7 +320,7 @@ impl<Half: Chores> Lanes for QueuePairs<Half> {
             if let Some(lane) = self
                 .lanes
                 .get_mut(index)
-                .filter(|lane| lane.is_working() && is_down(&members[lane.member as usize]))
+                .filter(|lane| lane.is_working() && is_down(lane.end.member()))
             {
                 fail(
                     lane,
