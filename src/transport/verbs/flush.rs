@@ -113,7 +113,6 @@ pub struct Flusher {
     /// A member that was down when this was made gets its loopback when it is first needed.
     loopbacks: Vec<Option<Loopback>>,
     flushes: VecDeque<Flush>,
-
     next_number: u16,
     failure: Option<Error>,
 }
@@ -126,7 +125,6 @@ impl Flusher {
                 .collect(),
             resources,
             flushes: VecDeque::with_capacity(MAX_REQUESTS),
-
             next_number: 0,
             failure: None,
         }
@@ -140,7 +138,11 @@ impl Flusher {
                 "there are already {MAX_REQUESTS} flushes that have not been tested"
             ));
         }
-        let number = self.next_number;
+        let mut number = self.next_number;
+        // Numbers wrap, and an old flush must not answer for a new one.
+        while self.flushes.iter().any(|flush| flush.number == number) {
+            number = number.wrapping_add(1);
+        }
         self.next_number = number.wrapping_add(1);
         let mut flush = Flush {
             number,

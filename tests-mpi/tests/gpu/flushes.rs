@@ -26,6 +26,27 @@ fn only_payload_in_gpu_memory_is_read_back() {
 }
 
 #[test]
+fn an_untested_flush_keeps_its_request_when_the_numbers_wrap() {
+    on_one_device(Env::default(), |rank| {
+        let link = rank.link();
+        let region = gpu_region(&link, KIB);
+        link.one(&region, KIB);
+        if let Some(comm) = link.receiver() {
+            let start = || comm.iflush(&[region.span(..KIB)]).unwrap().unwrap();
+            let mut old = start();
+            for _ in 0..(1 << 16) / 64 {
+                for mut new in Vec::from_iter((0..64).map(|_| start())) {
+                    assert_ne!(new.raw(), old.raw());
+                    link.wait(&mut new);
+                }
+            }
+            link.wait(&mut old);
+        }
+        rank.barrier();
+    });
+}
+
+#[test]
 fn flushing_can_be_switched_off() {
     on_one_device(Env::default().set("NCCL_GDR_FLUSH_DISABLE", 1), |rank| {
         let link = rank.link();
