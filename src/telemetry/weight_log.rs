@@ -30,7 +30,9 @@ impl WeightLog {
         // Its name can be foreseen, and its directory may be everyone's.
         let mut options = File::options();
         options.write(true).create(true).truncate(true);
-        let file = options.custom_flags(libc::O_NOFOLLOW).open(&path);
+        // Appending lets a rotation empty it without leaving a hole.
+        options.custom_flags(libc::O_NOFOLLOW | libc::O_APPEND);
+        let file = options.open(&path);
         let file = file.doing(format_args!("open the weight log {path:?}"))?;
         Ok(Self {
             file,
@@ -80,6 +82,22 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn it_starts_over_once_rotation_has_emptied_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let log = WeightLog::create(directory.path()).unwrap();
+        let entry = fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
+        let record = || {
+            let lane = LaneWeights::default();
+            log.append(1, &[("mlx5_0", 0)], [(0, &lane)].into_iter());
+            fs::read(entry.path()).unwrap()
+        };
+        let first = record();
+        fs::write(entry.path(), "").unwrap();
+        assert!(first.starts_with(b"comm 0x1:"));
+        assert_eq!(record(), first);
+    }
 
     #[test]
     fn a_link_in_its_place_is_not_followed() {
