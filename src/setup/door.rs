@@ -13,12 +13,12 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::channel::Channel;
 use super::monitor::{Ticket, Watched};
 use super::wire::{Frame, Greeting, Token};
-use super::{lock, try_lock};
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
 use crate::fork::{Socket, Withheld};
 use crate::limits::MAX_LANES;
+use crate::locks::{PerProcess, lock, try_lock};
 use crate::random;
 
 /// Streams that have not finished their greeting: how many are kept, and for how long.
@@ -28,8 +28,8 @@ const STRANGER_TIME: Nanos = 10 * SECOND;
 /// Streams that a token's owner has not yet taken.
 const MAX_ARRIVALS: usize = 2 * MAX_LANES;
 
-static DOORS: Mutex<BTreeMap<SocketAddr, Weak<Door>>> = Mutex::new(BTreeMap::new());
-static GUESTS: Mutex<BTreeMap<Token, Arc<Guest>>> = Mutex::new(BTreeMap::new());
+static DOORS: PerProcess<BTreeMap<SocketAddr, Weak<Door>>> = PerProcess::new();
+static GUESTS: PerProcess<BTreeMap<Token, Arc<Guest>>> = PerProcess::new();
 
 struct Guest {
     arrivals: Mutex<VecDeque<(Greeting, Socket)>>,
@@ -61,7 +61,7 @@ impl Invitation {
                 ticket,
             }),
         );
-        lock(&GUESTS).insert(token, guest.clone());
+        GUESTS.lock().insert(token, guest.clone());
         Ok(Self {
             token,
             guest,
@@ -85,7 +85,7 @@ impl Invitation {
 
 impl Drop for Invitation {
     fn drop(&mut self) {
-        lock(&GUESTS).remove(&self.token);
+        GUESTS.lock().remove(&self.token);
     }
 }
 
@@ -105,12 +105,8 @@ struct Door {
 
 impl Door {
     fn at(interface: &Interface) -> Result<Arc<Self>> {
-        let mut doors = lock(&DOORS);
-        if let Some(door) = doors
-            .get(&interface.address)
-            .and_then(Weak::upgrade)
-            .filter(|door| door.ticket.is_this_processes())
-        {
+        let mut doors = DOORS.lock();
+        if let Some(door) = doors.get(&interface.address).and_then(Weak::upgrade) {
             return Ok(door);
         }
         let ticket = Ticket::new()?;
@@ -199,7 +195,7 @@ impl Door {
             stream, greeting, ..
         } = stranger;
         self.ticket.forget(&stream);
-        let Some(guest) = lock(&GUESTS).get(&greeting.token).cloned() else {
+        let Some(guest) = GUESTS.lock().get(&greeting.token).cloned() else {
             Channel::new(stream).send(&Frame::Unknown);
             return None;
         };

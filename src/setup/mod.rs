@@ -21,7 +21,7 @@ mod port_events;
 mod turns;
 mod wire;
 
-use crate::locks::{lock, try_lock};
+use crate::locks::lock;
 
 pub use connect::Connecting;
 pub use connection::{Connection, Transfer};

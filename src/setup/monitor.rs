@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::{lock, try_lock};
 use crate::bell::Bell;
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::error::{Doing, Result};
+use crate::locks::{PerProcess, lock};
 use crate::threads;
 
 /// How long an exiting process waits for sends that it reported done to be acknowledged.
@@ -54,13 +54,12 @@ impl Roster {
 }
 
 struct Monitor {
-    process: u32,
     epoll: Epoll,
     bell: Bell,
     roster: Mutex<Roster>,
 }
 
-static CURRENT: Mutex<Option<Arc<Monitor>>> = Mutex::new(None);
+static CURRENT: PerProcess<Option<Arc<Monitor>>> = PerProcess::new();
 
 /// A place on the monitor's roster.
 pub struct Ticket {
@@ -71,12 +70,8 @@ pub struct Ticket {
 
 impl Ticket {
     pub fn new() -> Result<Self> {
-        let mut current = lock(&CURRENT);
-        // A forked child has its parent's monitor but not its thread.
-        let monitor = match current
-            .as_ref()
-            .filter(|monitor| monitor.process == std::process::id())
-        {
+        let mut current = CURRENT.lock();
+        let monitor = match current.as_ref() {
             Some(monitor) => monitor.clone(),
             None => current.insert(Monitor::start()?).clone(),
         };
@@ -108,6 +103,9 @@ impl Ticket {
     }
 
     pub fn wake(&self) {
+        if !self.is_this_processes() {
+            return;
+        }
         let mut roster = lock(&self.monitor.roster);
         if roster.watched.contains_key(&self.id) && roster.woken.insert(self.id) {
             drop(roster);
@@ -133,14 +131,20 @@ impl Ticket {
     }
 
     pub fn forget(&self, fd: impl AsFd) {
-        // It fails only for a descriptor that was not watched.
-        let _ = self.monitor.epoll.delete(fd);
+        // A child shares the epoll instance, and would end its parent's watch.
+        if self.is_this_processes() {
+            // It fails only for a descriptor that was not watched.
+            let _ = self.monitor.epoll.delete(fd);
+        }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut current = lock(&CURRENT);
+        if !self.is_this_processes() {
+            return;
+        }
+        let mut current = CURRENT.lock();
         let mut roster = lock(&self.monitor.roster);
         roster.set_timer(self.id, None);
         roster.watched.remove(&self.id);
@@ -163,7 +167,6 @@ impl Monitor {
             let bell = Bell::new()?;
             epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
             let monitor = Arc::new(Self {
-                process: std::process::id(),
                 epoll,
                 bell,
                 roster: Mutex::default(),
@@ -230,15 +233,7 @@ impl Monitor {
 extern "C" fn deliver_before_exit() {
     let _ = catch_unwind(|| {
         let deadline = clock::now() + EXIT_WAIT;
-        // In a forked child, a lock that another thread held is held for ever.
-        let monitor = (0..1000).find_map(|_| {
-            std::thread::yield_now();
-            try_lock(&CURRENT).map(|current| current.clone())
-        });
-        let Some(monitor) = monitor
-            .flatten()
-            .filter(|monitor| monitor.process == std::process::id())
-        else {
+        let Some(monitor) = CURRENT.lock().clone() else {
             return;
         };
         let all: Vec<_> = lock(&monitor.roster)
@@ -253,4 +248,35 @@ extern "C" fn deliver_before_exit() {
             }
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fork::Withheld;
+
+    #[test]
+    fn a_child_forked_while_the_locks_are_held_gets_a_monitor_of_its_own() {
+        let ticket = Ticket::new().unwrap();
+        let _counts_forks = Withheld::new(Bell::new().unwrap());
+        let parents = ticket.monitor.clone();
+        let held = (CURRENT.lock(), lock(&parents.roster));
+        // SAFETY: the child runs only the code under test, and an alarm ends it if that hangs.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                ticket.wake();
+                drop(ticket);
+                deliver_before_exit();
+                let has_own = Ticket::new().is_ok_and(|own| !Arc::ptr_eq(&own.monitor, &parents));
+                libc::_exit((!has_own).into());
+            }
+            drop(held);
+            let mut status = -1;
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            status
+        };
+        assert_eq!(status, 0);
+    }
 }

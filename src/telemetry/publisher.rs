@@ -11,7 +11,7 @@ use super::gauge::Readout;
 use super::ledger::Ledger;
 use super::origin;
 use super::store::Store;
-use crate::locks::lock;
+use crate::locks::{PerProcess, lock};
 use crate::settings::Settings;
 use crate::threads;
 
@@ -25,8 +25,8 @@ const EXIT_WAIT: Duration = Duration::from_secs(1);
 /// While the file system hangs, connections beyond these go uncounted.
 const MAX_ARRIVALS: usize = 16_384;
 
-/// One for each directory and job label that this process, or one that it was forked from, has used.
-static ALL: Mutex<Vec<Arc<Publisher>>> = Mutex::new(Vec::new());
+/// One for each directory and job label that this process has used.
+static ALL: PerProcess<Vec<Arc<Publisher>>> = PerProcess::new();
 
 #[derive(Default)]
 struct Inbox {
@@ -46,7 +46,6 @@ struct Books {
 }
 
 pub struct Publisher {
-    process: u32,
     directory: Option<PathBuf>,
     job: Option<String>,
     /// Never held during I/O.
@@ -69,10 +68,8 @@ impl Publisher {
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(finish_all) });
 
         let (directory, job) = (&settings.telemetry_directory, &settings.job);
-        let mut all = lock(&ALL);
-        let fits = |each: &&Arc<Self>| {
-            each.process == std::process::id() && each.directory == *directory && each.job == *job
-        };
+        let mut all = ALL.lock();
+        let fits = |each: &&Arc<Self>| each.directory == *directory && each.job == *job;
         if let Some(known) = all.iter().find(fits) {
             return Some(known.clone());
         }
@@ -83,7 +80,6 @@ impl Publisher {
         let store =
             |root: &PathBuf| Store::new(std::path::absolute(root).unwrap_or(root.clone()), &id);
         let publisher = Arc::new(Self {
-            process: std::process::id(),
             directory: directory.clone(),
             job: job.clone(),
             inbox: Mutex::default(),
@@ -214,18 +210,12 @@ impl Books {
 
 pub(super) extern "C" fn finish_all() {
     let _ = std::panic::catch_unwind(|| {
-        // In a forked child, a lock that another thread held is held for ever.
-        let all = (0..1000).find_map(|_| {
-            std::thread::yield_now();
-            ALL.try_lock().ok().map(|all| all.clone())
-        });
-        for each in all.into_iter().flatten() {
-            if each.process == std::process::id() {
-                let mut inbox = lock(&each.inbox);
-                inbox.is_exiting = true;
-                each.bell.notify_all();
-                drop(each.wait(inbox, EXIT_WAIT, |inbox| !inbox.is_running));
-            }
+        let all = ALL.lock().clone();
+        for each in all {
+            let mut inbox = lock(&each.inbox);
+            inbox.is_exiting = true;
+            each.bell.notify_all();
+            drop(each.wait(inbox, EXIT_WAIT, |inbox| !inbox.is_running));
         }
     });
 }

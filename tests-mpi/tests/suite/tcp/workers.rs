@@ -96,8 +96,6 @@ fn a_forked_child_has_its_own_and_leaves_its_parents_alone() {
         let exercise = |link: &Link| link.batch(&link.register(8 * MIB), 0, 8, MIB);
         link.iter().for_each(exercise);
         rank.barrier();
-        // So that the monitor sleeps, and holds no lock that a new connection needs.
-        linger();
         let child = Forked::start(|| {
             link.take().unwrap().close();
             let _own = plugin.pair(0, PATIENCE).unwrap();
