@@ -37,6 +37,10 @@ impl Context {
         &self.open.hub.stations[self.index]
     }
 
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.open.hub.is_inherited()
+    }
+
     /// Sends the slices as one message. Above [`MAX_INJECT`] bytes it waits for its receive, and
     /// is not copied.
     pub fn send(
@@ -231,6 +235,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
         self.enter().abandon();
         let station = self.station();
         station.unattended.store(true, Ordering::Relaxed);

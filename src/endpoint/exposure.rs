@@ -94,7 +94,7 @@ impl Exposed {
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        if let Some(hub) = self.hub.upgrade() {
+        if let Some(hub) = self.hub.upgrade().filter(|hub| !hub.is_inherited()) {
             hub.each_engine(|engine| engine.exposures().remove(self.key.secret));
         }
     }

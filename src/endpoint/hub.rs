@@ -60,9 +60,16 @@ pub(super) struct Hub {
     pub stations: Box<[Station]>,
     /// The progress thread's. It has news when the endpoint closes.
     pub bell: Arc<Bell>,
+    pub process: u32,
 }
 
 impl Hub {
+    /// A forked child lacks the progress thread, which may have held any lock, and the connections
+    /// are its parent's.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
     pub fn each_engine(&self, mut visit: impl FnMut(&mut Engine)) {
         let stations = self.stations.iter();
         stations.for_each(|station| visit(&mut lock(&station.engine)));

@@ -18,18 +18,16 @@ use crate::threads;
 pub(super) struct Open {
     pub hub: Arc<Hub>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if self.process == std::process::id() {
+        if self.hub.is_inherited() {
+            std::mem::forget(thread);
+        } else {
             self.hub.bell.announce();
             let _ = thread.map(JoinHandle::join);
-        } else {
-            // A forked child has no such thread, and the connections are its parent's.
-            std::mem::forget(thread);
         }
     }
 }
@@ -76,6 +74,7 @@ impl Endpoint {
             stations: (0..contexts).map(station).collect::<Result<_>>()?,
             site,
             bell: Bell::new()?,
+            process: std::process::id(),
         });
         let (own, door) = (hub.clone(), Door::new(listener, knocker));
         let thread = threads::spawn("braid progress", move || progress::run(&own, door))
@@ -83,7 +82,6 @@ impl Endpoint {
         Ok(Self(Arc::new(Open {
             hub,
             thread: Some(thread),
-            process: std::process::id(),
         })))
     }
 

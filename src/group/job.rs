@@ -288,6 +288,9 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        if self.post.context.is_inherited() {
+            return;
+        }
         // A rank that proposes other members still gets its answer.
         let _ = self.notices.read(&mut self.post, &mut self.rosters);
         self.notices.close(&mut self.post);

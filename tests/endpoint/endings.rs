@@ -25,6 +25,32 @@ fn closing_is_refused_while_a_context_is_held() {
     });
 }
 
+#[test]
+fn a_forked_child_drops_what_it_inherited_without_touching_the_parents_operations() {
+    on(Ground::Tcp, || {
+        let endpoint = endpoint(1);
+        let mut context = endpoint.context(0).unwrap();
+        let (mut posted, mut open) = (blank(1), blank(1));
+        let _pending = context.receive(Filter::PLAIN, &[posted.all()]).unwrap();
+        let exposed = endpoint.expose(&open, Access::Read).unwrap();
+        // SAFETY: the child runs only the code under test, and an alarm ends it if that hangs.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                drop((context, exposed));
+                // Either would have been let go under a lock that the progress thread takes.
+                let released = [&mut posted, &mut open].map(|region| region.get_mut().is_some());
+                libc::_exit(i32::from(released[0]) | i32::from(released[1]) << 1);
+            }
+            let mut status = -1;
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            status
+        };
+        assert_eq!(status, 0);
+    });
+}
+
 #[rstest]
 fn what_was_sent_before_closing_is_delivered_and_then_receives_fail(
     #[values(Ground::Tcp, Ground::SoftFabric)] ground: Ground,
