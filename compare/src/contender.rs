@@ -1,8 +1,6 @@
 //! The two sides of a row, and the processes in which they run.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -127,13 +125,12 @@ impl Setup {
 
     /// Lays fresh ground for one side of a row.
     pub fn enter(&self, row: &Row, side: Side, round: u16) -> Result<Contender> {
-        let (transport, ground) = match row.ground.is_tcp() {
-            false => ("verbs", Some(nameless_fabric(row.ground, round)?)),
+        let (transport, fabric) = match row.ground.is_tcp() {
+            false => ("verbs", Some(fabric(row.ground, round)?)),
             true => ("tcp", None),
         };
         let network = row.ground.has_namespaces();
         let network = network.then(|| Network::new(&row.ground.rates()));
-        let (fabric, fabric_file) = ground.unzip();
         let mut environment: Vec<(OsString, OsString)> = Vec::new();
         let fixed = [
             ("NCCL_SOCKET_IFNAME", "lo"),
@@ -172,13 +169,11 @@ impl Setup {
             environment,
             fabric,
             network: network.transpose()?,
-            _fabric_file: fabric_file,
         })
     }
 }
 
-/// A fabric that lives only as long as the open file, so that Ctrl-C leaves nothing behind.
-fn nameless_fabric(ground: Ground, round: u16) -> Result<(Fabric, File)> {
+fn fabric(ground: Ground, round: u16) -> Result<Fabric> {
     let mut config: Config = ground.paths().parse()?;
     config.devices = ground.members();
     if let Ground::Delayed(_) = ground {
@@ -188,10 +183,7 @@ fn nameless_fabric(ground: Ground, round: u16) -> Result<(Fabric, File)> {
         config.link_layer = LinkLayer::Roce;
         config.placement = Placement::Hash { seed: round.into() };
     }
-    let named = Fabric::create(&config)?;
-    let file = File::open(named.file())?;
-    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    Ok((Fabric::open(path)?, file))
+    Ok(Fabric::create_nameless(&config)?)
 }
 
 /// One side of a row, on its own ground.
@@ -201,7 +193,6 @@ pub struct Contender {
     environment: Vec<(OsString, OsString)>,
     pub fabric: Option<Fabric>,
     pub network: Option<Network>,
-    _fabric_file: Option<File>,
 }
 
 impl Contender {

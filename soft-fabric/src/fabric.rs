@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -16,6 +18,10 @@ use crate::{Config, Fault, Gid, GidType, Limits, LinkLayer, Placement, Rate};
 /// The environment variable that names a fabric's file.
 pub const FABRIC_VARIABLE: &str = "SOFT_FABRIC";
 
+/// The addresses that a modelled GPU may claim, far from anything that Linux maps by itself. It
+/// keeps their bytes one length of this range higher. See [`Fabric::set_peer_memory`].
+pub const PEER_MEMORY: Range<usize> = 1 << 45..(1 << 45) + (1 << 37);
+
 /// A fabric. The handle that created it removes its file when dropped.
 ///
 /// Methods panic if given a path, device or GID index that does not exist.
@@ -23,6 +29,8 @@ pub struct Fabric {
     pub(crate) shared: Mapping,
     file: PathBuf,
     _remover: Option<Remover>,
+    /// All that keeps a nameless fabric's file.
+    _anchor: Option<File>,
 }
 
 struct Remover(PathBuf);
@@ -42,6 +50,7 @@ impl Fabric {
             shared: Mapping::create(&file)?,
             file: remover.0.clone(),
             _remover: Some(remover),
+            _anchor: None,
         };
         let shared = &fabric.shared;
         shared.creator_pid.set(std::process::id());
@@ -61,11 +70,22 @@ impl Fabric {
             fabric.set_link_layer(device, config.link_layer);
             fabric.set_mtu(device, 4096);
             fabric.set_dma_buf(device, true);
+            fabric.set_card(device, device);
         }
         fabric.set_limits(config.limits);
         fabric.set_flush_delay(config.flush_delay);
         shared.magic.set(Shared::MAGIC);
         Ok(fabric)
+    }
+
+    /// As [`Self::create`], but its file has no name, so that even a kill leaves nothing behind.
+    pub fn create_nameless(config: &Config) -> io::Result<Self> {
+        let anchor = File::open(Self::create(config)?.file())?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), anchor.as_raw_fd());
+        Ok(Self {
+            _anchor: Some(anchor),
+            ..Self::open(path)?
+        })
     }
 
     /// Opens the fabric that `SOFT_FABRIC` names.
@@ -85,6 +105,7 @@ impl Fabric {
             shared: Mapping::open(&file)?,
             file,
             _remover: None,
+            _anchor: None,
         })
     }
 
@@ -177,11 +198,24 @@ impl Fabric {
         self.shared.devices()[device].mtu.set(code);
     }
 
+    /// Makes a device a port of the card that has the device `first`: they report the same system
+    /// image GUID. Call it before any process looks at the device.
+    pub fn set_card(&self, device: usize, first: usize) {
+        self.shared.devices()[device]
+            .system_image
+            .set(Device::guid(first));
+    }
+
     /// Without it, `ibv_reg_dmabuf_mr` fails with `EOPNOTSUPP`. Devices start with it.
     pub fn set_dma_buf(&self, device: usize, supported: bool) {
         self.shared.devices()[device]
             .has_dma_buf
             .set(supported.into());
+    }
+
+    /// Has `ibv_reg_mr` take addresses in [`PEER_MEMORY`], as it does with a peer-memory module.
+    pub fn set_peer_memory(&self, supported: bool) {
+        self.shared.has_peer_memory.set(supported.into());
     }
 
     /// The ECE option bits that a device supports. With none, as at first, `ibv_query_ece` and

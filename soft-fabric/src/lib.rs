@@ -29,5 +29,5 @@ mod report;
 pub mod shared;
 
 pub use config::{Config, Fault, Gid, GidType, Limits, LinkLayer, PathConfig, Placement, Rate};
-pub use fabric::{FABRIC_VARIABLE, Fabric, install_library};
+pub use fabric::{FABRIC_VARIABLE, Fabric, PEER_MEMORY, install_library};
 pub use report::{Counters, MemoryRegion, PathCounters, QueuePair};

@@ -93,6 +93,7 @@ pub struct Shared {
     limits: [U32; 7],
     /// What each process may pin.
     pub locked_bytes: U64,
+    pub has_peer_memory: U32,
     /// The next moves to RTR that fail, and their errno.
     pub failing_connects: U32,
     pub connect_errno: U32,

@@ -40,6 +40,8 @@ pub struct Device {
     pub ece_options: U32,
     pub failing_reads: U32,
     pub reads: U64,
+    /// The GUID that all ports of its card share.
+    pub system_image: U64,
     gids: [GidSlot; GID_TABLE_LEN],
 }
 

@@ -46,12 +46,13 @@ fn c_text<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 fn device_object(index: usize) -> DeviceObject {
-    // The sysfs paths stay empty: nothing is there.
     let raw = ibv_device {
         node_type: IBV_NODE_CA,
         transport_type: IBV_TRANSPORT_IB,
         name: c_text(&format!("soft{index}")),
         dev_name: c_text(&format!("uverbs{index}")),
+        // Nothing is there, unless a test has mounted something.
+        ibdev_path: c_text(&format!("/sys/class/infiniband/soft{index}")),
         ..Default::default()
     };
     DeviceObject { raw, index }
@@ -162,12 +163,12 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
 }
 
 unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_attr) -> c_int {
-    let limits = Station::get().site.shared.limits();
-    let guid = Device::guid(context.device).to_be();
+    let shared = &Station::get().site.shared;
+    let limits = shared.limits();
     let attributes = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
-        node_guid: guid,
-        sys_image_guid: guid,
+        node_guid: Device::guid(context.device).to_be(),
+        sys_image_guid: shared.devices[context.device].system_image.get().to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
         max_qp: limits.max_qp as c_int,

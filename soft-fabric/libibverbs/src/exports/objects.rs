@@ -118,7 +118,9 @@ unsafe fn register(
     let ibv_pd { context, handle } = unsafe { *pd };
     create(|mr, _| {
         let dma_buf = attach()?;
-        let address = dma_buf.as_ref().map_or(addr as u64, DmaBuf::address);
+        let address = dma_buf
+            .as_ref()
+            .map_or_else(|| station.site.locate(addr.addr()), DmaBuf::address);
         station
             .site
             .check_registration(address, length as u64, access)?;

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use braid_soft_fabric::PEER_MEMORY;
 use braid_soft_fabric::shared::{MAX_OBJECTS, MrSlot, Process};
 use braid_verbs::sys::*;
 
@@ -111,6 +112,12 @@ pub enum Towards {
 }
 
 impl Site {
+    /// Where the bytes are that are registered by this address.
+    pub fn locate(&self, address: usize) -> u64 {
+        let is_claimed = self.shared.has_peer_memory.get() != 0 && PEER_MEMORY.contains(&address);
+        (address + if is_claimed { PEER_MEMORY.len() } else { 0 }) as u64
+    }
+
     /// Checks a registration, and faults its pages in as pinning them would.
     pub fn check_registration(&self, address: u64, length: u64, access: u32) -> Result<()> {
         let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;
