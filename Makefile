@@ -4,13 +4,14 @@ export CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)/release
 LIBRARY := build/lib/libnccl-net-braid.so
 FABRIC := build/soft-fabric
+REAL_NCCL := build/real-nccl
 PYTHON_TESTS := python3 -B -m unittest discover -q -s tests-gpu
 
 # Renaming never disturbs a process that has the old file loaded.
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
 
-.PHONY: all install uninstall dist soft-fabric packages demo test test-unit test-tools test-mpi test-dist test-valgrind \
-	test-rdma test-gpu soak fuzz compare lint clean
+.PHONY: all install uninstall dist soft-fabric real-nccl packages demo test test-unit test-tools test-mpi test-nccl \
+	test-dist test-valgrind test-rdma test-gpu soak fuzz compare lint clean
 .NOTPARALLEL:
 
 all:
@@ -32,6 +33,14 @@ soft-fabric:
 	@$(call place,$(TARGET)/libsoft_fabric.so,$(FABRIC)/libibverbs.so.1)
 	@ln -sf libibverbs.so.1 $(FABRIC)/libibverbs.so
 	@$(call place,$(TARGET)/soft-fabric,$(FABRIC)/soft-fabric)
+
+# One library is the CUDA runtime, the driver and NVML.
+real-nccl:
+	@packaging/check-rust
+	$(CARGO) build --release --locked -p braid-stand-in-gpu -p braid-real-nccl
+	@$(call place,$(TARGET)/libstand_in_gpu.so,$(REAL_NCCL)/gpu/libcudart.so)
+	@for name in libcuda.so libcuda.so.1 libnvidia-ml.so.1; do ln -sf libcudart.so $(REAL_NCCL)/gpu/$$name; done
+	@$(call place,$(TARGET)/nccl-job,$(REAL_NCCL)/nccl-job)
 
 # Both run, so that everything missing is named at once.
 packages:

@@ -83,6 +83,8 @@ pub struct Network {
     machines: [Namespace; 2],
     router: Namespace,
     paths: usize,
+    /// The router's ports whose output has the paths' rates.
+    shaped: &'static [&'static str],
 }
 
 /// Ranges reserved for documentation. A machine is `.2` and the router `.1`.
@@ -100,10 +102,20 @@ impl Network {
 
     /// `rates` are those of the paths towards the receiver, in MB/s with headers.
     pub fn new(rates: &[f64]) -> Result<Self> {
+        Self::shaping(&["port1"], rates)
+    }
+
+    /// The same, with those rates in both directions.
+    pub fn duplex(rates: &[f64]) -> Result<Self> {
+        Self::shaping(&["port0", "port1"], rates)
+    }
+
+    fn shaping(shaped: &'static [&'static str], rates: &[f64]) -> Result<Self> {
         let network = Self {
             machines: [Namespace::new()?, Namespace::new()?],
             router: Namespace::new()?,
             paths: rates.len(),
+            shaped,
         };
         let built = network.build(rates);
         built.context("building a network, which needs iproute2 and nftables")?;
@@ -128,7 +140,6 @@ impl Network {
         }
         let mut script = format!(
             "echo 1 >/proc/sys/net/ipv4/ip_forward
-             tc qdisc add dev port1 root handle 1: htb
              nft 'add table ip router
                   add chain ip router forward {{ type filter hook forward priority 0; }}
                   add rule ip router forward ct state invalid drop
@@ -136,19 +147,25 @@ impl Network {
                  ",
             self.paths
         );
-        let mut classes = String::new();
-        for (path, rate) in rates.iter().enumerate() {
-            let (mark, class) = (path + 1, class(path, *rate));
+        for path in 0..self.paths {
+            let mark = path + 1;
             script += &format!(
                 "add chain ip router path{path}
                  add rule ip router forward ct mark {mark} meta priority set \"1:{mark}\" jump path{path}
                 "
             );
-            classes += &format!(
-                "tc class add {class}
-                 tc qdisc add dev port1 parent 1:{mark} bfifo limit 1m
-                "
-            );
+        }
+        let mut classes = String::new();
+        for port in self.shaped {
+            classes += &format!("tc qdisc add dev {port} root handle 1: htb\n");
+            for (path, rate) in rates.iter().enumerate() {
+                let (mark, class) = (path + 1, class(port, path, *rate));
+                classes += &format!(
+                    "tc class add {class}
+                     tc qdisc add dev {port} parent 1:{mark} bfifo limit 1m
+                    "
+                );
+            }
         }
         self.router.run(&format!(
             "{script}'\n{classes}echo 1 >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
@@ -174,9 +191,10 @@ impl Network {
         self.router.run(&script).map(drop)
     }
 
-    /// In MB/s, towards the receiver.
+    /// In MB/s.
     pub fn set_rate(&self, path: usize, rate: f64) -> Result<()> {
-        let script = format!("tc class change {}", class(path, rate));
+        let change = |port: &&str| format!("tc class change {}\n", class(port, path, rate));
+        let script: String = self.shaped.iter().map(change).collect();
         self.router.run(&script).map(drop)
     }
 
@@ -212,9 +230,9 @@ impl Network {
 }
 
 /// A path's shaper, in `tc`'s words.
-fn class(path: usize, rate: f64) -> String {
+fn class(port: &str, path: usize, rate: f64) -> String {
     let (mark, bits) = (path + 1, (rate * 8e6) as u64);
     format!(
-        "dev port1 parent 1: classid 1:{mark} htb rate {bits} burst 128k cburst 128k quantum 9000"
+        "dev {port} parent 1: classid 1:{mark} htb rate {bits} burst 128k cburst 128k quantum 9000"
     )
 }

@@ -8,6 +8,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Order, Status, Work, write_line};
@@ -27,7 +28,7 @@ pub fn connect(sender: &Rank, receiver: &Rank, work: Work) -> Result<()> {
 }
 
 impl Rank {
-    /// The command must end up in [`crate::serve`], or be a soak's worker.
+    /// The command must take orders from its standard input, as [`crate::serve`] does.
     pub fn spawn(mut command: Command) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REPLY_TIME))?;
@@ -100,12 +101,17 @@ impl Rank {
         unsafe { libc::kill(self.process.id() as libc::pid_t, signal) };
     }
 
-    fn tell(&self, order: Order) -> Result<()> {
+    pub fn tell(&self, order: impl Serialize) -> Result<()> {
         write_line(&self.socket, &order).context("a rank has died")
     }
 
     fn ask<T: DeserializeOwned>(&self, order: Order) -> Result<T> {
         self.tell(order)?;
+        self.hear()
+    }
+
+    /// The answer to the one order that awaits one.
+    pub fn hear<T: DeserializeOwned>(&self) -> Result<T> {
         let mut line = String::new();
         let read = BufReader::new(&self.socket).read_line(&mut line);
         read.context("a rank does not answer")?;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSymbol};
+use object::{Endianness, Object, ObjectSection, ObjectSymbol, SymbolKind};
 
 /// The table of NCCL's socket transport, which works only after [`Nccl::pretend_to_have_a_gpu`].
 pub const SOCKET_TABLE: &str = "ncclNetSocket";
@@ -58,19 +58,41 @@ impl Nccl {
     }
 
     pub fn symbol(&self, name: &str) -> Result<Symbol> {
-        let elf = ElfFile64::<Endianness>::parse(&*self.file)?;
-        let find = |name: &str| {
-            elf.symbol_by_name(name)
-                .with_context(|| format!("{} has no symbol {name}", self.path.display()))
-        };
-        let (base, symbol) = (
-            self.anchor - find(EXPORTED)?.address() as usize,
-            find(name)?,
-        );
-        Ok(Symbol {
-            address: std::ptr::with_exposed_provenance_mut(base + symbol.address() as usize),
-            size: symbol.size() as usize,
-        })
+        let elf = self.elf()?;
+        let symbol = elf.symbol_by_name(name);
+        let symbol =
+            symbol.with_context(|| format!("{} has no symbol {name}", self.path.display()))?;
+        Ok(Symbol::new(self.base(&elf)?, &symbol))
+    }
+
+    /// All that the library defines, by their mangled names.
+    pub fn functions(&self) -> Result<Vec<(&str, Symbol)>> {
+        let elf = self.elf()?;
+        let base = self.base(&elf)?;
+        elf.symbols()
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
+            .map(|symbol| Ok((symbol.name()?, Symbol::new(base, &symbol))))
+            .collect()
+    }
+
+    /// As it is in the file.
+    pub fn section(&self, name: &str) -> Result<&[u8]> {
+        let elf = self.elf()?;
+        let section = elf.section_by_name(name);
+        let section =
+            section.with_context(|| format!("{} has no section {name}", self.path.display()))?;
+        Ok(section.data()?)
+    }
+
+    fn elf(&self) -> Result<ElfFile64<'_, Endianness>> {
+        Ok(ElfFile64::parse(&*self.file)?)
+    }
+
+    fn base(&self, elf: &ElfFile64<Endianness>) -> Result<usize> {
+        let exported = elf.symbol_by_name(EXPORTED);
+        let exported =
+            exported.with_context(|| format!("{} has no symbol table", self.path.display()))?;
+        Ok(self.anchor - exported.address() as usize)
     }
 
     /// The socket transport asks for a GPU's number only to name its threads, and fails without a
@@ -83,32 +105,37 @@ impl Nccl {
             !ANSWER_DEVICE_ZERO.is_empty(),
             "NCCL's socket transport can be run without a GPU only on x86-64"
         );
-        let function = self.symbol("cudaGetDevice")?;
-        ensure!(
-            function.size >= ANSWER_DEVICE_ZERO.len(),
-            "cudaGetDevice is too short"
-        );
-        // SAFETY: it is long enough, and the caller's promise covers the rest.
-        unsafe { overwrite(function.address, ANSWER_DEVICE_ZERO) }
+        // SAFETY: the caller's promise.
+        unsafe { self.symbol("cudaGetDevice")?.overwrite(ANSWER_DEVICE_ZERO) }
     }
 }
 
-/// Replaces the start of a function in this process's private copy of a library. NCCL links the
-/// CUDA runtime statically, so its calls cannot be interposed.
-///
-/// # Safety
-/// The function must be at least as long as `code`, and no thread may be running near it.
-unsafe fn overwrite(function: *mut u8, code: &[u8]) -> Result<()> {
-    // SAFETY: the pages are the function's own, and are executable again afterwards.
-    unsafe {
-        let offset = function.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        let page = function.sub(offset).cast::<c_void>();
-        let protect = |rights| match libc::mprotect(page, offset + code.len(), rights) {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()).context("answering cudaGetDevice"),
-        };
-        protect(libc::PROT_READ | libc::PROT_WRITE)?;
-        function.copy_from(code.as_ptr(), code.len());
-        protect(libc::PROT_READ | libc::PROT_EXEC)
+impl Symbol {
+    fn new<'a>(base: usize, symbol: &impl ObjectSymbol<'a>) -> Self {
+        Self {
+            address: std::ptr::with_exposed_provenance_mut(base + symbol.address() as usize),
+            size: symbol.size() as usize,
+        }
+    }
+
+    /// Replaces the start of a function or constant in this process's private copy of a library.
+    /// NCCL links the CUDA runtime statically, so its calls cannot be interposed.
+    ///
+    /// # Safety
+    /// `code` must do for what it replaces, and no thread may be running near it.
+    pub unsafe fn overwrite(&self, code: &[u8]) -> Result<()> {
+        ensure!(code.len() <= self.size, "the function is too short");
+        // SAFETY: the pages are the function's own, and are executable again afterwards.
+        unsafe {
+            let offset = self.address.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let page = self.address.sub(offset).cast::<c_void>();
+            let protect = |rights| match libc::mprotect(page, offset + code.len(), rights) {
+                0 => Ok(()),
+                _ => Err(std::io::Error::last_os_error()).context("overwriting a function"),
+            };
+            protect(libc::PROT_READ | libc::PROT_WRITE)?;
+            self.address.copy_from(code.as_ptr(), code.len());
+            protect(libc::PROT_READ | libc::PROT_EXEC)
+        }
     }
 }

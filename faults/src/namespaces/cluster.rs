@@ -26,6 +26,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Each machine's: the one under test, then the one that stays healthy.
+    pub const INTERFACES: [&str; 2] = [WIRE, MANAGEMENT];
+
     /// [`Network::obstacle`] says whether there can be one.
     pub fn new(machines: usize) -> Result<Self> {
         let cluster = Self {
@@ -40,7 +43,7 @@ impl Cluster {
     }
 
     fn build(&self) -> Result<()> {
-        for (name, subnet) in [WIRE, MANAGEMENT].into_iter().zip(SUBNETS) {
+        for (name, subnet) in Self::INTERFACES.into_iter().zip(SUBNETS) {
             self.switch
                 .run(&format!("ip link add name {name} up type bridge"))?;
             for (number, machine) in self.machines.iter().enumerate() {
@@ -57,7 +60,7 @@ impl Cluster {
             }
         }
         for (number, machine) in self.machines.iter().enumerate() {
-            for name in [WIRE, MANAGEMENT] {
+            for name in Self::INTERFACES {
                 machine.await_carrier(name, true)?;
                 self.switch
                     .await_carrier(&format!("{name}{number}"), true)?;

@@ -1,0 +1,90 @@
+//! `nccl-job demo`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use braid_real_nccl::{Failure, Ground, Job, Net, Operation, Plan, Work};
+use braid_soft_fabric::Fault;
+use indicatif::{ProgressBar, ProgressStyle};
+
+const WORK: Work = Operation::Allreduce.of(8 << 20);
+const WARM_UP: usize = 3;
+const OPERATIONS: usize = 10;
+/// net_ib would retry for half a minute, and then end the job.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+struct Scene {
+    title: &'static str,
+    paths: &'static str,
+    /// The operation in the middle of which a path dies.
+    fatal: Option<usize>,
+}
+
+const SCENES: [Scene; 2] = [
+    Scene {
+        title: "One path is slow",
+        paths: "30,30,30,6",
+        fatal: None,
+    },
+    Scene {
+        title: "One path dies mid-run",
+        paths: "30,30,30,30",
+        fatal: Some(OPERATIONS / 2),
+    },
+];
+
+pub fn show(mut plan: Plan) -> Result<()> {
+    plan.patience = PATIENCE;
+    println!("Real NCCL runs {OPERATIONS} times an {WORK}, over four modelled RDMA paths.");
+    println!("Each connection has four queue pairs, under NCCL's own net_ib as under braid.\n");
+    println!("{:24}{:14}{:36}braid", "", "paths, MB/s", "net_ib");
+    for scene in SCENES {
+        plan.ground = Ground::verbs(scene.paths)?;
+        let own = plan.clone().over(Net::Own);
+        let own = scene.play(&own.set("NCCL_IB_QPS_PER_CONNECTION", 4))?;
+        let ours = scene.play(&plan)?;
+        println!("{:24}{:14}{own:36}{ours}", scene.title, scene.paths);
+    }
+    println!("\nEvery element of every finished operation was right.");
+    Ok(())
+}
+
+impl Scene {
+    fn play(&self, plan: &Plan) -> Result<String> {
+        let style = ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}")?;
+        let progress = ProgressBar::new((WARM_UP + OPERATIONS) as u64).with_style(style);
+        progress.set_message(format!("{}, over {}", self.title, plan.carrier()));
+        let mut job = plan.start()?;
+        for _ in 0..WARM_UP {
+            job.run(WORK)?;
+            progress.inc(1);
+        }
+        let mut times = Vec::new();
+        for number in 1..=OPERATIONS {
+            match self.operate(&mut job, number) {
+                Ok(time) => times.push(time),
+                Err(error)
+                    if plan.net == Net::Own && error.downcast_ref() == Some(&Failure::Stuck) =>
+                {
+                    return Ok(format!("stuck in operation {number}"));
+                }
+                Err(error) => return Err(error),
+            }
+            progress.inc(1);
+        }
+        job.end()?;
+        let seconds = times.iter().sum::<Duration>().as_secs_f64();
+        let rate = (WORK.bytes * OPERATIONS) as f64 / seconds / 1e6;
+        let longest = times.iter().max().map_or(0, Duration::as_millis);
+        Ok(format!("{rate:.0} MB/s, the longest in {longest} ms"))
+    }
+
+    fn operate(&self, job: &mut Job, number: usize) -> Result<Duration> {
+        if self.fatal != Some(number) {
+            return job.run(WORK);
+        }
+        job.begin_midway(WORK)?;
+        job.fabric().set_fault(1, Fault::Silent);
+        job.finish()
+    }
+}

@@ -1,0 +1,248 @@
+//! Directing the ranks of a job.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use braid_faults::{Cluster, Network, Rank};
+use braid_soft_fabric::Fabric;
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{Answer, Order};
+use crate::shapes::Calls;
+use crate::site::{Site, Wires};
+use crate::{Failure, Log, Plan, Work};
+
+/// Its processes are killed when it is dropped.
+///
+/// Orders are for the newest communicator. An error from a rank holds its [`Failure`].
+pub struct Job {
+    /// Those that live, by their numbers at the start.
+    processes: BTreeMap<usize, Rank>,
+    ranks_in_each: usize,
+    communicators: usize,
+    rounds: usize,
+    site: Site,
+}
+
+impl Job {
+    pub(crate) fn spawn(plan: &Plan) -> Result<Self> {
+        let site = Site::new(plan)?;
+        let mut processes = BTreeMap::new();
+        for (number, setup) in site.setups()?.iter().enumerate() {
+            let process = Rank::spawn(site.command(number)?)?;
+            process.tell(setup)?;
+            processes.insert(number, process);
+        }
+        Ok(Self {
+            ranks_in_each: plan.ranks / processes.len(),
+            processes,
+            communicators: 0,
+            rounds: 0,
+            site,
+        })
+    }
+
+    /// Adds a communicator of all ranks that live.
+    pub fn init(&mut self) -> Result<()> {
+        let first = self.processes.values().next().context("no rank lives")?;
+        first.tell([Order::NewId])?;
+        let id: Vec<Vec<u8>> = self.judge(Self::hear(first, 1))?;
+        let ranks = self.processes.len() * self.ranks_in_each;
+        self.tell_each(|rank| Order::Init {
+            id: id[0].clone(),
+            rank,
+            ranks,
+        });
+        self.communicators += 1;
+        self.judge::<()>(self.answers()).map(drop)
+    }
+
+    /// Adds a communicator of the ranks that have the same remainder by `parts`.
+    pub fn split(&mut self, parts: usize) -> Result<()> {
+        self.communicators += 1;
+        self.order(Order::Split { parts })
+    }
+
+    pub fn destroy(&mut self) -> Result<()> {
+        self.communicators -= 1;
+        self.order(Order::Destroy)
+    }
+
+    pub fn abort(&mut self) -> Result<()> {
+        self.communicators -= 1;
+        self.order(Order::Abort)
+    }
+
+    /// Calls `ncclCommRegister` for an input and an output of this size, which later work must fit.
+    pub fn register(&mut self, bytes: usize) -> Result<()> {
+        self.order(Order::Register { bytes })
+    }
+
+    /// Runs and checks it, with fresh data.
+    pub fn run(&mut self, work: Work) -> Result<Duration> {
+        self.begin(work)?;
+        self.finish().with_context(|| work.to_string())
+    }
+
+    /// Launches it, and does not wait.
+    pub fn begin(&mut self, work: Work) -> Result<()> {
+        self.rounds += 1;
+        let (round, patience) = (self.rounds, self.site.plan.patience);
+        self.order(Order::Prepare { work, round })?;
+        self.tell_each(|_| Order::Launch { patience });
+        Ok(())
+    }
+
+    /// Waits for what has begun, and checks it. The time is from the first rank's launch until the
+    /// last has its result.
+    pub fn finish(&mut self) -> Result<Duration> {
+        let times: Vec<[Duration; 2]> = self.judge(self.answers())?;
+        self.order(Order::Check)?;
+        let times = times.as_flattened().iter();
+        let (first, last) = times
+            .clone()
+            .min()
+            .zip(times.max())
+            .context("no rank lives")?;
+        Ok(*last - *first)
+    }
+
+    /// Waits for what has begun and is meant to fail. `None` for a rank on which it did not.
+    pub fn failures(&mut self) -> Vec<Option<Failure>> {
+        self.answers().into_iter().map(Result::err).collect()
+    }
+
+    /// The bandwidth in MB/s of `count` operations, each waited for, after three to warm up.
+    pub fn bandwidth(&mut self, work: Work, count: usize) -> Result<f64> {
+        const WARM_UP: usize = 3;
+        let times = (0..WARM_UP + count).map(|_| self.run(work));
+        let times = times.collect::<Result<Vec<_>>>()?;
+        let seconds = times[WARM_UP..].iter().sum::<Duration>().as_secs_f64();
+        Ok((work.bytes * work.times * count) as f64 / seconds / 1e6)
+    }
+
+    /// The first rank's since the last time, if the plan [records](Plan::records) them.
+    pub fn take_calls(&mut self) -> Result<Calls> {
+        self.tell_each(|_| Order::TakeCalls);
+        let calls: Vec<Option<Calls>> = self.judge(self.answers())?;
+        calls.into_iter().flatten().next().context("no calls")
+    }
+
+    pub fn kill(&mut self, process: usize) {
+        self.processes.remove(&process);
+    }
+
+    /// Destroys every communicator. It fails if another network than the plan's has carried any
+    /// connection, or if the verbs were misused.
+    pub fn end(mut self) -> Result<Log> {
+        while self.communicators > 0 {
+            self.destroy()?;
+        }
+        let meant = self.site.plan.carrier();
+        for &process in self.processes.keys() {
+            let log = self.log(process);
+            let carriers: Vec<_> = log.carriers().collect();
+            let is_meant = !carriers.is_empty() && carriers.iter().all(|&name| name == meant);
+            ensure!(is_meant, "NCCL was to use {meant}, but used {carriers:?}");
+        }
+        if let Wires::Fabric(fabric) = &self.site.wires {
+            let is_proper = fabric.counters().violations == 0;
+            ensure!(is_proper, "the verbs were misused\n{}", self.remarks());
+        }
+        Ok(self.log(0))
+    }
+
+    pub fn log(&self, process: usize) -> Log {
+        self.site.log(process)
+    }
+
+    /// # Panics
+    /// On any ground but [`crate::Ground::Verbs`].
+    pub fn fabric(&self) -> &Fabric {
+        match &self.site.wires {
+            Wires::Fabric(fabric) => fabric,
+            _ => panic!("the job is not on a soft fabric"),
+        }
+    }
+
+    /// # Panics
+    /// On any ground but [`crate::Ground::Routed`].
+    pub fn network(&self) -> &Network {
+        match &self.site.wires {
+            Wires::Routed(network) => network,
+            _ => panic!("the job is not between routed namespaces"),
+        }
+    }
+
+    /// # Panics
+    /// On any ground but [`crate::Ground::TwoNetworks`].
+    pub fn cluster(&self) -> &Cluster {
+        match &self.site.wires {
+            Wires::TwoNetworks(cluster) => cluster,
+            _ => panic!("the job is not on two networks"),
+        }
+    }
+
+    /// Launches it, and waits until the soft fabric has carried a quarter of its size.
+    pub fn begin_midway(&mut self, work: Work) -> Result<()> {
+        let carried = |job: &Self| -> u64 {
+            let paths = job.fabric().counters().paths;
+            paths.iter().map(|path| path.bytes).sum()
+        };
+        let goal = carried(self) + work.bytes as u64 / 4;
+        self.begin(work)?;
+        let deadline = Instant::now() + self.site.plan.patience;
+        while carried(self) < goal {
+            ensure!(
+                Instant::now() < deadline,
+                "nothing moves\n{}",
+                self.remarks()
+            );
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    fn order(&self, order: Order) -> Result<()> {
+        self.tell_each(|_| order.clone());
+        self.judge::<()>(self.answers()).map(drop)
+    }
+
+    fn tell_each(&self, order: impl Fn(usize) -> Order) {
+        let mut orders = (0..).map(order);
+        for process in self.processes.values() {
+            // A process that has died shows when it is to answer.
+            let _ = process.tell(Vec::from_iter(orders.by_ref().take(self.ranks_in_each)));
+        }
+    }
+
+    fn answers(&self) -> Vec<Answer> {
+        let hear = |process| Self::hear(process, self.ranks_in_each);
+        self.processes.values().flat_map(hear).collect()
+    }
+
+    fn hear(process: &Rank, ranks: usize) -> Vec<Answer> {
+        let silence = |error: anyhow::Error| vec![Err(error.into()); ranks];
+        process.hear().unwrap_or_else(silence)
+    }
+
+    /// A rank that is stuck may only be waiting for one with a better story.
+    fn judge<T: DeserializeOwned>(&self, answers: Vec<Answer>) -> Result<Vec<T>> {
+        let failures = answers.iter().enumerate();
+        let failures = failures.filter_map(|(rank, answer)| Some((rank, answer.as_ref().err()?)));
+        if let Some((rank, failure)) = failures.min_by_key(|(_, why)| **why == Failure::Stuck) {
+            let story = format!("{}\nrank {rank}", self.remarks());
+            return Err(anyhow::Error::new(failure.clone()).context(story));
+        }
+        let values = answers.into_iter().flatten().map(serde_json::from_value);
+        Ok(values.collect::<Result<_, _>>()?)
+    }
+
+    fn remarks(&self) -> String {
+        let remarks =
+            |&process| format!("\n--- process {process}\n{}", self.log(process).remarks());
+        self.processes.keys().map(remarks).collect()
+    }
+}

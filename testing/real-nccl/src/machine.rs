@@ -1,0 +1,88 @@
+//! The machine that a rank believes it is on: a GPU, and NICs on the same PCI switch.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+
+const LINK: &str = r#"link_speed="32.0 GT/s PCIe" link_width="16""#;
+/// Where the stand-in says that it is.
+const GPU: &str = "f0:00.0";
+
+/// A NIC's port.
+pub struct Nic {
+    /// Its directory under `/sys/class`.
+    pub class_path: String,
+    /// Its PCI function, as in `e1:00.1`.
+    pub function: &'static str,
+}
+
+/// What NCCL would otherwise read from sysfs, for `NCCL_TOPO_FILE`.
+pub fn topology(nics: &[Nic]) -> String {
+    let function = |bus_id: &str, class: &str, vendor: &str, device: &str| {
+        format!(
+            r#"<pci busid="0000:{bus_id}" class="{class}" vendor="{vendor}" device="{device}" subsystem_vendor="{vendor}" subsystem_device="0x0001" {LINK}"#
+        )
+    };
+    let cards: String = (nics.iter())
+        .map(|nic| function(nic.function, "0x020700", "0x15b3", "0x1021") + "/>\n")
+        .collect();
+    format!(
+        r#"<system version="1">
+<cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="143">
+{switch}>
+{gpu}/>
+{cards}</pci>
+</cpu>
+</system>
+"#,
+        switch = function("e0:00.0", "0x060400", "0x15b3", "0x1979"),
+        gpu = function(GPU, "0x030200", "0x10de", "0x2330"),
+    )
+}
+
+/// Lays out in `root` as much of sysfs as leads from each NIC to its PCI function, and shows a
+/// peer-memory module.
+pub fn build_sysfs(root: &Path, nics: &[Nic], has_peer_memory: bool) -> Result<()> {
+    let (bus, module) = (
+        root.join("bus/pci"),
+        root.join("kernel/mm/memory_peers/nv_mem"),
+    );
+    for directory in [&bus, &module, &root.join("class")] {
+        fs::create_dir_all(directory)?;
+    }
+    if has_peer_memory {
+        fs::write(module.join("version"), "1.3\n")?;
+    }
+    for nic in nics {
+        let function = root.join(format!("devices/0000:{}", nic.function));
+        let entry = root.join("class").join(&nic.class_path);
+        fs::create_dir_all(&function)?;
+        fs::create_dir_all(&entry)?;
+        symlink(&bus, function.join("subsystem"))?;
+        symlink(&function, entry.join("device"))?;
+    }
+    Ok(())
+}
+
+/// Has the command see what [`build_sysfs`] made, in a mount namespace of its own. It needs root.
+pub fn enter_sysfs(root: &Path, command: &mut Command) {
+    let mounts = ["class", "kernel/mm"].map(|name| [root, "/sys".as_ref()].map(|to| to.join(name)));
+    let none = None::<&str>;
+    // SAFETY: these are system calls, and paths this short are copied to the stack.
+    unsafe {
+        command.pre_exec(move || {
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
+            for [ours, real] in &mounts {
+                mount(Some(ours), real, none, MsFlags::MS_BIND, none)?;
+            }
+            Ok(())
+        })
+    };
+}

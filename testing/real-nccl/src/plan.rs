@@ -1,0 +1,194 @@
+//! What a job runs on.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use braid_soft_fabric::Config;
+
+use crate::Job;
+
+/// The release that figures are taken with.
+pub const NEWEST: &str = "2.32.3";
+
+#[derive(Clone)]
+pub struct Plan {
+    pub build: Build,
+    pub gpu: Gpu,
+    pub net: Net,
+    pub ground: Ground,
+    pub ranks: usize,
+    /// The PCI function of each RDMA device or interface in turn, as in `e1:00.1`. Those that
+    /// differ only in the last digit are ports of one card. With none, no NIC has a PCI parent.
+    pub functions: &'static [&'static str],
+    /// How NICs reach the stand-in's memory, if they do.
+    pub gpu_direct: Option<GpuDirect>,
+    /// For NCCL and braid. None is inherited.
+    pub settings: Vec<(String, String)>,
+    /// How long an operation may take.
+    pub patience: Duration,
+    /// Whether [`Job::take_calls`] is to work, which slows every call.
+    pub records: bool,
+}
+
+#[derive(Clone)]
+pub enum Gpu {
+    /// Under this release of NCCL.
+    StandIn(String),
+    /// All ranks share the machine's first GPU, under these libraries.
+    Real { nccl: PathBuf, cudart: PathBuf },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuDirect {
+    DmaBuf,
+    PeerMemory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Net {
+    Braid,
+    /// NCCL's own: net_ib on verbs, and otherwise its socket transport.
+    Own,
+}
+
+#[derive(Clone, Debug)]
+pub enum Ground {
+    /// Verbs, on a soft fabric.
+    Verbs(Config),
+    /// TCP.
+    Loopback,
+    /// TCP between two network namespaces, on paths with these rates in MB/s. Ranks alternate.
+    Routed(Vec<f64>),
+    /// TCP, with each rank in a network namespace that has two virtual interfaces.
+    TwoNetworks,
+}
+
+impl Ground {
+    /// With paths such as `30,30,30,6`.
+    pub fn verbs(paths: &str) -> Result<Self> {
+        Ok(Self::Verbs(paths.parse()?))
+    }
+}
+
+/// Where things are that `make` has built or fetched.
+#[derive(Clone)]
+pub struct Build {
+    pub plugin: PathBuf,
+    /// `braid`.
+    pub command: PathBuf,
+    pub soft_fabric: PathBuf,
+    /// Holds the stand-in GPU and `nccl-job`.
+    pub real_nccl: PathBuf,
+    /// Holds a directory for each release of NCCL.
+    pub peers: PathBuf,
+}
+
+impl Build {
+    pub fn at(directory: &Path) -> Self {
+        Self {
+            plugin: directory.join("lib/libnccl-net-braid.so"),
+            command: directory.join("bin/braid"),
+            soft_fabric: directory.join("soft-fabric"),
+            real_nccl: directory.join("real-nccl"),
+            peers: directory.join("peers"),
+        }
+    }
+
+    pub fn nccl(&self, release: &str) -> Result<PathBuf> {
+        let library = self
+            .peers
+            .join(release)
+            .join("nvidia/nccl/lib/libnccl.so.2");
+        existing(&library, &format!("RELEASES={release} ci/install-peers"))
+    }
+}
+
+/// Its full path, or else an error that names the command which makes it.
+pub(crate) fn existing(file: &Path, remedy: &str) -> Result<PathBuf> {
+    let missing = || format!("there is no {}; run {remedy}", file.display());
+    let file = file.exists().then_some(file).with_context(missing)?;
+    Ok(std::path::absolute(file)?)
+}
+
+impl Plan {
+    /// Two ranks on the stand-in GPU, over this checkout's braid.
+    pub fn new(release: &str, ground: Ground) -> Self {
+        Self {
+            build: Build::at(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../build")),
+            gpu: Gpu::StandIn(release.into()),
+            net: Net::Braid,
+            ground,
+            ranks: 2,
+            functions: &[],
+            gpu_direct: None,
+            settings: Vec::new(),
+            patience: Duration::from_secs(30),
+            records: false,
+        }
+    }
+
+    #[must_use]
+    pub fn over(self, net: Net) -> Self {
+        Self { net, ..self }
+    }
+
+    #[must_use]
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
+    }
+
+    #[must_use]
+    pub fn cards(self, functions: &'static [&'static str]) -> Self {
+        Self { functions, ..self }
+    }
+
+    #[must_use]
+    pub fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Has NCCL use this many channels, each of which is a connection to each neighbour.
+    #[must_use]
+    pub fn channels(self, count: usize) -> Self {
+        self.set("NCCL_MIN_NCHANNELS", count)
+            .set("NCCL_MAX_NCHANNELS", count)
+    }
+
+    /// Has NCCL send from and receive into the GPU's memory, with a flush.
+    #[must_use]
+    pub fn gpu_direct(mut self, how: GpuDirect) -> Self {
+        self.gpu_direct = Some(how);
+        self.set("NCCL_NET_GDR_LEVEL", "SYS")
+            .set("NCCL_NET_GDR_READ", 1)
+            .set("NCCL_NET_FORCE_FLUSH", 1)
+    }
+
+    /// Why this machine cannot run it, if it cannot.
+    pub fn obstacle(&self) -> Option<String> {
+        let is_routed = matches!(self.ground, Ground::Routed(_) | Ground::TwoNetworks);
+        let needs_root = is_routed || self.has_own_sysfs();
+        needs_root.then(braid_faults::Network::obstacle).flatten()
+    }
+
+    pub(crate) fn has_own_sysfs(&self) -> bool {
+        !self.functions.is_empty() || self.gpu_direct == Some(GpuDirect::PeerMemory)
+    }
+
+    /// The name by which NCCL must know the network.
+    pub fn carrier(&self) -> &'static str {
+        match (self.net, &self.ground) {
+            (Net::Braid, _) => "braid",
+            (Net::Own, Ground::Verbs(_)) => "IB",
+            (Net::Own, _) => "Socket",
+        }
+    }
+
+    /// Starts the ranks, and makes a communicator of them all.
+    pub fn start(&self) -> Result<Job> {
+        let mut job = Job::spawn(self)?;
+        job.init()?;
+        Ok(job)
+    }
+}

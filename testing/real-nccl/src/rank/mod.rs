@@ -1,0 +1,59 @@
+//! The processes of a job.
+//!
+//! On the stand-in GPU each holds one rank. Two processes on a real GPU would take turns on it, a
+//! few milliseconds each, so there one process holds them all, as threads.
+
+mod library;
+mod recorder;
+mod worker;
+
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use crate::protocol::{Answer, Order, Setup};
+use library::Library;
+use worker::Worker;
+
+/// Takes orders from the socket that is its standard input, until the job closes it.
+pub fn serve() -> Result<()> {
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut lines = BufReader::new(&socket).lines();
+    let setup: Setup = serde_json::from_str(&lines.next().context("no job")??)?;
+    let mut workers = start(&setup)?;
+    for line in lines {
+        let orders: Vec<Order> = serde_json::from_str(&line?)?;
+        let answers: Vec<Answer> = thread::scope(|scope| {
+            let threads: Vec<_> = (workers.iter_mut().zip(orders))
+                .map(|(worker, order)| scope.spawn(|| worker.obey(order).map_err(Into::into)))
+                .collect();
+            let answers = threads.into_iter().map(|thread| thread.join());
+            answers
+                .map(|answer| answer.expect("a rank panicked"))
+                .collect()
+        });
+        braid_faults::write_line(&socket, &answers)?;
+    }
+    Ok(())
+}
+
+fn start(setup: &Setup) -> Result<Vec<Worker>> {
+    if let Some(plugin) = &setup.recorded {
+        recorder::install(plugin)?;
+    }
+    let cuda = Library::open(&setup.cudart)?;
+    let start = |(machine, nccl): &(String, PathBuf)| {
+        // SAFETY: no thread of ours runs yet. Those of an earlier rank's NCCL are idle.
+        unsafe { std::env::set_var("NCCL_HOSTID", machine) };
+        let worker = Worker::new(cuda, nccl)?;
+        if setup.ranks.len() > 1 {
+            worker.learn_machine()?;
+        }
+        Ok(worker)
+    };
+    setup.ranks.iter().map(start).collect()
+}

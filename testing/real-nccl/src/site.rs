@@ -1,0 +1,198 @@
+//! A job's ground and files, and the command that puts a process on them.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use braid_faults::{Cluster, End, Network};
+use braid_soft_fabric::Fabric;
+use tempfile::TempDir;
+
+use crate::machine::{self, Nic};
+use crate::plan::existing;
+use crate::protocol::Setup;
+use crate::{Gpu, GpuDirect, Ground, Log, Net, Plan};
+
+/// Features that need more of a GPU than the stand-in has.
+const STAND_IN_SETTINGS: [(&str, &str); 2] =
+    [("NCCL_CUMEM_ENABLE", "0"), ("NCCL_CUMEM_HOST_ENABLE", "0")];
+
+/// Loading a kernel or allocating waits for the whole GPU, where the other rank's kernel may
+/// already be waiting for this one's. So all of that is done at the start.
+const SHARED_GPU_SETTINGS: [(&str, &str); 2] = [
+    ("CUDA_MODULE_LOADING", "EAGER"),
+    ("NCCL_RUNTIME_CONNECT", "0"),
+];
+
+pub enum Wires {
+    Fabric(Fabric),
+    Loopback,
+    Routed(Network),
+    TwoNetworks(Cluster),
+}
+
+pub struct Site {
+    pub plan: Plan,
+    pub wires: Wires,
+    files: TempDir,
+}
+
+impl Site {
+    pub fn new(plan: &Plan) -> Result<Self> {
+        ensure!((2..=32).contains(&plan.ranks), "a job has 2 to 32 ranks");
+        let wires = match &plan.ground {
+            Ground::Verbs(config) => Wires::Fabric(Fabric::create_nameless(config)?),
+            Ground::Loopback => Wires::Loopback,
+            Ground::Routed(rates) => Wires::Routed(Network::duplex(rates)?),
+            Ground::TwoNetworks => Wires::TwoNetworks(Cluster::new(plan.ranks)?),
+        };
+        let site = Self {
+            plan: plan.clone(),
+            wires,
+            files: tempfile::tempdir()?,
+        };
+        let nics: Vec<_> = (0..plan.functions.len()).map(|n| site.nic(n)).collect();
+        let has_peer_memory = plan.gpu_direct == Some(GpuDirect::PeerMemory);
+        machine::build_sysfs(site.files.path(), &nics, has_peer_memory)?;
+        fs::write(site.file("topology.xml"), machine::topology(&nics))?;
+        if let Wires::Fabric(fabric) = &site.wires {
+            fabric.set_peer_memory(has_peer_memory);
+            for (device, nic) in nics.iter().enumerate() {
+                let card = nic.function.trim_end_matches(|c| c != '.');
+                let first = nics.iter().position(|nic| nic.function.starts_with(card));
+                fabric.set_card(device, first.unwrap_or(device));
+            }
+        }
+        Ok(site)
+    }
+
+    fn nic(&self, number: usize) -> Nic {
+        Nic {
+            class_path: match self.wires {
+                Wires::Fabric(_) => format!("infiniband/soft{number}"),
+                _ => format!("net/{}", Cluster::INTERFACES[number]),
+            },
+            function: self.plan.functions[number],
+        }
+    }
+
+    fn file(&self, name: impl AsRef<std::path::Path>) -> PathBuf {
+        self.files.path().join(name)
+    }
+
+    pub fn log(&self, process: usize) -> Log {
+        let read = |kind| fs::read(self.file(format!("{process}.{kind}"))).unwrap_or_default();
+        Log(String::from_utf8_lossy(&[read("log"), read("out")].concat()).into_owned())
+    }
+
+    /// What each process is to be told first.
+    pub fn setups(&self) -> Result<Vec<Setup>> {
+        let Plan { build, ranks, .. } = &self.plan;
+        let setup = |cudart, ranks| Setup {
+            cudart,
+            ranks,
+            recorded: self.plan.records.then(|| build.plugin.clone()),
+        };
+        let machine = |rank| format!("machine-{rank}");
+        match &self.plan.gpu {
+            Gpu::StandIn(release) => {
+                let cudart = existing(&build.real_nccl.join("gpu/libcudart.so"), "make real-nccl")?;
+                let nccl = build.nccl(release)?;
+                let alone = |rank| setup(cudart.clone(), vec![(machine(rank), nccl.clone())]);
+                Ok((0..*ranks).map(alone).collect())
+            }
+            Gpu::Real { nccl, cudart } => {
+                // The loader would give every name of one file the same variables.
+                let copy = |rank| {
+                    let copy = self.file(format!("libnccl-{rank}.so"));
+                    fs::copy(nccl, &copy)?;
+                    Ok((machine(rank), copy))
+                };
+                let copies = (0..*ranks).map(copy).collect::<Result<_>>()?;
+                Ok(vec![setup(cudart.clone(), copies)])
+            }
+        }
+    }
+
+    pub fn command(&self, process: usize) -> Result<Command> {
+        let Plan { build, .. } = &self.plan;
+        let program = existing(&build.real_nccl.join("nccl-job"), "make real-nccl")?;
+        let mut command = match self.plan.net {
+            Net::Own => Command::new(program),
+            // As the manual tells users to.
+            Net::Braid => {
+                let mut braid = Command::new(existing(&build.command, "make")?);
+                braid.args(["env", "--strict", "--by-name", "--library"]);
+                braid.arg(existing(&build.plugin, "make")?);
+                braid.arg("--").arg(program);
+                braid
+            }
+        };
+        let out = File::create(self.file(format!("{process}.out")))?;
+        command.arg("rank").stdout(out.try_clone()?).stderr(out);
+        braid_faults::forget_host_settings(&mut command);
+        command.envs([
+            ("NCCL_DEBUG", "INFO"),
+            ("NCCL_DEBUG_SUBSYS", "INIT,GRAPH,REG"),
+            ("NCCL_SOCKET_IFNAME", "lo"),
+            // Its port is fixed, and so shared by all jobs on a machine.
+            ("NCCL_RAS_ENABLE", "0"),
+        ]);
+        // On standard output, NCCL's lines would wait in a buffer.
+        command.env("NCCL_DEBUG_FILE", self.file(format!("{process}.log")));
+        command.env("NCCL_BRAID_TELEMETRY_DIR", self.file("telemetry"));
+        if self.plan.net == Net::Own {
+            command.envs([
+                ("NCCL_NET_PLUGIN", "none"),
+                ("NCCL_NET", self.plan.carrier()),
+            ]);
+        }
+        let mut libraries = Vec::from_iter(self.connect(process, &mut command)?);
+        match self.plan.gpu {
+            Gpu::StandIn(_) => {
+                libraries.push(std::path::absolute(build.real_nccl.join("gpu"))?);
+                command.env("NCCL_TOPO_FILE", self.file("topology.xml"));
+                command.env("RANK", process.to_string());
+                command.envs(STAND_IN_SETTINGS)
+            }
+            Gpu::Real { .. } => command.envs(SHARED_GPU_SETTINGS),
+        };
+        let inherited = std::env::var_os("LD_LIBRARY_PATH");
+        libraries.extend(inherited.iter().flat_map(std::env::split_paths));
+        command.env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
+        command.envs(self.plan.settings.iter().cloned());
+        if self.plan.gpu_direct == Some(GpuDirect::DmaBuf) {
+            command.env("STAND_IN_GPU_DMA_BUF", "1");
+        }
+        if self.plan.has_own_sysfs() {
+            machine::enter_sysfs(self.files.path(), &mut command);
+        }
+        Ok(command)
+    }
+
+    /// Puts a process on the wires. Returns a directory of libraries that it needs for them.
+    fn connect(&self, process: usize, command: &mut Command) -> Result<Option<PathBuf>> {
+        match &self.wires {
+            Wires::Fabric(fabric) => {
+                let verbs = self.plan.build.soft_fabric.join("libibverbs.so.1");
+                let verbs = existing(&verbs, "make soft-fabric")?;
+                command.env(braid_soft_fabric::FABRIC_VARIABLE, fabric.file());
+                command.env("NCCL_BRAID_TRANSPORT", "verbs");
+                // NCCL would otherwise prefer a real libibverbs.so.
+                command.env("NCCL_IBVERBS_LIB", &verbs);
+                return Ok(verbs.parent().map(Into::into));
+            }
+            Wires::Loopback => {}
+            Wires::Routed(network) => {
+                network.enter([End::Sender, End::Receiver][process % 2], command)?;
+            }
+            Wires::TwoNetworks(cluster) => {
+                cluster.enter(process, command)?;
+                command.env("NCCL_SOCKET_IFNAME", Cluster::INTERFACES.join(","));
+            }
+        }
+        command.env("NCCL_IB_DISABLE", "1");
+        Ok(None)
+    }
+}

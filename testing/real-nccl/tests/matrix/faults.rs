@@ -1,0 +1,99 @@
+//! Paths that die in the middle of an operation.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use braid_faults::Treatment;
+use braid_real_nccl::Operation::{self, AllToAll, Allgather, Allreduce, SendRecv};
+use braid_real_nccl::{GpuDirect, Ground, Job, Plan};
+use braid_soft_fabric::{Config, Fabric, Fault, LinkLayer, Placement};
+
+use crate::{MIB, play};
+
+matrix! {
+    quick simple = each_fault(|plan| plan.set("NCCL_PROTO", "Simple"));
+    full ll = each_fault(|plan| plan.set("NCCL_PROTO", "LL"));
+    quick ll128 = each_fault(|plan| plan.set("NCCL_PROTO", "LL128"));
+    full gpu_direct = each_fault(|plan| plan.gpu_direct(GpuDirect::DmaBuf));
+    full roce_spine_dies;
+    full tcp_path_dies;
+}
+
+const PATHS: &str = "30,30,30,30";
+
+type Break = fn(&Fabric);
+
+const FAULTS: [(Operation, Break); 3] = [
+    (Allreduce, |fabric| fabric.set_fault(0, Fault::Silent)),
+    (SendRecv, |fabric| fabric.set_fault(1, Fault::LoseAcks)),
+    (Allgather, |fabric| fabric.cut_next_write(2, 4096)),
+];
+
+/// Three of four paths die, each in its own way and in another operation, and stay dead.
+fn each_fault(release: &str, adapt: fn(Plan) -> Plan) -> Result<()> {
+    play(&adapt(Plan::new(release, Ground::verbs(PATHS)?)), |job| {
+        // The fabric puts a new lane on the emptiest path, which a dead one soon is. So every
+        // connection is made first.
+        for (operation, _) in FAULTS {
+            job.run(operation.of(MIB))?;
+        }
+        for (operation, fault) in FAULTS {
+            outlive(job, operation, fault)?;
+        }
+        job.run(Allreduce.of(MIB)).map(drop)
+    })
+    .map(drop)
+}
+
+/// Lanes are hashed onto the paths, and some connections are made only after the fault.
+fn roce_spine_dies(release: &str) -> Result<()> {
+    let config = Config {
+        link_layer: LinkLayer::Roce,
+        placement: Placement::Hash { seed: 1 },
+        ..PATHS.parse()?
+    };
+    play(&Plan::new(release, Ground::Verbs(config)).ranks(3), |job| {
+        job.run(Allreduce.of(MIB))?;
+        outlive(job, Allreduce, |fabric| fabric.set_fault(0, Fault::Silent))?;
+        job.run(AllToAll.of(MIB)).map(drop)
+    })
+    .map(drop)
+}
+
+fn tcp_path_dies(release: &str) -> Result<()> {
+    play(&Plan::new(release, Ground::Routed(vec![15.0; 4])), |job| {
+        let work = Allreduce.of(16 * MIB);
+        job.run(work)?;
+        job.begin(work)?;
+        thread::sleep(Duration::from_millis(50));
+        job.network().treat(1, Treatment::Drop)?;
+        job.finish()?;
+        job.run(work)?;
+        ensure!(fences(job) > 0, "the fault went unnoticed");
+        // NCCL's own sockets may lie on that path, and it needs them to close.
+        job.network().treat(1, Treatment::Forward)
+    })
+    .map(drop)
+}
+
+/// Breaks the fabric under one operation, which must finish, and a lane must be fenced for it.
+pub fn outlive(job: &mut Job, operation: Operation, fault: impl Fn(&Fabric)) -> Result<()> {
+    let (work, before) = (operation.of(4 * MIB), fences(job));
+    job.begin_midway(work)?;
+    fault(job.fabric());
+    job.finish()?;
+    // The policy may be resting the lanes that it hit.
+    for _ in 0..100 {
+        if fences(job) > before {
+            return job.run(work).map(drop);
+        }
+        job.run(work)?;
+    }
+    anyhow::bail!("no lane was fenced under {work}")
+}
+
+fn fences(job: &Job) -> usize {
+    let count = |process| job.log(process).0.matches("was fenced").count();
+    count(0) + count(1)
+}
