@@ -42,7 +42,7 @@ pub unsafe fn listen(
         // SAFETY: see the module. A handle is 128 bytes, and `HostHandle` needs no alignment.
         let (out, handle) =
             unsafe { (output(listener, null_mut())?, output(handle.cast(), blank)?) };
-        let (network, device) = numbering.resolve(device)?;
+        let (network, device) = numbering.carrier(device)?;
         let (listener, address) = network.listen(device)?;
         handle.handle = address.to_bytes();
         *out = opaque(LISTENERS.insert(context, listener));
@@ -70,7 +70,7 @@ pub unsafe fn connect(
         let address = Handle::from_bytes(handle.handle)?;
         let mut id = u64::from_ne_bytes(std::mem::take(&mut handle.attempt));
         if id == 0 {
-            let (network, device) = numbering.resolve(device)?;
+            let (network, device) = numbering.carrier(device)?;
             id = attempts::begin(context, network.connect(device, address, traffic_class)?);
         }
         match attempts::poll(id)? {

@@ -1,7 +1,6 @@
 //! The devices as a host numbers them.
 //!
-//! Up to v8 a host sees a card's ports already fused. From v9 on it sees each port, followed by
-//! the devices that it has asked to be fused.
+//! Each release of NCCL is shown what its own transport would show it.
 
 use std::ffi::{CString, c_int};
 use std::sync::{Mutex, OnceLock};
@@ -14,11 +13,14 @@ use braid_abi::{Logger, Status, memory, v12};
 
 use crate::guard::{guard, invalid, output};
 use crate::handles::MAX_COMMS;
+use crate::host::Host;
 
 /// Hosts keep device numbers in seven bits.
 const MAX_DEVICES: usize = 128;
 
 static NETWORK: OnceLock<Network> = OnceLock::new();
+
+static HOST: Mutex<Host> = Mutex::new(Host::UNKNOWN);
 
 static FUSED: Mutex<Fused> = Mutex::new(Fused {
     devices: Vec::new(),
@@ -35,36 +37,54 @@ struct Fused {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Numbering {
+    /// Up to v7: each port, though a connection on one uses its whole card.
+    PortsOfCards,
+    /// v8: each card, with its ports fused.
     Cards,
+    /// From v9 on: each port, then the devices that the host has asked to be fused.
     Ports,
 }
 
 impl Numbering {
     pub const fn of(version: u8) -> Self {
-        if version < 9 {
-            Self::Cards
-        } else {
-            Self::Ports
+        match version {
+            ..8 => Self::PortsOfCards,
+            8 => Self::Cards,
+            _ => Self::Ports,
         }
     }
 
     fn all(self, network: &Network, even_unlisted: bool) -> Result<Vec<usize>> {
-        if self == Self::Cards {
-            static CARDS: OnceLock<Result<Vec<usize>>> = OnceLock::new();
-            return CARDS.get_or_init(|| network.cards()).clone();
+        let ports = 0..network.physical_devices();
+        match self {
+            Self::PortsOfCards => return Ok(ports.collect()),
+            Self::Cards => return cards(network),
+            Self::Ports => {}
         }
         let fused = lock(&FUSED);
-        let listed = fused
-            .devices
-            .iter()
-            .filter(|_| fused.listed || even_unlisted);
-        Ok((0..network.physical_devices())
-            .chain(listed.copied())
-            .collect())
+        // Interfaces that were all fused alone keep their numbers, as under the socket transport.
+        let adds_nothing = network.transport() == Transport::Tcp
+            && fused.devices.iter().all(|device| ports.contains(device));
+        let is_shown = even_unlisted || fused.listed && !adds_nothing;
+        let listed = fused.devices.iter().filter(|_| is_shown);
+        Ok(ports.chain(listed.copied()).collect())
+    }
+
+    /// The network's number for the device that carries connections on one of the host's.
+    pub fn carrier(self, device: c_int) -> Result<(&'static Network, usize)> {
+        let (network, shown) = self.resolve(device)?;
+        if self == Self::PortsOfCards {
+            for card in cards(network)? {
+                if network.properties(card)?.members.contains(&shown) {
+                    return Ok((network, card));
+                }
+            }
+        }
+        Ok((network, shown))
     }
 
     /// The network's number for one of the host's.
-    pub fn resolve(self, device: c_int) -> Result<(&'static Network, usize)> {
+    fn resolve(self, device: c_int) -> Result<(&'static Network, usize)> {
         let network = NETWORK
             .get()
             .ok_or_else(|| Error::new(ErrorKind::InvalidUsage, "init has not found any device"))?;
@@ -79,11 +99,17 @@ impl Numbering {
     }
 }
 
+fn cards(network: &Network) -> Result<Vec<usize>> {
+    static CARDS: OnceLock<Result<Vec<usize>>> = OnceLock::new();
+    CARDS.get_or_init(|| network.cards()).clone()
+}
+
 /// Trouble is logged and leaves no devices, because some hosts crash if `init` fails.
 /// `is_first` says that no other communicator is using the plugin.
-pub fn open(logger: Option<Logger>, is_first: bool) {
+pub fn open(host: Host, logger: Option<Logger>, is_first: bool) {
     let _ = guard(|| {
         crate::logger::install(logger);
+        *lock(&HOST) = host;
         let mut fused = lock(&FUSED);
         fused.listed &= !is_first;
         if NETWORK.get().is_none() {
@@ -122,13 +148,13 @@ pub unsafe extern "C" fn fuse<const MOST: usize>(
             .iter()
             .map(|&member| Ok(Numbering::Ports.resolve(member)?.1))
             .collect();
-        match network.fuse(&members?)? {
-            Some(made) => *device = list(made, network.physical_devices())? as c_int,
+        match number_for(network, &members?)? {
+            Some(number) => *device = number as c_int,
             None => allowed = false,
         }
         Ok(())
     });
-    // The user's own choice draws no warning.
+    // The host goes on with the members, so a refusal draws no warning.
     if allowed {
         status
     } else {
@@ -136,10 +162,33 @@ pub unsafe extern "C" fn fuse<const MOST: usize>(
     }
 }
 
-fn list(made: usize, physical: usize) -> Result<usize> {
-    if made < physical {
-        return Ok(made);
+/// Fuses them, and gives the host's number for the result. `None` refuses.
+fn number_for(network: &Network, members: &[usize]) -> Result<Option<usize>> {
+    let host = *lock(&HOST);
+    let physical = network.physical_devices();
+    let has_parent = |&member: &usize| {
+        let properties = network.properties(member);
+        properties.is_ok_and(|properties| properties.pci_path.is_some())
+    };
+    let made = if host.is_nccl && members.len() > 1 && !members.iter().all(has_parent) {
+        log::info!("not fusing devices without a PCI parent, since NCCL would lose them");
+        None
+    } else {
+        network.fuse(members)?
+    };
+    match made {
+        Some(port) if port < physical && !host.fuses_every_port => Ok(Some(port)),
+        Some(made) => list(made, physical).map(Some),
+        // At a refusal 2.25 gives up, and 2.26 loses its first port. Neither reads the number.
+        None if host.fuses_every_port => {
+            let mut numbers = members.iter().map(|&member| list(member, physical));
+            numbers.try_fold(None, |first, number| Ok(first.or(Some(number?))))
+        }
+        None => Ok(None),
     }
+}
+
+fn list(made: usize, physical: usize) -> Result<usize> {
     let mut fused = lock(&FUSED);
     if !std::mem::replace(&mut fused.listed, true) {
         fused.devices.clear();
@@ -180,9 +229,13 @@ pub fn describe(version: u8, device: c_int) -> Result<v12::Properties> {
     let found: Properties = network.properties(device)?;
     let bit = |present: bool, bit: c_int| if present { bit } else { 0 };
     let id = |id: Option<u16>| id.map_or(-1, |id| id as i16);
+    let pci_path = match lock(&HOST).fuses_every_port {
+        true => &found.function_path,
+        false => &found.pci_path,
+    };
     Ok(v12::Properties {
         name: kept(&found.name),
-        pci_path: found.pci_path.as_deref().map_or(std::ptr::null(), kept),
+        pci_path: pci_path.as_deref().map_or(std::ptr::null(), kept),
         guid: found.guid,
         ptr_support: memory::HOST
             | bit(found.peer_memory, memory::GPU)

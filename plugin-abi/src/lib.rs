@@ -5,6 +5,7 @@ mod calls;
 mod devices;
 mod guard;
 mod handles;
+mod host;
 mod inspect;
 mod logger;
 mod tables;

@@ -17,6 +17,7 @@ use braid_abi::{Logger, Status, v6, v7, v8, v9, v10, v11, v12};
 use crate::devices::{self, Numbering};
 use crate::guard::{guard, output};
 use crate::handles::{new_id, opaque};
+use crate::host::Host;
 use crate::{calls, transfers};
 
 /// The slots that never changed, then the given ones.
@@ -41,27 +42,27 @@ macro_rules! table {
 }
 
 table!(ncclNetPlugin_v6: v6 = 6 {
-    init, listen: listen::<6>, connect: connect_v6, accept: calls::accept,
+    init: init::<6>, listen: listen::<6>, connect: connect_v6, accept: calls::accept,
     isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
 });
 table!(ncclNetPlugin_v7: v7 = 7 {
-    init, listen: listen::<7>, connect: connect_v7::<7>, accept: accept_v7,
+    init: init::<7>, listen: listen::<7>, connect: connect_v7::<7>, accept: accept_v7,
     isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
     get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v8: v8 = 8 {
-    init, listen: listen::<8>, connect: connect_v7::<8>, accept: accept_v7,
+    init: init::<8>, listen: listen::<8>, connect: connect_v7::<8>, accept: accept_v7,
     isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
     get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v9: v9 = 9 {
-    init, listen: listen::<9>, connect: connect_v7::<9>, accept: accept_v7,
+    init: init::<9>, listen: listen::<9>, connect: connect_v7::<9>, accept: accept_v7,
     isend: transfers::send::<9, _>, irecv: transfers::receive::<9, _>,
     get_device_mr: None, irecv_consumed: None,
     make_v_device: Some(devices::fuse),
 });
 table!(ncclNetPlugin_v10: v10 = 10 {
-    init: init_v10, listen: listen::<10>, connect: connect_v10, accept: accept_v7,
+    init: init_v10::<10>, listen: listen::<10>, connect: connect_v10, accept: accept_v7,
     isend: send_v10, irecv: receive_v10, get_device_mr: None, irecv_consumed: None,
     make_v_device: Some(devices::fuse),
 });
@@ -140,15 +141,18 @@ unsafe fn traffic_class(config: *mut Config) -> Option<u8> {
     unsafe { config.as_ref() }.and_then(|config| config.traffic_class.try_into().ok())
 }
 
-/// Up to v10 it runs for the first communicator, and perhaps again once all have gone.
-unsafe extern "C" fn init(logger: Option<Logger>) -> Status {
-    devices::open(logger, lock(&CONTEXTS).is_empty());
-    Status::SUCCESS
+extern "C" fn init<const VERSION: u8>(logger: Option<Logger>) -> Status {
+    init_v10::<VERSION>(logger, None)
 }
 
-unsafe extern "C" fn init_v10(logger: Option<Logger>, _: Option<Profiler>) -> Status {
-    // SAFETY: the host's argument, unchanged.
-    unsafe { init(logger) }
+/// Up to v10 it runs for the first communicator, and perhaps again once all have gone.
+extern "C" fn init_v10<const VERSION: u8>(
+    logger: Option<Logger>,
+    profiler: Option<Profiler>,
+) -> Status {
+    let host = Host::identify(VERSION, logger, profiler);
+    devices::open(host, logger, lock(&CONTEXTS).is_empty());
+    Status::SUCCESS
 }
 
 unsafe extern "C" fn init_v11(
@@ -156,11 +160,12 @@ unsafe extern "C" fn init_v11(
     _: u64,
     config: *mut Config,
     logger: Option<Logger>,
-    _: Option<Profiler>,
+    profiler: Option<Profiler>,
 ) -> Status {
     guard(|| {
+        let host = Host::identify(11, logger, profiler);
         let mut contexts = lock(&CONTEXTS);
-        devices::open(logger, contexts.is_empty());
+        devices::open(host, logger, contexts.is_empty());
         let id = new_id();
         // SAFETY: the host passes a place for the context and its configuration, or null.
         contexts.insert(id, unsafe {
@@ -201,7 +206,7 @@ adapters! {
         => calls::listen(context, Numbering::Ports, device, handle, out);
 
     connect_v6(device: c_int, handle: Opaque, out: *mut Opaque)
-        => calls::connect(null_mut(), Numbering::Cards, device, None, handle, out);
+        => calls::connect(null_mut(), Numbering::of(6), device, None, handle, out);
     connect_v7<const V>(device: c_int, handle: Opaque, out: *mut Opaque, _: *mut Opaque)
         => calls::connect(null_mut(), Numbering::of(V), device, None, handle, out);
     connect_v10(device: c_int, config: *mut Config, handle: Opaque, out: *mut Opaque, _: *mut Opaque)

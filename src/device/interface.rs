@@ -39,9 +39,11 @@ impl Interface {
     pub fn properties(&self, index: usize) -> Properties {
         let directory = Path::new("/sys/class/net").join(&self.name);
         let speed = std::fs::read_to_string(directory.join("speed")).unwrap_or_default();
+        let function_path = pci_path(&directory);
         Properties {
             name: self.name.clone(),
-            pci_path: pci_path(&directory),
+            pci_path: function_path.clone(),
+            function_path,
             guid: index as u64,
             port: 0,
             megabits: speed

@@ -25,8 +25,11 @@ use crate::settings::Family;
 pub struct Properties {
     /// Unique in this process.
     pub name: String,
-    /// The resolved sysfs path of the PCI function, if there is one.
+    /// The resolved sysfs path of the PCI function, if there is one. All RDMA ports of a card give
+    /// that of its first function.
     pub pci_path: Option<String>,
+    /// The same, but always of this port's own function.
+    pub function_path: Option<String>,
     /// Devices equal in `guid` and `port` share their bandwidth.
     pub guid: u64,
     /// The port's number on its NIC.

@@ -100,9 +100,11 @@ impl Found {
             })?;
         warnings.extend(doubt.map(|doubt| format!("{name}: {doubt}")));
         let item = settings.hca.matching_item(&self.device, Some(self.number));
+        let function_path = pci_path(&self.sysfs);
         let properties = Properties {
             name,
-            pci_path: pci_path(&self.sysfs),
+            pci_path: function_path.clone(),
+            function_path,
             guid: self.guid,
             port: self.number.into(),
             megabits: self.megabits(),
