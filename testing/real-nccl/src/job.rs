@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use braid_faults::{Cluster, Network, Rank};
+use braid_faults::{Network, Rank};
 use braid_soft_fabric::Fabric;
 use serde::de::DeserializeOwned;
 
@@ -147,7 +147,7 @@ impl Job {
             let is_meant = !carriers.is_empty() && carriers.iter().all(|&name| name == meant);
             ensure!(is_meant, "NCCL was to use {meant}, but used {carriers:?}");
         }
-        if let Wires::Fabric(fabric) = &self.site.wires {
+        if let Some(fabric) = self.fabric_if_any() {
             let is_proper = fabric.counters().violations == 0;
             ensure!(is_proper, "the verbs were misused\n{}", self.remarks());
         }
@@ -161,9 +161,13 @@ impl Job {
     /// # Panics
     /// On any ground but [`crate::Ground::Verbs`].
     pub fn fabric(&self) -> &Fabric {
+        self.fabric_if_any().expect("the job is on a soft fabric")
+    }
+
+    pub fn fabric_if_any(&self) -> Option<&Fabric> {
         match &self.site.wires {
-            Wires::Fabric(fabric) => fabric,
-            _ => panic!("the job is not on a soft fabric"),
+            Wires::Fabric(fabric) => Some(fabric),
+            _ => None,
         }
     }
 
@@ -173,15 +177,6 @@ impl Job {
         match &self.site.wires {
             Wires::Routed(network) => network,
             _ => panic!("the job is not between routed namespaces"),
-        }
-    }
-
-    /// # Panics
-    /// On any ground but [`crate::Ground::TwoNetworks`].
-    pub fn cluster(&self) -> &Cluster {
-        match &self.site.wires {
-            Wires::TwoNetworks(cluster) => cluster,
-            _ => panic!("the job is not on two networks"),
         }
     }
 

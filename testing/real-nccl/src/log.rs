@@ -39,7 +39,7 @@ impl Log {
 
     /// All but NCCL's lines of information, for the report of a failure.
     pub fn remarks(&self) -> String {
-        const MOST: usize = 20;
+        const MOST: usize = 60;
         let is_remark = |line: &&str| !line.is_empty() && !line.contains(" NCCL INFO ");
         let remarks: Vec<_> = self.0.lines().filter(is_remark).collect();
         remarks[remarks.len().saturating_sub(MOST)..].join("\n")

@@ -167,6 +167,9 @@ impl Plan {
 
     /// Why this machine cannot run it, if it cannot.
     pub fn obstacle(&self) -> Option<String> {
+        if matches!(self.gpu, Gpu::StandIn(_)) && !cfg!(target_arch = "x86_64") {
+            return Some("the stand-in GPU needs x86-64".into());
+        }
         let is_routed = matches!(self.ground, Ground::Routed(_) | Ground::TwoNetworks);
         let needs_root = is_routed || self.has_own_sysfs();
         needs_root.then(braid_faults::Network::obstacle).flatten()

@@ -36,6 +36,8 @@ pub enum Task {
     Kernel(Launch),
     Call(Box<dyn FnOnce() + Send>),
     Await(Mark),
+    /// Says on stderr where the threads of all running kernels are.
+    Describe,
 }
 
 /// An idle stream has no queue. A task that has begun leaves its ticket until it ends.
@@ -131,13 +133,19 @@ fn run() -> Result<()> {
         let mut has_moved = !begun.is_empty();
         for (stream, task) in begun {
             match task {
-                Task::Kernel(launch) => running.push((stream, processor.launch(launch)?)),
-                Task::Call(work) => {
-                    work();
-                    stream.finish_task();
+                Task::Kernel(launch) => {
+                    running.push((stream, processor.launch(launch)?));
+                    continue;
                 }
-                Task::Await(_) => stream.finish_task(),
+                Task::Call(work) => work(),
+                Task::Await(_) => {}
+                Task::Describe => {
+                    for (_, grid) in &running {
+                        eprint!("stand-in GPU: {}", processor.describe(grid)?);
+                    }
+                }
             }
+            stream.finish_task();
         }
         for (stream, mut grid) in std::mem::take(&mut running) {
             let progress = processor.step(&mut grid)?;

@@ -56,6 +56,7 @@ macro_rules! functions {
 
 functions! {
     stand_in_attach(nccl: *const c_char);
+    stand_in_describe_kernels();
 
     cudaMalloc(out: &mut Handle, bytes: usize);
     cudaFree(address: Handle);

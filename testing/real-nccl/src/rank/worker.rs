@@ -205,7 +205,11 @@ impl Worker {
             unsafe { self.launch(&share, communicator, output) }?;
         }
         while !self.is_done(communicator)? {
-            ensure!(now() - start < patience, Failure::Stuck);
+            if now() - start > patience {
+                // SAFETY: it takes no arguments. A real GPU lacks it.
+                let _ = unsafe { self.cuda.stand_in_describe_kernels() };
+                bail!(Failure::Stuck);
+            }
             thread::sleep(PAUSE);
         }
         Ok([start, now()])

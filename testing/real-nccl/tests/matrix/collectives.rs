@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use braid_real_nccl::{Ground, Operation, Plan, Work};
 
-use crate::{KIB, MIB, play, tcp, verbs};
+use crate::{KIB, MIB, is_at_least, play, tcp, verbs};
 
 matrix! {
     quick verbs_by_default = every_operation(verbs(), None);
@@ -16,6 +16,8 @@ matrix! {
     full tcp_simple = every_operation(tcp(), Some("Simple"));
     quick verbs_tree = tree(verbs());
     full tcp_tree = tree(tcp());
+    full verbs_pat = pat(verbs());
+    full tcp_pat = pat(tcp());
     full uneven_paths_under_each_policy;
     full between_namespaces;
     full sixteen_channels;
@@ -58,6 +60,24 @@ fn tree(release: &str, ground: Ground) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// NCCL's choice for small gathers and scatters between many machines.
+fn pat(release: &str, ground: Ground) -> Result<()> {
+    if !is_at_least(release, 23) {
+        braid_skip::inapplicable("PAT came with NCCL 2.23");
+        return Ok(());
+    }
+    let plan = Plan::new(release, ground).ranks(4);
+    play(&plan.set("NCCL_ALGO", "PAT"), |job| {
+        for operation in [Operation::Allgather, Operation::ReduceScatter] {
+            for bytes in SIZES {
+                job.run(operation.of(bytes))?;
+            }
+        }
+        Ok(())
+    })
+    .map(drop)
 }
 
 /// Here pieces of one message land in any order, under a GPU that polls the payload itself.

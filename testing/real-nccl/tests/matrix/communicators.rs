@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use braid_real_nccl::Operation::{AllToAll, Allreduce};
-use braid_real_nccl::{Failure, Ground, Plan};
+use braid_real_nccl::{Failure, Ground, Job, Plan};
+use braid_soft_fabric::Fault;
 
-use crate::{KIB, MIB, play, tcp, verbs};
+use crate::{KIB, MIB, can_run, is_at_least, play, tcp, verbs};
 
 matrix! {
     quick verbs_split_abort_and_again = split_abort_and_again(verbs());
@@ -18,7 +19,6 @@ matrix! {
 }
 
 fn split_abort_and_again(release: &str, ground: Ground) -> Result<()> {
-    let is_verbs = matches!(ground, Ground::Verbs(_));
     play(&Plan::new(release, ground).ranks(4), |job| {
         job.run(Allreduce.of(MIB))?;
         job.split(2)?;
@@ -28,13 +28,13 @@ fn split_abort_and_again(release: &str, ground: Ground) -> Result<()> {
         job.run(AllToAll.of(64 * KIB))?;
         job.abort()?;
         // With no communicator left, NCCL may unload the plugin.
-        for close in [braid_real_nccl::Job::destroy, braid_real_nccl::Job::abort] {
+        for close in [Job::destroy, Job::abort] {
             job.init()?;
             job.run(Allreduce.of(MIB))?;
             close(job)?;
         }
-        if is_verbs {
-            let left = job.fabric().counters();
+        if let Some(fabric) = job.fabric_if_any() {
+            let left = fabric.counters();
             ensure!((left.live_qps, left.live_cqs) == (0, 0), "{left:?}");
         }
         Ok(())
@@ -44,38 +44,50 @@ fn split_abort_and_again(release: &str, ground: Ground) -> Result<()> {
 
 /// The paths are slow enough that the operation would take seconds.
 fn killed_rank(release: &str, ground: Ground) -> Result<()> {
-    play(&Plan::new(release, ground).ranks(3), |job| {
-        job.run(Allreduce.of(64 * KIB))?;
-        job.begin(Allreduce.of(32 * MIB))?;
-        thread::sleep(Duration::from_millis(200));
-        job.kill(2);
-        let failures = job.failures();
-        let is_remote = |failure: &_| matches!(failure, Some(Failure::Code(_, Failure::REMOTE)));
-        ensure!(failures.iter().all(is_remote), "{failures:?}");
-        job.abort()?;
-        job.init()?;
-        job.run(Allreduce.of(MIB)).map(drop)
-    })
-    .map(drop)
+    let mut plan = Plan::new(release, ground).ranks(3);
+    plan.patience = Duration::from_secs(8);
+    if !can_run(&plan) {
+        return Ok(());
+    }
+    let mut job = plan.start()?;
+    job.run(Allreduce.of(64 * KIB))?;
+    job.begin(Allreduce.of(64 * MIB))?;
+    thread::sleep(Duration::from_millis(200));
+    job.kill(2);
+    for (rank, failure) in job.failures().into_iter().enumerate() {
+        let has_heard = match is_at_least(release, 19) {
+            true => matches!(failure, Some(Failure::Code(_, Failure::REMOTE))),
+            // Its proxy only logs an error, so the program waits.
+            false => job.log(rank).0.contains("-> 6 [Proxy Thread]"),
+        };
+        ensure!(has_heard, "{failure:?}\n{}", job.log(rank).remarks());
+    }
+    abort_and_start_again(release, job)
 }
 
 /// As a framework's watchdog does, with requests that can never finish.
 fn abort_while_the_network_is_dead(release: &str) -> Result<()> {
-    use braid_soft_fabric::Fault;
     let mut plan = Plan::new(release, Ground::verbs("40")?);
-    plan.patience = Duration::from_secs(2);
-    play(&plan, |job| {
-        job.begin_midway(Allreduce.of(16 * MIB))?;
-        job.fabric().set_fault(0, Fault::Silent);
-        let failures = job.failures();
-        ensure!(
-            failures == [const { Some(Failure::Stuck) }; 2],
-            "{failures:?}"
-        );
-        job.abort()?;
-        job.fabric().set_fault(0, Fault::None);
-        job.init()?;
-        job.run(Allreduce.of(MIB)).map(drop)
-    })
-    .map(drop)
+    plan.patience = Duration::from_secs(3);
+    let mut job = plan.start()?;
+    job.begin_midway(Allreduce.of(16 * MIB))?;
+    job.fabric().set_fault(0, Fault::Silent);
+    let failures = job.failures();
+    let is_stuck = failures == [const { Some(Failure::Stuck) }; 2];
+    ensure!(is_stuck, "{failures:?}");
+    abort_and_start_again(release, job)
+}
+
+fn abort_and_start_again(release: &str, mut job: Job) -> Result<()> {
+    if release == "2.25.1" {
+        braid_skip::inapplicable("the abort, which this NCCL never finishes during an operation");
+        return Ok(());
+    }
+    job.abort()?;
+    if let Some(fabric) = job.fabric_if_any() {
+        fabric.set_fault(0, Fault::None);
+    }
+    job.init()?;
+    job.run(Allreduce.of(MIB))?;
+    job.end().map(drop)
 }

@@ -97,6 +97,7 @@ calls! {
     work::follow_event => cudaStreamWaitEvent,
     work::destroy_event => cudaEventDestroy,
     work::call_host => cudaLaunchHostFunc,
+    work::describe_kernels => stand_in_describe_kernels,
     work::launch => cudaLaunchKernel,
     work::launch_by_config => cudaLaunchKernelExC,
     work::launch_by_driver => cuLaunchKernelEx,

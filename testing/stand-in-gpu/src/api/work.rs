@@ -117,6 +117,14 @@ pub extern "C" fn call_host(stream: Stream, function: extern "C" fn(usize), data
     Status::Success
 }
 
+/// Not CUDA's: a program calls it when a kernel seems stuck.
+pub extern "C" fn describe_kernels() -> Status {
+    let mut stream = Stream(0);
+    new_handle(&mut stream.0);
+    stream.push(Task::Describe);
+    await_stream(stream)
+}
+
 pub unsafe extern "C" fn launch(
     function: usize,
     grid: Dimensions,

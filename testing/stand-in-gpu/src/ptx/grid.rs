@@ -75,6 +75,13 @@ impl Processor {
         Ok(Grid { launch, blocks })
     }
 
+    /// Where its threads are.
+    pub fn describe(&mut self, grid: &Grid) -> Result<String> {
+        let warps = grid.blocks.iter().flat_map(|block| &block.warps);
+        let lines: Result<String> = warps.map(|warp| warp.describe(&mut self.linker)).collect();
+        Ok(format!("{}\n{}", grid.launch.kernel, lines?))
+    }
+
     /// Gives each warp one turn.
     pub fn step(&mut self, grid: &mut Grid) -> Result<Progress> {
         let mut has_moved = false;

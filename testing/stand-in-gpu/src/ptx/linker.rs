@@ -126,9 +126,13 @@ impl Linker {
                 self,
                 definition.module,
             )),
-            Statement::Unknown(text) => Some(Instruction::unsupported(text, "it cannot be parsed")),
+            Statement::Unknown(text) => {
+                let operation = Operation::Unsupported("it cannot be parsed".into());
+                Some(Instruction::unguarded(text, operation))
+            }
             Statement::Label(_) | Statement::Declaration(_) => None,
         });
-        Ok(code.chain([Operation::Return.into()]).collect())
+        let end = Instruction::unguarded("}", Operation::Return);
+        Ok(code.chain([end]).collect())
     }
 }

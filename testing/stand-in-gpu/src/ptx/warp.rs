@@ -9,10 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use zerocopy::FromZeros;
 
 use super::frame::{Frame, Surroundings, Threads, WARP_SIZE, all_if, upward};
-use super::instructions::{Operation, Question, Vote};
+use super::instructions::{Instruction, Operation, Question, Vote};
 use super::linker::{FunctionId, Linker};
 
 const MAX_CALL_DEPTH: usize = 8;
+const LOOPS_IN_A_TURN: u32 = 50;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Place {
@@ -34,7 +35,7 @@ impl Place {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Ready,
     /// Until the warp's next turn.
@@ -44,7 +45,7 @@ enum State {
     Waiting(Barrier),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Barrier {
     id: u32,
     /// The threads that it waits for; `None` for the whole block.
@@ -82,7 +83,9 @@ pub struct Warp {
     /// By depth. Threads in different functions can share one, since each has its own column.
     calls: Vec<Call>,
     surroundings: Surroundings,
+    /// In this turn.
     has_moved: bool,
+    loops: u32,
 }
 
 impl Warp {
@@ -112,6 +115,7 @@ impl Warp {
 
     /// Runs until every thread waits. Says whether any did what another could be waiting for.
     pub fn run(&mut self, linker: &mut Linker) -> Result<bool> {
+        self.loops = 0;
         self.release(State::Polling, Tally::default());
         while let Some(first) = self.furthest_behind() {
             let strand = self.strands.swap_remove(first);
@@ -124,6 +128,28 @@ impl Warp {
             self.finish_syncs();
         }
         Ok(std::mem::take(&mut self.has_moved))
+    }
+
+    /// A line for each strand.
+    pub fn describe(&self, linker: &mut Linker) -> Result<String> {
+        let Surroundings {
+            block,
+            first_thread,
+            ..
+        } = self.surroundings;
+        let line = |strand: &Strand| {
+            let Strand {
+                threads,
+                state,
+                place,
+                ..
+            } = strand;
+            let next = &linker.code(place.function)?[place.index].text;
+            Ok(format!(
+                "block {block}, threads {first_thread}+{threads:#010x}: {state:?} before `{next}`\n"
+            ))
+        };
+        self.strands.iter().map(line).collect()
     }
 
     fn furthest_behind(&self) -> Option<usize> {
@@ -152,29 +178,33 @@ impl Warp {
                     place.index = target;
                     continue;
                 }
-                operation => break Some((operation, active)),
+                _ => break Some((instruction, active)),
             }
             place.index += 1;
         };
         self.has_moved |= frame.has_stored;
         frame.has_stored |= had_stored;
-        let Some((operation, active)) = stop else {
+        let Some((instruction, active)) = stop else {
             self.add(threads, place, State::Ready, None);
             return Ok(());
         };
         self.add(threads & !active, place.next(), State::Ready, None);
-        self.divert(operation, active, place)
+        self.divert(instruction, active, place)
     }
 
     /// Carries out an operation after which threads do not simply go on.
-    fn divert(&mut self, operation: &Operation, threads: Threads, place: Place) -> Result<()> {
+    fn divert(&mut self, instruction: &Instruction, threads: Threads, place: Place) -> Result<()> {
         let Call { frame, callers } = &mut self.calls[place.depth];
         let first = threads.trailing_zeros() as usize;
-        match *operation {
+        match instruction.operation {
             Operation::Branch(index) => {
                 let mut state = State::Ready;
                 if index <= place.index {
-                    if frame.has_polled && !frame.has_stored {
+                    self.loops += 1;
+                    // A loop that stores may be waiting too, as that of the PAT algorithm is.
+                    let is_long = self.loops > LOOPS_IN_A_TURN;
+                    self.has_moved |= is_long;
+                    if frame.has_polled && !frame.has_stored || is_long {
                         state = State::Polling;
                     }
                     (frame.has_polled, frame.has_stored) = (false, false);
@@ -212,7 +242,9 @@ impl Warp {
                 };
                 self.add(threads, place.next(), State::Waiting(barrier), vote);
             }
-            Operation::Unsupported(ref why) => bail!("{why}"),
+            Operation::Unsupported(ref why) => {
+                bail!("a thread reached `{}`: {why}", instruction.text)
+            }
             Operation::Compute(_) => unreachable!("threads go on after it"),
         }
         Ok(())

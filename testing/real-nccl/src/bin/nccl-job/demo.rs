@@ -34,8 +34,12 @@ const SCENES: [Scene; 2] = [
 ];
 
 pub fn show(mut plan: Plan) -> Result<()> {
+    if let Some(obstacle) = plan.obstacle() {
+        println!("There is no real job to show, since {obstacle}.");
+        return Ok(());
+    }
     plan.patience = PATIENCE;
-    println!("Real NCCL runs {OPERATIONS} times an {WORK}, over four modelled RDMA paths.");
+    println!("Real NCCL on a stand-in GPU: an {WORK}, {OPERATIONS} times, on modelled RDMA paths.");
     println!("Each connection has four queue pairs, under NCCL's own net_ib as under braid.\n");
     println!("{:24}{:14}{:36}braid", "", "paths, MB/s", "net_ib");
     for scene in SCENES {

@@ -16,6 +16,7 @@ use operands::Operands;
 pub struct Instruction {
     pub guard: Predicate,
     pub operation: Operation,
+    pub text: Box<str>,
 }
 
 /// Carries out an instruction for some of a warp's threads.
@@ -39,6 +40,7 @@ pub enum Operation {
         count: Option<Source>,
         vote: Option<Vote>,
     },
+    /// With the reason.
     Unsupported(String),
 }
 
@@ -58,18 +60,13 @@ pub enum Question {
     HowMany,
 }
 
-impl From<Operation> for Instruction {
-    fn from(operation: Operation) -> Self {
+impl Instruction {
+    pub fn unguarded(text: &str, operation: Operation) -> Self {
         Self {
             guard: Predicate::constant(true),
             operation,
+            text: text.into(),
         }
-    }
-}
-
-impl Instruction {
-    pub fn unsupported(text: &str, why: impl std::fmt::Display) -> Self {
-        Operation::Unsupported(format!("a kernel reached `{text}`: {why}")).into()
     }
 }
 
@@ -80,13 +77,14 @@ pub fn compile(
     module: usize,
 ) -> Instruction {
     let mut operands = Operands::new(instruction, scope, linker, module);
-    let unsupported = |error| Instruction::unsupported(instruction.text, error);
-    match operands.guard() {
-        Ok(guard) => Instruction {
-            guard,
-            ..operation(&instruction.opcode, &mut operands).map_or_else(unsupported, Into::into)
-        },
-        Err(error) => unsupported(error),
+    let (guard, operation) = match operands.guard() {
+        Ok(guard) => (guard, operation(&instruction.opcode, &mut operands)),
+        Err(error) => (Predicate::constant(true), Err(error)),
+    };
+    Instruction {
+        guard,
+        operation: operation.unwrap_or_else(|error| Operation::Unsupported(error.to_string())),
+        text: instruction.text.into(),
     }
 }
 
