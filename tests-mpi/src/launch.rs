@@ -1,11 +1,11 @@
 //! MPI starts once in a process, so each case runs itself again under `mpirun`.
 
-use std::io::Write;
 use std::net::{Ipv6Addr, UdpSocket};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use braid_skip::{inapplicable, lacking};
 use braid_soft_fabric::{FABRIC_VARIABLE, Fabric};
 
 use crate::env::{DEVICES, NAMESPACE, TABLE};
@@ -35,8 +35,8 @@ pub fn on_ranks(ranks: usize, ground: Ground, env: Env, body: impl FnOnce(&Rank)
     if std::env::var_os(MARKER).is_some() {
         Rank::run(ground, body);
     }
-    if let Some(reason) = obstacle(ground, &env) {
-        return skip(reason);
+    if is_skipped(ground, &env) {
+        return;
     }
     let fabric = ground.fabric().map(|mut config| {
         config.devices = env.0.get(DEVICES).map_or(1, |count| count.parse().unwrap());
@@ -71,12 +71,6 @@ pub fn on_ranks(ranks: usize, ground: Ground, env: Env, body: impl FnOnce(&Rank)
     assert_eq!(violations, 0, "the verbs were misused:\n{said}");
 }
 
-/// Says why the current case does not run, past the test runner's capture.
-pub fn skip(reason: &str) {
-    let line = format!("skipped {}: {reason}\n", case_name());
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
 fn case_name() -> String {
     let thread = std::thread::current();
     thread.name().expect("the test's own thread").into()
@@ -89,25 +83,30 @@ fn in_namespace(command: &str) -> Command {
     unshare
 }
 
-fn obstacle(ground: Ground, env: &Env) -> Option<&'static str> {
-    if let Some(command) = env.0.get(NAMESPACE) {
+/// Says why the case cannot run, if it cannot.
+fn is_skipped(ground: Ground, env: &Env) -> bool {
+    let namespace = env.0.get(NAMESPACE);
+    let is_refused = |command: &String| {
         let trial = in_namespace(command).arg("true").output();
-        if host_file().is_some() {
-            return Some("a network namespace does not span machines");
-        } else if !trial.is_ok_and(|trial| trial.status.success()) {
-            return Some("it needs unshare, ip, and the right to make a network namespace");
-        }
-    }
+        !trial.is_ok_and(|trial| trial.status.success())
+    };
     match (ground, host_file()) {
+        (_, Some(_)) if namespace.is_some() => {
+            inapplicable("a network namespace does not span machines")
+        }
         (Ground::SoftInfiniBand | Ground::SoftRoce, Some(_)) => {
-            Some("it needs the soft fabric, which does not span machines")
+            inapplicable("it needs the soft fabric, which does not span machines")
         }
-        (Ground::TcpV6, Some(_)) => Some("the cluster need not have IPv6"),
+        (Ground::TcpV6, Some(_)) => inapplicable("the cluster need not have IPv6"),
+        _ if namespace.is_some_and(is_refused) => {
+            lacking("it needs unshare, ip, and the right to make a network namespace")
+        }
         (Ground::TcpV6, None) if UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_err() => {
-            Some("loopback has no IPv6 address")
+            lacking("loopback has no IPv6 address")
         }
-        _ => None,
+        _ => return false,
     }
+    true
 }
 
 /// A command that runs `program` over TCP, on ranks of this machine.

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 pub use env::{Env, Policy};
 pub use forked::Forked;
 pub use ground::Ground;
-pub use launch::{local_mpirun, on_ranks, skip};
+pub use launch::{local_mpirun, on_ranks};
 pub use link::{BLANK, Link, Transfer};
 pub use rank::{RECEIVER, Rank, SENDER};
 pub use wait::{PATIENCE, until, until_some};

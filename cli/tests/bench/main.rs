@@ -10,7 +10,6 @@ mod refusals;
 mod report;
 mod sweeps;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::LazyLock;
@@ -87,14 +86,12 @@ fn beside_tests(name: &str) -> PathBuf {
     tests.join(name)
 }
 
-/// If `program` is missing, says so past the test runner's capture.
+/// If `program` is missing, says so.
 fn skipped_without(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let is_missing = !std::env::split_paths(&path).any(|place| place.join(program).exists());
     if is_missing {
-        let thread = std::thread::current();
-        let case = thread.name().unwrap();
-        let _ = writeln!(std::io::stderr(), "skipped {case}: it needs {program}");
+        braid_skip::lacking(format_args!("it needs {program}"));
     }
     is_missing
 }

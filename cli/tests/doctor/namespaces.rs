@@ -1,6 +1,5 @@
 //! Four machines over TCP, which meet on a network other than the one under test.
 
-use std::io::Write;
 use std::process::{Child, Stdio};
 
 use braid_faults::{Cable, Cluster, Network};
@@ -11,8 +10,7 @@ const RANKS: usize = 4;
 
 fn cluster() -> Option<Cluster> {
     if let Some(obstacle) = Network::obstacle() {
-        // Past the test runner's capture.
-        let _ = writeln!(std::io::stderr(), "skipped: {obstacle}");
+        braid_skip::lacking(obstacle);
         return None;
     }
     Some(Cluster::new(RANKS).unwrap())

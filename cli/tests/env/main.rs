@@ -1,7 +1,6 @@
 //! `braid env` in installed trees, with its output run by real shells.
 
 use std::fs;
-use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::{Command, Output};
@@ -111,8 +110,7 @@ fn a_path_stays_text_in_every_shell() {
         match tree.shell(shell, &format!("{script}; {SHOW}")).output() {
             Ok(output) => assert_eq!(stdout(output), tree.by_path(), "{shell}"),
             Err(cause) if matches!(shell, "zsh" | "fish") => {
-                // Past the test runner's capture.
-                let _ = writeln!(io::stderr(), "skipped {shell}: {cause}");
+                braid_skip::lacking(format_args!("it needs {shell}: {cause}"));
             }
             Err(cause) => panic!("{shell}: {cause}"),
         }

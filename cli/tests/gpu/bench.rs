@@ -1,6 +1,5 @@
 //! `braid bench --memory`, run as a user runs it.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -36,11 +35,6 @@ fn over_verbs(flags: &str, runtimes: &Path) -> (String, u64) {
     );
     assert_eq!(fabric.counters().violations, 0);
     (said, fabric.counters().reads[0])
-}
-
-/// Says why, past the test runner's capture.
-fn skip(reason: &str) {
-    let _ = writeln!(std::io::stderr(), "skipped: {reason}");
 }
 
 #[track_caller]
@@ -102,7 +96,7 @@ fn a_runtime_without_dma_buf_is_staged() {
         .iter()
         .any(|module| Path::new("/sys/module").join(module).exists())
     {
-        return skip("this machine may have a peer-memory module");
+        return braid_skip::inapplicable("this machine may have a peer-memory module");
     }
     for ((runtime, _), cause) in RUNTIMES.into_iter().zip(causes) {
         let (said, _) = over_verbs(&format!("--memory {runtime}"), &OLD_STAND_INS);
@@ -131,7 +125,7 @@ fn a_missing_runtime_is_named() {
     for (runtime, library) in RUNTIMES {
         let opened = braid::gpu::Gpu::open(runtime.parse().unwrap(), 0);
         if !opened.is_err_and(|error| error.to_string().starts_with("cannot load")) {
-            skip(&format!("this machine has {runtime}"));
+            braid_skip::inapplicable(format_args!("this machine has {runtime}"));
             continue;
         }
         let mut command = bench(&format!("--memory {runtime}"), Path::new(""));

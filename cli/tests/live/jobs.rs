@@ -173,7 +173,7 @@ fn by_default_a_job_is_seen_only_by_its_user_and_until_it_is_killed() {
         );
         assert!(text.starts_with("No job found"), "{text}");
     } else {
-        eprintln!("skipped the look as another user, which needs root");
+        braid_skip::lacking("the look as another user needs root");
     }
     drop(job);
     printed_once(&mut top, |text| text.starts_with("No job found"));
@@ -217,7 +217,7 @@ fn on_tiny_file_system(options: &str) -> Option<String> {
         .output()
         .is_ok_and(|output| output.status.success())
     {
-        eprintln!("skipped: this user cannot make a mount namespace");
+        braid_skip::lacking("this user cannot make a mount namespace");
         return None;
     }
     let bench = "\"$0\" bench --only flood --max-size 16 --duration 1500ms --check 2>&1";

@@ -53,7 +53,7 @@ fn sum(metrics: &str, name: &str, labels: &[&str]) -> f64 {
 fn assert_promtool_accepts(metrics: &str) {
     let promtool = Path::new(env!("CARGO_MANIFEST_DIR")).join("../build/promtool/promtool");
     if !promtool.exists() {
-        return eprintln!("skipped the check by promtool: run ci/install-promtool");
+        return braid_skip::lacking("it needs promtool: run ci/install-promtool");
     }
     let mut check = Command::new(promtool);
     check

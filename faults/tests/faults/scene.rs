@@ -1,7 +1,6 @@
 //! Two ranks on fresh ground. Each rank is this binary again, running the same case.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -90,9 +89,7 @@ impl Plan {
     pub fn start_across(self, rates: &[f64]) -> Option<Scene> {
         serve_if_rank();
         if let Some(reason) = Network::obstacle() {
-            // Past the test runner's capture.
-            let line = format!("skipped {}: {reason}\n", case_name());
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            braid_skip::lacking(reason);
             return None;
         }
         let network = Network::new(rates).unwrap();

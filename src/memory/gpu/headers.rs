@@ -80,9 +80,12 @@ fn check(header: &str, needs: &str, declarations: &[Declarations]) {
         std::fs::read_to_string(place.join(header)).is_ok_and(|text| text.contains(needs))
     });
     if places.is_empty() {
-        // Past the test runner's capture.
-        let line = format!("skipped: no {header} with {needs} is installed; see docs/gpu.md\n");
-        return std::io::stderr().write_all(line.as_bytes()).unwrap();
+        let reason = format!("no {header} with {needs} is installed; see docs/verification.md");
+        // `ci/install-gpu-headers` has no source for ROCm's own.
+        return match header.starts_with("hsa/") {
+            true => braid_skip::inapplicable(reason),
+            false => braid_skip::lacking(reason),
+        };
     }
     let mut source = format!("#include <stddef.h>\n#include <stdint.h>\n#include <{header}>\n");
     source.extend(declarations.iter().map(|part| part.0.as_str()));

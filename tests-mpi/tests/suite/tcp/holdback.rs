@@ -42,7 +42,7 @@ fn the_end_of_a_stream_leaves_while_the_sender_is_elsewhere(#[values(64, 3000)] 
 #[test]
 fn a_send_that_is_done_needs_nothing_more_of_its_process() {
     if std::env::var_os("BRAID_TEST_HOSTFILE").is_some() {
-        return skip("one rank signals the other");
+        return braid_skip::inapplicable("one rank signals the other");
     }
     on_ranks(2, Tcp, Env::default(), |rank| {
         let link = rank.link();
