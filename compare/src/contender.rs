@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use braid_faults::{End, Network};
 use braid_host::Plugin;
+use braid_real_nccl::{Build, Net, Plan};
 use braid_soft_fabric::{Config, Fabric, LinkLayer, Placement};
 
 use crate::nccl;
 use crate::peer::Program;
-use crate::rows::{Ground, Row, Settings};
+use crate::rows::{Ground, Measure, Row, Settings};
 
 /// Of [`Ground::Delayed`].
 const DELAY: Duration = Duration::from_micros(2);
@@ -66,13 +67,17 @@ pub struct Setup {
     )]
     library: PathBuf,
 
-    /// The braid command, for puts and collectives
+    /// The braid command, for puts, collectives and jobs
     #[arg(long, value_name = "PATH", default_value = "build/bin/braid")]
     pub command: PathBuf,
 
     /// Holds the soft fabric as libibverbs.so.1 and libibverbs.so
     #[arg(long, value_name = "DIR", default_value = "build/soft-fabric")]
     soft_fabric: PathBuf,
+
+    /// Holds the stand-in GPU and nccl-job
+    #[arg(long, value_name = "DIR", default_value = "build/real-nccl")]
+    real_nccl: PathBuf,
 
     /// Where ci/install-peers put NCCL
     #[arg(long, value_name = "DIR", default_value = "build/peers")]
@@ -96,6 +101,10 @@ impl Setup {
         let mut needs = Vec::from_iter(self.library(side.program(row)));
         if row.measure.needs_command() {
             needs.push((self.command.clone(), "make"));
+        }
+        if let Measure::Job(_) = row.measure {
+            needs.extend(self.library(row.peer.program));
+            needs.push((self.real_nccl.join("nccl-job"), "make real-nccl"));
         }
         if !row.ground.is_tcp() {
             // Without it, both sides would quietly use the machine's real libibverbs.
@@ -123,6 +132,43 @@ impl Setup {
         }
     }
 
+    /// A job of the newest NCCL with no settings, which has yet to be given its ground.
+    pub fn plain_job(&self) -> Plan {
+        Plan {
+            build: Build {
+                plugin: self.library.clone(),
+                command: self.command.clone(),
+                soft_fabric: self.soft_fabric.clone(),
+                real_nccl: self.real_nccl.clone(),
+                peers: self.peers.clone(),
+            },
+            ..Plan::new(braid_real_nccl::NEWEST, braid_real_nccl::Ground::Loopback)
+        }
+    }
+
+    /// The same, for one side of a row.
+    pub fn job(&self, row: &Row, side: Side) -> Plan {
+        let net = if side == Side::Peer {
+            Net::Own
+        } else {
+            Net::Braid
+        };
+        Plan {
+            settings: self.settings(row, side),
+            ..self.plain_job().over(net)
+        }
+    }
+
+    /// The row's, and then the side's own.
+    fn settings(&self, row: &Row, side: Side) -> Vec<(String, String)> {
+        let owned = |all: Settings| Vec::from_iter(all.iter().map(|&(k, v)| (k.into(), v.into())));
+        let own = match side {
+            Side::Peer => owned(row.peer.settings),
+            Side::Braid => self.settings.clone(),
+        };
+        [owned(row.settings), own].concat()
+    }
+
     /// Lays fresh ground for one side of a row.
     pub fn enter(&self, row: &Row, side: Side, round: u16) -> Result<Contender> {
         let (transport, fabric) = match row.ground.is_tcp() {
@@ -136,12 +182,7 @@ impl Setup {
             ("NCCL_SOCKET_IFNAME", "lo"),
             ("NCCL_BRAID_TRANSPORT", transport),
         ];
-        environment.extend(
-            row.settings
-                .iter()
-                .chain(&fixed)
-                .map(|(k, v)| (k.into(), v.into())),
-        );
+        environment.extend(fixed.map(|(k, v)| (k.into(), v.into())));
         if let Some(fabric) = &fabric {
             let directory = self.soft_fabric.canonicalize()?;
             // NCCL would otherwise prefer a real libibverbs.so to the stand-in's libibverbs.so.1.
@@ -149,14 +190,8 @@ impl Setup {
             environment.push(("NCCL_IBVERBS_LIB".into(), library));
             environment.extend(fabric.env(directory).map(|(k, v)| (k.into(), v)));
         }
-        match side {
-            Side::Peer => {
-                environment.extend(row.peer.settings.iter().map(|(k, v)| (k.into(), v.into())))
-            }
-            Side::Braid => {
-                environment.extend(self.settings.iter().map(|(k, v)| (k.into(), v.into())))
-            }
-        }
+        let settings = self.settings(row, side).into_iter();
+        environment.extend(settings.map(|(k, v)| (k.into(), v.into())));
         let mut source = Vec::new();
         if let Some((library, _)) = self.library(side.program(row)) {
             source.push(library.canonicalize()?.into());

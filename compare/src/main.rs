@@ -4,6 +4,7 @@ mod bare;
 mod contender;
 mod counted;
 mod disturbed;
+mod jobs;
 mod nccl;
 mod operations;
 mod outcome;
@@ -37,7 +38,7 @@ struct Options {
     #[arg(long)]
     list: bool,
 
-    /// Include the rows that take more than 20 s, which otherwise have to be named in full
+    /// Include the rows that wait or repeat for minutes, which otherwise have to be named in full
     #[arg(long)]
     long: bool,
 

@@ -9,6 +9,7 @@ pub enum Summary {
     Median,
     Mean,
     Largest,
+    Smallest,
 }
 
 /// One side's figures, in the order of the rounds.
@@ -32,6 +33,16 @@ impl Samples {
         self.figures.push(figure);
     }
 
+    /// Not a number if there is none.
+    pub fn median(&self) -> f64 {
+        let by_median = Self {
+            figures: self.figures.clone(),
+            summary: Summary::Median,
+            ..*self
+        };
+        by_median.estimate().value
+    }
+
     fn estimate(&self) -> Estimate {
         if self.shortfall.is_some() || self.figures.is_empty() {
             return Estimate {
@@ -52,6 +63,7 @@ impl Samples {
                 Summary::Median => quantile(0.5),
                 Summary::Mean => sorted.iter().sum::<f64>() / sorted.len() as f64,
                 Summary::Largest => quantile(1.0),
+                Summary::Smallest => quantile(0.0),
             },
             quartiles: has_spread.then(|| [0.25, 0.75].map(quantile)),
             shortfall: None,
@@ -188,6 +200,14 @@ pub mod tests {
         assert_eq!(meets(&alone, Target::AtMost(1.0)), None);
         assert_eq!(meets(&alone, Target::Within(2.25)), Some(false));
         assert_eq!(meets(&outcome(&[3.0], &[]), Target::Within(2.25)), None);
+    }
+
+    #[test]
+    fn a_job_is_judged_by_its_worst_round() {
+        let side = || samples(Summary::Smallest, &[99.0, 40.0, 97.0], None);
+        let outcome = Outcome::new(&[side(), side()]);
+        assert_eq!((outcome.braid.value, side().median()), (40.0, 97.0));
+        assert_eq!(meets(&outcome, Target::Reaches(90.0)), Some(false));
     }
 
     #[test]

@@ -60,6 +60,16 @@ const fn sockets(threads: &'static str, each: &'static str) -> [(&'static str, &
     ]
 }
 
+const fn queue_pairs(
+    count: &'static str,
+    split: &'static str,
+) -> [(&'static str, &'static str); 2] {
+    [
+        ("NCCL_IB_QPS_PER_CONNECTION", count),
+        ("NCCL_IB_SPLIT_DATA_ON_QPS", split),
+    ]
+}
+
 pub const NET_IB: Peer = built_in("net_ib", "2.32.3", "ncclNetIb");
 pub const NET_IB_2_21: Peer = built_in("net_ib", "2.21.5", "ncclNetIb");
 pub const NET_IB_4: Peer = Peer {
@@ -68,6 +78,12 @@ pub const NET_IB_4: Peer = Peer {
         // For RoCE: the soft fabric has no sysfs entries from which to choose.
         ("NCCL_IB_GID_INDEX", "3"),
     ],
+    ..NET_IB
+};
+
+pub const NET_IB_TUNED: Peer = Peer {
+    settings: &queue_pairs("4", "0"),
+    alternatives: &[&queue_pairs("4", "1"), &queue_pairs("1", "0")],
     ..NET_IB
 };
 

@@ -4,6 +4,7 @@ use braid_cli::units::{format_number, format_size};
 use braid_faults::End;
 
 use crate::counted::{Traffic, Workload};
+use crate::jobs::Trial;
 use crate::outcome::{Estimate, Outcome};
 use crate::rows::{Figure, Ground, Measure, Row, Target};
 
@@ -11,7 +12,8 @@ pub const LEGEND: &str = "\
 Figures are medians of rounds taken turn about, ± half the interquartile range. Paths are in MB/s.
 The ratio is braid's figure over the peer's: the median of the rounds' ratios, with their quartiles.
 A target with `is` bounds braid's own figure.
-Times after a fault are the worst round's; `never` means not within the wait, and `fatal` an error.";
+Times after a fault are the worst round's; `never` means not within the wait, and `fatal` an error.
+Under real NCCL the figure is the worst round's, in % of a control run, and × gives the channels.";
 
 pub fn heading() -> String {
     let (peer, braid) = ("peer       ", "braid       ");
@@ -64,6 +66,9 @@ fn measure(measure: Measure) -> String {
         Measure::Puts(size) => ("MB/s put", size),
         Measure::PutShare(size) => ("% of sum put", size),
         Measure::Collective(_) => return "µs, 2 ranks".into(),
+        Measure::Job(Trial::Share(work, channels)) => return format!("%, {work} × {channels}"),
+        Measure::Job(Trial::DrawnShare) => return "%, drawn".into(),
+        Measure::Job(Trial::Stall(channels)) => return format!("longest ms, × {channels}"),
         Measure::MeanOf(_) => return "MB/s, geometric mean".into(),
     };
     format!("{unit}, {}", format_size(size))
@@ -112,7 +117,7 @@ fn cell(side: Estimate) -> String {
 }
 
 fn description([name, ground, measure, peer]: [&str; 4]) -> String {
-    format!("{name:<25}{ground:<28}{measure:<24}{peer:<13}")
+    format!("{name:<25}{ground:<28}{measure:<28}{peer:<13}")
 }
 
 fn figures([peer, braid, ratio, quartiles, target, result]: [&str; 6]) -> String {

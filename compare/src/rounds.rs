@@ -1,6 +1,7 @@
 //! Measuring a row: the two sides take turns, round after round.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::operations::{Bench, OpenMpi, ucx};
 use crate::outcome::{Outcome, Samples, Summary};
 use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer, SOCKET, UCX};
 use crate::rows::{self, Figure, Ground, Measure, Row};
-use crate::{bare, timed};
+use crate::{bare, jobs, timed};
 
 #[derive(clap::Args)]
 pub struct Method {
@@ -25,6 +26,10 @@ pub struct Method {
     /// Each side's time in a round; of a fault's row, how long it waits [default: by the row]
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     duration: Option<Duration>,
+
+    /// The first seed from which the rounds under real NCCL draw their shapes and hashes
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u32,
 
     /// Measure only this side
     #[arg(long, ignore_case = true)]
@@ -56,6 +61,9 @@ impl Method {
         // Modelled paths are steady. What runs as fast as it can is noisy, and needs many short rounds.
         let (rounds, milliseconds, summary) = match (row.measure, row.ground) {
             (Measure::Stream(trial, _), ground) => trial.pace(ground),
+            (Measure::Job(jobs::Trial::Share(..)), _) => (5, 0, Summary::Smallest),
+            (Measure::Job(jobs::Trial::DrawnShare), _) => (11, 0, Summary::Smallest),
+            (Measure::Job(jobs::Trial::Stall(_)), _) => (7, 10_000, Summary::Largest),
             (Measure::CheckedBandwidth(_), _) => (1, 700, Summary::Median),
             // The second only shows that the count repeats.
             (Measure::Instructions(..) | Measure::Doorbells(_), _) => {
@@ -84,6 +92,8 @@ pub struct Rounds<'a> {
     method: &'a Method,
     outcomes: HashMap<&'static str, Outcome>,
     counts: HashMap<(Identity, Workload, u16), Counts>,
+    /// In MB/s, for a row and a round.
+    controls: HashMap<(&'static str, u16), f64>,
     open_mpi: Option<OpenMpi>,
 }
 
@@ -93,6 +103,7 @@ impl<'a> Rounds<'a> {
             method,
             outcomes: HashMap::new(),
             counts: HashMap::new(),
+            controls: HashMap::new(),
             open_mpi: None,
         }
     }
@@ -114,7 +125,7 @@ impl<'a> Rounds<'a> {
 
     fn take_turns(&mut self, row: &Row) -> Result<Outcome> {
         let (rounds, time, summary) = self.method.pace(row);
-        let (peer, note) = self
+        let (peer, mut note) = self
             .best_peer(row, rounds.div_ceil(5), time)
             .context(Side::Peer.name())?;
         let row = &Row { peer, ..*row };
@@ -142,6 +153,13 @@ impl<'a> Rounds<'a> {
                 }
             }
             turns.reverse();
+        }
+        if let Measure::Job(_) = row.measure {
+            let [peer, braid] = samples.each_ref().map(|side| match side.median() {
+                median if median.is_nan() => "-".into(),
+                median => units::format_number(median),
+            });
+            note = format!("medians: {peer}, {braid}  {note}");
         }
         Ok(Outcome {
             note,
@@ -190,7 +208,32 @@ impl<'a> Rounds<'a> {
         Ok((best, format!("peer: {}", settings.join(" "))))
     }
 
+    fn sample_job(
+        &mut self,
+        row: &Row,
+        trial: jobs::Trial,
+        side: Side,
+        number: u16,
+        time: Duration,
+    ) -> Result<f64> {
+        let setup = &self.method.setup;
+        let seed = u64::from(self.method.seed) + u64::from(number);
+        let round = jobs::Round::new(trial, row.ground, seed);
+        let figure = round.measure(setup.job(row, side), time)?;
+        if let jobs::Trial::Stall(_) = trial {
+            return Ok(figure);
+        }
+        let control = match self.controls.entry((row.name, number)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => *place.insert(round.control(setup.plain_job())?),
+        };
+        Ok(100.0 * figure / control)
+    }
+
     fn sample(&mut self, row: &Row, side: Side, round: u16, time: Duration) -> Result<f64> {
+        if let Measure::Job(trial) = row.measure {
+            return self.sample_job(row, trial, side, round, time);
+        }
         let is_peer = |peer: Peer| side == Side::Peer && row.peer.name == peer.name;
         let contender = self.method.setup.enter(row, side, round)?;
         let bench = Bench {
@@ -249,7 +292,7 @@ impl<'a> Rounds<'a> {
                 self.open_mpi.insert(open_mpi).time(collective, time)?
             }
             Measure::Collective(collective) => bench.collective(collective)?,
-            Measure::MeanOf(_) => unreachable!("a mean has no rounds of its own"),
+            Measure::MeanOf(_) | Measure::Job(_) => unreachable!("it is not measured here"),
         };
         contender.leave()?;
         Ok(figure)

@@ -6,6 +6,7 @@ use braid_faults::End;
 
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::jobs;
 use crate::operations::Collective;
 use crate::peer::Peer;
 pub use table::ROWS;
@@ -100,13 +101,15 @@ pub enum Measure {
     /// The same, of the sum of the paths.
     PutShare(usize),
     Collective(Collective),
+    /// Under real NCCL.
+    Job(jobs::Trial),
 }
 
 impl Measure {
     pub fn needs_command(self) -> bool {
         matches!(
             self,
-            Self::Puts(_) | Self::PutShare(_) | Self::Collective(_)
+            Self::Puts(_) | Self::PutShare(_) | Self::Collective(_) | Self::Job(_)
         )
     }
 }
@@ -148,7 +151,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// Whether it takes more than about 20 s.
+    /// Whether it is left out unless asked for.
     pub fn is_long(&self) -> bool {
         match self.measure {
             Measure::Stream(Trial::Outage(seconds), _) => seconds > 5,

@@ -1,14 +1,17 @@
 //! What is compared. To add a comparison, add a row.
 
 use braid_faults::End;
+use braid_real_nccl::Operation;
 
 use super::{Figure, Ground, Measure, Row, Settings, Target};
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::jobs::{self, DRAWN};
 use crate::operations::Collective::{Allreduce, Barrier};
 use crate::peer::*;
 
 const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 
 const UNEVEN: Ground = Ground::SoftFabric("240,240,240,60");
 const EQUAL: Ground = Ground::SoftFabric("240,240,240,240");
@@ -67,7 +70,22 @@ pub const ROWS: &[Row] = {
     use Target::*;
     use Trial::*;
     use End::*;
+    use Ground::{Hashed, Namespaces, SoftFabric};
     &[
+        row("nccl-uneven-allreduce",    SoftFabric("30,30,30,6"),  share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-uneven-broadcast",    SoftFabric("30,30,30,6"),  share(Operation::Broadcast, 6, 2),  NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-ragged-allreduce",    SoftFabric("45,20,8,37"),  share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-ragged-sendrecv",     SoftFabric("75,8,37,22"),  share(Operation::SendRecv, 8, 2),   NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-ragged-many",         SoftFabric("45,20,8,37"),  share(Operation::Allreduce, 8, 16), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-drawn",               SoftFabric(DRAWN),         Job(jobs::Trial::DrawnShare),       NET_IB,       DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-hashed",              Hashed("30,30,30,30"),     share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, None),
+        row("nccl-equal",               SoftFabric("30,30,30,30"), share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, Some(AtLeast(0.98))),
+        row("nccl-one-path",            SoftFabric("120"),         share(Operation::Allreduce, 8, 2),  NET_IB,       DEFAULTS, Some(AtLeast(0.98))),
+        row("nccl-netns-uneven",        Namespaces("30,30,30,6"),  share(Operation::Allreduce, 8, 2),  SOCKET_4,     DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-netns-drawn",         Namespaces(DRAWN),         Job(jobs::Trial::DrawnShare),       SOCKET_4,     DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-silent",              SoftFabric("30,30,30,30"), Job(jobs::Trial::Stall(2)),         NET_IB_4,     DEFAULTS, None),
+        row("nccl-silent-many",         Hashed("30,30,30,30"),     Job(jobs::Trial::Stall(16)),        NET_IB_4,     DEFAULTS, None),
+
         row("checked-split-512k",   EQUAL,    CheckedBandwidth(512 * KIB), NET_IB,      SPLIT,    None),
         row("checked-2.21-64k",     EQUAL,    CheckedBandwidth(64 * KIB),  NET_IB_2_21, TOKENS,   None),
         row("uneven-split-512k",    UNEVEN,   Bandwidth(512 * KIB),        NET_IB,      SPLIT,    Some(AtLeast(1.5))),
@@ -157,6 +175,10 @@ pub const ROWS: &[Row] = {
         row("netns-return",         NS_EQUAL,  Stream(Return, 512 * KIB),         SOCKET_4, DEFAULTS, Some(Within(5000.0))),
     ]
 };
+
+const fn share(operation: Operation, mebibytes: usize, channels: usize) -> Measure {
+    Measure::Job(jobs::Trial::Share(operation.of(mebibytes * MIB), channels))
+}
 
 const fn large(size: usize, in_flight: usize) -> Traffic {
     Traffic {

@@ -1,0 +1,163 @@
+//! Two ranks of real NCCL on the stand-in GPU.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use braid_real_nccl::{Failure, Net, Operation, Plan, Work};
+use braid_soft_fabric::{Config, Fault, LinkLayer, Placement};
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::disturbed::Shortfall;
+use crate::rows::Ground;
+
+/// Stands for a ground's paths where each round draws its own.
+pub const DRAWN: &str = "drawn";
+/// In MB/s. At three times that, two cores could not interpret the kernels fast enough.
+const DRAWN_SUM: f64 = 100.0;
+/// Timed in each job.
+const OPERATIONS: usize = 8;
+/// Short, so that the stall is most of the time of the one that a fault hits.
+const STALLED_WORK: Work = Operation::Allreduce.of(2 << 20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trial {
+    /// Bandwidth, as a percentage of the control's, with this many channels.
+    Share(Work, usize),
+    /// The same, with paths, work and channels drawn from the round's seed.
+    DrawnShare,
+    /// The longest operation after a path has gone silent, with this many channels.
+    Stall(usize),
+}
+
+/// What one round runs.
+pub struct Round {
+    trial: Trial,
+    ground: Ground,
+    seed: u64,
+    rates: Vec<f64>,
+    work: Work,
+    channels: usize,
+}
+
+impl Round {
+    pub fn new(trial: Trial, ground: Ground, seed: u64) -> Self {
+        let (rates, work, channels) = match trial {
+            Trial::Share(work, channels) => (ground.rates(), work, channels),
+            Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
+            Trial::DrawnShare => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
+        };
+        Self {
+            trial,
+            ground,
+            seed,
+            rates,
+            work,
+            channels,
+        }
+    }
+
+    /// In MB/s: the same job over NCCL's own transport, on one path as fast as all together.
+    pub fn control(&self, plan: Plan) -> Result<f64> {
+        let sum = self.rates.iter().sum();
+        self.bandwidth(&self.place(plan.over(Net::Own), &[sum])?)
+    }
+
+    /// In MB/s, or for a stall in milliseconds.
+    pub fn measure(&self, plan: Plan, patience: Duration) -> Result<f64> {
+        let mut plan = self.place(plan, &self.rates)?;
+        match self.trial {
+            Trial::Stall(_) => return self.stall(&Plan { patience, ..plan }),
+            Trial::Share(..) => {}
+            // A lane, a queue pair or a socket for each path.
+            Trial::DrawnShare => {
+                let name = match plan.carrier() {
+                    "IB" => "NCCL_IB_QPS_PER_CONNECTION",
+                    "Socket" => "NCCL_NSOCKS_PERTHREAD",
+                    _ => "NCCL_BRAID_LANES",
+                };
+                plan = plan.set(name, self.rates.len());
+            }
+        }
+        self.bandwidth(&plan)
+    }
+
+    fn place(&self, plan: Plan, rates: &[f64]) -> Result<Plan> {
+        let paths = Vec::from_iter(rates.iter().map(f64::to_string)).join(",");
+        let ground = match self.ground {
+            Ground::Namespaces(_) => braid_real_nccl::Ground::Routed(rates.into()),
+            Ground::Hashed(_) => braid_real_nccl::Ground::Verbs(Config {
+                link_layer: LinkLayer::Roce,
+                placement: Placement::Hash { seed: self.seed },
+                ..paths.parse()?
+            }),
+            _ => braid_real_nccl::Ground::verbs(&paths)?,
+        };
+        // For RoCE: the soft fabric has no sysfs entries from which net_ib could choose.
+        let plan = match (self.ground, plan.net) {
+            (Ground::Hashed(_), Net::Own) => plan.set("NCCL_IB_GID_INDEX", 3),
+            _ => plan,
+        };
+        Ok(Plan { ground, ..plan }.channels(self.channels))
+    }
+
+    fn bandwidth(&self, plan: &Plan) -> Result<f64> {
+        let mut job = plan.start()?;
+        let bandwidth = job.bandwidth(self.work, OPERATIONS)?;
+        job.end().map(|_| bandwidth)
+    }
+
+    fn stall(&self, plan: &Plan) -> Result<f64> {
+        let mut job = plan.start()?;
+        job.bandwidth(self.work, 1)?;
+        job.begin_midway(self.work)?;
+        let path = self.seed as usize % self.rates.len();
+        job.fabric().set_fault(path, Fault::Silent);
+        // A connection may first use that path in a later operation.
+        let mut longest = job.finish();
+        for _ in 0..OPERATIONS {
+            longest = longest.and_then(|longest| Ok(job.run(self.work)?.max(longest)));
+        }
+        let longest = longest.map_err(|error| match error.downcast_ref() {
+            Some(Failure::Stuck) => error.context(Shortfall::Never),
+            Some(Failure::Code(..)) => error.context(Shortfall::Fatal),
+            _ => error,
+        })?;
+        job.end().map(|_| longest.as_secs_f64() * 1e3)
+    }
+}
+
+/// Two to eight paths, the fastest up to ten times the slowest.
+fn draw(dice: &mut ChaCha8Rng) -> (Vec<f64>, Work, usize) {
+    let paths = dice.random_range(2..=8);
+    let weights = Vec::from_iter((0..paths).map(|_| dice.random_range(1.0..10.0)));
+    let scale = DRAWN_SUM / weights.iter().sum::<f64>();
+    let rates = weights.iter().map(|weight| (weight * scale).round());
+    let operation = Operation::ALL.choose(dice).expect("there are some");
+    let work = operation.of(1 << dice.random_range(20..=23));
+    (rates.collect(), work, 1 << dice.random_range(0..=4))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn a_seed_gives_one_round_and_seeds_cover_the_stated_range() {
+        let round = |seed| {
+            let round = Round::new(Trial::DrawnShare, Ground::SoftFabric(DRAWN), seed);
+            assert!((round.rates.iter().sum::<f64>() - DRAWN_SUM).abs() <= 4.0);
+            assert!(round.rates.iter().all(|&rate| rate >= 1.0));
+            (round.rates.len(), round.work, round.channels)
+        };
+        assert_eq!(round(7), round(7));
+        let rounds = || (0..200).map(round);
+        let paths: HashSet<_> = rounds().map(|round| round.0).collect();
+        let channels: HashSet<_> = rounds().map(|round| round.2).collect();
+        assert_eq!(paths, (2..=8).collect());
+        assert_eq!(channels, [1, 2, 4, 8, 16].into());
+    }
+}
