@@ -5,6 +5,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)/release
 LIBRARY := build/lib/libnccl-net-braid.so
 FABRIC := build/soft-fabric
 REAL_NCCL := build/real-nccl
+# One for each table that has a wheel, and two for v10, whose releases differ.
+NCCL_RELEASES := 2.18.3 2.19.3 2.21.5 2.25.1 2.26.2 2.27.7 2.29.7 2.32.3
 PYTHON_TESTS := python3 -B -m unittest discover -q -s tests-gpu
 
 # Renaming never disturbs a process that has the old file loaded.
@@ -46,23 +48,26 @@ real-nccl:
 packages:
 	@ci/install-packages; status=$$?; packaging/check-rust && exit $$status
 
-demo: all soft-fabric
+# Real NCCL comes last, where it stays on the screen.
+demo: all soft-fabric real-nccl
 	@echo; echo "The built library on this machine's default transport:"
 	build/bin/braid bench --plugin $(LIBRARY) --check
 	@echo; echo "A soft fabric with paths of 240, 240, 240 and 60 MB/s:"
 	NCCL_BRAID_TRANSPORT=verbs $(FABRIC)/soft-fabric run --paths 240,240,240,60 --lib-dir $(FABRIC) -- \
 		build/bin/braid bench --plugin $(LIBRARY) --policy even,cast,adaptive \
 		--min-size 512K --max-size 512K --duration 1s --html build/demo.html
-	@echo "build/demo.html has the plots."
+	@echo "build/demo.html has the plots."; echo
+	@if RELEASES=$(lastword $(NCCL_RELEASES)) ci/install-peers; then $(REAL_NCCL)/nccl-job demo; \
+	else echo; echo "NCCL could not be downloaded, so there is no real job to show: only the benchmark above."; fi
 
 # One cargo command for both suites, since apart they need different builds of the same crates.
-test: test-tools
+test: test-tools real-nccl
 	ci/install-peers
 	$(CARGO) test --locked --workspace
 	$(PYTHON_TESTS)
 
 test-unit: test-tools
-	$(CARGO) test --locked --workspace --exclude braid-tests-mpi
+	$(CARGO) test --locked --workspace --exclude braid-tests-mpi --exclude braid-real-nccl
 	$(PYTHON_TESTS)
 
 test-tools: packages all soft-fabric
@@ -72,6 +77,10 @@ test-tools: packages all soft-fabric
 test-mpi: packages all soft-fabric
 	ci/install-peers
 	$(CARGO) test --locked -p braid-tests-mpi
+
+test-nccl: packages all soft-fabric real-nccl
+	RELEASES="$(NCCL_RELEASES)" ci/install-peers
+	$(CARGO) test --locked -p braid-real-nccl --test matrix -- --include-ignored --test-threads 1 $(CASES)
 
 test-dist: packages
 	ci/install-peers
@@ -83,7 +92,7 @@ test-valgrind: packages all soft-fabric
 test-rdma: packages all soft-fabric
 	ci/test-rdma $(PART)
 
-test-gpu: all
+test-gpu: all real-nccl
 	$(or $(PYTHON),python3) tests-gpu/run.py
 
 soak: all soft-fabric
@@ -92,7 +101,7 @@ soak: all soft-fabric
 fuzz:
 	ci/fuzz $(FUZZ)
 
-compare: packages all soft-fabric
+compare: packages all soft-fabric real-nccl
 	ci/install-peers
 	$(CARGO) run --release --locked -p braid-compare -- $(ROWS)
 

@@ -2,6 +2,9 @@
 
 Alone, it starts two ranks on this machine, for which one GPU is enough. Under torchrun or srun,
 each copy is one rank. NCCL reads its settings once, so every run has fresh processes.
+
+Two processes take turns on one GPU, and their times show only that. So alone, the times are those
+of nccl-job, whose ranks are threads.
 """
 
 import argparse
@@ -21,6 +24,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PROTOCOLS = ("Simple", "LL", "LL128")
 RUN_SECONDS = 600
+TIMED = (
+    *(f"allreduce:{size}" for size in ("1K", "64K", "1M", "16M", "256M")),
+    *(f"{name}:1M" for name in ("reducescatter", "allgather", "broadcast", "sendrecv", "alltoall")),
+)
 # Slurm has no variable for a free port.
 DEFAULT_PORT = 29500
 
@@ -140,6 +147,23 @@ def run(ranks: list[Rank], protocol: str, library: Path | None, port: int) -> di
     return seconds
 
 
+def loaded_library(maps: str, name: str) -> str:
+    """The file of a library in the text of /proc/self/maps."""
+    found = re.search(rf" (/.*/{name}(-[0-9a-f]+)?\.so[.\d]*)$", maps, re.MULTILINE)
+    if not found:
+        raise Failure(f"PyTorch has loaded no {name}.so, so there is none to time")
+    return found[1]
+
+
+def time_as_threads(build: Path) -> None:
+    maps = Path("/proc/self/maps").read_text()
+    command = [f"{build}/real-nccl/nccl-job", "time", "--build", str(build), *TIMED]
+    for name in ("nccl", "cudart"):
+        command += [f"--{name}", loaded_library(maps, f"lib{name}")]
+    if subprocess.run(command, check=False).returncode:
+        raise Failure("nccl-job failed")
+
+
 def exercise_buffers(braid: Path, runtime: str) -> None:
     for placement in ("device", "pinned", "shared", "plain"):
         flags = f"--memory {runtime} --placement {placement} --check --iterations 20 --min-size 64K"
@@ -153,6 +177,9 @@ def test(build: Path) -> None:
     if not (build / "lib/libnccl-net-braid.so").exists():
         raise Failure(f"{build} holds no plugin: run make")
     launched = launched_rank(os.environ)
+    has_threads = not launched and runtime == "cuda"
+    if has_threads and not (build / "real-nccl/nccl-job").exists():
+        raise Failure(f"{build} holds no nccl-job: run make real-nccl")
     if launched and "MASTER_ADDR" not in os.environ:
         raise Failure("set MASTER_ADDR to the machine of rank 0")
     ranks = [launched] if launched else [Rank(0, 0, 2), Rank(1, 1, 2)]
@@ -166,8 +193,12 @@ def test(build: Path) -> None:
             )
             lines.append(f"{protocol:7}{name:22}{figures}")
     if ranks[0].index == 0:
-        print(*lines, "Every result was right, and braid carried its runs.\n", sep="\n", flush=True)
+        if launched:
+            print(*lines, sep="\n")
+        print("Under PyTorch every result was right, and braid carried its runs.\n", flush=True)
         exercise_buffers(build / "bin/braid", runtime)
+    if has_threads:
+        time_as_threads(build)
 
 
 def main() -> None:

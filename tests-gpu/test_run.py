@@ -49,6 +49,16 @@ class RunTest(unittest.TestCase):
         with self.assertRaisesRegex(run.Failure, "no connection over the network"):
             run.check_carrier("Using network braid\nvia P2P/IPC", True, True)
 
+    def test_a_loaded_library_is_found_by_its_name(self) -> None:
+        maps = (
+            "7f00-7f01 r-xp 0 08:01 1   /my env/lib/libnccl.so.2\n"
+            "7f02-7f03 r-xp 0 08:01 2   /lib/libcudart-d0da41ae.so.12\n"
+        )
+        self.assertEqual(run.loaded_library(maps, "libnccl"), "/my env/lib/libnccl.so.2")
+        self.assertEqual(run.loaded_library(maps, "libcudart"), "/lib/libcudart-d0da41ae.so.12")
+        with self.assertRaisesRegex(run.Failure, "no librccl.so"):
+            run.loaded_library(maps, "librccl")
+
     def test_launchers_are_recognised(self) -> None:
         torchrun = {"RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "16"}
         srun = {"SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "16"}
