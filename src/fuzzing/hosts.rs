@@ -97,7 +97,7 @@ impl Hosts {
     pub fn send(&mut self, half: &mut Sender<impl SendLanes>, tag: usize, size: u32) {
         let nth = self.sent[tag].len();
         let source = Guarded::new(Label { tag, nth }, size);
-        source.span.fill_from(source.label.text(size));
+        source.span.deliver(source.label.text(size));
         if let Ok(Some(request)) = calls::send(half, source.buffer(0), tag as i32) {
             self.sends.push((request, self.sources.len()));
             self.sources.push(source);
@@ -133,7 +133,7 @@ impl Hosts {
         assert!(matches!(sizes[..], [size] if size <= span.len()));
         assert!(copy_of(span) == label.text(span.len()), "a source changed");
         // Whatever is read of it from now on shows as wrong bytes.
-        span.fill_from(&BLANK);
+        span.deliver(&BLANK);
         true
     }
 

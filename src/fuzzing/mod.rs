@@ -57,7 +57,7 @@ pub(crate) fn assert_one_line(text: &str) {
 pub(crate) fn copy_of(span: Span) -> Vec<u8> {
     let mut bytes = vec![0; span.len() as usize];
     // SAFETY: `bytes` has that length, and is not otherwise used during the copy.
-    unsafe { Span::new(bytes.as_mut_ptr() as u64, span.len()) }.fill_from_span(span);
+    unsafe { Span::new(bytes.as_mut_ptr() as u64, span.len()) }.fill_from(span);
     bytes
 }
 

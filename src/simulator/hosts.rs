@@ -112,7 +112,7 @@ impl Desk {
             self.memory.push(bytes);
             span
         });
-        whole.fill_from(contents);
+        whole.deliver(contents);
         let span = whole.prefix(length);
         let serial = world.borrow_mut().loans.get_or_insert_default().lend(span);
         let buffer = Buffer {
@@ -126,7 +126,7 @@ impl Desk {
     fn take_back(&mut self, world: &Shared, whole: Span, used: u32) {
         let mut world = world.borrow_mut();
         world.loans.get_or_insert_default().recall(whole.address());
-        whole.fill_from(&BLANK[..used as usize]);
+        whole.deliver(&BLANK[..used as usize]);
         self.free.push(whole);
     }
 

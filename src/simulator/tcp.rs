@@ -137,7 +137,7 @@ impl Stream {
             if let Some(serial) = self.landing.1 {
                 loans.claim(target.address(), length, serial, "wrote");
             }
-            target.fill_from(bytes);
+            target.deliver(bytes);
         }
         Ok(chunk.offset + length == whole)
     }

@@ -75,7 +75,7 @@ impl World {
         if let (Some(bytes), Some(loans)) = (chunk.bytes.get(), &self.loans) {
             let address = address + u64::from(chunk.piece.0 + chunk.offset);
             let target = loans.claim(address, length, keys[0], "wrote");
-            target.fill_from(bytes);
+            target.deliver(bytes);
         }
         if chunk.offset + length == chunk.piece.1 {
             self.complete(wire, side, Completion::Received(announcement(chunk)));

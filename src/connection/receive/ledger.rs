@@ -162,7 +162,7 @@ impl Ledger {
         if length > span.len() {
             return Err(too_long(&self.name, length, span.len()));
         }
-        span.fill_from_span(held.bytes);
+        span.deliver_span(held.bytes);
         self.count(Announcement {
             credit: whole.credit,
             buffer: buffer as u8,

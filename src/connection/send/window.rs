@@ -66,7 +66,7 @@ impl Window {
         let begin = self.position(size)?;
         let offset = (begin % u64::from(WINDOW_BYTES)) as u32;
         let span = self.arena.span().part(offset, size)?;
-        span.fill_from_span(source);
+        span.fill_from(source);
         let entry = self.first_entry.wrapping_add(self.entries.len() as u32);
         self.entries.push_back(Entry {
             end: begin + u64::from(size),

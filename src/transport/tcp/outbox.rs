@@ -69,7 +69,7 @@ impl Outbox {
             self.bytes.resize(end + piece.len() as usize, 0);
             // SAFETY: the bytes are ours, and nothing else refers to them during the copy.
             unsafe { Span::new(self.bytes.as_mut_ptr().add(end) as u64, piece.len()) }
-                .fill_from_span(piece);
+                .fill_from(piece);
         } else {
             self.pieces.push((end - self.placed, piece));
             self.placed = end;

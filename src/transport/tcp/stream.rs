@@ -212,7 +212,7 @@ impl Stream {
     fn parse(&mut self, lane: usize, mut bytes: &[u8], sink: &mut impl Sink) -> Result<()> {
         loop {
             if let Some((header, rest)) = &mut self.landing {
-                let copied = rest.fill_from(bytes);
+                let copied = rest.deliver(bytes);
                 (*rest, bytes) = (rest.after(copied), &bytes[copied..]);
                 if !rest.is_empty() {
                     return Ok(());

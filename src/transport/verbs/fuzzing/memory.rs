@@ -115,7 +115,7 @@ impl Pair {
             }
         }
         let memory = self.reader.control.span();
-        memory.after(transfer.to as usize).fill_from(&bytes);
+        memory.after(transfer.to as usize).deliver(&bytes);
     }
 
     fn credit(&mut self, number: u32, credit: Credit, arrival: Arrival) {

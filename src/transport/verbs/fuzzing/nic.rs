@@ -140,7 +140,7 @@ impl Wire for Cable {
             span.part(offset.try_into().ok()?, payload.len() as u32)
         });
         // A NIC writes only within a region.
-        target.map(|target| target.fill_from(payload));
+        target.map(|target| target.deliver(payload));
         if packet.kind == WRITE_WITH_IMMEDIATE && to == RECEIVER {
             (end.received).push_back((packet.immediate.get(), packet.length.get()));
         }
