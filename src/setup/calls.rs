@@ -175,9 +175,12 @@ impl Shared<Receiver<ReceiveQueues>> {
         let state = &mut *self.turn();
         let mut last_on_gpu = None;
         for buffer in buffers {
-            let buffer = state
-                .regions
-                .check(buffer.region, buffer.address, buffer.length)?;
+            // Only its first byte is read. NCCL 2.20 to 2.23 pair the size of a registered buffer's
+            // last part with the address of its next, which may be shorter.
+            let buffer =
+                state
+                    .regions
+                    .check(buffer.region, buffer.address, buffer.length.min(1))?;
             last_on_gpu = buffer.span.is_on_gpu().then_some(buffer).or(last_on_gpu);
         }
         let flush = state.flusher.as_mut().zip(last_on_gpu);
