@@ -1,6 +1,6 @@
 //! The devices as a host numbers them.
 //!
-//! Each release of NCCL is shown what its own transport would show it.
+//! The numbering follows that of NCCL's own transports, which has changed between its releases.
 
 use std::ffi::{CString, c_int};
 use std::sync::{Mutex, OnceLock};
@@ -10,6 +10,7 @@ use braid::{
 };
 use braid_abi::slots::Members;
 use braid_abi::{Logger, Status, memory, v12};
+use log::Level;
 
 use crate::guard::{guard, invalid, output};
 use crate::handles::MAX_COMMS;
@@ -61,9 +62,11 @@ impl Numbering {
             Self::Cards => return cards(network),
             Self::Ports => {}
         }
+        let host = *lock(&HOST);
         let fused = lock(&FUSED);
         // Interfaces that were all fused alone keep their numbers, as under the socket transport.
         let adds_nothing = network.transport() == Transport::Tcp
+            && host.fuses_every_port == Some(true)
             && fused.devices.iter().all(|device| ports.contains(device));
         let is_shown = even_unlisted || fused.listed && !adds_nothing;
         let listed = fused.devices.iter().filter(|_| is_shown);
@@ -166,21 +169,28 @@ pub unsafe extern "C" fn fuse<const MOST: usize>(
 fn number_for(network: &Network, members: &[usize]) -> Result<Option<usize>> {
     let host = *lock(&HOST);
     let physical = network.physical_devices();
-    let has_parent = |&member: &usize| {
-        let properties = network.properties(member);
-        properties.is_ok_and(|properties| properties.pci_path.is_some())
-    };
-    let made = if host.is_nccl && members.len() > 1 && !members.iter().all(has_parent) {
-        log::info!("not fusing devices without a PCI parent, since NCCL would lose them");
+    let first = network.properties(members[0])?;
+    let made = if host.is_nccl && members.len() > 1 && first.pci_path.is_none() {
+        let level = if host.insists {
+            Level::Warn
+        } else {
+            Level::Info
+        };
+        let name = first.name;
+        log::log!(
+            level,
+            "not fusing devices with {name}, since NCCL would lose one that has no PCI parent"
+        );
         None
     } else {
         network.fuse(members)?
     };
     match made {
-        Some(port) if port < physical && !host.fuses_every_port => Ok(Some(port)),
+        Some(port) if port < physical && !host.may_fuse_every_port() => Ok(Some(port)),
         Some(made) => list(made, physical).map(Some),
-        // At a refusal 2.25 gives up, and 2.26 loses its first port. Neither reads the number.
-        None if host.fuses_every_port => {
+        // At a refusal 2.25 gives up too, and 2.26 loses its first port. So each member is added
+        // alone, which serves because NCCL goes by the count of devices and not by this number.
+        None if host.insists || host.may_fuse_every_port() => {
             let mut numbers = members.iter().map(|&member| list(member, physical));
             numbers.try_fold(None, |first, number| Ok(first.or(Some(number?))))
         }
@@ -229,7 +239,7 @@ pub fn describe(version: u8, device: c_int) -> Result<v12::Properties> {
     let found: Properties = network.properties(device)?;
     let bit = |present: bool, bit: c_int| if present { bit } else { 0 };
     let id = |id: Option<u16>| id.map_or(-1, |id| id as i16);
-    let pci_path = match lock(&HOST).fuses_every_port {
+    let pci_path = match lock(&HOST).may_fuse_every_port() {
         true => &found.function_path,
         false => &found.pci_path,
     };

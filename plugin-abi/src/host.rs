@@ -9,29 +9,42 @@ use braid_abi::{Logger, Status};
 
 #[derive(Clone, Copy)]
 pub struct Host {
-    /// NCCL or RCCL, rather than a program that drives a plugin itself. It places each device in a
-    /// PCI tree, and loses a fused one whose members have no PCI parent.
+    /// NCCL or RCCL, rather than a program that drives a plugin itself. It places a fused device
+    /// in its PCI tree by the first member, and loses it if that has no PCI parent.
     pub is_nccl: bool,
-    /// NCCL 2.24 to 2.26. It asks for every port to be fused, if only alone, and then uses only
-    /// the devices that this has added. It loses a fused device whose members report one PCI path.
-    pub fuses_every_port: bool,
+    /// Whether it is NCCL 2.24 to 2.26; `None` if it could be that or 2.27. Those ask for every
+    /// port to be fused, if only alone, and if that has added devices they use no others. They
+    /// lose a fused device whose members report one PCI path.
+    pub fuses_every_port: Option<bool>,
+    /// The user has named devices to fuse, and NCCL gives up if one of those is refused.
+    pub insists: bool,
 }
 
 impl Host {
     pub const UNKNOWN: Self = Self {
         is_nccl: false,
-        fuses_every_port: false,
+        fuses_every_port: Some(false),
+        insists: false,
     };
 
     /// By the version of the table whose `init` was called, and the arguments.
     pub fn identify(table: u8, logger: Option<Logger>, profiler: Option<Profiler>) -> Self {
         let release = logger.and_then(release_of);
+        // Linked statically, it may export nothing. From v10 on it always offers a profiler.
+        let is_nccl = release.is_some() || profiler.is_some();
         Self {
-            // Linked statically, it may export nothing. From v10 on it always offers a profiler.
-            is_nccl: release.is_some() || profiler.is_some(),
-            // v10 also serves 2.27, which works either way.
-            fuses_every_port: table == 9 || table == 10 && release.is_none_or(|code| code < 22_700),
+            is_nccl,
+            fuses_every_port: match table {
+                10 => release.map(|code| code < 22_700),
+                _ => Some(table == 9),
+            },
+            insists: is_nccl && std::env::var_os("NCCL_NET_FORCE_MERGE").is_some(),
         }
+    }
+
+    /// What such a host needs does 2.27 no harm.
+    pub fn may_fuse_every_port(self) -> bool {
+        self.fuses_every_port != Some(false)
     }
 }
 
