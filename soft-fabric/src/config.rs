@@ -50,8 +50,9 @@ pub enum LinkLayer {
 /// How a pair of queue pairs gets its path, when its first end becomes ready to receive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
-    /// The path with the fewest live pairs; the lowest on a tie. A pair stops counting once
-    /// either end is in error, reset or destroyed.
+    /// The path with the fewest live pairs; the lowest on a tie. On a fabric of one device, those
+    /// that share its completion queue count first. A pair stops counting once either end is in
+    /// error, reset or destroyed.
     #[default]
     Spread,
     /// A hash of the seed, the first end's flow label and both GIDs. Without a label, the queue

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use braid_soft_fabric::shared::{Device, MAX_OBJECTS, QpSlot, Shared};
+use braid_soft_fabric::shared::{Device, MAX_OBJECTS, Process, QpSlot, Shared};
 use braid_verbs::sys::*;
 
 use super::qp::Qp;
@@ -293,7 +293,7 @@ impl Site {
                 self.violation(format_args!("QP {number:#x} has a path MTU of {ours}, but its peer {peer_number:#x} has {theirs}"));
             }
         } else {
-            let path = choose_path(shared, qp);
+            let path = choose_path(shared, self.me, qp);
             // All that one process sends to another competes for the same direction.
             let process = |number| number as usize / MAX_OBJECTS;
             let direction = u32::from(process(number) > process(peer_number));
@@ -310,11 +310,29 @@ impl Site {
     }
 }
 
-fn choose_path(shared: &Shared, qp: &QpSlot) -> usize {
+/// How many live pairs of `qp`'s connection each path has. A connection's queue pairs share their
+/// completion queue, unless it spans devices; then each device keeps to the paths that it is dealt.
+fn siblings(shared: &Shared, owner: &Process, qp: &QpSlot) -> Vec<usize> {
+    let mut counts = vec![0; shared.paths().len()];
+    if shared.devices().len() == 1 {
+        let is_sibling = |other: &&QpSlot| other.receive_cq.get() == qp.receive_cq.get();
+        let ends = owner.live_qps().filter(is_sibling);
+        let ends = ends
+            .flat_map(|end| [Some(end), shared.peer_of(end)])
+            .flatten();
+        for path in ends.filter_map(|end| end.counted_on.get().checked_sub(1)) {
+            counts[path as usize] += 1;
+        }
+    }
+    counts
+}
+
+fn choose_path(shared: &Shared, owner: &Process, qp: &QpSlot) -> usize {
     let paths = shared.paths();
     if shared.places_by_hash.get() == 0 {
+        let siblings = siblings(shared, owner, qp);
         return (0..paths.len())
-            .min_by_key(|&path| paths[path].pairs.get())
+            .min_by_key(|&path| (siblings[path], paths[path].pairs.get()))
             .unwrap_or(0);
     }
     let (number, peer) = (qp.number.get(), qp.peer.get());

@@ -98,6 +98,20 @@ fn pairs_spread_and_a_replacement_takes_the_free_path() {
 }
 
 #[test]
+fn connections_that_are_made_at_once_each_get_every_path() {
+    on_fabric(paths("1,1"), 0, |fabric| {
+        let device = Device::open(0);
+        let queues = [device.cq(1), device.cq(1)];
+        let placed = [0, 1, 0, 1].map(|connection| {
+            let end = device.end_with(queues[connection], null_mut(), CAP);
+            end.connect_with(device.end(), |_| {});
+            end.info(fabric).path.unwrap()
+        });
+        assert_eq!(placed, [0, 1, 1, 0]);
+    });
+}
+
+#[test]
 fn hashing_follows_the_flow_label_and_repeats() {
     let placement = Placement::Hash { seed: 1 };
     on_fabric(
