@@ -84,6 +84,27 @@ impl Nccl {
         Ok(section.data()?)
     }
 
+    /// Makes `dlsym` miss `ncclGetVersion` from now on, as it would were NCCL linked statically.
+    ///
+    /// # Safety
+    /// No thread may be loading a library.
+    pub unsafe fn hide_release(&self) -> Result<()> {
+        let elf = self.elf()?;
+        let names = elf
+            .section_by_name(".dynstr")
+            .context("it exports nothing")?;
+        let mut places = names.data()?.windows(EXPORTED.len()).enumerate();
+        places.try_for_each(|(at, name)| {
+            if name != EXPORTED.as_bytes() {
+                return Ok(());
+            }
+            let address = self.base(&elf)? + names.address() as usize + at;
+            let address = std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: the library's own calls were all bound when it was loaded.
+            unsafe { Symbol { address, size: 1 }.overwrite(b"_") }
+        })
+    }
+
     fn elf(&self) -> Result<ElfFile64<'_, Endianness>> {
         Ok(ElfFile64::parse(&*self.file)?)
     }

@@ -130,6 +130,10 @@ impl Job {
         calls.into_iter().flatten().next().context("no calls")
     }
 
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.site.plan.patience = patience;
+    }
+
     pub fn kill(&mut self, process: usize) {
         self.processes.remove(&process);
     }
@@ -141,7 +145,7 @@ impl Job {
             self.destroy()?;
         }
         let meant = self.site.plan.carrier();
-        for &process in self.processes.keys() {
+        for process in self.processes() {
             let log = self.log(process);
             let carriers: Vec<_> = log.carriers().collect();
             let is_meant = !carriers.is_empty() && carriers.iter().all(|&name| name == meant);
@@ -152,6 +156,11 @@ impl Job {
             ensure!(is_proper, "the verbs were misused\n{}", self.remarks());
         }
         Ok(self.log(0))
+    }
+
+    /// Those that live.
+    pub fn processes(&self) -> impl Iterator<Item = usize> {
+        self.processes.keys().copied()
     }
 
     pub fn log(&self, process: usize) -> Log {
@@ -236,8 +245,7 @@ impl Job {
     }
 
     fn remarks(&self) -> String {
-        let remarks =
-            |&process| format!("\n--- process {process}\n{}", self.log(process).remarks());
-        self.processes.keys().map(remarks).collect()
+        let remarks = |process| format!("\n--- process {process}\n{}", self.log(process).remarks());
+        self.processes().map(remarks).collect()
     }
 }

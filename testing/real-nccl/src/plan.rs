@@ -27,6 +27,8 @@ pub struct Plan {
     pub settings: Vec<(String, String)>,
     /// How long an operation may take.
     pub patience: Duration,
+    /// Whether NCCL does not tell its release, as when it is linked statically.
+    pub hides_release: bool,
     /// Whether [`Job::take_calls`] is to work, which slows every call.
     pub records: bool,
 }
@@ -124,6 +126,7 @@ impl Plan {
             gpu_direct: None,
             settings: Vec::new(),
             patience: Duration::from_secs(30),
+            hides_release: false,
             records: false,
         }
     }
@@ -154,6 +157,14 @@ impl Plan {
     pub fn channels(self, count: usize) -> Self {
         self.set("NCCL_MIN_NCHANNELS", count)
             .set("NCCL_MAX_NCHANNELS", count)
+            .set("NCCL_NCHANNELS_PER_NET_PEER", count)
+    }
+
+    /// Sends and receives have no LL128, and use LL only when they are small.
+    #[must_use]
+    pub fn protocol(self, name: &str) -> Self {
+        self.set("NCCL_PROTO", name)
+            .set("NCCL_ALLOC_P2P_NET_LL_BUFFERS", u8::from(name == "LL"))
     }
 
     /// Has NCCL send from and receive into the GPU's memory, with a flush.

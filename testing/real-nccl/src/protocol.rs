@@ -13,10 +13,18 @@ use crate::Work;
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub cudart: PathBuf,
-    /// Each rank's name for its machine, and its own copy of NCCL.
-    pub ranks: Vec<(String, PathBuf)>,
+    pub ranks: Vec<RankSetup>,
+    pub hides_release: bool,
     /// The plugin whose calls are to be recorded.
     pub recorded: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RankSetup {
+    pub machine: String,
+    /// No other rank of the process has this file.
+    pub nccl: PathBuf,
+    pub log: PathBuf,
 }
 
 /// Each is for the newest communicator, unless it says otherwise.

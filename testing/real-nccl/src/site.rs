@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use braid_faults::{Cluster, End, Network};
 use braid_soft_fabric::Fabric;
 use tempfile::TempDir;
 
 use crate::machine::{self, Nic};
 use crate::plan::existing;
-use crate::protocol::Setup;
+use crate::protocol::{RankSetup, Setup};
 use crate::{Gpu, GpuDirect, Ground, Log, Net, Plan};
 
 /// Features that need more of a GPU than the stand-in has.
@@ -82,8 +82,14 @@ impl Site {
     }
 
     pub fn log(&self, process: usize) -> Log {
-        let read = |kind| fs::read(self.file(format!("{process}.{kind}"))).unwrap_or_default();
-        Log(String::from_utf8_lossy(&[read("log"), read("out")].concat()).into_owned())
+        let ranks = match self.plan.gpu {
+            Gpu::StandIn(_) => process..process + 1,
+            Gpu::Real { .. } => 0..self.plan.ranks,
+        };
+        let logs = ranks.map(|rank| format!("{rank}.log"));
+        let files = logs.chain([format!("{process}.out")]);
+        let bytes = files.flat_map(|name| fs::read(self.file(name)).unwrap_or_default());
+        Log(String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned())
     }
 
     /// What each process is to be told first.
@@ -92,22 +98,27 @@ impl Site {
         let setup = |cudart, ranks| Setup {
             cudart,
             ranks,
+            hides_release: self.plan.hides_release,
             recorded: self.plan.records.then(|| build.plugin.clone()),
         };
-        let machine = |rank| format!("machine-{rank}");
+        let rank = |number, nccl| RankSetup {
+            machine: format!("machine-{number}"),
+            nccl,
+            log: self.file(format!("{number}.log")),
+        };
         match &self.plan.gpu {
             Gpu::StandIn(release) => {
                 let cudart = existing(&build.real_nccl.join("gpu/libcudart.so"), "make real-nccl")?;
                 let nccl = build.nccl(release)?;
-                let alone = |rank| setup(cudart.clone(), vec![(machine(rank), nccl.clone())]);
+                let alone = |number| setup(cudart.clone(), vec![rank(number, nccl.clone())]);
                 Ok((0..*ranks).map(alone).collect())
             }
             Gpu::Real { nccl, cudart } => {
                 // The loader would give every name of one file the same variables.
-                let copy = |rank| {
-                    let copy = self.file(format!("libnccl-{rank}.so"));
-                    fs::copy(nccl, &copy)?;
-                    Ok((machine(rank), copy))
+                let copy = |number| {
+                    let copy = self.file(format!("libnccl-{number}.so"));
+                    fs::copy(nccl, &copy).with_context(|| nccl.display().to_string())?;
+                    Ok(rank(number, copy))
                 };
                 let copies = (0..*ranks).map(copy).collect::<Result<_>>()?;
                 Ok(vec![setup(cudart.clone(), copies)])
@@ -134,13 +145,11 @@ impl Site {
         braid_faults::forget_host_settings(&mut command);
         command.envs([
             ("NCCL_DEBUG", "INFO"),
-            ("NCCL_DEBUG_SUBSYS", "INIT,GRAPH,REG"),
+            ("NCCL_DEBUG_SUBSYS", "INIT,GRAPH"),
             ("NCCL_SOCKET_IFNAME", "lo"),
             // Its port is fixed, and so shared by all jobs on a machine.
             ("NCCL_RAS_ENABLE", "0"),
         ]);
-        // On standard output, NCCL's lines would wait in a buffer.
-        command.env("NCCL_DEBUG_FILE", self.file(format!("{process}.log")));
         command.env("NCCL_BRAID_TELEMETRY_DIR", self.file("telemetry"));
         if self.plan.net == Net::Own {
             command.envs([

@@ -45,7 +45,7 @@ impl Operation {
 pub struct Work {
     pub operation: Operation,
     pub bytes: usize,
-    /// Launches that follow each other without a wait. Each has a result of its own.
+    /// Launches that follow each other without a wait. Each has data and a result of its own.
     pub times: usize,
 }
 
@@ -102,18 +102,25 @@ impl Share {
             Operation::ReduceScatter | Operation::AllToAll => self.ranks,
             _ => 1,
         };
-        self.values(self.rank, 0, parts).collect()
+        let length = parts * self.count() + self.shift(self.work.times - 1);
+        self.values(self.rank, 0, length).collect()
+    }
+
+    /// The element at which a launch's input starts. Were all alike, a stale one would pass.
+    pub fn shift(&self, launch: usize) -> usize {
+        launch * 32
     }
 
     /// Whole numbers of 16 bits, so that a sum over 256 ranks is exact in any order.
-    fn values(&self, rank: usize, first_part: usize, parts: usize) -> impl Iterator<Item = f32> {
-        let first = first_part * self.count() + self.round * 7919 + rank * 104_729;
+    fn values(&self, rank: usize, start: usize, length: usize) -> impl Iterator<Item = f32> {
+        let first = start + self.round * 7919 + rank * 104_729;
         let scatter = |index: usize| (index as u32).wrapping_mul(2_654_435_761) >> 16;
-        (first..first + parts * self.count()).map(move |index| scatter(index) as f32)
+        (first..first + length).map(move |index| scatter(index) as f32)
     }
 
-    fn expected(&self) -> Vec<f32> {
-        let part = |rank, part| self.values(rank, part, 1);
+    fn expected(&self, launch: usize) -> Vec<f32> {
+        let (count, shift) = (self.count(), self.shift(launch));
+        let part = |rank, part: usize| self.values(rank, shift + part * count, count);
         let gather = |index| (0..self.ranks).flat_map(move |rank| part(rank, index));
         let sum = |index| {
             let mut sums = vec![0.0; self.count()];
@@ -136,14 +143,15 @@ impl Share {
 
     /// Describes the first element of all launches' results whose bits are wrong.
     pub fn find_error(&self, results: &[f32]) -> Option<String> {
-        let expected = self.expected();
         let mut launches = results.chunks(self.stride()).enumerate();
         launches.find_map(|(launch, result)| {
-            let mut pairs = result.iter().zip(&expected);
-            let at = pairs.position(|(got, wanted)| got.to_bits() != wanted.to_bits())?;
-            let (work, got, wanted) = (self.work, result[at], expected[at]);
+            let expected = self.expected(launch);
+            let is_wrong = |&at: &usize| result[at].to_bits() != expected[at].to_bits();
+            let mut wrong = (0..result.len()).filter(is_wrong);
+            let (at, work, more) = (wrong.next()?, self.work, wrong.count());
+            let (got, wanted) = (result[at], expected[at]);
             Some(format!(
-                "element {at} of launch {launch} of {work} is {got}, not {wanted}"
+                "element {at} of launch {launch} of {work} is {got}, not {wanted}; {more} more are wrong"
             ))
         })
     }
@@ -154,7 +162,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_wrong_bit_anywhere_is_found_and_so_is_an_earlier_rounds_result() {
+    fn one_wrong_bit_anywhere_is_found_and_so_is_an_earlier_result() {
         for operation in Operation::ALL {
             let share = Share {
                 work: operation.of(40),
@@ -162,7 +170,7 @@ mod tests {
                 rank: 1,
                 ranks: 3,
             };
-            let right = share.expected().repeat(2);
+            let right = [share.expected(0), share.expected(1)].concat();
             assert_eq!(share.find_error(&right), None);
             for at in 0..right.len() {
                 let mut wrong = right.clone();
@@ -171,8 +179,9 @@ mod tests {
                 let error = share.find_error(&wrong).unwrap();
                 assert!(error.starts_with(&format!("element {element} of launch {launch} ")));
             }
-            let stale = Share { round: 2, ..share }.expected();
+            let stale = Share { round: 2, ..share }.expected(0);
             assert!(share.find_error(&stale).is_some());
+            assert!(share.find_error(&share.expected(0).repeat(2)).is_some());
         }
     }
 }

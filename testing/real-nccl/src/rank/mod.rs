@@ -10,12 +10,12 @@ mod worker;
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result};
+use braid_nccl_internals::Nccl;
 
-use crate::protocol::{Answer, Order, Setup};
+use crate::protocol::{Answer, Order, RankSetup, Setup};
 use library::Library;
 use worker::Worker;
 
@@ -46,10 +46,18 @@ fn start(setup: &Setup) -> Result<Vec<Worker>> {
         recorder::install(plugin)?;
     }
     let cuda = Library::open(&setup.cudart)?;
-    let start = |(machine, nccl): &(String, PathBuf)| {
+    let start = |rank: &RankSetup| {
         // SAFETY: no thread of ours runs yet. Those of an earlier rank's NCCL are idle.
-        unsafe { std::env::set_var("NCCL_HOSTID", machine) };
-        let worker = Worker::new(cuda, nccl)?;
+        unsafe {
+            std::env::set_var("NCCL_HOSTID", &rank.machine);
+            // On standard output, NCCL's lines would wait in a buffer.
+            std::env::set_var("NCCL_DEBUG_FILE", &rank.log);
+        }
+        let worker = Worker::new(cuda, &rank.nccl)?;
+        if setup.hides_release {
+            // SAFETY: it is NCCL, and no other thread loads a library.
+            unsafe { Nccl::load(&rank.nccl)?.hide_release() }?;
+        }
         if setup.ranks.len() > 1 {
             worker.learn_machine()?;
         }

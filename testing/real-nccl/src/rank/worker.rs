@@ -70,7 +70,7 @@ impl Worker {
         })
     }
 
-    /// NCCL reads its machine's name once, for its first communicator.
+    /// NCCL reads its machine's name and its log's once, for its first communicator.
     pub fn learn_machine(&self) -> Result<()> {
         // SAFETY: the output is valid.
         unsafe { self.nccl.ncclCommInitRank(&mut 0, 1, self.new_id()?, 0) }
@@ -200,9 +200,10 @@ impl Worker {
         let share = self.prepared.context("nothing is prepared")?;
         let (communicator, start) = (self.newest()?.handle, now());
         for launch in 0..share.work.times {
+            let input = self.input.address + share.shift(launch) * size_of::<f32>();
             let output = self.output.address + launch * share.stride() * size_of::<f32>();
             // SAFETY: the communicator is live, and `prepare` has sized the buffers.
-            unsafe { self.launch(&share, communicator, output) }?;
+            unsafe { self.launch(&share, communicator, input, output) }?;
         }
         while !self.is_done(communicator)? {
             if now() - start > patience {
@@ -216,10 +217,9 @@ impl Worker {
     }
 
     /// # Safety
-    /// `comm` must be live, and the input and `to` large enough for the share.
-    unsafe fn launch(&self, share: &Share, comm: Handle, to: Handle) -> Result<()> {
-        let (nccl, stream, from, count) =
-            (self.nccl, self.stream, self.input.address, share.count());
+    /// `comm` must be live, and both buffers large enough for the share.
+    unsafe fn launch(&self, share: &Share, comm: Handle, from: Handle, to: Handle) -> Result<()> {
+        let (nccl, stream, count) = (self.nccl, self.stream, share.count());
         // SAFETY: the caller's promise.
         unsafe {
             // Each exchange is of one part, with the ranks to which it goes and from which it comes.

@@ -16,6 +16,7 @@ matrix! {
     full tcp_simple = every_operation(tcp(), Some("Simple"));
     quick verbs_tree = tree(verbs());
     full tcp_tree = tree(tcp());
+    full tcp_ll128_at_length;
     full verbs_pat = pat(verbs());
     full tcp_pat = pat(tcp());
     full uneven_paths_under_each_policy;
@@ -29,7 +30,7 @@ const SIZES: [usize; 3] = [4, 64 * KIB + 4, 3 * MIB];
 fn every_operation(release: &str, ground: Ground, protocol: Option<&str>) -> Result<()> {
     let mut plan = Plan::new(release, ground).ranks(3);
     if let Some(protocol) = protocol {
-        plan = plan.set("NCCL_PROTO", protocol).set("NCCL_ALGO", "Ring");
+        plan = plan.protocol(protocol).set("NCCL_ALGO", "Ring");
     }
     play(&plan, |job| {
         for operation in Operation::ALL {
@@ -51,7 +52,7 @@ fn every_operation(release: &str, ground: Ground, protocol: Option<&str>) -> Res
 fn tree(release: &str, ground: Ground) -> Result<()> {
     for protocol in ["LL", "LL128", "Simple"] {
         let plan = Plan::new(release, ground.clone()).ranks(4);
-        let plan = plan.set("NCCL_ALGO", "Tree").set("NCCL_PROTO", protocol);
+        let plan = plan.set("NCCL_ALGO", "Tree").protocol(protocol);
         play(&plan, |job| {
             let mut all = SIZES
                 .map(|bytes| Operation::Allreduce.of(bytes))
@@ -60,6 +61,15 @@ fn tree(release: &str, ground: Ground) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// The GPU polls the buffer while braid and the kernel write it, and a race there shows only rarely.
+fn tcp_ll128_at_length(release: &str) -> Result<()> {
+    let plan = Plan::new(release, tcp()).ranks(4).protocol("LL128");
+    play(&plan.set("NCCL_ALGO", "Tree"), |job| {
+        (0..100).try_for_each(|_| job.run(Operation::Allreduce.of(3 * MIB)).map(drop))
+    })
+    .map(drop)
 }
 
 /// NCCL's choice for small gathers and scatters between many machines.
@@ -86,7 +96,7 @@ fn uneven_paths_under_each_policy(release: &str) -> Result<()> {
         let plan = Plan::new(release, Ground::verbs("90,40,16,74")?)
             .set("NCCL_BRAID_POLICY", policy)
             .set("NCCL_IB_SPLIT_DATA_ON_QPS", 1)
-            .set("NCCL_PROTO", protocol);
+            .protocol(protocol);
         play(&plan, |job| {
             for operation in Operation::ALL {
                 job.run(operation.of(2 * MIB))?;

@@ -8,7 +8,7 @@ use braid_real_nccl::Operation::{AllToAll, Allreduce};
 use braid_real_nccl::{Failure, Ground, Job, Plan};
 use braid_soft_fabric::Fault;
 
-use crate::{KIB, MIB, can_run, is_at_least, play, tcp, verbs};
+use crate::{KIB, MIB, can_run, play, tcp, verbs};
 
 matrix! {
     quick verbs_split_abort_and_again = split_abort_and_again(verbs());
@@ -44,21 +44,21 @@ fn split_abort_and_again(release: &str, ground: Ground) -> Result<()> {
 
 /// The paths are slow enough that the operation would take seconds.
 fn killed_rank(release: &str, ground: Ground) -> Result<()> {
-    let mut plan = Plan::new(release, ground).ranks(3);
-    plan.patience = Duration::from_secs(8);
+    let plan = Plan::new(release, ground).ranks(3);
     if !can_run(&plan) {
         return Ok(());
     }
     let mut job = plan.start()?;
     job.run(Allreduce.of(64 * KIB))?;
+    job.set_patience(Duration::from_secs(8));
     job.begin(Allreduce.of(64 * MIB))?;
     thread::sleep(Duration::from_millis(200));
     job.kill(2);
     for (rank, failure) in job.failures().into_iter().enumerate() {
-        let has_heard = match is_at_least(release, 19) {
-            true => matches!(failure, Some(Failure::Code(_, Failure::REMOTE))),
-            // Its proxy only logs an error, so the program waits.
-            false => job.log(rank).0.contains("-> 6 [Proxy Thread]"),
+        let has_heard = match release {
+            // Their proxies only log a plugin's error, so the program waits.
+            "2.18.3" | "2.26.2" | "2.27.7" => job.log(rank).0.contains(" -> 6"),
+            _ => matches!(failure, Some(Failure::Code(_, Failure::REMOTE))),
         };
         ensure!(has_heard, "{failure:?}\n{}", job.log(rank).remarks());
     }
@@ -67,9 +67,13 @@ fn killed_rank(release: &str, ground: Ground) -> Result<()> {
 
 /// As a framework's watchdog does, with requests that can never finish.
 fn abort_while_the_network_is_dead(release: &str) -> Result<()> {
-    let mut plan = Plan::new(release, Ground::verbs("40")?);
-    plan.patience = Duration::from_secs(3);
+    let plan = Plan::new(release, Ground::verbs("40")?);
+    if !can_run(&plan) {
+        return Ok(());
+    }
     let mut job = plan.start()?;
+    job.run(Allreduce.of(MIB))?;
+    job.set_patience(Duration::from_secs(2));
     job.begin_midway(Allreduce.of(16 * MIB))?;
     job.fabric().set_fault(0, Fault::Silent);
     let failures = job.failures();
@@ -87,6 +91,7 @@ fn abort_and_start_again(release: &str, mut job: Job) -> Result<()> {
     if let Some(fabric) = job.fabric_if_any() {
         fabric.set_fault(0, Fault::None);
     }
+    job.set_patience(Duration::from_secs(30));
     job.init()?;
     job.run(Allreduce.of(MIB))?;
     job.end().map(drop)

@@ -12,10 +12,11 @@ use braid_soft_fabric::{Config, Fabric, Fault, LinkLayer, Placement};
 use crate::{MIB, play};
 
 matrix! {
-    quick simple = each_fault(|plan| plan.set("NCCL_PROTO", "Simple"));
-    full ll = each_fault(|plan| plan.set("NCCL_PROTO", "LL"));
-    quick ll128 = each_fault(|plan| plan.set("NCCL_PROTO", "LL128"));
+    full simple = each_fault(|plan| plan.protocol("Simple"));
+    full ll = each_fault(|plan| plan.protocol("LL"));
+    quick ll128 = each_fault(|plan| plan.protocol("LL128"));
     full gpu_direct = each_fault(|plan| plan.gpu_direct(GpuDirect::DmaBuf));
+    full three_of_four_paths_die;
     full roce_spine_dies;
     full tcp_path_dies;
 }
@@ -30,18 +31,23 @@ const FAULTS: [(Operation, Break); 3] = [
     (Allgather, |fabric| fabric.cut_next_write(2, 4096)),
 ];
 
-/// Three of four paths die, each in its own way and in another operation, and stay dead.
+/// Each has a job of its own, so that a fence can be for no other.
 fn each_fault(release: &str, adapt: fn(Plan) -> Plan) -> Result<()> {
-    play(&adapt(Plan::new(release, Ground::verbs(PATHS)?)), |job| {
-        // The fabric puts a new lane on the emptiest path, which a dead one soon is. So every
-        // connection is made first.
-        for (operation, _) in FAULTS {
+    let plan = adapt(Plan::new(release, Ground::verbs(PATHS)?));
+    for (operation, fault) in FAULTS {
+        play(&plan, |job| {
             job.run(operation.of(MIB))?;
-        }
-        for (operation, fault) in FAULTS {
-            outlive(job, operation, fault)?;
-        }
-        job.run(Allreduce.of(MIB)).map(drop)
+            outlive(job, operation, fault)
+        })?;
+    }
+    Ok(())
+}
+
+fn three_of_four_paths_die(release: &str) -> Result<()> {
+    play(&Plan::new(release, Ground::verbs(PATHS)?), |job| {
+        job.run(Allreduce.of(MIB))?;
+        let kill = |path| move |fabric: &Fabric| fabric.set_fault(path, Fault::Silent);
+        (0..3).try_for_each(|path| outlive(job, Allreduce, kill(path)))
     })
     .map(drop)
 }
@@ -95,5 +101,5 @@ pub fn outlive(job: &mut Job, operation: Operation, fault: impl Fn(&Fabric)) -> 
 
 fn fences(job: &Job) -> usize {
     let count = |process| job.log(process).0.matches("was fenced").count();
-    count(0) + count(1)
+    job.processes().map(count).sum()
 }

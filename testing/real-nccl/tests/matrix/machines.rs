@@ -1,6 +1,7 @@
 //! Whatever starts on NCCL's own transport starts on braid, and NCCL sees the same machine.
 
 use anyhow::{Result, ensure};
+use braid_faults::Cluster;
 use braid_real_nccl::Operation::{Allreduce, SendRecv};
 use braid_real_nccl::{Ground, Job, Net, Plan};
 use braid_soft_fabric::Config;
@@ -25,6 +26,8 @@ matrix! {
     full ethernet_card_and_virtual_interface = same_machine(Ground::TwoNetworks, ONE_CARD);
     quick two_rdma_devices_without_parent;
     full fusing_switched_off;
+    full virtual_interfaces_that_the_user_wants_fused;
+    full nccl_that_is_linked_statically;
     quick dual_port_card_outlives_either_port;
     full dual_port_ethernet_card_is_fused;
 }
@@ -80,11 +83,15 @@ fn devices(view: &[String]) -> usize {
     first.filter(|line| line.contains("] - NET/")).count()
 }
 
+fn expect_devices(count: usize, plan: &Plan) -> Result<()> {
+    let view = view(plan)?;
+    ensure!(view.is_empty() || devices(&view) == count, "{view:#?}");
+    Ok(())
+}
+
 /// net_ib crashes on them, so there is nothing to compare with.
 fn two_rdma_devices_without_parent(release: &str) -> Result<()> {
-    let view = view(&Plan::new(release, rdma(2)))?;
-    ensure!(devices(&view) == 2, "{view:#?}");
-    Ok(())
+    expect_devices(2, &Plan::new(release, rdma(2)))
 }
 
 /// net_ib fails to start so under NCCL 2.25, and loses its first port under 2.26.
@@ -94,9 +101,37 @@ fn fusing_switched_off(release: &str) -> Result<()> {
         plan.set("NCCL_IB_MERGE_NICS", 0)
     };
     compare(plan(Ground::TwoNetworks, DUAL_PORT))?;
-    let view = view(&plan(rdma(2), DUAL_PORT))?;
-    ensure!(view.is_empty() || devices(&view) == 2, "{view:#?}");
+    expect_devices(2, &plan(rdma(2), DUAL_PORT))
+}
+
+/// The socket transport ignores that setting.
+fn virtual_interfaces_that_the_user_wants_fused(release: &str) -> Result<()> {
+    let plan = Plan::new(release, Ground::TwoNetworks);
+    let plan = plan.set("NCCL_NET_FORCE_MERGE", Cluster::INTERFACES.join(","));
+    let Some(log) = play(&plan, exercise)? else {
+        return Ok(());
+    };
+    let has_said_why = log.0.contains("no PCI parent");
+    ensure!(
+        has_said_why == is_at_least(release, 24),
+        "{}",
+        log.remarks()
+    );
+    ensure!(devices(&log.view_of_machine()) == 2);
     Ok(())
+}
+
+/// v10 alone does not say whether the host is 2.26 or 2.27, which want different things.
+fn nccl_that_is_linked_statically(release: &str) -> Result<()> {
+    let plan = |ground, cards| Plan {
+        hides_release: true,
+        ..Plan::new(release, ground).cards(cards)
+    };
+    expect_devices(2, &plan(Ground::TwoNetworks, NO_PARENT))?;
+    let apart = plan(Ground::TwoNetworks, DUAL_PORT).set("NCCL_IB_MERGE_NICS", 0);
+    expect_devices(2, &apart)?;
+    let cards = if is_at_least(release, 20) { 2 } else { 3 };
+    expect_devices(cards, &plan(rdma(3), UNLIKE_CARDS))
 }
 
 fn dual_port_card_outlives_either_port(release: &str) -> Result<()> {
@@ -111,8 +146,6 @@ fn dual_port_card_outlives_either_port(release: &str) -> Result<()> {
 
 /// The one difference that is meant: NCCL's socket transport cannot fuse.
 fn dual_port_ethernet_card_is_fused(release: &str) -> Result<()> {
-    let view = view(&Plan::new(release, Ground::TwoNetworks).cards(DUAL_PORT))?;
-    let expected = if is_at_least(release, 24) { 1 } else { 2 };
-    ensure!(view.is_empty() || devices(&view) == expected, "{view:#?}");
-    Ok(())
+    let plan = Plan::new(release, Ground::TwoNetworks).cards(DUAL_PORT);
+    expect_devices(if is_at_least(release, 24) { 1 } else { 2 }, &plan)
 }

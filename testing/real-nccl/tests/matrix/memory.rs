@@ -35,7 +35,7 @@ fn run_all(job: &mut Job, how: GpuDirect) -> Result<Vec<u64>> {
 fn with_flush(release: &str, how: GpuDirect) -> Result<()> {
     for protocol in ["Simple", "LL128"] {
         let plan = Plan::new(release, verbs()).gpu_direct(how);
-        play(&plan.set("NCCL_PROTO", protocol), |job| {
+        play(&plan.protocol(protocol), |job| {
             run_all(job, how)?;
             ensure!(job.fabric().counters().reads[0] > 0, "nothing was flushed");
             Ok(())
@@ -51,7 +51,7 @@ fn registered_buffers(release: &str, how: GpuDirect) -> Result<()> {
         return Ok(());
     }
     let plan = Plan::new(release, verbs()).gpu_direct(how);
-    play(&plan.set("NCCL_PROTO", "Simple"), |job| {
+    play(&plan.protocol("Simple"), |job| {
         job.register(BYTES)?;
         let sizes = run_all(job, how)?;
         ensure!(sizes.contains(&(BYTES as u64)), "only {sizes:?}");

@@ -42,7 +42,7 @@ fn nccl_still_calls_as_recorded() {
     let mut plan = Plan::new(NEWEST, verbs()).ranks(shape.ranks);
     plan.records = true;
     alone(|| {
-        play(&plan.set("NCCL_PROTO", &shape.protocol), |job| {
+        play(&plan.protocol(&shape.protocol), |job| {
             job.run(work)?;
             let calls = job.take_calls()?;
             ensure!(posts(&calls) == posts(&shape.calls), "{calls:?}");

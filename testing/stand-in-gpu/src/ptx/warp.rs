@@ -4,6 +4,7 @@
 //! memory in a loop give way, since what they wait for may be another thread's to do.
 
 use std::cmp::Reverse;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use zerocopy::FromZeros;
@@ -14,6 +15,9 @@ use super::linker::{FunctionId, Linker};
 
 const MAX_CALL_DEPTH: usize = 8;
 const LOOPS_IN_A_TURN: u32 = 50;
+/// Under LL128 a warp votes on the flags that it has polled, and then loads the data again, which
+/// over PCIe takes this long. Sooner, it could see a copy by Linux that has stored a flag first.
+const BUS_ROUND_TRIP: Duration = Duration::from_micros(2);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Place {
@@ -228,6 +232,10 @@ impl Warp {
                 });
             }
             Operation::WarpSync { ref members, vote } => {
+                if vote.is_some() && frame.has_polled {
+                    let start = Instant::now();
+                    while start.elapsed() < BUS_ROUND_TRIP {}
+                }
                 let members = frame.read(members)[first] as Threads;
                 self.add(threads, place.next(), State::Syncing(members), vote);
             }

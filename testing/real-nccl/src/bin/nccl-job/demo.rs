@@ -38,7 +38,6 @@ pub fn show(mut plan: Plan) -> Result<()> {
         println!("There is no real job to show, since {obstacle}.");
         return Ok(());
     }
-    plan.patience = PATIENCE;
     println!("Real NCCL on a stand-in GPU: an {WORK}, {OPERATIONS} times, on modelled RDMA paths.");
     println!("Each connection has four queue pairs, under NCCL's own net_ib as under braid.\n");
     println!("{:24}{:14}{:36}braid", "", "paths, MB/s", "net_ib");
@@ -87,6 +86,7 @@ impl Scene {
         if self.fatal != Some(number) {
             return job.run(WORK);
         }
+        job.set_patience(PATIENCE);
         job.begin_midway(WORK)?;
         job.fabric().set_fault(1, Fault::Silent);
         job.finish()

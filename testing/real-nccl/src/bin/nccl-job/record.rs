@@ -10,7 +10,7 @@ const SIZES: [usize; 4] = [1 << 10, 64 << 10, 1 << 20, 16 << 20];
 pub fn print(mut plan: Plan) -> Result<()> {
     plan.records = true;
     for protocol in ["LL", "LL128", "Simple"] {
-        let mut job = plan.clone().set("NCCL_PROTO", protocol).start()?;
+        let mut job = plan.clone().protocol(protocol).start()?;
         for operation in [Allreduce, Allgather, SendRecv, AllToAll] {
             for work in SIZES.map(|bytes| operation.of(bytes)) {
                 // The first run of each also makes connections and loads kernels.
