@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use braid_real_nccl::{Failure, Net, Operation, Plan, Work};
 use braid_soft_fabric::{Config, Fault, LinkLayer, Placement};
 use rand::seq::IndexedRandom;
@@ -16,6 +16,9 @@ use crate::rows::Ground;
 pub const DRAWN: &str = "drawn";
 /// In MB/s. At three times that, two cores could not interpret the kernels fast enough.
 const DRAWN_SUM: f64 = 100.0;
+/// Of the paths' sum, half of which LL spends on flags. A control that the processor holds back
+/// would flatter both sides.
+const LEAST_CONTROL: f64 = 0.4;
 /// Timed in each job.
 const OPERATIONS: usize = 8;
 /// Short, so that the stall is most of the time of the one that a fault hits.
@@ -25,8 +28,9 @@ const STALLED_WORK: Work = Operation::Allreduce.of(2 << 20);
 pub enum Trial {
     /// Bandwidth, as a percentage of the control's, with this many channels.
     Share(Work, usize),
-    /// The same, with paths, work and channels drawn from the round's seed.
-    DrawnShare,
+    /// The same, with paths, work and channels drawn from the round's seed. NCCL's own transport
+    /// has a queue pair or a socket for each path, and if this says so braid has a lane for each.
+    DrawnShare { lane_for_each: bool },
     /// The longest operation after a path has gone silent, with this many channels.
     Stall(usize),
 }
@@ -46,7 +50,7 @@ impl Round {
         let (rates, work, channels) = match trial {
             Trial::Share(work, channels) => (ground.rates(), work, channels),
             Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
-            Trial::DrawnShare => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
+            Trial::DrawnShare { .. } => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
         };
         Self {
             trial,
@@ -61,7 +65,12 @@ impl Round {
     /// In MB/s: the same job over NCCL's own transport, on one path as fast as all together.
     pub fn control(&self, plan: Plan) -> Result<f64> {
         let sum = self.rates.iter().sum();
-        self.bandwidth(&self.place(plan.over(Net::Own), &[sum])?)
+        let control = self.bandwidth(&self.place(plan.over(Net::Own), &[sum])?)?;
+        ensure!(
+            control >= LEAST_CONTROL * sum,
+            "it reached only {control:.0} of {sum} MB/s; the row needs two idle cores"
+        );
+        Ok(control)
     }
 
     /// In MB/s, or for a stall in milliseconds.
@@ -69,16 +78,17 @@ impl Round {
         let mut plan = self.place(plan, &self.rates)?;
         match self.trial {
             Trial::Stall(_) => return self.stall(&Plan { patience, ..plan }),
-            Trial::Share(..) => {}
-            // A lane, a queue pair or a socket for each path.
-            Trial::DrawnShare => {
+            Trial::DrawnShare { lane_for_each } if lane_for_each || plan.net == Net::Own => {
                 let name = match plan.carrier() {
                     "IB" => "NCCL_IB_QPS_PER_CONNECTION",
                     "Socket" => "NCCL_NSOCKS_PERTHREAD",
                     _ => "NCCL_BRAID_LANES",
                 };
-                plan = plan.set(name, self.rates.len());
+                // First, so that the user's own settings prevail.
+                let setting = (name.into(), self.rates.len().to_string());
+                plan.settings.insert(0, setting);
             }
+            Trial::Share(..) | Trial::DrawnShare { .. } => {}
         }
         self.bandwidth(&plan)
     }
@@ -148,7 +158,13 @@ mod tests {
     #[test]
     fn a_seed_gives_one_round_and_seeds_cover_the_stated_range() {
         let round = |seed| {
-            let round = Round::new(Trial::DrawnShare, Ground::SoftFabric(DRAWN), seed);
+            let round = Round::new(
+                Trial::DrawnShare {
+                    lane_for_each: true,
+                },
+                Ground::SoftFabric(DRAWN),
+                seed,
+            );
             assert!((round.rates.iter().sum::<f64>() - DRAWN_SUM).abs() <= 4.0);
             assert!(round.rates.iter().all(|&rate| rate >= 1.0));
             (round.rates.len(), round.work, round.channels)

@@ -87,7 +87,19 @@ pub const NET_IB_TUNED: Peer = Peer {
     ..NET_IB
 };
 
+/// For rows that set its queue pairs themselves.
+pub const NET_IB_ANY: Peer = Peer {
+    alternatives: &[&[("NCCL_IB_SPLIT_DATA_ON_QPS", "1")]],
+    settings: &[("NCCL_IB_SPLIT_DATA_ON_QPS", "0")],
+    ..NET_IB
+};
+
 pub const SOCKET: Peer = built_in("socket", "2.32.3", SOCKET_TABLE);
+/// For rows that set its sockets themselves.
+pub const SOCKET_ANY: Peer = Peer {
+    settings: &[("NCCL_SOCKET_NTHREADS", "1")],
+    ..SOCKET
+};
 pub const SOCKET_4: Peer = Peer {
     settings: &sockets("1", "4"),
     ..SOCKET

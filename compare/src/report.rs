@@ -67,7 +67,12 @@ fn measure(measure: Measure) -> String {
         Measure::PutShare(size) => ("% of sum put", size),
         Measure::Collective(_) => return "µs, 2 ranks".into(),
         Measure::Job(Trial::Share(work, channels)) => return format!("%, {work} × {channels}"),
-        Measure::Job(Trial::DrawnShare) => return "%, drawn".into(),
+        Measure::Job(Trial::DrawnShare { lane_for_each }) => {
+            return format!(
+                "%, drawn{}",
+                if lane_for_each { ", a lane a path" } else { "" }
+            );
+        }
         Measure::Job(Trial::Stall(channels)) => return format!("longest ms, × {channels}"),
         Measure::MeanOf(_) => return "MB/s, geometric mean".into(),
     };

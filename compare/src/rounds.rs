@@ -62,7 +62,7 @@ impl Method {
         let (rounds, milliseconds, summary) = match (row.measure, row.ground) {
             (Measure::Stream(trial, _), ground) => trial.pace(ground),
             (Measure::Job(jobs::Trial::Share(..)), _) => (5, 0, Summary::Smallest),
-            (Measure::Job(jobs::Trial::DrawnShare), _) => (11, 0, Summary::Smallest),
+            (Measure::Job(jobs::Trial::DrawnShare { .. }), _) => (11, 0, Summary::Smallest),
             (Measure::Job(jobs::Trial::Stall(_)), _) => (7, 10_000, Summary::Largest),
             (Measure::CheckedBandwidth(_), _) => (1, 700, Summary::Median),
             // The second only shows that the count repeats.
@@ -125,8 +125,10 @@ impl<'a> Rounds<'a> {
 
     fn take_turns(&mut self, row: &Row) -> Result<Outcome> {
         let (rounds, time, summary) = self.method.pace(row);
+        // One lucky round must not choose the settings that the worst round is to judge.
+        let trials = rounds.div_ceil(if summary == Summary::Smallest { 2 } else { 5 });
         let (peer, mut note) = self
-            .best_peer(row, rounds.div_ceil(5), time)
+            .best_peer(row, trials, time)
             .context(Side::Peer.name())?;
         let row = &Row { peer, ..*row };
         let mut samples = Side::BOTH.map(|_| Samples::new(summary));
@@ -159,7 +161,10 @@ impl<'a> Rounds<'a> {
                 median if median.is_nan() => "-".into(),
                 median => units::format_number(median),
             });
-            note = format!("medians: {peer}, {braid}  {note}");
+            let controls = self.controls.iter().filter(|(key, _)| key.0 == row.name);
+            let least = controls.map(|(_, &control)| control).reduce(f64::min);
+            let least = least.map_or(String::new(), |rate| format!("  control >= {rate:.0} MB/s"));
+            note = format!("medians: {peer}, {braid}{least}  {note}");
         }
         Ok(Outcome {
             note,
@@ -225,7 +230,9 @@ impl<'a> Rounds<'a> {
         }
         let control = match self.controls.entry((row.name, number)) {
             Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(place) => *place.insert(round.control(setup.plain_job())?),
+            Entry::Vacant(place) => {
+                *place.insert(round.control(setup.plain_job()).context("the control")?)
+            }
         };
         Ok(100.0 * figure / control)
     }

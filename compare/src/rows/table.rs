@@ -77,12 +77,13 @@ pub const ROWS: &[Row] = {
         row("nccl-ragged-allreduce",    SoftFabric("45,20,8,37"),  share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
         row("nccl-ragged-sendrecv",     SoftFabric("75,8,37,22"),  share(Operation::SendRecv, 8, 2),   NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
         row("nccl-ragged-many",         SoftFabric("45,20,8,37"),  share(Operation::Allreduce, 8, 16), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
-        row("nccl-drawn",               SoftFabric(DRAWN),         Job(jobs::Trial::DrawnShare),       NET_IB,       DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-drawn-defaults",      SoftFabric(DRAWN),         drawn(false),                       NET_IB_ANY,   DEFAULTS, None),
+        row("nccl-drawn-lanes",         SoftFabric(DRAWN),         drawn(true),                        NET_IB_ANY,   DEFAULTS, Some(Reaches(90.0))),
         row("nccl-hashed",              Hashed("30,30,30,30"),     share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, None),
         row("nccl-equal",               SoftFabric("30,30,30,30"), share(Operation::Allreduce, 8, 2),  NET_IB_TUNED, DEFAULTS, Some(AtLeast(0.98))),
         row("nccl-one-path",            SoftFabric("120"),         share(Operation::Allreduce, 8, 2),  NET_IB,       DEFAULTS, Some(AtLeast(0.98))),
         row("nccl-netns-uneven",        Namespaces("30,30,30,6"),  share(Operation::Allreduce, 8, 2),  SOCKET_4,     DEFAULTS, Some(Reaches(90.0))),
-        row("nccl-netns-drawn",         Namespaces(DRAWN),         Job(jobs::Trial::DrawnShare),       SOCKET_4,     DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-netns-drawn",         Namespaces(DRAWN),         drawn(true),                        SOCKET_ANY,   DEFAULTS, Some(Reaches(90.0))),
         row("nccl-silent",              SoftFabric("30,30,30,30"), Job(jobs::Trial::Stall(2)),         NET_IB_4,     DEFAULTS, None),
         row("nccl-silent-many",         Hashed("30,30,30,30"),     Job(jobs::Trial::Stall(16)),        NET_IB_4,     DEFAULTS, None),
 
@@ -178,6 +179,10 @@ pub const ROWS: &[Row] = {
 
 const fn share(operation: Operation, mebibytes: usize, channels: usize) -> Measure {
     Measure::Job(jobs::Trial::Share(operation.of(mebibytes * MIB), channels))
+}
+
+const fn drawn(lane_for_each: bool) -> Measure {
+    Measure::Job(jobs::Trial::DrawnShare { lane_for_each })
 }
 
 const fn large(size: usize, in_flight: usize) -> Traffic {
