@@ -19,6 +19,8 @@ const DRAWN_SUM: f64 = 100.0;
 /// Of the paths' sum, half of which LL spends on flags. A control that the processor holds back
 /// would flatter both sides.
 const LEAST_CONTROL: f64 = 0.4;
+/// In bytes. With less, the interpreter and not the paths would be the limit.
+const LEAST_FOR_A_CHANNEL: usize = 512 << 10;
 /// Timed in each job.
 const OPERATIONS: usize = 8;
 /// Short, so that the stall is most of the time of the one that a fault hits.
@@ -145,8 +147,12 @@ fn draw(dice: &mut ChaCha8Rng) -> (Vec<f64>, Work, usize) {
     let scale = DRAWN_SUM / weights.iter().sum::<f64>();
     let rates = weights.iter().map(|weight| (weight * scale).round());
     let operation = Operation::ALL.choose(dice).expect("there are some");
-    let work = operation.of(1 << dice.random_range(20..=23));
-    (rates.collect(), work, 1 << dice.random_range(0..=4))
+    let (bytes, channels) = (
+        1 << dice.random_range(20..=23),
+        1 << dice.random_range(0..=4),
+    );
+    let work = operation.of((channels * LEAST_FOR_A_CHANNEL).max(bytes));
+    (rates.collect(), work, channels)
 }
 
 #[cfg(test)]
