@@ -102,27 +102,29 @@ impl Network {
 
     /// `rates` are those of the paths towards the receiver, in MB/s with headers.
     pub fn new(rates: &[f64]) -> Result<Self> {
-        Self::shaping(&["port1"], rates)
+        Self::shaping(&["port1"], rates, 1 << 20)
     }
 
-    /// The same, with those rates in both directions.
+    /// The same, with those rates in both directions. The paths share 16 MiB of queue each way, so
+    /// that one path as fast as several also holds as much.
     pub fn duplex(rates: &[f64]) -> Result<Self> {
-        Self::shaping(&["port0", "port1"], rates)
+        Self::shaping(&["port0", "port1"], rates, (16 << 20) / rates.len().max(1))
     }
 
-    fn shaping(shaped: &'static [&'static str], rates: &[f64]) -> Result<Self> {
+    fn shaping(shaped: &'static [&'static str], rates: &[f64], queue: usize) -> Result<Self> {
         let network = Self {
             machines: [Namespace::new()?, Namespace::new()?],
             router: Namespace::new()?,
             paths: rates.len(),
             shaped,
         };
-        let built = network.build(rates);
+        let built = network.build(rates, queue);
         built.context("building a network, which needs iproute2 and nftables")?;
         Ok(network)
     }
 
-    fn build(&self, rates: &[f64]) -> Result<()> {
+    /// `queue` is each path's, in bytes.
+    fn build(&self, rates: &[f64], queue: usize) -> Result<()> {
         let wire = Self::INTERFACE;
         for (port, (machine, subnet)) in self.machines.iter().zip(SUBNETS).enumerate() {
             self.router.run(&format!(
@@ -162,7 +164,7 @@ impl Network {
                 let (mark, class) = (path + 1, class(port, path, *rate));
                 classes += &format!(
                     "tc class add {class}
-                     tc qdisc add dev {port} parent 1:{mark} bfifo limit 1m
+                     tc qdisc add dev {port} parent 1:{mark} bfifo limit {queue}
                     "
                 );
             }
