@@ -229,7 +229,7 @@ mod tests {
     fn filters_add_up_and_one_that_matches_nothing_is_refused() {
         assert_eq!(select(&[], true).unwrap().len(), ROWS.len());
         assert_eq!(names(&["outage"]), ["outage-5s"]);
-        assert!(select(&["hashed".into()], false).is_err());
+        assert!(select(&["share-hash".into()], false).is_err());
         assert_eq!(
             names(&[" TCP-4K,", "doorbells"]),
             ["doorbells-64", "tcp-4k"]
