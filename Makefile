@@ -17,20 +17,20 @@ place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
 .NOTPARALLEL:
 
 all:
-	@packaging/build build
+	@ci/packaging/build build
 
 # Under sudo, or without cargo, it installs what `make` has left.
 install: $(if $(SUDO_USER),,$(if $(shell command -v $(firstword $(CARGO))),all))
-	@packaging/install build
+	@ci/packaging/install build
 
 uninstall:
-	@packaging/install --remove
+	@ci/packaging/install --remove
 
 dist:
-	packaging/dist $(FORMS)
+	ci/packaging/dist $(FORMS)
 
 soft-fabric:
-	@packaging/check-rust
+	@ci/packaging/check-rust
 	$(CARGO) build --release --locked -p braid-soft-fabric -p braid-soft-fabric-verbs
 	@$(call place,$(TARGET)/libsoft_fabric.so,$(FABRIC)/libibverbs.so.1)
 	@ln -sf libibverbs.so.1 $(FABRIC)/libibverbs.so
@@ -38,7 +38,7 @@ soft-fabric:
 
 # One library is the CUDA runtime, the driver and NVML.
 real-nccl:
-	@packaging/check-rust
+	@ci/packaging/check-rust
 	$(CARGO) build --release --locked -p braid-stand-in-gpu -p braid-real-nccl
 	@$(call place,$(TARGET)/libstand_in_gpu.so,$(REAL_NCCL)/gpu/libcudart.so)
 	@for name in libcuda.so libcuda.so.1 libnvidia-ml.so.1; do ln -sf libcudart.so $(REAL_NCCL)/gpu/$$name; done
@@ -46,7 +46,7 @@ real-nccl:
 
 # Both run, so that everything missing is named at once.
 packages:
-	@ci/install-packages; status=$$?; packaging/check-rust && exit $$status
+	@ci/install-packages; status=$$?; ci/packaging/check-rust && exit $$status
 
 # Real NCCL comes last, where it stays on the screen.
 demo: all soft-fabric real-nccl
@@ -108,7 +108,7 @@ compare: packages all soft-fabric real-nccl
 lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --features braid-fuzz/driver -- -D warnings
-	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci packaging)
+	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci)
 	ci/lint-python
 	ci/check-licences
 	ci/check-aarch64

@@ -80,7 +80,7 @@ fn every_log_line_has_an_entry() {
 
 #[test]
 fn every_entry_quotes_the_code() {
-    let crates = ["src", "plugin-abi/src", "verbs/src"].iter();
+    let crates = ["src", "plugin-abi/src", "crates/verbs/src"].iter();
     let files: Vec<_> = crates
         .flat_map(|path| sources(&Path::new(ROOT).join(path)))
         .collect();

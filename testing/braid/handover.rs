@@ -1,0 +1,254 @@
+//! The product's hand-over between host and monitor, under each interleaving and memory order that
+//! loom can find, with numbers for mail.
+
+#[path = "../../src/setup/turns/handover.rs"]
+mod handover;
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use handover::{Handover, Parties, STANDBY_PACE};
+use loom::sync::Arc;
+use loom::sync::atomic::AtomicBool;
+use loom::thread;
+use primitives::{Nanos, now};
+
+mod primitives {
+    use std::ops::{Deref, DerefMut};
+    use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+    use loom::cell::{MutPtr, UnsafeCell};
+    pub use loom::sync::atomic::{AtomicBool, AtomicU64};
+    pub use loom::thread::yield_now;
+
+    pub type Nanos = u64;
+    pub const MILLISECOND: Nanos = 1_000_000;
+
+    pub fn now() -> Nanos {
+        0
+    }
+
+    /// With the orderings of the `atomic_refcell` crate. loom reports any access that they leave
+    /// unordered.
+    pub struct AtomicRefCell<T> {
+        is_taken: AtomicBool,
+        value: UnsafeCell<T>,
+    }
+
+    pub struct AtomicRefMut<'a, T> {
+        value: Option<MutPtr<T>>,
+        cell: &'a AtomicRefCell<T>,
+    }
+
+    impl<T> AtomicRefCell<T> {
+        pub fn new(value: T) -> Self {
+            Self {
+                is_taken: AtomicBool::new(false),
+                value: UnsafeCell::new(value),
+            }
+        }
+
+        pub fn try_borrow_mut(&self) -> Result<AtomicRefMut<'_, T>, bool> {
+            (self.is_taken).compare_exchange(false, true, Acquire, Relaxed)?;
+            Ok(AtomicRefMut {
+                value: Some(self.value.get_mut()),
+                cell: self,
+            })
+        }
+    }
+
+    impl<T> Deref for AtomicRefMut<'_, T> {
+        type Target = T;
+
+        fn deref(&self) -> &T {
+            // SAFETY: this is the only borrow, which loom checks.
+            unsafe { self.value.as_ref().unwrap().deref() }
+        }
+    }
+
+    impl<T> DerefMut for AtomicRefMut<'_, T> {
+        fn deref_mut(&mut self) -> &mut T {
+            // SAFETY: as above.
+            unsafe { self.value.as_ref().unwrap().deref() }
+        }
+    }
+
+    impl<T> Drop for AtomicRefMut<'_, T> {
+        fn drop(&mut self) {
+            self.value = None;
+            self.cell.is_taken.swap(false, Release);
+        }
+    }
+
+    /// A spin lock, whose release is a point where loom can switch threads and so fail a `try_lock`.
+    pub type Mutex<T> = AtomicRefCell<T>;
+
+    pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<AtomicRefMut<'_, T>> {
+        mutex.try_borrow_mut().ok()
+    }
+
+    pub fn lock<T>(mutex: &Mutex<T>) -> AtomicRefMut<'_, T> {
+        loop {
+            match try_lock(mutex) {
+                Some(guard) => return guard,
+                None => yield_now(),
+            }
+        }
+    }
+}
+
+/// A timer that is too far off to excuse unserved mail.
+const LATER: Nanos = 100 * STANDBY_PACE;
+
+const NEWS: u8 = 1;
+const ANSWER: u8 = 2;
+const WISH: u8 = 3;
+const GOODBYE: u8 = 4;
+const FAREWELL: u8 = 5;
+
+/// Answers news, and has finished once its goodbye has been answered.
+#[derive(Default)]
+struct Half {
+    heard: Vec<u8>,
+    unsaid: Vec<u8>,
+}
+
+struct Model {
+    handover: Handover<Self>,
+    is_woken: AtomicBool,
+    /// All that the backstage has been given. Its lock guards this, so loom need not see this one.
+    said: std::sync::Mutex<Vec<u8>>,
+}
+
+impl Parties for Model {
+    type State = Half;
+    /// What the peer has sent.
+    type Backstage = Vec<u8>;
+    type Input = u8;
+    type Output = u8;
+    type Tether = std::sync::Arc<()>;
+
+    fn upkeep(&self, half: &mut Half, inputs: Vec<u8>, outputs: &mut Vec<u8>) -> Nanos {
+        for input in inputs {
+            half.heard.push(input);
+            half.unsaid.extend((input == NEWS).then_some(ANSWER));
+        }
+        outputs.append(&mut half.unsaid);
+        LATER
+    }
+
+    fn is_finished(half: &mut Half) -> bool {
+        half.heard.contains(&FAREWELL)
+    }
+
+    fn exchange(&self, arrived: &mut Vec<u8>, outputs: Vec<u8>) -> Vec<u8> {
+        arrived.extend(outputs.contains(&GOODBYE).then_some(FAREWELL));
+        self.said.lock().unwrap().extend(outputs);
+        std::mem::take(arrived)
+    }
+
+    fn timer(_: &Vec<u8>) -> Nanos {
+        LATER
+    }
+
+    fn wake_monitor(&self) {
+        self.is_woken.store(true, Release);
+    }
+
+    fn wake_host(&self) {}
+}
+
+impl Model {
+    /// The monitor's one visit races with the host, which then never calls again. Afterwards the
+    /// monitor makes only the visits that it was woken for, or meant to make soon.
+    fn race(arrived: &[u8], signalled: bool, host: fn(&Self)) -> Arc<Self> {
+        let model = Arc::new(Self {
+            handover: Handover::new(Half::default(), Vec::new()),
+            is_woken: AtomicBool::new(false),
+            said: Default::default(),
+        });
+        assert_eq!(model.handover.attend(&model, true), Some(LATER));
+        *primitives::lock(&model.handover.backstage) = Some(arrived.to_vec());
+
+        let hosts = model.clone();
+        let host = thread::spawn(move || host(&hosts));
+        let mut next = model.handover.attend(&model, signalled);
+        host.join().unwrap();
+        for _ in 0..8 {
+            let signalled = model.is_woken.swap(false, Acquire);
+            if !signalled && next.is_none_or(|next| next > now() + 2 * STANDBY_PACE) {
+                return model;
+            }
+            next = model.handover.attend(&model, signalled);
+        }
+        panic!("the monitor never comes to rest");
+    }
+
+    fn said(&self) -> Vec<u8> {
+        let mut said = self.said.lock().unwrap().clone();
+        said.sort();
+        said
+    }
+
+    /// As `test` on a healthy half.
+    fn call(&self) {
+        if let Some(mut half) = self.handover.try_turn()
+            && self.handover.asks_for_upkeep()
+        {
+            self.handover.host_upkeep(self, &mut half);
+        }
+    }
+
+    /// As a call that fails, and has a goodbye to say.
+    fn call_with_wish(&self) {
+        let mut half = self.handover.turn();
+        half.unsaid.push(WISH);
+        self.handover.host_upkeep(self, &mut half);
+    }
+}
+
+#[test]
+fn news_is_heard_and_answered_once_whoever_has_the_turn() {
+    loom::model(|| {
+        let model = Model::race(&[NEWS], true, Model::call);
+        assert_eq!(model.handover.turn().heard, [NEWS]);
+        assert_eq!(model.said(), [ANSWER]);
+    });
+}
+
+#[test]
+fn news_is_heard_after_a_call_that_does_no_upkeep() {
+    loom::model(|| {
+        let model = Model::race(&[NEWS], true, |model| drop(model.handover.try_turn()));
+        assert_eq!(model.said(), [ANSWER]);
+    });
+}
+
+#[test]
+fn what_a_hosts_last_call_has_to_say_is_said_promptly() {
+    loom::model(|| {
+        let model = Model::race(&[NEWS], true, Model::call_with_wish);
+        assert_eq!(model.said(), [ANSWER, WISH]);
+    });
+    loom::model(|| {
+        let model = Model::race(&[], false, Model::call_with_wish);
+        assert_eq!(model.said(), [WISH]);
+    });
+}
+
+#[test]
+fn a_closed_half_says_one_goodbye_and_is_let_go() {
+    static TETHER: std::sync::LazyLock<std::sync::Arc<()>> = std::sync::LazyLock::new(<_>::default);
+    for signalled in [false, true] {
+        loom::model(move || {
+            let model = Model::race(&[], signalled, |model| {
+                model.handover.turn().unsaid.push(GOODBYE);
+                if model.handover.leave(model, TETHER.clone()) {
+                    model.wake_monitor();
+                }
+            });
+            assert_eq!(model.said(), [GOODBYE]);
+            assert!(primitives::lock(&model.handover.backstage).is_none());
+            assert_eq!(std::sync::Arc::strong_count(&TETHER), 1);
+        });
+    }
+}
