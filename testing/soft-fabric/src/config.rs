@@ -21,6 +21,10 @@ pub struct Config {
     pub limits: Limits,
     /// How long after a queue pair enters the error state its requests are flushed.
     pub flush_delay: Duration,
+    /// How long each firmware command takes. Creating or modifying a queue pair and creating or
+    /// destroying a completion queue are one command each, and destroying a queue pair is two.
+    /// A device runs eight at once, and the rest queue.
+    pub firmware_time: Duration,
 }
 
 /// One full-duplex path.
@@ -166,6 +170,7 @@ impl Default for Config {
             devices: 1,
             limits: Limits::default(),
             flush_delay: Duration::from_micros(200),
+            firmware_time: Duration::ZERO,
         }
     }
 }

@@ -74,6 +74,7 @@ impl Fabric {
         }
         fabric.set_limits(config.limits);
         fabric.set_flush_delay(config.flush_delay);
+        fabric.set_firmware_time(config.firmware_time);
         shared.magic.set(Shared::MAGIC);
         Ok(fabric)
     }
@@ -278,7 +279,7 @@ pub fn install_library(library: &Path, lib_dir: &Path) -> io::Result<()> {
 }
 
 /// Capped at some years, so that sums of times cannot overflow.
-fn nanoseconds(duration: Duration) -> u64 {
+pub(crate) fn nanoseconds(duration: Duration) -> u64 {
     duration.as_nanos().min(1 << 58) as u64
 }
 

@@ -24,10 +24,12 @@
 
 mod config;
 mod fabric;
+mod firmware;
 mod report;
 #[doc(hidden)]
 pub mod shared;
 
 pub use config::{Config, Fault, Gid, GidType, Limits, LinkLayer, PathConfig, Placement, Rate};
 pub use fabric::{FABRIC_VARIABLE, Fabric, PEER_MEMORY, install_library};
+pub use firmware::{NEIGHBOUR_TIMEOUT, thread_firmware_commands};
 pub use report::{Counters, MemoryRegion, PathCounters, QueuePair};

@@ -19,6 +19,7 @@ Usage: soft-fabric run [OPTIONS] --lib-dir DIR -- COMMAND...
   --lib-dir DIR      Holds libsoft_fabric.so under the name libibverbs.so.1
   --paths RATES      Each path's rate in MB/s, as in 240,240,240,60 [default: unlimited]
   --delay-us N       Every path's one-way delay [default: 0]
+  --firmware-us N    The time of each firmware command [default: 0]
   --roce             RoCE rather than InfiniBand
   --placement RULE   How queue pairs get paths: spread or hash [default: spread]
   --seed N           For --placement hash [default: 0]
@@ -67,6 +68,9 @@ fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Option<Run>> {
             "--lib-dir" => lib_dir = Some(PathBuf::from(value()?)),
             "--paths" => config.paths = value()?.parse::<Config>()?.paths,
             "--delay-us" => delay = number(option, &value()?)?,
+            "--firmware-us" => {
+                config.firmware_time = Duration::from_micros(number(option, &value()?)?)
+            }
             "--roce" => config.link_layer = LinkLayer::Roce,
             "--seed" => seed = number(option, &value()?)?,
             "--devices" => config.devices = number(option, &value()?)?,

@@ -1,8 +1,10 @@
 //! `soft-fabric run`, and the life of a fabric's file.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
+use braid_soft_fabric::shared::Mapping;
 use braid_soft_fabric::{Config, Fabric, install_library};
 
 /// The commands here never load the library, so any file will do.
@@ -49,6 +51,22 @@ fn the_command_gets_a_fabric_that_ends_with_it() {
 }
 
 #[test]
+fn the_firmware_time_reaches_the_fabric() {
+    let mut child = Command::new(env!("CARGO_BIN_EXE_soft-fabric"))
+        .args(["run", "--firmware-us", "2000", "--lib-dir"])
+        .arg(lib_dir())
+        .args(["--", "sh", "-c", r#"echo "$SOFT_FABRIC"; cat"#])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let file = BufReader::new(child.stdout.take().unwrap()).lines().next();
+    let shared = Mapping::open(file.unwrap().unwrap().as_ref()).unwrap();
+    assert!(child.wait().unwrap().success());
+    assert_eq!(shared.firmware_ns.get(), 2_000_000);
+}
+
+#[test]
 fn a_signal_reaches_the_command() {
     let (code, _) = run(&["--", "sh", "-c", "kill $PPID; exec sleep 20"]);
     assert_eq!(code, Some(128 + 15));
@@ -56,7 +74,11 @@ fn a_signal_reaches_the_command() {
 
 #[test]
 fn mistakes_are_named() {
-    let cases: [(&[&str], &str); 6] = [
+    let cases: [(&[&str], &str); 7] = [
+        (
+            &["--firmware-us", "2ms", "--", "true"],
+            "--firmware-us takes",
+        ),
         (&["--paths", "fast", "--", "true"], "`fast`"),
         (&["--delay-us", "-1", "--", "true"], "--delay-us"),
         (&["--devices", "17", "--", "true"], "1 to 16 devices"),

@@ -7,12 +7,14 @@
 //!
 //! All zeroes is the empty state, so the file stays sparse.
 
+mod firmware;
 mod mapping;
 mod network;
 mod process;
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
+pub use firmware::Firmware;
 pub use mapping::Mapping;
 pub use network::{Address, Device, Direction, Path};
 pub use process::{Inbox, MrSlot, Process, QpSlot, Totals};
@@ -90,6 +92,7 @@ pub struct Shared {
     pub path_count: U32,
     pub device_count: U32,
     pub flush_delay_ns: U64,
+    pub firmware_ns: U64,
     limits: [U32; 7],
     /// What each process may pin.
     pub locked_bytes: U64,

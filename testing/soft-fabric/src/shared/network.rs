@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::{GID_TABLE_LEN, U32, U64};
+use super::{Firmware, GID_TABLE_LEN, U32, U64};
 use crate::{Fault, Gid, GidType};
 
 /// A GID's 16 bytes.
@@ -42,6 +42,9 @@ pub struct Device {
     pub reads: U64,
     /// The GUID that all ports of its card share.
     pub system_image: U64,
+    /// One more than the time that a move to RTR towards it blocks for; zero if it resolves.
+    pub unresolvable_ns: U64,
+    pub firmware: Firmware,
     gids: [GidSlot; GID_TABLE_LEN],
 }
 

@@ -7,8 +7,9 @@ use braid_soft_fabric::shared::{Device, GID_TABLE_LEN, MAX_DEVICES, MAX_OBJECTS}
 use braid_verbs::sys::*;
 
 use super::{create, destroy, errno_of, export, ops, set_errno, status_of};
+use crate::driver::Driver;
+use crate::firmware;
 use crate::nic::{MAX_MESSAGE, MAX_READS, MAX_SGE, PKEYS, Result, Site};
-use crate::station::Station;
 
 export!(
     ibv_fork_init,
@@ -59,11 +60,17 @@ fn device_object(index: usize) -> DeviceObject {
 }
 
 impl Context {
+    pub fn device(&self) -> &'static Device {
+        &Driver::get().site.shared.devices[self.device]
+    }
+
+    /// Issues a firmware command and sleeps until it ends.
+    pub fn command(&self) {
+        firmware::command(Driver::get().site.shared, self.device());
+    }
+
     fn is_roce(&self) -> bool {
-        Station::get().site.shared.devices[self.device]
-            .is_roce
-            .get()
-            != 0
+        self.device().is_roce.get() != 0
     }
 
     fn pkeys(&self) -> &'static [u16] {
@@ -72,7 +79,7 @@ impl Context {
 
     fn port(&self, port: u32) -> Result<&'static Device> {
         if port == 1 {
-            Ok(&Station::get().site.shared.devices[self.device])
+            Ok(&Driver::get().site.shared.devices[self.device])
         } else {
             Err(libc::EINVAL)
         }
@@ -102,15 +109,15 @@ extern "C" fn ibv_fork_init() -> c_int {
 
 unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut DeviceList {
     static DEVICES: OnceLock<[DeviceObject; MAX_DEVICES]> = OnceLock::new();
-    let station = Station::join().inspect_err(|error| Site::say(error));
-    let found = station
+    let driver = Driver::join().inspect_err(|error| Site::say(error));
+    let found = driver
         .as_ref()
-        .map_or(0, |station| station.site.shared.devices().len());
+        .map_or(0, |driver| driver.site.shared.devices().len());
     if !count.is_null() {
         // SAFETY: the caller's pointer.
         unsafe { count.write(found as c_int) };
     }
-    if station.is_err() {
+    if driver.is_err() {
         set_errno(libc::ENOSYS);
         return std::ptr::null_mut();
     }
@@ -141,7 +148,7 @@ extern "C" fn ibv_get_device_guid(device: &DeviceObject) -> u64 {
 extern "C" fn ibv_open_device(device: &DeviceObject) -> *mut Context {
     create(|context: &mut Context, _| {
         (context.handle, context.raw.async_fd) =
-            Station::get().with(|nic| nic.open_device(device.index))?;
+            Driver::get().with(|nic| nic.open_device(device.index))?;
         context.device = device.index;
         context.raw.device = std::ptr::from_ref(device).cast_mut().cast();
         context.raw.ops = ops::table();
@@ -156,14 +163,14 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
     let errno = unsafe {
         destroy(
             context,
-            Station::get().with(|nic| nic.close_device((*context).handle)),
+            Driver::get().with(|nic| nic.close_device((*context).handle)),
         )
     };
     if errno == 0 { 0 } else { -1 }
 }
 
 unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_attr) -> c_int {
-    let shared = &Station::get().site.shared;
+    let shared = &Driver::get().site.shared;
     let limits = shared.limits();
     let attributes = ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),

@@ -6,8 +6,8 @@ use braid_verbs::sys::*;
 
 use super::device::Context;
 use super::{create, destroy, export, status_of};
+use crate::driver::Driver;
 use crate::nic::{About, Nic, Result};
-use crate::station::Station;
 
 export!(
     ibv_create_comp_channel,
@@ -28,7 +28,7 @@ pub struct Channel {
 /// Takes an event, waiting for one as a read of `descriptor` would.
 fn wait<T>(descriptor: c_int, take: impl Fn(&mut Nic) -> Option<T>) -> Result<T> {
     loop {
-        if let Some(event) = Station::get().with(&take) {
+        if let Some(event) = Driver::get().with(&take) {
             return Ok(event);
         }
         // SAFETY: takes only integers.
@@ -51,7 +51,7 @@ unsafe extern "C" fn ibv_create_comp_channel(context: *mut Context) -> *mut Chan
     // SAFETY: the caller's object.
     let handle = unsafe { (*context).handle };
     create(|channel: &mut Channel, _| {
-        (channel.handle, channel.raw.fd) = Station::get().with(|nic| nic.create_channel(handle))?;
+        (channel.handle, channel.raw.fd) = Driver::get().with(|nic| nic.create_channel(handle))?;
         channel.raw.context = context.cast();
         Ok(())
     })
@@ -62,7 +62,7 @@ unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int {
     unsafe {
         destroy(
             channel,
-            Station::get().with(|nic| nic.destroy_channel((*channel).handle)),
+            Driver::get().with(|nic| nic.destroy_channel((*channel).handle)),
         )
     }
 }
@@ -85,7 +85,7 @@ unsafe extern "C" fn ibv_get_cq_event(
 }
 
 extern "C" fn ibv_ack_cq_events(cq: &ibv_cq, count: u32) {
-    Station::get().with(|nic| nic.acknowledge(About::Cq(cq.handle), count));
+    Driver::get().with(|nic| nic.acknowledge(About::Cq(cq.handle), count));
 }
 
 unsafe extern "C" fn ibv_get_async_event(
@@ -121,5 +121,5 @@ unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
             _ => About::Qp((*event.element.qp).handle),
         }
     };
-    Station::get().with(|nic| nic.acknowledge(about, 1));
+    Driver::get().with(|nic| nic.acknowledge(about, 1));
 }

@@ -10,8 +10,9 @@ use braid_verbs::sys::*;
 use super::device::Context;
 use super::events::Channel;
 use super::{create, destroy, errno_of, export};
+use crate::driver::Driver;
+use crate::firmware;
 use crate::nic::{DmaBuf, QpRequest, Result};
-use crate::station::Station;
 
 export!(
     ibv_alloc_pd,
@@ -30,6 +31,7 @@ export!(
     ibv_destroy_qp,
     ibv_query_ece,
     ibv_set_ece,
+    soft_fabric_thread_commands,
 );
 
 #[repr(C)]
@@ -39,13 +41,23 @@ pub struct Cq {
     pub ready: Arc<AtomicBool>,
 }
 
+/// The whole of the context that an object points to.
+unsafe fn owner<'a>(context: *mut ibv_context) -> &'a Context {
+    // SAFETY: every `ibv_context` is the head of a `Context`, which outlives its objects.
+    unsafe { &*context.cast() }
+}
+
+extern "C" fn soft_fabric_thread_commands() -> u64 {
+    firmware::thread_commands()
+}
+
 unsafe extern "C" fn ibv_alloc_pd(context: *mut Context) -> *mut ibv_pd {
     // SAFETY: the caller's object.
     let owner = unsafe { (*context).handle };
     create(|pd, _| {
         *pd = ibv_pd {
             context: context.cast(),
-            handle: Station::get().with(|nic| nic.alloc_pd(owner))?,
+            handle: Driver::get().with(|nic| nic.alloc_pd(owner))?,
         };
         Ok(())
     })
@@ -53,7 +65,7 @@ unsafe extern "C" fn ibv_alloc_pd(context: *mut Context) -> *mut ibv_pd {
 
 unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the caller's object.
-    unsafe { destroy(pd, Station::get().with(|nic| nic.dealloc_pd((*pd).handle))) }
+    unsafe { destroy(pd, Driver::get().with(|nic| nic.dealloc_pd((*pd).handle))) }
 }
 
 unsafe extern "C" fn ibv_reg_mr(
@@ -96,7 +108,7 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
     // SAFETY: the caller's object.
     let handle = unsafe { (*pd).handle };
     let attach = || {
-        if !Station::get().with(|nic| nic.has_dma_buf(handle)) {
+        if !Driver::get().with(|nic| nic.has_dma_buf(handle)) {
             return Err(libc::EOPNOTSUPP);
         }
         DmaBuf::attach(fd, offset, length, iova).map(Some)
@@ -113,18 +125,18 @@ unsafe fn register(
     access: u32,
     attach: impl FnOnce() -> Result<Option<DmaBuf>>,
 ) -> *mut ibv_mr {
-    let station = Station::get();
+    let driver = Driver::get();
     // SAFETY: the caller's object.
     let ibv_pd { context, handle } = unsafe { *pd };
     create(|mr, _| {
         let dma_buf = attach()?;
         let address = dma_buf
             .as_ref()
-            .map_or_else(|| station.site.locate(addr.addr()), DmaBuf::address);
-        station
+            .map_or_else(|| driver.site.locate(addr.addr()), DmaBuf::address);
+        driver
             .site
             .check_registration(address, length as u64, access)?;
-        let lkey = station
+        let lkey = driver
             .with(|nic| nic.register(handle, address, length as u64, iova, access, dma_buf))?;
         *mr = ibv_mr {
             context,
@@ -140,14 +152,17 @@ unsafe fn register(
 }
 
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
-    let station = Station::get();
+    let driver = Driver::get();
     // SAFETY: the caller's object.
-    let lkey = unsafe { (*mr).handle };
-    station.with(|nic| nic.withdraw_mr(lkey));
-    station
+    let (lkey, context) = unsafe { ((*mr).handle, owner((*mr).context)) };
+    if let failure @ Err(_) = firmware::injected(&context.device().firmware.dereg_mr_errno) {
+        return errno_of(failure);
+    }
+    driver.with(|nic| nic.withdraw_mr(lkey));
+    driver
         .site
         .wait_untouched(|process| &process.touching_mr, lkey);
-    station.with(|nic| nic.free_mr(lkey));
+    driver.with(|nic| nic.free_mr(lkey));
     // SAFETY: as above.
     unsafe { destroy(mr, Ok(())) }
 }
@@ -160,18 +175,14 @@ unsafe extern "C" fn ibv_create_cq(
     vector: c_int,
 ) -> *mut Cq {
     // SAFETY: the caller's objects.
-    let (owner, events) = unsafe {
-        (
-            (*context).handle,
-            channel.as_ref().map(|channel| channel.handle),
-        )
-    };
+    let (owner, events) = unsafe { (&*context, channel.as_ref().map(|channel| channel.handle)) };
     create(|cq: &mut Cq, object| {
         if vector != 0 {
             return Err(libc::EINVAL);
         }
-        let handle = Station::get()
-            .with(|nic| nic.create_cq(owner, cqe, events, object, cq.ready.clone()))?;
+        owner.command();
+        let handle = Driver::get()
+            .with(|nic| nic.create_cq(owner.handle, cqe, events, object, cq.ready.clone()))?;
         cq.raw = ibv_cq {
             context: context.cast(),
             channel: channel.cast(),
@@ -187,9 +198,10 @@ unsafe extern "C" fn ibv_create_cq(
 unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
     // SAFETY: the caller's object.
     unsafe {
+        owner((*cq).raw.context).command();
         destroy(
             cq,
-            Station::get().with(|nic| nic.destroy_cq((*cq).raw.handle)),
+            Driver::get().with(|nic| nic.destroy_cq((*cq).raw.handle)),
         )
     }
 }
@@ -198,7 +210,7 @@ unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, wanted: &ibv_srq_init_attr)
     // SAFETY: the caller's object.
     let ibv_pd { context, handle } = unsafe { *pd };
     create(|srq, _| {
-        let handle = Station::get().with(|nic| nic.create_srq(handle, wanted.attr))?;
+        let handle = Driver::get().with(|nic| nic.create_srq(handle, wanted.attr))?;
         *srq = ibv_srq {
             context,
             srq_context: wanted.srq_context,
@@ -215,13 +227,13 @@ unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
     unsafe {
         destroy(
             srq,
-            Station::get().with(|nic| nic.destroy_srq((*srq).handle)),
+            Driver::get().with(|nic| nic.destroy_srq((*srq).handle)),
         )
     }
 }
 
 unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr) -> *mut ibv_qp {
-    let station = Station::get();
+    let driver = Driver::get();
     if !wanted.srq.is_null() {
         (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (0, 0);
     }
@@ -242,7 +254,7 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_att
             return Err(libc::EOPNOTSUPP);
         }
         let Some((sends, receives)) = cqs else {
-            return station
+            return driver
                 .site
                 .refuse(libc::EINVAL, "ibv_create_qp: a completion queue is null");
         };
@@ -255,7 +267,9 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_att
             signal_all: sq_sig_all != 0,
             object,
         };
-        let (handle, qp_num) = station.with(|nic| nic.create_qp(request))?;
+        // SAFETY: the caller's object.
+        unsafe { owner(domain.context) }.command();
+        let (handle, qp_num) = driver.with(|nic| nic.create_qp(request))?;
         let context = domain.context;
         *qp = ibv_qp {
             context,
@@ -274,18 +288,25 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_att
 }
 
 unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attributes: &ibv_qp_attr, mask: u32) -> c_int {
-    let station = Station::get();
+    let driver = Driver::get();
     // SAFETY: the caller's object.
-    let (handle, number) = unsafe { ((*qp).handle, (*qp).qp_num) };
+    let (handle, number, context) = unsafe { ((*qp).handle, (*qp).qp_num, owner((*qp).context)) };
+    if mask & IBV_QP_AV != 0
+        && attributes.dest_qp_num != number
+        && let failure @ Err(_) = firmware::resolve(driver.site.shared, &attributes.ah_attr)
+    {
+        return errno_of(failure);
+    }
+    context.command();
     errno_of(
-        station
+        driver
             .with(|nic| nic.modify_qp(handle, attributes, mask))
             .map(|state| {
                 if state == IBV_QPS_RESET {
-                    station
+                    driver
                         .site
                         .wait_untouched(|process| &process.touching_qp, number);
-                    station.with(|nic| nic.reset_qp(handle));
+                    driver.with(|nic| nic.reset_qp(handle));
                 }
                 // SAFETY: as above.
                 unsafe { (*qp).state = state };
@@ -310,7 +331,7 @@ unsafe extern "C" fn ibv_query_qp(
             qp_type,
             ..
         } = *qp;
-        let (attributes, signal_all) = Station::get().with(|nic| nic.query_qp(handle));
+        let (attributes, signal_all) = Driver::get().with(|nic| nic.query_qp(handle));
         let (cap, sq_sig_all) = (attributes.cap, signal_all.into());
         out.write(attributes);
         created.write(ibv_qp_init_attr {
@@ -328,14 +349,20 @@ unsafe extern "C" fn ibv_query_qp(
 }
 
 unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
-    let station = Station::get();
+    let driver = Driver::get();
     // SAFETY: the caller's object.
-    let (handle, number) = unsafe { ((*qp).handle, (*qp).qp_num) };
-    let result = station.with(|nic| nic.condemn_qp(handle)).map(|()| {
-        station
+    let (handle, number, context) = unsafe { ((*qp).handle, (*qp).qp_num, owner((*qp).context)) };
+    // The first command stops the queue pair, which works until then. The second frees it.
+    context.command();
+    if let failure @ Err(_) = firmware::injected(&context.device().firmware.destroy_qp_errno) {
+        return errno_of(failure);
+    }
+    let result = driver.with(|nic| nic.condemn_qp(handle)).map(|()| {
+        driver
             .site
             .wait_untouched(|process| &process.touching_qp, number);
-        station.with(|nic| nic.destroy_qp(handle));
+        driver.with(|nic| nic.destroy_qp(handle));
+        context.command();
     });
     // SAFETY: as above.
     unsafe { destroy(qp, result) }
@@ -347,7 +374,7 @@ const ECE_VENDOR: u32 = 0x0100_50f7;
 unsafe extern "C" fn ibv_query_ece(qp: *mut ibv_qp, out: *mut ibv_ece) -> c_int {
     // SAFETY: the caller's pointers.
     unsafe {
-        let options = Station::get().with(|nic| nic.query_ece((*qp).handle));
+        let options = Driver::get().with(|nic| nic.query_ece((*qp).handle));
         errno_of(options.map(|options| {
             out.write(ibv_ece {
                 vendor_id: ECE_VENDOR,
@@ -361,7 +388,7 @@ unsafe extern "C" fn ibv_query_ece(qp: *mut ibv_qp, out: *mut ibv_ece) -> c_int 
 unsafe extern "C" fn ibv_set_ece(qp: *mut ibv_qp, ece: &mut ibv_ece) -> c_int {
     // SAFETY: the caller's object.
     let handle = unsafe { (*qp).handle };
-    errno_of(Station::get().with(|nic| {
+    errno_of(Driver::get().with(|nic| {
         nic.query_ece(handle)?;
         if (ece.vendor_id, ece.comp_mask) != (ECE_VENDOR, 0) {
             return Err(libc::EINVAL);

@@ -7,8 +7,8 @@ use braid_verbs::sys::*;
 
 use super::errno_of;
 use super::objects::Cq;
+use crate::driver::Driver;
 use crate::nic::{MAX_SGE, Nic, Payload, Request, Result, Site, may_have_completions};
-use crate::station::Station;
 
 pub fn table() -> ibv_context_ops {
     ibv_context_ops {
@@ -27,9 +27,9 @@ unsafe fn post_chain<T>(
     bad: *mut *mut T,
     mut post: impl FnMut(&mut Nic, &T) -> Result<*mut T>,
 ) -> c_int {
-    let station = Station::get();
-    station.site.me.totals.doorbells.add(1);
-    let result = station.with(|nic| {
+    let driver = Driver::get();
+    driver.site.me.totals.doorbells.add(1);
+    let result = driver.with(|nic| {
         // SAFETY: the caller's chain.
         while let Some(current) = unsafe { request.as_ref() } {
             request = post(nic, current)?;
@@ -40,7 +40,7 @@ unsafe fn post_chain<T>(
         // SAFETY: the caller's pointer.
         unsafe { bad.write(request) };
     }
-    station.drive();
+    driver.drive();
     errno_of(result)
 }
 
@@ -51,7 +51,7 @@ unsafe fn sges<'a>(list: *const ibv_sge, count: c_int) -> Result<&'a [ibv_sge]> 
             // SAFETY: the caller's list, of that length.
             Ok(unsafe { std::slice::from_raw_parts(list, count) })
         }
-        _ => Station::get().site.refuse(
+        _ => Driver::get().site.refuse(
             libc::EINVAL,
             format_args!(
                 "num_sge is {count} and sg_list {list:?}; the device takes 0 to {MAX_SGE}"
@@ -131,7 +131,7 @@ unsafe extern "C" fn soft_fabric_op_post_send(
     // SAFETY: the caller's object and chain.
     unsafe {
         post_chain(chain, bad, |nic, raw| {
-            nic.post_send((*qp).handle, read_request(&Station::get().site, raw)?)
+            nic.post_send((*qp).handle, read_request(&Driver::get().site, raw)?)
                 .map(|()| raw.next)
         })
     }
@@ -176,16 +176,16 @@ unsafe extern "C" fn soft_fabric_op_poll_cq(
     most: c_int,
     out: *mut ibv_wc,
 ) -> c_int {
-    let station = Station::get();
+    let driver = Driver::get();
     // SAFETY: the caller's object, which `ibv_create_cq` made as a `Cq`.
     let cq = unsafe { &*cq.cast::<Cq>() };
-    station.drive();
-    if !may_have_completions(&station.site, &cq.ready) {
+    driver.drive();
+    if !may_have_completions(&driver.site, &cq.ready) {
         return 0;
     }
     // SAFETY: the caller has room for `most` entries.
     let take = |index, completion| unsafe { out.add(index).write(completion) };
-    station
+    driver
         .with(|nic| nic.poll(cq.raw.handle, most.max(0) as usize, take))
         .map_or(-1, |count| count as c_int)
 }
@@ -195,5 +195,5 @@ unsafe extern "C" fn soft_fabric_op_poll_cq(
 unsafe extern "C" fn soft_fabric_op_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: the caller's object.
     let handle = unsafe { (*cq).handle };
-    errno_of(Station::get().with(|nic| nic.arm(handle, solicited_only != 0)))
+    errno_of(Driver::get().with(|nic| nic.arm(handle, solicited_only != 0)))
 }

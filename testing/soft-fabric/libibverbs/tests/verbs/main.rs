@@ -5,6 +5,7 @@ mod devices;
 mod end;
 mod events;
 mod faults;
+mod firmware;
 mod library;
 mod paths;
 mod processes;

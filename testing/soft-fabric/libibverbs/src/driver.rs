@@ -16,9 +16,9 @@ use crate::nic::{NEVER, Nic, Site, now};
 /// How often the background thread checks that somebody is still posting or polling.
 const TICK_NS: u64 = 1_000_000;
 
-static STATION: OnceLock<Station> = OnceLock::new();
+static DRIVER: OnceLock<Driver> = OnceLock::new();
 
-pub struct Station {
+pub struct Driver {
     pub site: Site,
     nic: Mutex<Nic>,
     /// When the NIC next has work, readable without the lock.
@@ -29,17 +29,17 @@ pub struct Station {
     wake_at: AtomicU64,
 }
 
-impl Station {
+impl Driver {
     /// For calls that take an object, whose existence shows that the process has joined.
     pub fn get() -> &'static Self {
-        STATION.get().expect("ibv_get_device_list comes first")
+        DRIVER.get().expect("ibv_get_device_list comes first")
     }
 
     pub fn join() -> io::Result<&'static Self> {
         static JOINING: Mutex<()> = Mutex::new(());
         let _turn = JOINING.lock().unwrap();
-        if let Some(station) = STATION.get() {
-            return Ok(station);
+        if let Some(driver) = DRIVER.get() {
+            return Ok(driver);
         }
         let file = std::env::var_os(FABRIC_VARIABLE).ok_or_else(|| {
             io::Error::other(format!(
@@ -62,12 +62,12 @@ impl Station {
             .name("soft-fabric".into())
             .spawn(move || {
                 block_signals();
-                let station = shared
+                let driver = shared
                     .join()
-                    .map(|index| STATION.get_or_init(|| Self::new(Site::new(shared, index))));
-                let _ = report.send(station);
-                if let Some(station) = station {
-                    station.serve();
+                    .map(|index| DRIVER.get_or_init(|| Self::new(Site::new(shared, index))));
+                let _ = report.send(driver);
+                if let Some(driver) = driver {
+                    driver.serve();
                 }
             })?;
         let full = || io::Error::other(format!("the fabric already has {MAX_PROCESSES} processes"));
