@@ -108,6 +108,7 @@ compare: packages all soft-fabric real-nccl
 lint: packages
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --features braid-fuzz/driver -- -D warnings
+	$(CARGO) clippy --locked -p braid-plugin -- -D warnings
 	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci)
 	ci/lint-python
 	ci/check-licences

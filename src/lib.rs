@@ -3,6 +3,9 @@
 //!
 //! Start with [`Network::open`]. No call waits for the peer: each says "not yet" and is made again.
 
+// The core has a few hooks that only `full` uses. What is dead there too is still reported.
+#![cfg_attr(not(feature = "full"), allow(dead_code, unused_imports))]
+
 mod bell;
 mod clock;
 mod error;
@@ -31,12 +34,16 @@ mod connection;
 
 mod setup;
 
+#[cfg(feature = "full")]
 pub mod probe;
 
+#[cfg(feature = "full")]
 pub mod endpoint;
 
+#[cfg(feature = "full")]
 pub mod launch;
 
+#[cfg(feature = "full")]
 pub mod group;
 
 #[cfg(any(test, feature = "fuzzing"))]
@@ -52,7 +59,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
 #[doc(hidden)]
 pub use locks::lock;
-pub use memory::{Memory, RegionId, gpu};
+#[cfg(feature = "full")]
+pub use memory::gpu;
+pub use memory::{Memory, RegionId};
 pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;
 pub use setup::{Connecting, Connection, Handle, Listener, Network, Status, Transfer};

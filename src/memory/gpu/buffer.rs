@@ -1,11 +1,12 @@
 //! Memory from a GPU's runtime.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{Gpu, Placement};
+use super::choice::Placement;
+use super::device::Gpu;
+use super::driver::DmaBuf;
 use crate::error::{Doing, Result, error};
 use crate::memory::page_size;
 
@@ -26,19 +27,15 @@ enum Source {
     Runtime { allocation: u64 },
 }
 
-/// Device memory in the form that a NIC's driver takes.
-#[derive(Debug)]
-pub struct DmaBuf {
-    /// The dma-buf.
-    pub fd: OwnedFd,
-    /// The address of the dma-buf's first byte.
-    pub base: u64,
-    /// Where the buffer starts in it.
-    pub offset: u64,
+impl Gpu {
+    /// Page-aligned memory with no defined contents.
+    pub fn allocate(&self, placement: Placement, len: usize) -> Result<Buffer> {
+        Buffer::new(self.clone(), placement, len)
+    }
 }
 
 impl Buffer {
-    pub(super) fn new(gpu: Gpu, placement: Placement, len: usize) -> Result<Self> {
+    fn new(gpu: Gpu, placement: Placement, len: usize) -> Result<Self> {
         let step = || format!("allocate {len} bytes of {placement} memory on {gpu}");
         if len == 0 || len > isize::MAX as usize {
             return Err(error!(InvalidArgument, "cannot {}", step()));

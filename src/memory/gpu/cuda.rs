@@ -4,11 +4,10 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
 
-use super::vendor::{Vendor, failure, name_in, own};
-use super::{DmaBuf, Driver, Placement, Runtime, check_index};
+use super::choice::{Placement, Runtime};
+use super::driver::{DmaBuf, Driver, check_index, failure, name_in, open_library, own};
+use super::vendor::CUDA_FILES;
 use crate::error::Result;
-
-const FILES: [&str; 1] = ["libcuda.so.1"];
 
 vendor_api! {
     types {
@@ -16,13 +15,11 @@ vendor_api! {
         CUdevice = c_int;
         CUcontext = *mut c_void;
         CUdeviceptr = u64;
-        CUpointer_attribute = u32;
     }
     structs {}
     constants {
         CUDA_SUCCESS: CUresult = 0;
         CU_MEM_ATTACH_GLOBAL: c_uint = 1;
-        CU_POINTER_ATTRIBUTE_BUFFER_ID: CUpointer_attribute = 7;
     }
     functions {
         cuInit(c_uint) -> CUresult;
@@ -41,7 +38,6 @@ vendor_api! {
         cuMemFree_v2(CUdeviceptr) -> CUresult;
         cuMemFreeHost(*mut c_void) -> CUresult;
         cuMemcpy(CUdeviceptr, CUdeviceptr, usize) -> CUresult;
-        cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr) -> CUresult;
     }
 }
 
@@ -79,20 +75,6 @@ impl Api {
     }
 }
 
-pub fn allocation_id(address: u64) -> Option<u64> {
-    let api = Api::find(&Vendor::loaded(&FILES)?).ok()?;
-    let mut id = 0u64;
-    // SAFETY: the attribute is 64 bits wide, and the driver checks the address.
-    let status = unsafe {
-        (api.cuPointerGetAttribute)(
-            (&raw mut id).cast(),
-            CU_POINTER_ATTRIBUTE_BUFFER_ID,
-            address,
-        )
-    };
-    (status == CUDA_SUCCESS && id != 0).then_some(id)
-}
-
 pub struct Cuda {
     api: Api,
     export: Result<export::Api>,
@@ -108,7 +90,7 @@ unsafe impl Sync for Cuda {}
 
 impl Cuda {
     pub fn open(index: u32) -> Result<Self> {
-        let library = Vendor::open(Runtime::Cuda, &FILES)?;
+        let library = open_library(Runtime::Cuda, &CUDA_FILES)?;
         let api = Api::find(&library)?;
         let (mut count, mut device, mut context) = (0, 0, null_mut());
         // SAFETY: the outputs are valid.

@@ -4,24 +4,16 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use super::vendor::{Vendor, failure, name_in, own};
-use super::{DmaBuf, Driver, Placement, Runtime, check_index};
+use super::choice::{Placement, Runtime};
+use super::driver::{DmaBuf, Driver, check_index, failure, name_in, open_library, own};
+use super::vendor::HIP_FILES;
 use crate::error::{Result, error};
-
-const FILES: [&str; 4] = [
-    "libamdhip64.so.7",
-    "libamdhip64.so.6",
-    "libamdhip64.so.5",
-    "libamdhip64.so",
-];
 
 vendor_api! {
     types {
         hipError_t = u32;
         hipDevice_t = c_int;
-        hipDeviceptr_t = *mut c_void;
         hipMemcpyKind = u32;
-        hipPointer_attribute = u32;
     }
     structs {}
     constants {
@@ -29,7 +21,6 @@ vendor_api! {
         hipHostMallocDefault: c_uint = 0;
         hipMemAttachGlobal: c_uint = 1;
         hipMemcpyDefault: hipMemcpyKind = 4;
-        HIP_POINTER_ATTRIBUTE_BUFFER_ID: hipPointer_attribute = 7;
     }
     functions {
         hipInit(c_uint) -> hipError_t;
@@ -46,7 +37,6 @@ vendor_api! {
         hipFree(*mut c_void) -> hipError_t;
         hipHostFree(*mut c_void) -> hipError_t;
         hipMemcpy(*mut c_void, *const c_void, usize, hipMemcpyKind) -> hipError_t;
-        hipPointerGetAttribute(*mut c_void, hipPointer_attribute, hipDeviceptr_t) -> hipError_t;
     }
 }
 
@@ -78,20 +68,6 @@ impl Api {
     }
 }
 
-pub fn allocation_id(address: u64) -> Option<u64> {
-    let api = Api::find(&Vendor::loaded(&FILES)?).ok()?;
-    let mut id = 0u64;
-    // SAFETY: the attribute is at most 64 bits wide, and the runtime checks the address.
-    let status = unsafe {
-        (api.hipPointerGetAttribute)(
-            (&raw mut id).cast(),
-            HIP_POINTER_ATTRIBUTE_BUFFER_ID,
-            address as _,
-        )
-    };
-    (status == hipSuccess && id != 0).then_some(id)
-}
-
 pub struct Hip {
     api: Api,
     export: Result<export::Api>,
@@ -100,7 +76,7 @@ pub struct Hip {
 
 impl Hip {
     pub fn open(index: u32) -> Result<Self> {
-        let library = Vendor::open(Runtime::Hip, &FILES)?;
+        let library = open_library(Runtime::Hip, &HIP_FILES)?;
         let api = Api::find(&library)?;
         let mut count = 0;
         // SAFETY: the output is valid.

@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
 
-use super::vendor::{Vendor, name_in};
-use super::{DmaBuf, Driver, Placement, Runtime, check_index};
+use super::choice::{Placement, Runtime};
+use super::driver::{DmaBuf, Driver, check_index, name_in, open_library};
 use crate::error::{Doing, Result, error};
 use crate::locks::lock;
 
@@ -155,7 +155,7 @@ unsafe impl Sync for LevelZero {}
 
 impl LevelZero {
     pub fn open(index: u32) -> Result<Self> {
-        let api = Api::find(&Vendor::open(Runtime::LevelZero, &FILES)?)?;
+        let api = Api::find(&open_library(Runtime::LevelZero, &FILES)?)?;
         // SAFETY: the outputs are valid, the handles are the loader's own, and zeroes are valid
         // in every field.
         unsafe {

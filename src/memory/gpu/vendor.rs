@@ -1,12 +1,18 @@
 //! Declaring and opening a vendor's library.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::ffi::c_int;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::Runtime;
 use crate::error::{Result, error};
+
+pub const CUDA_FILES: [&str; 1] = ["libcuda.so.1"];
+pub const HIP_FILES: [&str; 4] = [
+    "libamdhip64.so.7",
+    "libamdhip64.so.6",
+    "libamdhip64.so.5",
+    "libamdhip64.so",
+];
 
 /// Declares part of a C interface under the header's own names, as a struct `Api` of functions.
 /// Tests get the same declarations as C that compiles only if the header agrees.
@@ -33,8 +39,8 @@ macro_rules! vendor_api {
         }
 
         #[cfg(test)]
-        pub fn declarations() -> $crate::memory::gpu::headers::Declarations {
-            let mut c = $crate::memory::gpu::headers::Declarations::default();
+        pub fn declarations() -> $crate::memory::gpu::declarations::Declarations {
+            let mut c = $crate::memory::gpu::declarations::Declarations::default();
             $(c.size(stringify!($alias), size_of::<$alias>());)*
             $(
                 c.size(stringify!($record), size_of::<$record>());
@@ -47,13 +53,6 @@ macro_rules! vendor_api {
     };
 }
 
-/// Calls a function of `api`, and has `api.check` turn its status into a result.
-macro_rules! call {
-    ($api:expr, $function:ident($($argument:expr),*)) => {
-        $api.check(stringify!($function), ($api.$function)($($argument),*))
-    };
-}
-
 /// A runtime's library. It is never unloaded, because runtimes leave threads behind.
 pub struct Vendor {
     library: Library,
@@ -61,36 +60,14 @@ pub struct Vendor {
 }
 
 impl Vendor {
-    /// Takes whichever of `files` the process has loaded, or else the first that loads.
-    pub fn open(runtime: Runtime, files: &[&'static str]) -> Result<Self> {
-        if let Some(loaded) = Self::loaded(files) {
-            return Ok(loaded);
-        }
-        let mut causes = Vec::new();
-        for file in files {
-            match Self::load(file, 0) {
-                Ok(vendor) => return Ok(vendor),
-                Err(error) => causes.push(
-                    std::error::Error::source(&error)
-                        .unwrap_or(&error)
-                        .to_string(),
-                ),
-            }
-        }
-        Err(error!(
-            System,
-            "cannot load {runtime}; install it or add its directory to LD_LIBRARY_PATH ({})",
-            causes.join("; ")
-        ))
-    }
-
+    /// Whichever of `files` the process has already loaded.
     pub fn loaded(files: &[&'static str]) -> Option<Self> {
         files
             .iter()
             .find_map(|file| Self::load(file, libc::RTLD_NOLOAD).ok())
     }
 
-    fn load(file: &'static str, flags: c_int) -> std::result::Result<Self, libloading::Error> {
+    pub fn load(file: &'static str, flags: c_int) -> std::result::Result<Self, libloading::Error> {
         // SAFETY: a library of this name is the vendor's runtime.
         let library = unsafe {
             Library::open(
@@ -112,34 +89,4 @@ impl Vendor {
             .map(|symbol| *symbol)
             .map_err(|_| error!(System, "{} is too old: it lacks {name}", self.file))
     }
-}
-
-/// The text before the first NUL.
-pub fn name_in(characters: &[c_char]) -> String {
-    let bytes = characters
-        .iter()
-        .map(|character| character.to_ne_bytes()[0]);
-    String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into_owned()
-}
-
-/// # Safety
-/// `name` must be null or a C string.
-pub unsafe fn failure(function: &str, name: *const c_char, status: u32) -> crate::Error {
-    // SAFETY: as the caller promises.
-    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
-    error!(
-        System,
-        "{function} failed with {} ({status})",
-        name.as_deref().unwrap_or("an unknown error")
-    )
-}
-
-/// # Safety
-/// The descriptor, if it is one, must be open and nobody else's.
-pub unsafe fn own(fd: c_int) -> Result<OwnedFd> {
-    if fd < 0 {
-        return Err(error!(System, "the GPU's driver exported no dma-buf"));
-    }
-    // SAFETY: as the caller promises.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
