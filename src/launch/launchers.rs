@@ -1,112 +1,22 @@
-//! What each launcher leaves in the environment.
+//! Finds this process's place, and the root address, from its launcher's variables.
 
 use super::root::Root;
 use super::{Launch, fingerprint, local};
 use crate::error::{Result, error};
-
-/// The variables of one launcher.
-struct Launcher {
-    name: &'static str,
-    /// Is set only by this launcher.
-    mark: &'static str,
-    rank: &'static str,
-    size: &'static str,
-    local_rank: &'static str,
-    local_size: &'static str,
-    /// Together the same on all ranks of a job, and different in another.
-    job: &'static [&'static str],
-}
-
-const TORCHRUN: Launcher = Launcher {
-    name: "torchrun",
-    mark: "TORCHELASTIC_RUN_ID",
-    rank: "RANK",
-    size: "WORLD_SIZE",
-    local_rank: "LOCAL_RANK",
-    local_size: "LOCAL_WORLD_SIZE",
-    // Not the address, which may be "localhost" on the first machine alone.
-    job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
-};
-
-const MPICH: Launcher = Launcher {
-    name: "MPICH",
-    mark: "MPI_LOCALNRANKS",
-    rank: "PMI_RANK",
-    size: "PMI_SIZE",
-    local_rank: "MPI_LOCALRANKID",
-    local_size: "MPI_LOCALNRANKS",
-    job: &[],
-};
-
-/// A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but is no rank.
-const SRUN: Launcher = Launcher {
-    name: "srun",
-    mark: "SLURM_STEP_NUM_TASKS",
-    rank: "SLURM_PROCID",
-    size: "SLURM_STEP_NUM_TASKS",
-    local_rank: "SLURM_LOCALID",
-    local_size: "SLURM_STEP_TASKS_PER_NODE",
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-};
-
-/// Innermost first: `srun` often starts the others, whose ranks inherit its variables.
-const LAUNCHERS: [Launcher; 6] = [
-    TORCHRUN,
-    Launcher {
-        name: "Open MPI",
-        mark: "OMPI_COMM_WORLD_SIZE",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: "OMPI_COMM_WORLD_SIZE",
-        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
-        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        // Before version 5 the namespace has only 16 bits of its own; the key is random.
-        job: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
-    },
-    MPICH,
-    SRUN,
-    Launcher {
-        name: "a PMI launcher",
-        mark: "PMI_SIZE",
-        job: &["PMI_JOBID"],
-        ..MPICH
-    },
-    Launcher {
-        name: "RANK and WORLD_SIZE",
-        mark: "WORLD_SIZE",
-        ..TORCHRUN
-    },
-];
-
-struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-impl Environment<'_> {
-    fn text(&self, name: &str) -> Option<String> {
-        let text = self.0(name)?.trim().to_owned();
-        (!text.is_empty()).then_some(text)
-    }
-
-    fn number(&self, name: &str) -> Result<Option<usize>> {
-        let parse = |text: String| {
-            text.parse()
-                .map_err(|_| error!(InvalidArgument, "{name}={text:?}: expected a whole number"))
-        };
-        self.text(name).map(parse).transpose()
-    }
-}
+use crate::settings::launcher::{Environment, LOCAL_LAUNCH, Launcher, MPICH, SRUN};
 
 pub(super) fn read(
     lookup: &dyn Fn(&str) -> Option<String>,
     root: Option<&str>,
 ) -> Result<Option<Launch>> {
     let environment = Environment(lookup);
-    if let Some(value) = environment.text(local::VARIABLE) {
+    if let Some(value) = environment.text(LOCAL_LAUNCH) {
         return local::read(&value).map(Some);
     }
-    let present = |launcher: &&Launcher| environment.text(launcher.mark).is_some();
-    let Some(launcher) = LAUNCHERS.iter().find(present) else {
+    let Some(launcher) = environment.launcher() else {
         return Ok(None);
     };
-    let mut launch = launcher.place(&environment)?;
+    let mut launch = place(launcher, environment)?;
     if let Some(root) = root {
         let named = |cause| error!(InvalidArgument, "NCCL_BRAID_ROOT: {cause}");
         return launch.with_root(root).map(Some).map_err(named);
@@ -116,44 +26,59 @@ pub(super) fn read(
             launch.job = launching_process(launcher.rank);
         }
         launch.root = Some(Root::on_loopback(launch.job));
-    } else if let Some(host) = launcher.first_host(&environment) {
+    } else if let Some(host) = first_host(launcher, environment) {
         launch = launch.with_root(&host)?;
     }
     Ok(Some(launch))
 }
 
-impl Launcher {
-    fn place(&self, environment: &Environment) -> Result<Launch> {
-        let required = |name| {
-            let missing = || error!(InvalidArgument, "{} is set, but {name} is not", self.mark);
-            environment.number(name)?.ok_or_else(missing)
+fn place(launcher: &Launcher, environment: Environment) -> Result<Launch> {
+    let required = |name| {
+        let missing = || {
+            error!(
+                InvalidArgument,
+                "{} is set, but {name} is not", launcher.mark
+            )
         };
-        let mut launch = Launch::of(self.name, required(self.rank)?, required(self.size)?)
-            .map_err(|why| error!(InvalidArgument, "{} and {}: {why}", self.rank, self.size))?;
-        launch.local_rank = environment.number(self.local_rank)?;
-        launch.local_size = if self.mark == SRUN.mark {
-            let node = environment.number("SLURM_NODEID")?.unwrap_or(0);
-            let counts = environment.text(self.local_size);
-            counts.and_then(|counts| tasks_on_node(&counts, node))
-        } else {
-            environment.number(self.local_size)?
-        };
-        let parts = self.job.iter().filter_map(|name| environment.text(name));
-        let identity = parts.collect::<Vec<_>>().join("\n");
-        if !identity.is_empty() {
-            launch.job = fingerprint(identity.bytes());
-        }
-        Ok(launch)
+        environment.number(name)?.ok_or_else(missing)
+    };
+    let mut launch = Launch::of(
+        launcher.name,
+        required(launcher.rank)?,
+        required(launcher.size)?,
+    )
+    .map_err(|why| {
+        error!(
+            InvalidArgument,
+            "{} and {}: {why}", launcher.rank, launcher.size
+        )
+    })?;
+    launch.local_rank = environment.number(launcher.local_rank)?;
+    launch.local_size = if launcher.mark == SRUN.mark {
+        let node = environment.number("SLURM_NODEID")?.unwrap_or(0);
+        let counts = environment.text(launcher.local_size);
+        counts.and_then(|counts| tasks_on_node(&counts, node))
+    } else {
+        environment.number(launcher.local_size)?
+    };
+    let parts = launcher
+        .job
+        .iter()
+        .filter_map(|name| environment.text(name));
+    let identity = parts.collect::<Vec<_>>().join("\n");
+    if !identity.is_empty() {
+        launch.job = fingerprint(identity.bytes());
     }
+    Ok(launch)
+}
 
-    fn first_host(&self, environment: &Environment) -> Option<String> {
-        environment.text("MASTER_ADDR").or_else(|| {
-            let nodes = environment.text("SLURM_STEP_NODELIST");
-            nodes
-                .filter(|_| self.mark == SRUN.mark)
-                .map(|nodes| first_node(&nodes))
-        })
-    }
+fn first_host(launcher: &Launcher, environment: Environment) -> Option<String> {
+    environment.text("MASTER_ADDR").or_else(|| {
+        let nodes = environment.text("SLURM_STEP_NODELIST");
+        nodes
+            .filter(|_| launcher.mark == SRUN.mark)
+            .map(|nodes| first_node(&nodes))
+    })
 }
 
 /// Slurm writes counts like `2(x3),1`.

@@ -8,9 +8,7 @@ use super::Launch;
 use super::root::Root;
 use crate::error::{Doing, Result, error};
 use crate::random;
-
-/// Holds the rank, the size, the port and the job's identity.
-pub(super) const VARIABLE: &str = "BRAID_LOCAL_LAUNCH";
+use crate::settings::launcher::LOCAL_LAUNCH;
 
 /// Describes a job whose ranks are this process's children or threads. It starts nothing.
 ///
@@ -48,7 +46,7 @@ impl LocalLaunch {
     /// The variables with which a child's [`Launch::from_environment`] finds that it is `rank`.
     pub fn environment(&self, rank: usize) -> Vec<(String, String)> {
         let value = format!("{rank},{},{},{}", self.size, self.port, self.job);
-        vec![(VARIABLE.into(), value)]
+        vec![(LOCAL_LAUNCH.into(), value)]
     }
 
     /// The same for a rank in this process.
@@ -67,7 +65,12 @@ pub(super) fn read(value: &str) -> Result<Launch> {
             fields.next()?.parse().ok()?,
         ))
     };
-    parse().ok_or_else(|| error!(InvalidArgument, "{VARIABLE}={value:?} was not set by braid"))?
+    parse().ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "{LOCAL_LAUNCH}={value:?} was not set by braid"
+        )
+    })?
 }
 
 fn launch(rank: usize, size: usize, port: u16, job: u64) -> Result<Launch> {

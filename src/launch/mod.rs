@@ -36,6 +36,7 @@ use root::Root;
 
 use crate::error::{Result, error};
 use crate::settings::Settings;
+use crate::settings::launcher::Environment;
 
 /// Ranks of one job.
 pub const MAX_RANKS: usize = 16_384;
@@ -67,10 +68,7 @@ impl Launch {
     /// this machine, and otherwise on `MASTER_ADDR` or the first node of the Slurm step.
     pub fn from_environment() -> Result<Option<Self>> {
         let (settings, _) = Settings::from_environment();
-        launchers::read(
-            &|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
-            settings.launch_root.as_deref(),
-        )
+        launchers::read(Environment::OWN.0, settings.launch_root.as_deref())
     }
 
     /// Rank 0 of 1, which opens no socket.

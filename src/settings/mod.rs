@@ -3,6 +3,7 @@
 mod filter;
 mod implied;
 mod kinds;
+pub mod launcher;
 mod reader;
 #[cfg(test)]
 mod tests;
