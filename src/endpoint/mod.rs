@@ -41,6 +41,7 @@ mod pipe;
 mod progress;
 mod region;
 mod rest;
+mod shared_bytes;
 mod wait;
 mod wire;
 

@@ -4,7 +4,6 @@
 //! while there is no other clone. Connections keep the mapping beneath registered, and so alive,
 //! until they hear that the last clone has gone.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,7 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::rest::Bell;
-use super::{Value, atomic, lock};
+use super::shared_bytes::SharedBytes;
+use super::{Value, lock};
 use crate::error::{Doing, Result, error};
 use crate::memory::Memory;
 
@@ -72,7 +72,7 @@ impl Drop for InUse {
 /// dropped and the last operation on it has finished.
 ///
 /// It is registered with a NIC when a transfer first needs that. Bytes that are copied in or out
-/// while an operation or a peer is writing them may be old, new or a mixture.
+/// while another thread, an operation or a peer is writing them may be old, new or a mixture.
 #[derive(Clone)]
 pub struct Region(Arc<InUse>);
 
@@ -93,7 +93,8 @@ impl Region {
     /// # Safety
     /// The range is what `memory` says, and stays valid and writable until `owner` is dropped. No
     /// Rust reference to any of its bytes is in use while an operation, a peer or a method of the
-    /// region may touch them.
+    /// region may touch them. On the host, bytes of the region that share an aligned 8-byte word
+    /// are touched together.
     pub unsafe fn from_raw(
         address: u64,
         length: usize,
@@ -162,33 +163,29 @@ impl Region {
 
     /// Copies bytes into host memory.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let address = self.locate_on_host(offset, bytes.len())?;
-        // SAFETY: the range is within the region, which lends no reference while it is borrowed.
-        unsafe { copy_shared(bytes.as_ptr(), address, bytes.len()) };
+        self.host_range(offset, bytes.len())?.write(offset, bytes);
         fence(Ordering::Release);
         Ok(())
     }
 
     /// Copies bytes out of host memory.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let address = self.locate_on_host(offset, bytes.len())?;
+        let memory = self.host_range(offset, bytes.len())?;
         fence(Ordering::Acquire);
-        // SAFETY: as in `write`.
-        unsafe { copy_shared(address, bytes.as_mut_ptr(), bytes.len()) };
+        memory.read(offset, bytes);
         Ok(())
     }
 
     /// Reads one aligned value of host memory, atomically with peers' atomics.
     pub fn load<T: Value>(&self, offset: usize) -> Result<T> {
-        let (size, address) = (size_of::<T>(), self.locate_on_host(offset, size_of::<T>())?);
-        if !address.addr().is_multiple_of(size) {
+        let (size, memory) = (size_of::<T>(), self.host_range(offset, size_of::<T>())?);
+        if !(self.as_ptr().addr() + offset).is_multiple_of(size) {
             return Err(error!(
                 InvalidArgument,
                 "the value at offset {offset} is not aligned to {size} bytes"
             ));
         }
-        // SAFETY: as in `write`, and it is aligned.
-        Ok(unsafe { atomic::update(address, |_| None) })
+        Ok(memory.update(offset, |_| None))
     }
 
     /// A range for an operation, which refuses it if it is not within the region.
@@ -223,28 +220,23 @@ impl Region {
         !matches!(self.mapping().backing, Backing::Own | Backing::Host)
     }
 
-    fn locate_on_host(&self, offset: usize, length: usize) -> Result<*mut u8> {
-        if self.is_on_gpu() {
-            return Err(error!(
+    pub(super) fn on_host(&self) -> Option<SharedBytes<'_>> {
+        // SAFETY: the memory lives as long as the region, which lends no reference while it is
+        // borrowed or has a clone.
+        (!self.is_on_gpu()).then(|| unsafe { SharedBytes::new(self.as_ptr(), self.len()) })
+    }
+
+    /// All of its bytes, if they are the host's and include this range.
+    fn host_range(&self, offset: usize, length: usize) -> Result<SharedBytes<'_>> {
+        let memory = self.on_host().ok_or_else(|| {
+            error!(
                 InvalidArgument,
                 "the region is GPU memory, which only its runtime can copy"
-            ));
-        }
+            )
+        })?;
         self.slice(offset..offset.saturating_add(length)).length()?;
-        Ok(self.as_ptr().wrapping_add(offset))
+        Ok(memory)
     }
-}
-
-/// Copies bytes that other threads or a NIC may be writing. The compiler assumes that nothing
-/// races with a copy that it can see, so this one is a call that it cannot look into.
-///
-/// # Safety
-/// Both ranges are valid.
-unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
-    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
-        libc::memmove;
-    // SAFETY: the static is valid to read, and the ranges are the caller's promise.
-    unsafe { std::ptr::read_volatile(&MOVE)(to.cast(), from.cast(), length) };
 }
 
 impl fmt::Debug for Region {
@@ -293,7 +285,7 @@ impl Slice<'_> {
 #[derive(Clone)]
 pub(super) struct Part {
     pub region: Region,
-    offset: usize,
+    pub offset: usize,
     pub length: usize,
 }
 

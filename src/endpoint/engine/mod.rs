@@ -1,5 +1,6 @@
 //! All that one context has under way. It makes no thread wait, and whoever holds it may drive it.
 
+mod atomics;
 mod bulk;
 mod control;
 mod link;

@@ -1,17 +1,17 @@
 //! What a context does with a peer's frames. All that they say is checked here.
 
-use super::Books;
 use super::bulk::{Extent, Purpose, align};
 use super::mailbox::Early;
 use super::operations::{Slot, Stage};
 use super::session::{Pull, Session};
+use super::{Books, atomics};
 use crate::endpoint::region::Part;
 use crate::endpoint::wire::{
     self, EARLY_COST, Header, Refusal, SLOT_BYTES, WINDOW, flag, kind, violation,
 };
 use crate::endpoint::{
     Access, Atomic, Completion, EARLY_BYTES, Kind, MAX_ATOMIC_BYTES, MAX_INJECT, MAX_PARTS,
-    MAX_PENDING, Outcome, PeerContext, atomic,
+    MAX_PENDING, Outcome, PeerContext,
 };
 use crate::error::{Result, error};
 
@@ -275,7 +275,7 @@ fn apply(header: &Header, body: &[u8], books: &mut Books) -> Served<()> {
         (_, false) => Access::Write,
     };
     let target = open(header, header.length.get(), needed, books)?;
-    atomic::execute(atomic, header.value, &target, body, &mut books.scratch)?;
+    atomics::execute(atomic, header.value, &target, body, &mut books.scratch)?;
     if !header.has(flag::FETCH) {
         books.scratch.clear();
     }
