@@ -6,21 +6,23 @@ use std::fmt;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::wire::VERSION;
 use super::{MAX_CONTEXTS, next_serial};
 use crate::error::{Result, error};
 use crate::setup::Handle;
 
 const MAGIC: [u8; 8] = *b"braid-ep";
 
+/// Of all that endpoints say to each other. Each end of a connection reads the other's address,
+/// and refuses any other version.
+const VERSION: u16 = 2;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Layout {
     magic: [u8; 8],
-    /// The newest that its endpoint speaks.
+    /// In this place in every version, so that a refusal can name it.
     version: U16,
     contexts: U16,
-    reserved: [u8; 20],
     handle: [u8; Handle::BYTES],
 }
 
@@ -31,14 +33,13 @@ pub struct Address(Layout);
 
 impl Address {
     /// The length of [`Self::to_bytes`].
-    pub const BYTES: usize = 128;
+    pub const BYTES: usize = size_of::<Layout>();
 
     pub(super) fn new(handle: Handle, contexts: usize) -> Self {
         Self(Layout {
             magic: MAGIC,
             version: VERSION.into(),
             contexts: (contexts as u16).into(),
-            reserved: [0; 20],
             handle: handle.to_bytes(),
         })
     }
@@ -57,8 +58,17 @@ impl Address {
         zerocopy::transmute!(self.0)
     }
 
-    /// Refuses bytes that [`Self::to_bytes`] did not make.
+    /// Refuses bytes that [`Self::to_bytes`] did not make, or made for another version of the protocol.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if let Some(&version) = bytes.strip_prefix(&MAGIC).and_then(<[u8]>::first_chunk)
+            && let theirs = u16::from_le_bytes(version)
+            && theirs != VERSION
+        {
+            return Err(error!(
+                InvalidUsage,
+                "the endpoint speaks version {theirs} of braid's protocol, and this process version {VERSION}; run one release on all ranks"
+            ));
+        }
         let address = Layout::read_from_bytes(bytes).map(Self).map_err(|_| {
             error!(
                 InvalidArgument,
@@ -68,7 +78,6 @@ impl Address {
             )
         })?;
         let is_whole = address.0.magic == MAGIC
-            && address.0.version.get() >= VERSION
             && (1..=MAX_CONTEXTS).contains(&address.contexts())
             && address.handle().is_ok();
         is_whole

@@ -7,7 +7,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::hub::{Arrival, Hub, Site};
 use super::pipe::Pipe;
 use super::rest::Bell;
-use super::wire::{Hello, VERSION, violation};
+use super::wire::{Hello, violation};
 use super::{Address, PeerContext, Region, lock};
 use crate::connection::Request;
 use crate::error::Result;
@@ -62,9 +62,7 @@ impl Dial {
         Ok(Box::new(Self {
             connecting: network.connect_within(site.device, handle, None, lanes)?,
             hello: Hello {
-                version: VERSION.into(),
                 is_bulk: is_bulk.into(),
-                reserved: 0,
                 from_context: (from as u16).into(),
                 to_context: (to.context as u16).into(),
                 from: site.address.to_bytes(),
@@ -152,8 +150,8 @@ fn hand_over(greeting: Greeting, hub: &Hub) -> Result<()> {
     let station = hub
         .stations
         .get(usize::from(hello.to_context.get()))
-        .filter(|_| hello.version.get() == VERSION && usize::from(from) < address.contexts())
-        .ok_or_else(|| violation("a greeting of an unknown version or context"))?;
+        .filter(|_| usize::from(from) < address.contexts())
+        .ok_or_else(|| violation("a greeting of an unknown context"))?;
     let peer = lock(&hub.site.table).insert(&address);
     lock(&station.post.arrivals).push(Arrival {
         from: peer.context(from.into()),

@@ -32,8 +32,7 @@ impl Key {
     /// The length of [`Self::to_bytes`].
     pub const BYTES: usize = 16;
 
-    /// With the version of this form.
-    const MAGIC: [u8; 7] = *b"braidk\x01";
+    const MAGIC: [u8; 7] = *b"braid-k";
 
     /// A place in its region. The offset is checked by the region's endpoint.
     pub fn at(self, offset: usize) -> Place {

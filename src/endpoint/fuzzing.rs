@@ -23,7 +23,7 @@ pub const ADDRESS: Target = Target {
 
 pub const KEY: Target = Target {
     name: "region key",
-    seeds: || vec![b"braidk\x01\x0012345678".into()],
+    seeds: || vec![b"braid-k\x0012345678".into()],
     body: |input| {
         let check = |key: Key| assert_eq!(Key::from_bytes(&key.to_bytes()).ok(), Some(key));
         Key::from_bytes(input).map(check).is_ok()

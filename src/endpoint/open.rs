@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::hub::{Hub, Post, Site, Station};
 use super::rest::Bell;
 use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region, lock, progress};
-use crate::error::{Doing, Result, error};
+use crate::error::{Doing, Error, Result, error};
 use crate::setup::Network;
 use crate::threads;
 
@@ -100,7 +100,10 @@ impl Endpoint {
     pub fn insert_all(&self, addresses: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Result<Peer>> {
         let insert = |(index, bytes): (usize, _)| match Address::from_bytes(AsRef::as_ref(&bytes)) {
             Ok(address) => Ok(self.insert(&address)),
-            Err(why) => Err(error!(InvalidArgument, "address {index}: {why}")),
+            Err(why) => Err(Error::new(
+                why.kind(),
+                format_args!("address {index}: {why}"),
+            )),
         };
         addresses.into_iter().enumerate().map(insert).collect()
     }

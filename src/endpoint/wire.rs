@@ -10,8 +10,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::{Address, Envelope, MAX_INJECT, MAX_PARTS};
 use crate::error::{Error, Result, error};
 
-pub const VERSION: u16 = 1;
-
 /// The longest message of a control connection. Above 16 KiB, TCP would wait for credits.
 pub const SLOT_BYTES: usize = MAX_INJECT + 64;
 
@@ -30,9 +28,7 @@ const MAX_LENGTH: u64 = 1 << 56;
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Hello {
-    pub version: U16,
     pub is_bulk: u8,
-    pub reserved: u8,
     pub from_context: U16,
     pub to_context: U16,
     pub from: [u8; Address::BYTES],

@@ -6,6 +6,7 @@ use super::Group;
 use super::wire::{MAX_NOTICE, News, Notice};
 use crate::error::error;
 use crate::fuzzing::assert_one_line;
+use crate::launch::MAX_RANKS;
 
 pub const NOTICE: Target = Target {
     name: "group notice",
@@ -27,7 +28,7 @@ pub const NOTICE: Target = Target {
             .into()
     },
     body: |input| {
-        let Some(notice) = Notice::decode(input) else {
+        let Ok(notice) = Notice::decode(input, MAX_RANKS) else {
             return false;
         };
         if let News::Failure { error, .. } = &notice.news {
@@ -36,7 +37,7 @@ pub const NOTICE: Target = Target {
         // A member passes a failure on.
         let wire = notice.encode();
         assert!(wire.len() <= MAX_NOTICE && wire[..24] == input[..24]);
-        assert_eq!(Notice::decode(&wire).unwrap().encode(), wire);
+        assert_eq!(Notice::decode(&wire, MAX_RANKS).unwrap().encode(), wire);
         true
     },
 };

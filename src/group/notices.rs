@@ -58,10 +58,7 @@ impl Notices {
             if let Outcome::Done = completion.outcome {
                 let mut bytes = vec![0; completion.length];
                 self.buffer.read(0, &mut bytes)?;
-                let notice = Notice::decode(&bytes);
-                if let Some(notice) = notice.filter(|notice| notice.sender < post.peers.len()) {
-                    self.act(notice, post, rosters);
-                }
+                self.act(Notice::decode(&bytes, post.peers.len())?, post, rosters);
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::Group;
 use super::roster::Roster;
 use super::schedule::neighbours;
 use super::wire::{self, Introduction, NOTICES, News, Notice, SILENCE, VERSION};
 use crate::endpoint::{Address, Context, Endpoint, Envelope, Filter, Operation, PeerContext};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::launch::Meeting;
 use crate::random;
 
@@ -49,13 +49,7 @@ impl Post {
             .iter()
             .enumerate()
         {
-            let theirs = Introduction::read_from_prefix(bytes).ok();
-            let Some((theirs, _)) = theirs.filter(|(theirs, _)| theirs.version == VERSION) else {
-                return Err(error!(
-                    InvalidUsage,
-                    "rank {rank} is not making a job, or not by version {VERSION} of braid's protocol"
-                ));
-            };
+            let theirs = Introduction::decode(rank, bytes)?;
             if rank == 0 {
                 post.salt = theirs.salt.get();
             }

@@ -10,10 +10,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Element, Group, Reduction};
 use crate::endpoint::Address;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::launch::fingerprint;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// What each rank brings to the meeting. The version comes first in every version.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -24,6 +24,19 @@ pub struct Introduction {
     /// Rank 0's goes into every tag, so that nothing left by an earlier job on a context matches.
     pub salt: U32,
     pub address: [u8; Address::BYTES],
+}
+
+impl Introduction {
+    pub fn decode(rank: usize, bytes: &[u8]) -> Result<Self> {
+        match bytes.first_chunk().copied().map(u32::from_le_bytes) {
+            Some(theirs) if theirs != VERSION => Err(error!(
+                InvalidUsage,
+                "rank {rank} makes its job by version {theirs} of braid's protocol, and this rank by version {VERSION}; all ranks must run one release and make the same call"
+            )),
+            _ => Self::read_from_bytes(bytes)
+                .map_err(|_| error!(InvalidUsage, "rank {rank} is not making a job")),
+        }
+    }
 }
 
 /// In place of a group in a tag: notices, and a message that is never sent.
@@ -162,9 +175,12 @@ impl Notice {
         [header.as_bytes(), text.as_bytes()].concat()
     }
 
-    /// `None` for a kind that this version does not know.
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (header, text) = NoticeHeader::read_from_prefix(bytes).ok()?;
+    pub fn decode(bytes: &[u8], ranks: usize) -> Result<Self> {
+        let broken = || error!(Remote, "a rank broke the protocol with a damaged notice");
+        let (header, text) = NoticeHeader::read_from_prefix(bytes).map_err(|_| broken())?;
+        if header.sender.get() as usize >= ranks {
+            return Err(broken());
+        }
         let text = String::from_utf8_lossy(text).replace(char::is_control, " ");
         let failure = |kind| News::Failure {
             sequence: header.value.get(),
@@ -176,9 +192,9 @@ impl Notice {
             },
             2 => failure(ErrorKind::Remote),
             3 => failure(ErrorKind::InvalidUsage),
-            _ => return None,
+            _ => return Err(broken()),
         };
-        Some(Self {
+        Ok(Self {
             group: Group(header.group.get()),
             sender: header.sender.get() as usize,
             news,

@@ -241,13 +241,14 @@ impl Hub {
         }
         self.heard += 1;
         let ours = self.seats.len();
-        let hello = Hello::read_from_prefix(&frame.body).ok();
-        let claim = hello.map(|(hello, _)| (hello.rank.get() as usize, hello.size.get() as usize));
-        let fault = match claim.filter(|_| frame.version == VERSION) {
-            None => format!(
-                "a rank meets by version {} of braid's protocol, and rank 0 by version {VERSION}",
+        let hello = Hello::read_from_bytes(&frame.body).ok();
+        let claim = hello.map(|hello| (hello.rank.get() as usize, hello.size.get() as usize));
+        let fault = match claim {
+            _ if frame.version != VERSION => format!(
+                "a rank meets by version {} of braid's protocol, and rank 0 by version {VERSION}; run one release on all ranks",
                 frame.version
             ),
+            None => "a rank's greeting is damaged".into(),
             Some((rank, size)) if size != ours || rank >= ours => {
                 format!("rank {rank} says that the job has {size} ranks, and rank 0 says {ours}")
             }

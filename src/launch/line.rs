@@ -1,6 +1,7 @@
 //! The frames of a meeting, over one non-blocking stream.
 //!
-//! The header, the job at the start of a `Hello`, and `Failure` are the same in every version.
+//! The header, the job at the start of a `Hello`, and `Failure` are the same in every version,
+//! so that ranks of different versions can be told so.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -16,7 +17,7 @@ use super::{Launch, MAX_CONTRIBUTION, MAX_RANKS};
 use crate::error::{Error, ErrorKind};
 use crate::fork::Socket;
 
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 const MAGIC: [u8; 8] = *b"braid-mt";
 
 /// Bytes of all contributions to one call.

@@ -1,6 +1,6 @@
 mod schedules;
 
-use super::wire::{self, Call, News, Notice};
+use super::wire::{Introduction, News, Notice, VERSION};
 use super::{Group, Reduction};
 use crate::error::error;
 
@@ -22,22 +22,27 @@ fn floats_have_one_nan_and_ordered_zeros() {
 }
 
 #[test]
-fn version_1_is_pinned() {
-    let membership = wire::membership(&[0, 2, 300]);
-    let calls = [
-        Call::Commit { membership },
-        Call::Barrier,
-        Call::allreduce::<[u8; 3]>(None, 5),
-        Call::allreduce::<i32>(Some(Reduction::Min), 5),
-        Call::allreduce::<u64>(Some(Reduction::Max), 5),
-        Call::allreduce::<f64>(Some(Reduction::Sum), 5),
-    ];
-    let mut lines = calls
-        .map(|call| format!("{:016x}\n", call.stamp(7)))
-        .concat();
-    for group in [Group(9), Group::ALL, wire::NOTICES] {
-        lines += &format!("{:016x}\n", wire::tag(3, group));
-    }
+fn an_introduction_of_another_version_or_length_is_refused() {
+    let refusal = |version: u32, length| {
+        let mut bytes = version.to_le_bytes().to_vec();
+        bytes.resize(length, 0);
+        Introduction::decode(3, &bytes)
+            .err()
+            .map(|why| why.to_string())
+    };
+    let length = size_of::<Introduction>();
+    assert_eq!(refusal(VERSION, length), None);
+    assert!(
+        refusal(VERSION, length + 1)
+            .unwrap()
+            .contains("not making a job")
+    );
+    let both = format!("version 9 of braid's protocol, and this rank by version {VERSION}");
+    assert!(refusal(9, 20).unwrap().contains(&both));
+}
+
+#[test]
+fn a_notice_survives_the_wire_and_a_damaged_one_is_an_error() {
     let failures = [error!(Remote, "gone"), error!(InvalidUsage, "odd")];
     let failures = failures.map(|error| News::Failure { sequence: 4, error });
     for news in failures
@@ -45,14 +50,15 @@ fn version_1_is_pinned() {
         .chain([News::Proposal { membership: 6 }])
     {
         let (group, sender) = (Group(1), 2);
-        let bytes = Notice {
+        let mut bytes = Notice {
             group,
             sender,
             news,
         }
         .encode();
-        assert_eq!(Notice::decode(&bytes).unwrap().encode(), bytes);
-        lines += &format!("{}\n", bytes.escape_ascii());
+        assert_eq!(Notice::decode(&bytes, 3).unwrap().encode(), bytes);
+        assert!(Notice::decode(&bytes, 2).is_err());
+        bytes[0] = 9;
+        assert!(Notice::decode(&bytes, 3).is_err());
     }
-    assert_eq!(lines, include_str!("version-1.txt"));
 }

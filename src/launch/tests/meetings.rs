@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rstest::rstest;
 
-use crate::error::{ErrorKind, Result, error};
-use crate::launch::line::{self, kind};
+use crate::error::{ErrorKind, Result};
+use crate::launch::line::{self, VERSION};
 use crate::launch::{Launch, LocalLaunch, MAX_CONTRIBUTION, Meeting};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -246,29 +246,14 @@ fn another_version_is_told_both() {
         stream.write_all(&hello).unwrap();
         stream.read_to_end(&mut answer).unwrap();
         let told = Err(line::read_failure(&answer[16..]));
-        let words = "version 9 of braid's protocol, and rank 0 by version 1";
+        let words = &format!("version 9 of braid's protocol, and rank 0 by version {VERSION}");
         all_say([told, root.join().unwrap()], words);
     });
 }
 
 #[test]
-fn version_1_is_pinned() {
-    let launch = Launch {
-        job: 0x0807_0605_0403_0201,
-        ..Launch::of("", 2, 3).unwrap()
-    };
+fn an_answer_that_is_cut_short_is_not_unpacked() {
     let parts = [b"ab".to_vec(), Vec::new()];
-    let frames = [
-        line::hello(&launch),
-        line::failure(&error!(InvalidUsage, "why")),
-        line::encode(kind::ADMITTED, &[]),
-        line::encode(kind::GATHER, b"ab"),
-        line::encode(kind::ALL_GATHER, b"ab"),
-        line::encode(kind::ANSWER, &line::pack(&parts)),
-        line::encode(kind::OVERDUE, &[]),
-        line::encode(kind::SCATTER, &[]),
-    ];
-    let frames = frames.map(|frame| format!("{}\n", frame.escape_ascii()));
-    assert_eq!(frames.concat(), include_str!("version-1.txt"));
+    assert_eq!(line::unpack(&line::pack(&parts), 2).unwrap(), parts);
     assert_eq!(line::unpack(&line::pack(&parts)[..9], 2), None);
 }

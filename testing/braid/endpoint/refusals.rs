@@ -78,12 +78,28 @@ fn a_wrong_key_range_or_right_touches_no_memory(
 }
 
 #[test]
+fn an_address_of_another_version_is_refused_with_both() {
+    on(Ground::Tcp, || {
+        let mut address = endpoint(1).address().to_bytes().to_vec();
+        let ours = address[8];
+        for theirs in [ours + 1, ours - 1] {
+            address[8] = theirs;
+            let words =
+                format!("version {theirs} of braid's protocol, and this process version {ours}");
+            says(Address::from_bytes(&address).unwrap_err(), &words);
+            // Another version's need not have our length.
+            address.push(0);
+        }
+    });
+}
+
+#[test]
 fn a_bad_address_in_a_batch_fails_alone() {
     on(Ground::Tcp, || {
         let (own, other) = (endpoint(1), endpoint(1));
         let good = other.address().to_bytes();
         let mut damaged = good;
-        damaged[32] ^= 1;
+        damaged[Address::BYTES - braid::Handle::BYTES] ^= 1;
         let batch: [&[u8]; 5] = [&good, &[0; Address::BYTES], &good[1..], &damaged, &good];
         let peers = own.insert_all(batch);
         says(
@@ -92,7 +108,11 @@ fn a_bad_address_in_a_batch_fails_alone() {
         );
         says(
             peers[2].clone().unwrap_err(),
-            "address 2: an endpoint's address has 128 bytes, not 127",
+            &format!(
+                "address 2: an endpoint's address has {} bytes, not {}",
+                good.len(),
+                good.len() - 1
+            ),
         );
         says(peers[3].clone().unwrap_err(), "address 3");
         let peer = peers[4].clone().unwrap();

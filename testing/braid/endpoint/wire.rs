@@ -1,12 +1,15 @@
-//! A peer made of bare connections, which pins the wire format and then breaks it.
+//! A peer made of bare connections, which breaks the protocol.
 
-use braid::endpoint::{Access, Context, Endpoint, Envelope, Exposed, Filter, PeerContext, Region};
+use braid::endpoint::{
+    Access, Address, Context, Endpoint, Envelope, Exposed, Filter, PeerContext, Region,
+};
 use braid::{Connection, Handle, Listener, Memory, Network, Transfer};
 
 use crate::ground::{Ground, on};
 use crate::pair::*;
 
-const PREAMBLE: &[u8; 12] = b"braid-ep\x01\x00\x01\x00";
+/// Of an address, before its handle.
+const PREAMBLE: usize = Address::BYTES - Handle::BYTES;
 
 fn until_some<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let mut found = None;
@@ -66,7 +69,11 @@ impl Scene {
     fn new() -> Self {
         let (network, endpoint, region) = (Network::open().unwrap(), endpoint(1), blank(65536));
         let (listener, handle) = network.listen(0).unwrap();
-        let address = [&PREAMBLE[..], &[0; 20], &handle.to_bytes()].concat();
+        let address = [
+            &endpoint.address().to_bytes()[..PREAMBLE],
+            &handle.to_bytes(),
+        ]
+        .concat();
         let peer = endpoint.insert_all([&address]).remove(0).unwrap();
         Self {
             context: endpoint.context(0).unwrap(),
@@ -80,29 +87,28 @@ impl Scene {
         }
     }
 
-    fn dial(&self, is_bulk: bool) -> Connection {
+    fn dial(&self) -> Connection {
         let address = self.endpoint.address().to_bytes();
-        assert_eq!(address[..32], self.address[..32]);
-        let handle = Handle::from_bytes(address[32..].try_into().unwrap()).unwrap();
+        let handle = Handle::from_bytes(address[PREAMBLE..].try_into().unwrap()).unwrap();
         let mut connecting = self.network.connect(0, handle, None).unwrap();
         let connection = until_some("it connects", || connecting.poll().unwrap());
-        let hello = [&[1, 0, is_bulk.into(), 0, 0, 0, 0, 0], &self.address[..]].concat();
+        let hello = [&[0; 5], &self.address[..]].concat();
         pass(&connection, &hello).unwrap();
         connection
     }
 
-    fn answer(&mut self, is_bulk: bool) -> Connection {
+    fn answer(&mut self) -> Connection {
         let connection = until_some("it dials", || self.listener.accept().unwrap());
         let address = self.endpoint.address().to_bytes();
-        let hello = [&[1, 0, is_bulk.into(), 0, 0, 0, 0, 0], &address[..]].concat();
+        let hello = [&[0; 5], &address[..]].concat();
         assert_eq!(hear(&connection), hello);
         connection
     }
 
-    /// As the fixture writes them.
+    /// A frame is written as its kind, flags, code and type in hex; the length of its body; its id,
+    /// label, offset, length and data; and its body in hex. KEY is the exposed region's secret.
     fn frame(&self, text: &str) -> Vec<u8> {
         let key = self.exposed.key().to_bytes();
-        assert_eq!(&key[..8], b"braidk\x01\x00");
         let field = |(index, word): (usize, &str)| match (index, word) {
             (0 | 7, _) => from_hex(word),
             (1, _) => word.parse::<u32>().unwrap().to_le_bytes().into(),
@@ -114,34 +120,6 @@ impl Scene {
             .flat_map(field)
             .collect()
     }
-}
-
-#[test]
-fn version_1_is_spoken() {
-    on(Ground::Tcp, || {
-        let mut scene = Scene::new();
-        let (out, back) = (scene.dial(false), scene.answer(false));
-        let (mut bulk_out, mut bulk_back) = (None, None);
-        for line in include_str!("wire-v1.txt").lines() {
-            match line.split_once(' ').unwrap_or((line, "")) {
-                ("#", _) => {}
-                ("peer", frame) => drop(pass(&out, &scene.frame(frame)).unwrap()),
-                ("context", frame) => assert_eq!(hear(&back), scene.frame(frame), "{line}"),
-                ("peer-dials-bulk", _) => bulk_out = Some(scene.dial(true)),
-                ("context-dials-bulk", _) => bulk_back = Some(scene.answer(true)),
-                ("peer-bulk", hex) => {
-                    drop(pass(bulk_out.as_ref().unwrap(), &from_hex(hex)).unwrap())
-                }
-                ("context-bulk", hex) => {
-                    assert_eq!(hear(bulk_back.as_ref().unwrap()), from_hex(hex))
-                }
-                _ => panic!("{line}"),
-            }
-        }
-        assert_eq!(scene.context.wait_any(AT_ONCE).unwrap().data, Some(99));
-        let (got, bytes) = take(&mut scene.context, Filter::tagged(77).sent_by(scene.peer));
-        assert_eq!((got.data, &bytes[..]), (Some(88), &b"hi"[..]));
-    });
 }
 
 #[test]
@@ -166,7 +144,7 @@ fn a_frame_that_breaks_the_protocol_ends_only_its_link() {
         ];
         for (frame, times, words) in cases {
             let mut scene = Scene::new();
-            let (out, _back) = (scene.dial(false), scene.answer(false));
+            let (out, _back) = (scene.dial(), scene.answer());
             let filter = Filter::tagged(1).sent_by(scene.peer);
             let receive = scene.context.receive(filter, &[]).unwrap();
             // The last may find the connection closed.
@@ -200,7 +178,7 @@ fn an_answer_that_does_not_fit_its_request_moves_nothing() {
         ];
         for (request, answer, words) in cases {
             let mut scene = Scene::new();
-            let (out, back) = (scene.dial(false), scene.answer(false));
+            let (out, back) = (scene.dial(), scene.answer());
             let welcome = scene.frame("01000000 0 0 0 0 0 0");
             assert_eq!(hear(&back), welcome);
             pass(&out, &welcome).unwrap();
