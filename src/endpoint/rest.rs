@@ -1,11 +1,15 @@
 //! How a thread that has found nothing to do gives up the processor.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Wake;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::bell;
-use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::error::{Doing, Result};
 
 /// The longest sleep while only polling can show progress.
@@ -68,12 +72,15 @@ pub enum Need {
 #[derive(Default)]
 pub struct Rest {
     pub sockets: Vec<libc::pollfd>,
+    /// The same, as the last sleep left them.
+    polled: Vec<PollFd<'static>>,
     need: Need,
 }
 
 impl Rest {
     pub fn clear(&mut self) {
         self.sockets.clear();
+        self.polled.clear();
         self.need = Need::Event;
     }
 
@@ -88,7 +95,9 @@ impl Rest {
     }
 
     pub fn has_rung(&self, place: usize) -> bool {
-        self.sockets[place].revents != 0
+        self.polled
+            .get(place)
+            .is_some_and(|entry| entry.any() != Some(false))
     }
 
     /// Naps grow with the time that the thread has been `idle`, so they add an eighth to a wait.
@@ -98,9 +107,14 @@ impl Rest {
             Need::Timing if idle < TIMING_PATIENCE => return std::thread::yield_now(),
             _ => (idle / 8).clamp(10 * MICROSECOND, LONGEST_NAP),
         };
-        let timeout = clock::timespec(nap.min(limit));
-        let (sockets, count) = (self.sockets.as_mut_ptr(), self.sockets.len() as _);
-        // SAFETY: the list has `count` entries. One that has since been closed only ends the sleep.
-        unsafe { libc::ppoll(sockets, count, &timeout, std::ptr::null()) };
+        self.polled.extend(self.sockets.iter().map(|socket| {
+            // SAFETY: it is not negative, and is only polled. If the monitor has since closed it,
+            // the sleep at worst ends early.
+            let fd = unsafe { BorrowedFd::borrow_raw(socket.fd) };
+            PollFd::new(fd, PollFlags::from_bits_retain(socket.events))
+        }));
+        let timeout = Duration::from_nanos(nap.min(limit));
+        // A signal only ends the sleep early too.
+        let _ = ppoll(&mut self.polled, Some(timeout.into()), None);
     }
 }
