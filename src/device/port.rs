@@ -3,8 +3,8 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType};
@@ -12,7 +12,7 @@ use braid_verbs::{Context, Domain, GidEntry, GidType};
 use super::survey::{self, Chosen, Found};
 use super::{Properties, gid};
 use crate::error::{Doing, Result, error};
-use crate::locks::lock;
+use crate::locks::PerProcess;
 use crate::settings::Settings;
 
 /// Under `/sys`: NVIDIA's modules, then AMD's.
@@ -55,7 +55,9 @@ pub struct Port {
     /// The device has had a fatal error, and the settings say that this should fail calls.
     pub has_died: AtomicBool,
     pub settings: Arc<Settings>,
-    gid: Mutex<GidEntry>,
+    first_gid: GidEntry,
+    /// What has replaced it. A forked child finds that out again.
+    later_gid: PerProcess<Option<GidEntry>>,
 }
 
 /// Where a port is now. It can change, so each new lane asks again.
@@ -69,8 +71,8 @@ pub struct PortAddress {
 }
 
 impl Port {
-    fn gid(&self) -> MutexGuard<'_, GidEntry> {
-        lock(&self.gid)
+    fn gid(&self) -> GidEntry {
+        self.later_gid.lock().unwrap_or(self.first_gid)
     }
 
     pub fn is_roce_v2(&self) -> bool {
@@ -92,11 +94,12 @@ impl Port {
             return Err(error!(System, "{name} is down"));
         }
         self.is_down.store(false, Ordering::Relaxed);
-        let mut known = self.gid();
+        let mut later = self.later_gid.lock();
+        let known = later.get_or_insert(self.first_gid);
         if context.gid(self.number, known.index) != Some(*known) {
             let table = gid_table(context, self.number, &attributes);
-            *known = gid::find_again(&known, &table, &self.settings).ok_or_else(|| {
-                error!(System, "{name} has lost its GID {}", gid::describe(&known))
+            *known = gid::find_again(known, &table, &self.settings).ok_or_else(|| {
+                error!(System, "{name} has lost its GID {}", gid::describe(known))
             })?;
         }
         Ok(PortAddress {
@@ -137,7 +140,8 @@ impl Port {
             is_down: AtomicBool::new(false),
             has_died: AtomicBool::new(false),
             settings: settings.clone(),
-            gid: Mutex::new(gid),
+            first_gid: gid,
+            later_gid: PerProcess::new(),
         })
     }
 }

@@ -41,6 +41,10 @@ impl Context {
         self.open.hub.is_inherited()
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.open.hub.check_process()
+    }
+
     /// Sends the slices as one message. Above [`MAX_INJECT`] bytes it waits for its receive, and
     /// is not copied.
     pub fn send(
@@ -181,6 +185,7 @@ impl Context {
     /// A drill: fails this lane, as its NIC might, in each connection with a peer's context that
     /// has it working. It is an error if none does.
     pub fn kill_lane(&mut self, peer: PeerContext, lane: usize) -> Result<()> {
+        self.check_process()?;
         let engine = self.enter();
         let connections = engine.connections(peer);
         connections

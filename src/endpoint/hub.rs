@@ -9,6 +9,7 @@ use super::pipe::Pipe;
 use super::rest::Bell;
 use super::{Address, PeerContext, lock};
 use crate::error::{Result, error};
+use crate::fork;
 use crate::settings::Transport;
 use crate::setup::Network;
 
@@ -60,14 +61,34 @@ pub(super) struct Hub {
     pub stations: Box<[Station]>,
     /// The progress thread's. It has news when the endpoint closes.
     pub bell: Arc<Bell>,
-    pub process: u32,
+    /// The fork generation that opened it.
+    pub generation: u64,
 }
 
 impl Hub {
     /// A forked child lacks the progress thread, which may have held any lock, and the connections
     /// are its parent's.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.generation != fork::generation()
+    }
+
+    /// Comes before any of the endpoint's locks is taken.
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(error!(
+                InvalidUsage,
+                "a forked child cannot use its parent's endpoint"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The same, for calls that cannot return an error.
+    #[track_caller]
+    pub fn assert_process(&self) {
+        if let Err(why) = self.check_process() {
+            panic!("{why}");
+        }
     }
 
     pub fn each_engine(&self, mut visit: impl FnMut(&mut Engine)) {

@@ -12,7 +12,7 @@ use super::rest::Bell;
 use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region, lock, progress};
 use crate::error::{Doing, Error, Result, error};
 use crate::setup::Network;
-use crate::threads;
+use crate::{fork, threads};
 
 /// Shared by the endpoint and its contexts. The last of them closes it.
 pub(super) struct Open {
@@ -74,7 +74,7 @@ impl Endpoint {
             stations: (0..contexts).map(station).collect::<Result<_>>()?,
             site,
             bell: Bell::new()?,
-            process: std::process::id(),
+            generation: fork::generation(),
         });
         let (own, door) = (hub.clone(), Door::new(listener, knocker));
         let thread = threads::spawn("braid progress", move || progress::run(&own, door))
@@ -93,13 +93,14 @@ impl Endpoint {
     /// Enters a peer in the address table, without connecting to it. The same address always gives
     /// the same peer, even one that was entered because it connected to us. Our own address serves.
     pub fn insert(&self, address: &Address) -> Peer {
+        self.0.hub.assert_process();
         lock(&self.0.hub.site.table).insert(address)
     }
 
     /// Enters the bytes of many addresses. A bad one fails alone, and its error has its index.
     pub fn insert_all(&self, addresses: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Result<Peer>> {
         let insert = |(index, bytes): (usize, _)| match Address::from_bytes(AsRef::as_ref(&bytes)) {
-            Ok(address) => Ok(self.insert(&address)),
+            Ok(address) => self.0.hub.check_process().map(|()| self.insert(&address)),
             Err(why) => Err(Error::new(
                 why.kind(),
                 format_args!("address {index}: {why}"),
@@ -110,6 +111,7 @@ impl Endpoint {
 
     /// Takes a context, which has one holder at a time. Peers may address it before it is taken.
     pub fn context(&self, index: usize) -> Result<Context> {
+        self.0.hub.check_process()?;
         let stations = &self.0.hub.stations;
         match stations.get(index) {
             None => Err(error!(
@@ -128,6 +130,7 @@ impl Endpoint {
     /// verbs, and takes no atomics.
     pub fn expose(&self, region: &Region, access: Access) -> Result<Exposed> {
         let hub = &self.0.hub;
+        hub.check_process()?;
         let key = Key {
             secret: u64::from_ne_bytes(crate::random::bytes()?),
             on_gpu: region.is_on_gpu(),

@@ -8,12 +8,13 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use super::Value;
 use super::rest::Bell;
 use super::shared_bytes::SharedBytes;
-use super::{Value, lock};
 use crate::error::{Doing, Result, error};
+use crate::locks::PerProcess;
 use crate::memory::Memory;
 
 enum Backing {
@@ -28,8 +29,8 @@ pub(super) struct Mapping {
     pub length: usize,
     backing: Backing,
     retired: AtomicBool,
-    /// Of the contexts that have registered it.
-    bells: Mutex<Vec<Weak<Bell>>>,
+    /// Of the contexts that have registered it. A forked child has none of them.
+    bells: PerProcess<Vec<Weak<Bell>>>,
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -47,7 +48,7 @@ impl Mapping {
 
     /// `bell` gets news when the region's last clone has gone.
     pub fn tell_when_retired(&self, bell: &Arc<Bell>) {
-        let mut bells = lock(&self.bells);
+        let mut bells = self.bells.lock();
         bells.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(bell));
         bells.push(Arc::downgrade(bell));
     }
@@ -62,7 +63,7 @@ struct InUse(Arc<Mapping>);
 impl Drop for InUse {
     fn drop(&mut self) {
         self.0.retired.store(true, Ordering::Release);
-        let bells = lock(&self.0.bells);
+        let bells = self.0.bells.lock();
         let bells = bells.iter().filter_map(Weak::upgrade);
         bells.for_each(|bell| bell.announce());
     }
@@ -125,7 +126,7 @@ impl Region {
             length,
             backing,
             retired: AtomicBool::new(false),
-            bells: Mutex::default(),
+            bells: PerProcess::new(),
             _owner: owner,
         }))))
     }
@@ -336,5 +337,35 @@ impl Part {
             debug_assert!(read.is_ok() || now.is_empty());
             bytes = later;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_drops_a_region_whose_lock_was_held() {
+        let region = Region::new(1).unwrap();
+        let mapping = region.mapping().clone();
+        // As a progress thread does while it registers the region.
+        let _held = mapping.bells.lock();
+        // Forks are counted from the first withheld descriptor at the latest.
+        drop(crate::fork::Withheld::new(
+            std::fs::File::open("/dev/null").unwrap(),
+        ));
+        // SAFETY: the child runs only the code under test, and an alarm ends it if that hangs.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(10);
+                drop(region);
+                libc::_exit(0);
+            }
+            let mut status = -1;
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            status
+        };
+        assert_eq!(status, 0);
     }
 }

@@ -26,6 +26,7 @@ impl Context {
         operation: Operation,
         timeout: Option<Duration>,
     ) -> Result<Option<Completion>> {
+        self.check_process()?;
         self.drive(Some(operation), timeout, |engine| {
             engine.operations().take(operation).transpose()
         })
@@ -53,6 +54,7 @@ impl Context {
         operation: Operation,
         timeout: Option<Duration>,
     ) -> Result<bool> {
+        self.check_process()?;
         let reusable = self.drive(Some(operation), timeout, |engine| {
             let reusable = engine.operations().is_reusable(operation);
             Some(reusable).filter(|reusable| !matches!(reusable, Ok(false)))
@@ -97,6 +99,7 @@ impl Context {
     /// Gives up the handle of an operation, which goes on. It is counted, and leaves a completion
     /// for [`Self::wait_any`] only if it fails.
     pub fn detach(&mut self, operation: Operation) -> Result<()> {
+        self.check_process()?;
         self.enter().operations().detach(operation)
     }
 
@@ -105,11 +108,13 @@ impl Context {
     /// [`Outcome::Cancelled`](super::Outcome::Cancelled). Any other operation ends as it would
     /// have. Either way there is one completion.
     pub fn cancel(&mut self, operation: Operation) -> Result<()> {
+        self.check_process()?;
         self.enter().cancel(operation)
     }
 
     /// Every call begins here, and keeps the progress thread away by doing its work.
     pub(super) fn enter(&self) -> MutexGuard<'_, Engine> {
+        self.open.hub.assert_process();
         let station = self.station();
         let is_due = station.unattended.load(Ordering::Relaxed);
         if is_due {
@@ -128,6 +133,7 @@ impl Context {
     }
 
     pub(super) fn enter_with_room(&self) -> Result<MutexGuard<'_, Engine>> {
+        self.check_process()?;
         let mut engine = self.enter();
         if engine.operations().has_room() {
             return Ok(engine);

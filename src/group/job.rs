@@ -120,6 +120,7 @@ impl Job {
 
     /// The collective that makes `group` usable. It checks that all members added the same ranks.
     pub fn commit(&mut self, group: Group, timeout: Option<Duration>) -> Result<Progress> {
+        self.post.context.check_process()?;
         let (roster, rank) = (find(&mut self.rosters, group)?, self.post.rank);
         if roster.sequence > 0 {
             return Ok(Progress::Done);
@@ -237,6 +238,7 @@ impl Job {
         mut vector: Vector,
         timeout: Option<Duration>,
     ) -> Result<Progress> {
+        self.post.context.check_process()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let (mut wait, mut is_late) = (FIRST_WAIT, false);

@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -13,6 +12,7 @@ use super::sink::{Sink, UNATTENDED_BYTES};
 use super::{Fate, Flow, Pace, Speed, Step, untried};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
+use crate::locks::PerProcess;
 use crate::transport::tcp::Info;
 
 /// More than a jumbo frame, and less than any first receive window.
@@ -25,7 +25,7 @@ pub struct Station {
     pub interface: Interface,
     /// The addresses of this machine's other NICs.
     siblings: Vec<IpAddr>,
-    sink: OnceLock<Result<Sink>>,
+    sink: PerProcess<Option<Result<Sink>>>,
 }
 
 impl Station {
@@ -34,7 +34,7 @@ impl Station {
         Self {
             interface: interface.clone(),
             siblings: others.map(|other| other.address.ip()).collect(),
-            sink: OnceLock::new(),
+            sink: PerProcess::new(),
         }
     }
 
@@ -42,7 +42,8 @@ impl Station {
     pub fn listen(&self) -> Step<SocketAddr> {
         let Interface { name, address, .. } = &self.interface;
         let open = || Sink::open(*address).doing(format_args!("listen on {name}"));
-        let sink = self.sink.get_or_init(open).as_ref();
+        let mut sink = self.sink.lock();
+        let sink = sink.get_or_insert_with(open).as_ref();
         sink.map(|sink| sink.address).map_err(untried)
     }
 

@@ -1,6 +1,6 @@
 //! Flows that are queue pairs, made and joined as lanes are, and flooded with RDMA writes.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use braid_verbs::sys::*;
@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{Fate, Flow, Pace, Speed, Step, untried};
 use crate::device::Port;
 use crate::error::{Doing, Result};
+use crate::locks::PerProcess;
 use crate::memory::Arena;
 use crate::transport::verbs::{End, LaneAddress, Resources, Service, Shape, Wanted};
 
@@ -73,12 +74,12 @@ struct Shared {
 
 pub struct Station {
     pub port: Arc<Port>,
-    shared: OnceLock<Result<Arc<Shared>>>,
+    shared: PerProcess<Option<Result<Arc<Shared>>>>,
 }
 
 impl Station {
     pub fn new(port: Arc<Port>) -> Self {
-        let shared = OnceLock::new();
+        let shared = PerProcess::new();
         Self { port, shared }
     }
 
@@ -102,14 +103,15 @@ impl Station {
         let port = &self.port;
         port.address()
             .map_err(|why| Fate::Silent(why.to_string()))?;
-        let shared = self.shared.get_or_init(|| {
+        let open = || {
             let smallest = Shape { lanes: 1, depth: 8 };
             Ok(Arc::new(Shared {
                 resources: Resources::new(std::slice::from_ref(port), smallest)?,
                 scratch: Scratch::new(port, 2 * FLOOD_WRITE as usize)?,
             }))
-        });
-        let shared = shared.clone().map_err(untried)?;
+        };
+        let shared = self.shared.lock().get_or_insert_with(open).clone();
+        let shared = shared.map_err(untried)?;
         let count = services.len().max(1) as u32;
         let most = (port.limits.max_qp_wr as u32).min(port.limits.max_cqe as u32 / count);
         let depth = depth.min(most).max(1);

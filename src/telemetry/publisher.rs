@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::bulletin::Bulletin;
@@ -63,9 +63,12 @@ impl Publisher {
         if !settings.telemetry {
             return None;
         }
-        static AT_EXIT: Once = Once::new();
-        // SAFETY: `finish_all` never unwinds, and the C library runs it if we are unloaded.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(finish_all) });
+        // Not a `Once`, which a child that was forked in the middle would wait on for ever.
+        static HAS_EXIT_HOOK: AtomicBool = AtomicBool::new(false);
+        if !HAS_EXIT_HOOK.swap(true, Ordering::Relaxed) {
+            // SAFETY: `finish_all` never unwinds, and the C library runs it if we are unloaded.
+            unsafe { libc::atexit(finish_all) };
+        }
 
         let (directory, job) = (&settings.telemetry_directory, &settings.job);
         let mut all = ALL.lock();

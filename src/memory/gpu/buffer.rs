@@ -47,7 +47,7 @@ impl Buffer {
         } else {
             // Whole pages, because a dma-buf is made of them, and one more to align within.
             let allocation = gpu
-                .driver
+                .driver()?
                 .allocate(placement, len.next_multiple_of(page) + page);
             let allocation =
                 allocation.map_err(|cause| error!(System, "cannot {}: {cause}", step()))?;
@@ -112,7 +112,7 @@ impl Buffer {
             self.locate(offset, len)?,
             source.locate(source_offset, len)?,
         );
-        if !std::sync::Arc::ptr_eq(&self.gpu.driver, &source.gpu.driver) {
+        if !self.gpu.is(&source.gpu) {
             return Err(error!(
                 InvalidArgument,
                 "cannot copy from {source} to {self}: their GPUs were opened separately"
@@ -137,7 +137,7 @@ impl Buffer {
             ));
         }
         self.gpu
-            .driver
+            .driver()?
             .export(self.address, self.len.next_multiple_of(page_size()))
     }
 
@@ -145,7 +145,7 @@ impl Buffer {
         match len {
             0 => Ok(()),
             // SAFETY: the caller vouches for the ranges.
-            _ => unsafe { self.gpu.driver.copy(to, from, len) },
+            _ => unsafe { self.gpu.driver()?.copy(to, from, len) },
         }
     }
 
@@ -173,8 +173,9 @@ impl fmt::Display for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Source::Runtime { allocation } = self.source
+            && let Ok(driver) = self.gpu.driver()
             // SAFETY: it is this buffer's own allocation.
-            && let Err(error) = unsafe { self.gpu.driver.free(self.placement, allocation) }
+            && let Err(error) = unsafe { driver.free(self.placement, allocation) }
         {
             error.report();
         }

@@ -51,6 +51,46 @@ fn a_forked_child_drops_what_it_inherited_without_touching_the_parents_operation
     });
 }
 
+#[test]
+fn a_forked_child_is_refused_rather_than_take_its_parents_locks() {
+    on(Ground::Tcp, || {
+        let (endpoint, region) = (endpoint(2), blank(1));
+        let mut context = endpoint.context(0).unwrap();
+        let pending = context.receive(Filter::PLAIN, &[region.all()]).unwrap();
+        let own = endpoint.insert(&endpoint.address()).context(0);
+        let is_refused = |error: Option<braid::Error>| {
+            error.is_some_and(|error| error.to_string().contains("forked"))
+        };
+        // SAFETY: the child runs only the code under test, and an alarm ends it if that hangs.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                let errors = [
+                    endpoint.context(1).err(),
+                    endpoint.expose(&region, Access::Read).err(),
+                    endpoint
+                        .insert_all([endpoint.address().to_bytes()])
+                        .remove(0)
+                        .err(),
+                    context.receive(Filter::PLAIN, &[]).err(),
+                    context.wait(pending, AT_ONCE).err(),
+                    context.wait_reusable(pending, AT_ONCE).err(),
+                    context.kill_lane(own, 0).err(),
+                    context.cancel(pending).err(),
+                    context.detach(pending).err(),
+                ];
+                let allowed = errors.into_iter().position(|error| !is_refused(error));
+                libc::_exit(allowed.map_or(0, |call| call as i32 + 1));
+            }
+            let mut status = -1;
+            assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            status
+        };
+        assert_eq!(status, 0);
+    });
+}
+
 #[rstest]
 fn what_was_sent_before_closing_is_delivered_and_then_receives_fail(
     #[values(Ground::Tcp, Ground::SoftFabric)] ground: Ground,
