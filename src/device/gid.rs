@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use braid_verbs::{GidEntry, GidType};
 
-use super::{family, is_link_local};
+use super::ip::{family, is_link_local};
 use crate::settings::{Family, Settings};
 
 /// An entry, and what is doubtful about it; or why none will do.

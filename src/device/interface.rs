@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use super::{Properties, UNKNOWN_MEGABITS, family, is_link_local, pci_path};
+use super::ip::{family, is_link_local};
+use super::properties::{Properties, UNKNOWN_MEGABITS, pci_path};
 use crate::error::{Doing, Result};
 use crate::settings::Settings;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType};
 
-use super::survey::{self, Chosen, Found};
+use super::survey::{self, Chosen, Found, LinkLayer};
 use super::{Properties, gid};
 use crate::error::{Doing, Result, error};
 use crate::locks::PerProcess;
@@ -24,21 +24,6 @@ const PEER_MEMORY_MODULES: [&str; 6] = [
     "kernel/memory_peers/amdkfd/version",
     "memory_peers/amdkfd/version",
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkLayer {
-    InfiniBand,
-    Roce,
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::Roce => "RoCE",
-        })
-    }
-}
 
 pub struct Port {
     pub properties: Properties,

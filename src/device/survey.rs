@@ -1,14 +1,31 @@
 //! Decides which RDMA ports to use, and how to describe them, from plain facts about them.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use braid_verbs::GidEntry;
 use braid_verbs::sys::*;
 
-use super::{LinkLayer, Properties, UNKNOWN_MEGABITS, gid, pci_path};
+use super::gid;
+use super::properties::{Properties, UNKNOWN_MEGABITS, pci_path};
 use crate::settings::Settings;
 
 const MAX_PORTS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    InfiniBand,
+    Roce,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Roce => "RoCE",
+        })
+    }
+}
 
 /// A port as libibverbs reports it.
 #[derive(Clone, Default)]

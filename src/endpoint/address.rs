@@ -6,7 +6,8 @@ use std::fmt;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{MAX_CONTEXTS, next_serial};
+use super::MAX_CONTEXTS;
+use super::serial::next_serial;
 use crate::error::{Result, error};
 use crate::setup::Handle;
 

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use zerocopy::IntoBytes;
 
 use super::engine::Order;
-use super::hub::Station;
-use super::open::Open;
+use super::progress::Running;
+use super::shared::ContextState;
 use super::wire::{Header, flag, kind};
 use super::{
     Atomic, Envelope, Filter, Kind, MAX_ATOMIC_BYTES, MAX_INJECT, MAX_PARTS, Operation,
@@ -24,25 +24,25 @@ use crate::setup::Status;
 ///
 /// Dropping it cancels its receives and detaches its other operations.
 pub struct Context {
-    pub(super) open: Arc<Open>,
+    pub(super) running: Arc<Running>,
     index: usize,
 }
 
 impl Context {
-    pub(super) fn new(open: Arc<Open>, index: usize) -> Self {
-        Self { open, index }
+    pub(super) fn new(running: Arc<Running>, index: usize) -> Self {
+        Self { running, index }
     }
 
-    pub(super) fn station(&self) -> &Station {
-        &self.open.hub.stations[self.index]
+    pub(super) fn state(&self) -> &ContextState {
+        &self.running.shared.contexts[self.index]
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        self.open.hub.is_inherited()
+        self.running.shared.is_inherited()
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.open.hub.check_process()
+        self.running.shared.check_process()
     }
 
     /// Sends the slices as one message. Above [`MAX_INJECT`] bytes it waits for its receive, and
@@ -226,7 +226,7 @@ impl Context {
         }
         let length = slices.iter().map(Slice::length).sum::<Result<_>>()?;
         let on_gpu = slices.iter().any(Slice::is_on_gpu);
-        self.open.hub.site.check_gpu(on_gpu)?;
+        self.running.shared.endpoint.check_gpu(on_gpu)?;
         Ok((length, on_gpu))
     }
 
@@ -244,9 +244,9 @@ impl Drop for Context {
             return;
         }
         self.enter().abandon();
-        let station = self.station();
-        station.unattended.store(true, Ordering::Relaxed);
-        station.is_held.store(false, Ordering::Release);
+        let state = self.state();
+        state.unattended.store(true, Ordering::Relaxed);
+        state.is_held.store(false, Ordering::Release);
     }
 }
 

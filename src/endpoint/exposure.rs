@@ -1,10 +1,8 @@
 //! Regions that peers may reach, and the keys that name them.
 
 use std::fmt;
-use std::sync::Weak;
 
 use super::Region;
-use super::hub::Hub;
 use super::region::Part;
 use super::wire::Refusal;
 use crate::error::{Result, error};
@@ -73,30 +71,6 @@ impl fmt::Debug for Key {
 pub struct Place {
     pub(super) key: Key,
     pub(super) offset: usize,
-}
-
-/// Keeps a region open to the holders of its key. Once it has been dropped no access begins,
-/// though a large transfer that had begun goes on.
-#[derive(Debug)]
-#[must_use = "dropping it revokes the key"]
-pub struct Exposed {
-    pub(super) key: Key,
-    pub(super) hub: Weak<Hub>,
-}
-
-impl Exposed {
-    /// What peers need, along with the endpoint's address.
-    pub fn key(&self) -> Key {
-        self.key
-    }
-}
-
-impl Drop for Exposed {
-    fn drop(&mut self) {
-        if let Some(hub) = self.hub.upgrade().filter(|hub| !hub.is_inherited()) {
-            hub.each_engine(|engine| engine.exposures().remove(self.key.secret));
-        }
-    }
 }
 
 /// Each context has a copy, so that serving takes no lock that another needs.

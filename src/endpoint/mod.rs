@@ -24,63 +24,40 @@
 
 #![warn(missing_docs)]
 
+mod accept;
 mod address;
 mod atomic;
+mod backoff;
 mod completion;
 mod context;
-mod door;
+mod dial;
 mod engine;
+mod exposed;
 mod exposure;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
-mod hub;
-mod manners;
+mod handshake;
+mod limits;
+mod local;
 mod matching;
 mod open;
 mod pipe;
 mod progress;
 mod region;
-mod rest;
+mod serial;
+mod shared;
 mod shared_bytes;
+mod sleep;
 mod wait;
 mod wire;
-
-use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use address::{Address, Peer, PeerContext};
 pub use atomic::{Atomic, Value};
 pub use completion::{Completion, Counter, Counts, Kind, Operation, Outcome};
 pub use context::Context;
-pub use exposure::{Access, Exposed, Key, Place};
+pub use exposed::Exposed;
+pub use exposure::{Access, Key, Place};
+pub use limits::{EARLY_BYTES, MAX_ATOMIC_BYTES, MAX_CONTEXTS, MAX_INJECT, MAX_PARTS, MAX_PENDING};
 pub use matching::{Envelope, Filter};
 pub use open::Endpoint;
 pub use region::{Region, Slice};
-
-use crate::locks::lock;
-
-/// Contexts of one endpoint.
-pub const MAX_CONTEXTS: usize = 256;
-
-/// Bytes of an injected send or put. Any transfer of host memory up to this size is copied, and
-/// needs no answer before it leaves.
-pub const MAX_INJECT: usize = 8192;
-
-/// Slices in the list of one operation.
-pub const MAX_PARTS: usize = 16;
-
-/// Operations of one context that are unfinished, or finished and not yet waited for.
-pub const MAX_PENDING: usize = 4096;
-
-/// Bytes of the values of one atomic operation.
-pub const MAX_ATOMIC_BYTES: usize = 4096;
-
-/// What a context holds for each sending context, of messages that have no receive yet and of
-/// puts' completion data that has not been taken. Each costs 64 bytes beyond what it carries.
-/// Further ones wait at the sender.
-pub const EARLY_BYTES: usize = 256 << 10;
-
-/// Marks the handles that one table gives out, so that another refuses them.
-fn next_serial() -> u32 {
-    static SERIAL: AtomicU32 = AtomicU32::new(0);
-    SERIAL.fetch_add(1, Ordering::Relaxed)
-}

@@ -2,41 +2,25 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
+use super::accept::Acceptor;
 use super::address::Table;
-use super::door::Door;
 use super::engine::Engine;
-use super::hub::{Hub, Post, Site, Station};
-use super::rest::Bell;
-use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region, lock, progress};
-use crate::error::{Doing, Error, Result, error};
+use super::local::{LocalContext, LocalEndpoint};
+use super::progress::Running;
+use super::shared::{ContextState, Shared};
+use super::sleep::Bell;
+use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region};
+use crate::error::{Error, Result, error};
+use crate::fork;
+use crate::locks::lock;
 use crate::setup::Network;
-use crate::{fork, threads};
-
-/// Shared by the endpoint and its contexts. The last of them closes it.
-pub(super) struct Open {
-    pub hub: Arc<Hub>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.hub.is_inherited() {
-            std::mem::forget(thread);
-        } else {
-            self.hub.bell.announce();
-            let _ = thread.map(JoinHandle::join);
-        }
-    }
-}
 
 /// One address on one device, with its contexts, its address table and its exposed regions.
 ///
 /// It closes when it and all its contexts have been dropped. That waits up to 5 s for what has
 /// been sent or put to leave, and abandons all else.
-pub struct Endpoint(Arc<Open>);
+pub struct Endpoint(Arc<Running>);
 
 impl Endpoint {
     /// Listens on a device of the network, with 1 to [`MAX_CONTEXTS`] contexts. A context that no
@@ -48,59 +32,58 @@ impl Endpoint {
                 "an endpoint has 1 to {MAX_CONTEXTS} contexts, not {contexts}"
             ));
         }
-        let (network, knocker) = (network.into(), Bell::new()?);
-        let (listener, handle) = network.listen_asleep(device, knocker.clone().into())?;
-        let site = Arc::new(Site {
+        let (network, bell) = (network.into(), Bell::new()?);
+        let (listener, handle) = network.listen_asleep(device, bell.clone().into())?;
+        let endpoint = Arc::new(LocalEndpoint {
             network,
             device,
             address: Address::new(handle, contexts),
             table: Mutex::new(Table::new()),
         });
-        let station = |context| {
-            let post = Arc::new(Post {
-                site: site.clone(),
+        let state = |context| {
+            let local = Arc::new(LocalContext {
+                endpoint: endpoint.clone(),
                 context,
                 bell: Bell::new()?,
                 arrivals: Mutex::default(),
             });
-            Ok(Station {
-                engine: Mutex::new(Engine::new(post.clone())),
-                post,
+            Ok(ContextState {
+                engine: Mutex::new(Engine::new(local.clone())),
+                local,
                 unattended: AtomicBool::new(true),
                 is_held: AtomicBool::new(false),
             })
         };
-        let hub = Arc::new(Hub {
-            stations: (0..contexts).map(station).collect::<Result<_>>()?,
-            site,
+        let shared = Arc::new(Shared {
+            contexts: (0..contexts).map(state).collect::<Result<_>>()?,
+            endpoint,
             bell: Bell::new()?,
             generation: fork::generation(),
         });
-        let (own, door) = (hub.clone(), Door::new(listener, knocker));
-        let thread = threads::spawn("braid progress", move || progress::run(&own, door))
-            .doing("start the progress thread")?;
-        Ok(Self(Arc::new(Open {
-            hub,
-            thread: Some(thread),
-        })))
+        let running = Running::start(shared, Acceptor::new(listener, bell))?;
+        Ok(Self(Arc::new(running)))
     }
 
     /// What peers insert in their tables.
     pub fn address(&self) -> Address {
-        self.0.hub.site.address
+        self.0.shared.endpoint.address
     }
 
     /// Enters a peer in the address table, without connecting to it. The same address always gives
     /// the same peer, even one that was entered because it connected to us. Our own address serves.
     pub fn insert(&self, address: &Address) -> Peer {
-        self.0.hub.assert_process();
-        lock(&self.0.hub.site.table).insert(address)
+        self.0.shared.assert_process();
+        lock(&self.0.shared.endpoint.table).insert(address)
     }
 
     /// Enters the bytes of many addresses. A bad one fails alone, and its error has its index.
     pub fn insert_all(&self, addresses: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Result<Peer>> {
         let insert = |(index, bytes): (usize, _)| match Address::from_bytes(AsRef::as_ref(&bytes)) {
-            Ok(address) => self.0.hub.check_process().map(|()| self.insert(&address)),
+            Ok(address) => self
+                .0
+                .shared
+                .check_process()
+                .map(|()| self.insert(&address)),
             Err(why) => Err(Error::new(
                 why.kind(),
                 format_args!("address {index}: {why}"),
@@ -111,15 +94,15 @@ impl Endpoint {
 
     /// Takes a context, which has one holder at a time. Peers may address it before it is taken.
     pub fn context(&self, index: usize) -> Result<Context> {
-        self.0.hub.check_process()?;
-        let stations = &self.0.hub.stations;
-        match stations.get(index) {
+        self.0.shared.check_process()?;
+        let contexts = &self.0.shared.contexts;
+        match contexts.get(index) {
             None => Err(error!(
                 InvalidArgument,
                 "there is no context {index}, only {}",
-                stations.len()
+                contexts.len()
             )),
-            Some(station) if station.is_held.swap(true, Ordering::Acquire) => {
+            Some(state) if state.is_held.swap(true, Ordering::Acquire) => {
                 Err(error!(InvalidUsage, "context {index} is in use"))
             }
             Some(_) => Ok(Context::new(self.0.clone(), index)),
@@ -129,21 +112,21 @@ impl Endpoint {
     /// Opens a region to the peers that are given its key, through any context. GPU memory needs
     /// verbs, and takes no atomics.
     pub fn expose(&self, region: &Region, access: Access) -> Result<Exposed> {
-        let hub = &self.0.hub;
-        hub.check_process()?;
+        let shared = &self.0.shared;
+        shared.check_process()?;
         let key = Key {
             secret: u64::from_ne_bytes(crate::random::bytes()?),
             on_gpu: region.is_on_gpu(),
         };
-        hub.site.check_gpu(key.on_gpu)?;
-        hub.each_engine(|engine| {
+        shared.endpoint.check_gpu(key.on_gpu)?;
+        shared.each_engine(|engine| {
             engine
                 .exposures()
                 .insert(key.secret, region.clone(), access)
         });
         Ok(Exposed {
             key,
-            hub: Arc::downgrade(hub),
+            shared: Arc::downgrade(shared),
         })
     }
 

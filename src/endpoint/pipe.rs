@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Region;
 use super::region::Mapping;
-use super::rest::{Bell, Need, Rest};
+use super::sleep::{Bell, Need, PollSet};
 use crate::error::Result;
 use crate::memory::RegionId;
 use crate::setup::{Connection, Transfer};
@@ -72,9 +72,9 @@ impl Pipe {
     }
 
     /// Without sockets to wait on, it needs `otherwise`.
-    pub fn watch(&self, rest: &mut Rest, otherwise: Need) {
-        if !self.connection.sockets(&mut rest.sockets) {
-            rest.need(otherwise);
+    pub fn watch(&self, poll_set: &mut PollSet, otherwise: Need) {
+        if !self.connection.sockets(&mut poll_set.sockets) {
+            poll_set.need(otherwise);
         }
     }
 }

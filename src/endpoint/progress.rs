@@ -1,16 +1,18 @@
 //! The thread that takes in connections, and serves the contexts that nobody is calling.
 
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
+use std::thread::JoinHandle;
 
-use super::door::Door;
+use super::accept::Acceptor;
+use super::backoff::{Backoff, Pause};
 use super::engine::Engine;
-use super::hub::{Hub, Station};
-use super::lock;
-use super::manners::{Manners, Pause};
-use super::rest::{Need, Rest};
+use super::shared::{ContextState, Shared};
+use super::sleep::{Need, PollSet};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
-use crate::locks::try_lock;
+use crate::error::{Doing, Result};
+use crate::locks::{lock, try_lock};
+use crate::threads;
 
 /// How long it looks for more work before it sleeps.
 const POLLING_TIME: Nanos = 100 * MICROSECOND;
@@ -21,6 +23,36 @@ const LONGEST_PAUSE: Nanos = 4 * MILLISECOND;
 
 /// How long closing waits for what has been sent to leave.
 const LINGER: Nanos = 5 * SECOND;
+
+/// Owns the thread. The endpoint and its contexts each hold it, and the last of them closes it.
+pub(super) struct Running {
+    pub shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Running {
+    pub fn start(shared: Arc<Shared>, acceptor: Acceptor) -> Result<Self> {
+        let own = shared.clone();
+        let thread = threads::spawn("braid progress", move || run(&own, acceptor))
+            .doing("start the progress thread")?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.shared.is_inherited() {
+            std::mem::forget(thread);
+        } else {
+            self.shared.bell.announce();
+            let _ = thread.map(JoinHandle::join);
+        }
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 struct Watch {
@@ -34,12 +66,12 @@ struct Watch {
 
 impl Watch {
     /// The engine, if it is this thread's to serve. Its holder's next call then rings our bell.
-    fn take<'a>(&mut self, station: &'a Station, now: Nanos) -> Option<MutexGuard<'a, Engine>> {
+    fn take<'a>(&mut self, state: &'a ContextState, now: Nanos) -> Option<MutexGuard<'a, Engine>> {
         if now < self.next_look {
             return None;
         }
-        let unattended = station.unattended.swap(true, Ordering::Relaxed);
-        let engine = unattended.then(|| try_lock(&station.engine)).flatten();
+        let unattended = state.unattended.swap(true, Ordering::Relaxed);
+        let engine = unattended.then(|| try_lock(&state.engine)).flatten();
         let Some(mut engine) = engine else {
             self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             self.next_look = now + self.pause;
@@ -52,69 +84,76 @@ impl Watch {
     }
 }
 
-pub fn run(hub: &Hub, mut door: Door) {
-    let mut watches = vec![Watch::default(); hub.stations.len()];
-    let (mut rest, mut last_work, mut deadline) = (Rest::default(), 0, None);
-    let mut manners = Manners::default();
+fn run(shared: &Shared, mut acceptor: Acceptor) {
+    let mut watches = vec![Watch::default(); shared.contexts.len()];
+    let (mut poll_set, mut last_work, mut deadline) = (PollSet::default(), 0, None);
+    let mut backoff = Backoff::default();
     loop {
         let now = clock::now();
-        if hub.bell.take_news() {
+        if shared.bell.take_news() {
             deadline = Some(now + LINGER);
         }
-        let mut worked = door.advance(hub);
-        for (station, watch) in hub.stations.iter().zip(&mut watches) {
-            if let Some(mut engine) = watch.take(station, now) {
+        let mut worked = acceptor.advance(shared);
+        for (state, watch) in shared.contexts.iter().zip(&mut watches) {
+            if let Some(mut engine) = watch.take(state, now) {
                 if std::mem::take(&mut watch.has_rung) {
-                    station.post.bell.silence();
+                    state.local.bell.silence();
                 }
                 worked |= engine.advance(None);
             }
         }
-        let owes = |station: &Station| lock(&station.engine).owes_delivery();
-        if deadline.is_some_and(|deadline| now >= deadline || !hub.stations.iter().any(owes)) {
+        let owes = |state: &ContextState| lock(&state.engine).owes_delivery();
+        if deadline.is_some_and(|deadline| now >= deadline || !shared.contexts.iter().any(owes)) {
             break;
         } else if worked {
             last_work = clock::now();
             continue;
         }
         let idle = now.saturating_sub(last_work);
-        match manners.pause(now, idle, POLLING_TIME) {
+        match backoff.pause(now, idle, POLLING_TIME) {
             Pause::None => {}
-            Pause::Offer => manners.offer_processor(),
+            Pause::Yield => backoff.yield_processor(),
             Pause::Sleep => {
-                rest.clear();
-                if door.is_busy() || deadline.is_some() {
-                    rest.need(Need::Polling);
+                poll_set.clear();
+                if acceptor.is_busy() || deadline.is_some() {
+                    poll_set.need(Need::Polling);
                 }
-                sleep(hub, &door, &mut watches, &mut rest, now, idle);
+                sleep(shared, &acceptor, &mut watches, &mut poll_set, now, idle);
             }
         }
     }
-    drop(door);
-    for station in &hub.stations {
-        lock(&station.engine).close();
+    drop(acceptor);
+    for state in &shared.contexts {
+        lock(&state.engine).close();
     }
 }
 
-fn sleep(hub: &Hub, door: &Door, watches: &mut [Watch], rest: &mut Rest, now: Nanos, idle: Nanos) {
-    let own_bells = [&hub.bell, &door.knocker].map(|bell| (bell, rest.listen_for(bell)));
+fn sleep(
+    shared: &Shared,
+    acceptor: &Acceptor,
+    watches: &mut [Watch],
+    poll_set: &mut PollSet,
+    now: Nanos,
+    idle: Nanos,
+) {
+    let own_bells = [&shared.bell, &acceptor.bell].map(|bell| (bell, poll_set.listen_for(bell)));
     let mut limit = Nanos::MAX;
-    for (station, watch) in hub.stations.iter().zip(&mut *watches) {
-        watch.bell = watch.take(station, now).map(|engine| {
-            engine.watch(rest);
-            rest.listen_for(&station.post.bell)
+    for (state, watch) in shared.contexts.iter().zip(&mut *watches) {
+        watch.bell = watch.take(state, now).map(|engine| {
+            engine.watch(poll_set);
+            poll_set.listen_for(&state.local.bell)
         });
         if now < watch.next_look {
             limit = limit.min(watch.next_look - now);
         }
     }
-    rest.sleep(idle, limit);
+    poll_set.sleep(idle, limit);
     for (bell, place) in own_bells {
-        if rest.has_rung(place) {
+        if poll_set.has_rung(place) {
             bell.silence();
         }
     }
     for watch in watches {
-        watch.has_rung |= watch.bell.is_some_and(|place| rest.has_rung(place));
+        watch.has_rung |= watch.bell.is_some_and(|place| poll_set.has_rung(place));
     }
 }

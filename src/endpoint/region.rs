@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Weak};
 
 use super::Value;
-use super::rest::Bell;
 use super::shared_bytes::SharedBytes;
+use super::sleep::Bell;
 use crate::error::{Doing, Result, error};
 use crate::locks::PerProcess;
 use crate::memory::Memory;

@@ -4,11 +4,12 @@ use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use super::backoff::Pause;
 use super::engine::Engine;
-use super::manners::Pause;
-use super::{Completion, Context, Counter, Counts, MAX_PENDING, Operation, lock};
+use super::{Completion, Context, Counter, Counts, MAX_PENDING, Operation};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Result, error};
+use crate::locks::lock;
 
 /// How long without progress a wait polls before it sleeps.
 const POLLING_TIME: Nanos = MILLISECOND;
@@ -114,17 +115,17 @@ impl Context {
 
     /// Every call begins here, and keeps the progress thread away by doing its work.
     pub(super) fn enter(&self) -> MutexGuard<'_, Engine> {
-        self.open.hub.assert_process();
-        let station = self.station();
-        let is_due = station.unattended.load(Ordering::Relaxed);
+        self.running.shared.assert_process();
+        let state = self.state();
+        let is_due = state.unattended.load(Ordering::Relaxed);
         if is_due {
-            station.unattended.store(false, Ordering::Relaxed);
+            state.unattended.store(false, Ordering::Relaxed);
         }
-        let mut engine = lock(&station.engine);
+        let mut engine = lock(&state.engine);
         engine.holder_sleeps = false;
         if std::mem::take(&mut engine.is_watched) {
             // What it sleeps on is about to change.
-            self.open.hub.bell.ring();
+            self.running.shared.bell.ring();
         }
         if is_due {
             engine.advance(None);
@@ -171,7 +172,7 @@ impl Context {
         let mut last_work = engine.idle_since.take().unwrap_or(start);
         let span = timeout.and_then(|timeout| Nanos::try_from(timeout.as_nanos()).ok());
         let deadline = span.map_or(Nanos::MAX, |span| start.saturating_add(span));
-        let (station, mut now) = (self.station(), start);
+        let (state, mut now) = (self.state(), start);
         let reached = loop {
             if worked {
                 last_work = now;
@@ -181,29 +182,29 @@ impl Context {
                 break None;
             }
             let idle = now - last_work;
-            let mut manners = engine.manners;
-            let pause = manners.pause(now, idle, POLLING_TIME);
+            let mut backoff = engine.backoff;
+            let pause = backoff.pause(now, idle, POLLING_TIME);
             if pause != Pause::Sleep {
                 // Others need the lock, to expose a region or revoke a key.
                 drop(engine);
-                if pause == Pause::Offer {
-                    manners.offer_processor();
+                if pause == Pause::Yield {
+                    backoff.yield_processor();
                 }
                 engine = self.enter();
-                engine.manners = manners;
+                engine.backoff = backoff;
             } else if awaited.take().is_none() {
-                let mut rest = std::mem::take(&mut engine.rest);
-                rest.clear();
-                engine.watch(&mut rest);
+                let mut poll_set = std::mem::take(&mut engine.poll_set);
+                poll_set.clear();
+                engine.watch(&mut poll_set);
                 engine.holder_sleeps = true;
                 drop(engine);
-                let bell = rest.listen_for(&station.post.bell);
-                rest.sleep(idle, deadline - now);
-                if rest.has_rung(bell) {
-                    station.post.bell.silence();
+                let bell = poll_set.listen_for(&state.local.bell);
+                poll_set.sleep(idle, deadline - now);
+                if poll_set.has_rung(bell) {
+                    state.local.bell.silence();
                 }
-                engine = lock(&station.engine);
-                engine.rest = rest;
+                engine = lock(&state.engine);
+                engine.poll_set = poll_set;
             }
             worked = engine.advance(awaited);
             if let Some(reached) = goal(&mut engine) {

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::post::Post;
-use super::roster::{Roster, disagreement};
+use super::messenger::Messenger;
 use super::schedule::{Algorithm, Merge, Part, Schedule, Step};
-use super::wire::{self, Call};
+use super::wire::{self, Call, disagreement};
 use crate::endpoint::{Completion, Envelope, Filter, MAX_INJECT, Operation, Outcome, Region};
 use crate::error::{Error, Result, error};
 
@@ -47,15 +46,15 @@ impl Buffers {
     }
 }
 
-pub type Attempt<T> = std::result::Result<T, Trouble>;
+pub type Attempt<T> = std::result::Result<T, StepError>;
 
-pub enum Trouble {
+pub enum StepError {
     /// A transfer with this rank failed.
     Lost(usize, Error),
     Other(Error),
 }
 
-impl From<Error> for Trouble {
+impl From<Error> for StepError {
     fn from(error: Error) -> Self {
         Self::Other(error)
     }
@@ -81,40 +80,15 @@ pub struct Collective {
 }
 
 /// What a step needs of the group.
-struct Venue<'a> {
-    post: &'a mut Post,
-    group: super::Group,
-    ranks: &'a [usize],
-    buffers: &'a mut Buffers,
-}
-
-/// Begins `call` or goes on with it. It stops, and says `false`, if one wait exceeds `patience`.
-pub fn advance(
-    post: &mut Post,
-    roster: &mut Roster,
-    (call, me): (Call, usize),
-    vector: &mut Vector,
-    patience: &mut dyn FnMut() -> Duration,
-) -> Attempt<bool> {
-    let (members, sequence) = (roster.ranks.len(), roster.sequence);
-    let begin = || Collective::new(call, sequence, members, me);
-    let collective = roster.pending.get_or_insert_with(begin);
-    let mut venue = Venue {
-        post,
-        group: roster.group,
-        ranks: &roster.ranks,
-        buffers: &mut roster.buffers,
-    };
-    let is_done = members == 1 || collective.run(&mut venue, vector, patience)?;
-    if is_done {
-        roster.pending = None;
-        roster.sequence += 1;
-    }
-    Ok(is_done)
+pub struct StepContext<'a> {
+    pub messenger: &'a mut Messenger,
+    pub group: super::Group,
+    pub ranks: &'a [usize],
+    pub buffers: &'a mut Buffers,
 }
 
 impl Collective {
-    fn new(call: Call, sequence: u64, members: usize, me: usize) -> Self {
+    pub fn new(call: Call, sequence: u64, members: usize, me: usize) -> Self {
         let element_bytes = match call {
             Call::Allreduce { element_bytes, .. } => element_bytes,
             _ => 1,
@@ -142,36 +116,36 @@ impl Collective {
     }
 
     /// Gives up the transfers that are under way.
-    pub fn abandon(self, post: &mut Post) {
+    pub fn abandon(self, messenger: &mut Messenger) {
         let operations = [self.sending, self.receiving].into_iter().flatten();
-        operations.for_each(|operation| post.give_up(operation));
+        operations.for_each(|operation| messenger.give_up(operation));
     }
 
-    fn run(
+    pub fn run(
         &mut self,
-        venue: &mut Venue,
+        on: &mut StepContext,
         vector: &mut Vector,
         patience: &mut dyn FnMut() -> Duration,
     ) -> Attempt<bool> {
         if self.is_combining {
-            let rank = venue.post.rank;
+            let rank = on.messenger.rank;
             return Err(error!(InvalidUsage, "rank {rank}'s reducing function panicked").into());
         }
         loop {
-            if !self.finish_step(venue, vector, patience)? {
+            if !self.finish_step(on, vector, patience)? {
                 return Ok(false);
             }
             let segment = self.offset..vector.bytes.len().min(self.offset + self.segment_bytes);
             if self.index == 0 {
-                self.load(venue.buffers, &vector.bytes[segment.clone()])?;
+                self.load(on.buffers, &vector.bytes[segment.clone()])?;
             }
             if let Some(step) = self.schedule.step(self.index) {
                 self.index += 1;
-                self.start_step(venue, step)?;
+                self.start_step(on, step)?;
                 continue;
             }
             if !segment.is_empty() {
-                let [own, _] = venue.buffers.bytes()?;
+                let [own, _] = on.buffers.bytes()?;
                 vector.bytes[segment.clone()].copy_from_slice(&own[..segment.len()]);
             }
             (self.offset, self.index) = (segment.end, 0);
@@ -198,37 +172,42 @@ impl Collective {
         part.range.start * self.element_bytes..part.range.end * self.element_bytes
     }
 
-    fn start_step(&mut self, venue: &mut Venue, step: Step) -> Attempt<()> {
-        let Venue { post, buffers, .. } = venue;
-        let tag = wire::tag(post.salt, venue.group);
+    fn start_step(&mut self, on: &mut StepContext, step: Step) -> Attempt<()> {
+        let StepContext {
+            messenger, buffers, ..
+        } = on;
+        let tag = wire::tag(messenger.salt, on.group);
         if let Some(part) = &step.send {
-            let (rank, range) = (venue.ranks[part.member], self.bytes_of(part));
+            let (rank, range) = (on.ranks[part.member], self.bytes_of(part));
             let (to, envelope) = (
-                post.peers[rank],
+                messenger.peers[rank],
                 Envelope::tagged(tag).with_data(self.stamp),
             );
             let sent = if range.is_empty() {
-                post.context.inject(to, envelope, &[]).map(|()| None)
+                messenger.context.inject(to, envelope, &[]).map(|()| None)
             } else if range.len() <= MAX_INJECT {
                 let [own, _] = buffers.bytes()?;
-                post.context.inject(to, envelope, &own[range]).map(|_| None)
+                messenger
+                    .context
+                    .inject(to, envelope, &own[range])
+                    .map(|_| None)
             } else {
                 let [own, _] = buffers.regions();
-                let sending = post.context.send(to, envelope, &[own.slice(range)]);
+                let sending = messenger.context.send(to, envelope, &[own.slice(range)]);
                 sending.map(Some)
             };
-            self.sending = sent.map_err(|cause| Trouble::Lost(rank, cause))?;
+            self.sending = sent.map_err(|cause| StepError::Lost(rank, cause))?;
         }
         if let Some((part, merge)) = &step.receive {
-            let (rank, range) = (venue.ranks[part.member], self.bytes_of(part));
-            let filter = Filter::tagged(tag).sent_by(post.peers[rank]);
+            let (rank, range) = (on.ranks[part.member], self.bytes_of(part));
+            let filter = Filter::tagged(tag).sent_by(messenger.peers[rank]);
             let [own, incoming] = buffers.regions();
             let into = match merge {
                 Merge::Replace => own.slice(range),
                 _ => incoming.slice(0..range.len()),
             };
-            let receiving = post.context.receive(filter, &[into]);
-            self.receiving = Some(receiving.map_err(|cause| Trouble::Lost(rank, cause))?);
+            let receiving = messenger.context.receive(filter, &[into]);
+            self.receiving = Some(receiving.map_err(|cause| StepError::Lost(rank, cause))?);
         }
         self.step = Some(step);
         Ok(())
@@ -237,7 +216,7 @@ impl Collective {
     /// Whether no step is under way any more.
     fn finish_step(
         &mut self,
-        venue: &mut Venue,
+        on: &mut StepContext,
         vector: &mut Vector,
         patience: &mut dyn FnMut() -> Duration,
     ) -> Attempt<bool> {
@@ -245,23 +224,23 @@ impl Collective {
             return Ok(true);
         };
         if let (Some(operation), Some((part, _))) = (self.receiving, &step.receive) {
-            let Some(completion) = venue.post.context.wait(operation, Some(patience()))? else {
+            let Some(completion) = on.messenger.context.wait(operation, Some(patience()))? else {
                 return Ok(false);
             };
             self.receiving = None;
-            self.check(venue, part, completion)?;
+            self.check(on, part, completion)?;
         }
         if let (Some(operation), Some(part)) = (self.sending, &step.send) {
-            let Some(completion) = venue.post.context.wait(operation, Some(patience()))? else {
+            let Some(completion) = on.messenger.context.wait(operation, Some(patience()))? else {
                 return Ok(false);
             };
             self.sending = None;
-            let rank = venue.ranks[part.member];
-            (completion.into_result()).map_err(|cause| Trouble::Lost(rank, cause))?;
+            let rank = on.ranks[part.member];
+            (completion.into_result()).map_err(|cause| StepError::Lost(rank, cause))?;
         }
         if let Some((part, merge @ (Merge::Before | Merge::After))) = &step.receive {
             let range = self.bytes_of(part);
-            let [own, incoming] = venue.buffers.bytes()?;
+            let [own, incoming] = on.buffers.bytes()?;
             let (incoming, own) = (&mut incoming[..range.len()], &mut own[range]);
             self.is_combining = true;
             if *merge == Merge::Before {
@@ -276,15 +255,15 @@ impl Collective {
         Ok(true)
     }
 
-    fn check(&self, venue: &Venue, part: &Part, completion: Completion) -> Attempt<()> {
-        let (group, me, rank) = (venue.group, venue.post.rank, venue.ranks[part.member]);
+    fn check(&self, on: &StepContext, part: &Part, completion: Completion) -> Attempt<()> {
+        let (group, me, rank) = (on.group, on.messenger.rank, on.ranks[part.member]);
         let is_foreign = completion.data.is_some_and(|stamp| stamp != self.stamp);
         let fits = completion.length == self.bytes_of(part).len();
         match (completion.outcome, self.call) {
             (Outcome::Done, _) if fits && !is_foreign => Ok(()),
-            (Outcome::Failed(cause), _) if !is_foreign => Err(Trouble::Lost(rank, cause)),
+            (Outcome::Failed(cause), _) if !is_foreign => Err(StepError::Lost(rank, cause)),
             (_, Call::Commit { .. }) => Err(disagreement(group, me, rank).into()),
-            (_, call) => Err(Trouble::Other(error!(
+            (_, call) => Err(StepError::Other(error!(
                 InvalidUsage,
                 "in {group}, rank {me} called {call}, but rank {rank} made another call or gave other arguments"
             ))),

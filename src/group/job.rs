@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::collective::{self, Trouble, Vector};
+use super::collective::{StepError, Vector};
+use super::messenger::Messenger;
 use super::notices::{Notices, Rosters};
-use super::post::Post;
 use super::roster::{Roster, Seal};
 use super::wire::{self, Call, News};
 use super::{Element, Group, MAX_ELEMENT, MAX_GROUPS, Number, Progress, Reduction};
@@ -29,7 +29,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(160);
 /// If a member dies, leaves or makes a different call, the collective fails on all members with an
 /// error that names its rank, and later calls on that group repeat the error.
 pub struct Job {
-    post: Post,
+    messenger: Messenger,
     rosters: Rosters,
     notices: Notices,
 }
@@ -44,11 +44,11 @@ impl Job {
         context: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let post = Post::introduce(meeting, endpoint, context, timeout)
+        let messenger = Messenger::introduce(meeting, endpoint, context, timeout)
             .inspect_err(|error| meeting.abort(&error.to_string()))?;
         let all = Roster::new(Group::ALL, (0..meeting.size()).collect());
         let mut job = Self {
-            post,
+            messenger,
             rosters: Rosters::from([(Group::ALL, all)]),
             notices: Notices::new()?,
         };
@@ -63,17 +63,17 @@ impl Job {
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.post.rank
+        self.messenger.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.post.peers.len()
+        self.messenger.peers.len()
     }
 
     /// Where `rank` is in the endpoint's address table, for transfers on its other contexts.
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        let found = self.post.peers.get(rank).map(|context| context.peer);
+        let found = self.messenger.peers.get(rank).map(|context| context.peer);
         let size = self.size();
         found.ok_or_else(|| error!(InvalidArgument, "a job of {size} ranks has no rank {rank}"))
     }
@@ -120,8 +120,8 @@ impl Job {
 
     /// The collective that makes `group` usable. It checks that all members added the same ranks.
     pub fn commit(&mut self, group: Group, timeout: Option<Duration>) -> Result<Progress> {
-        self.post.context.check_process()?;
-        let (roster, rank) = (find(&mut self.rosters, group)?, self.post.rank);
+        self.messenger.context.check_process()?;
+        let (roster, rank) = (find(&mut self.rosters, group)?, self.messenger.rank);
         if roster.sequence > 0 {
             return Ok(Progress::Done);
         }
@@ -132,10 +132,11 @@ impl Job {
             roster.seal = Some(Seal { me, membership });
             // Members that disagree have different schedules, and might never meet in a step.
             if let Some(next) = roster.successor() {
-                self.post.tell(next, group, News::Proposal { membership });
+                self.messenger
+                    .tell(next, group, News::Proposal { membership });
             }
-            (self.notices).catch_up(group, &mut self.post, &mut self.rosters);
-            self.notices.read(&mut self.post, &mut self.rosters)?;
+            (self.notices).catch_up(group, &mut self.messenger, &mut self.rosters);
+            self.notices.read(&mut self.messenger, &mut self.rosters)?;
         }
         self.synchronize(group, Call::Commit { membership }, timeout)
     }
@@ -150,7 +151,7 @@ impl Job {
         if let Some(seal) = roster.seal {
             self.notices.deleted.insert(group, seal.membership);
         }
-        leave(&mut self.post, roster);
+        leave(&mut self.messenger, roster);
         Ok(())
     }
 
@@ -238,38 +239,38 @@ impl Job {
         mut vector: Vector,
         timeout: Option<Duration>,
     ) -> Result<Progress> {
-        self.post.context.check_process()?;
+        self.messenger.context.check_process()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let (mut wait, mut is_late) = (FIRST_WAIT, false);
-        let trouble = loop {
+        let cause = loop {
             let roster = find(&mut self.rosters, group)?;
             let place = (call, roster.admit(call)?.me);
             if let Some(error) = roster.failure() {
-                break Trouble::Other(error.clone());
+                break StepError::Other(error.clone());
             }
             if is_late {
                 return Ok(Progress::TimedOut);
             }
             let patience = &mut || left().map_or(wait, |left| left.min(wait));
-            match collective::advance(&mut self.post, roster, place, &mut vector, patience) {
+            match roster.advance(&mut self.messenger, place, &mut vector, patience) {
                 Ok(true) => return Ok(Progress::Done),
-                Ok(false) => self.notices.read(&mut self.post, &mut self.rosters)?,
-                Err(trouble) => break trouble,
+                Ok(false) => self.notices.read(&mut self.messenger, &mut self.rosters)?,
+                Err(cause) => break cause,
             }
             wait = LONGEST_WAIT.min(wait * 2);
             is_late = left() == Some(Duration::ZERO);
         };
-        Err(self.fail(group, trouble))
+        Err(self.fail(group, cause))
     }
 
     #[cold]
-    fn fail(&mut self, group: Group, trouble: Trouble) -> Error {
-        let seen = match trouble {
-            Trouble::Other(error) => error,
-            Trouble::Lost(rank, cause) => {
-                self.post.hear_out(rank);
-                let me = self.post.rank;
+    fn fail(&mut self, group: Group, cause: StepError) -> Error {
+        let seen = match cause {
+            StepError::Other(error) => error,
+            StepError::Lost(rank, cause) => {
+                self.messenger.drain(rank);
+                let me = self.messenger.rank;
                 error!(
                     Remote,
                     "rank {rank} has died or cannot be reached from rank {me}: {cause}"
@@ -277,27 +278,27 @@ impl Job {
             }
         };
         // Without notices, what this rank saw is the best that it knows.
-        let _ = self.notices.read(&mut self.post, &mut self.rosters);
+        let _ = self.notices.read(&mut self.messenger, &mut self.rosters);
         let Some(roster) = self.rosters.get_mut(&group) else {
             return seen;
         };
         let error = roster.failure().cloned().unwrap_or(seen);
-        self.post.withdraw(roster, &error);
-        self.post.flush();
+        roster.withdraw(&mut self.messenger, &error);
+        self.messenger.flush();
         error
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.post.context.is_inherited() {
+        if self.messenger.context.is_inherited() {
             return;
         }
         // A rank that proposes other members still gets its answer.
-        let _ = self.notices.read(&mut self.post, &mut self.rosters);
-        self.notices.close(&mut self.post);
+        let _ = self.notices.read(&mut self.messenger, &mut self.rosters);
+        self.notices.close(&mut self.messenger);
         for roster in std::mem::take(&mut self.rosters).into_values() {
-            leave(&mut self.post, roster);
+            leave(&mut self.messenger, roster);
         }
     }
 }
@@ -316,12 +317,12 @@ fn unknown(group: Group) -> Error {
     error!(InvalidArgument, "{group} does not exist on this rank")
 }
 
-fn leave(post: &mut Post, mut roster: Roster) {
-    let error = error!(Remote, "rank {} has left {}", post.rank, roster.group);
+fn leave(messenger: &mut Messenger, mut roster: Roster) {
+    let error = error!(Remote, "rank {} has left {}", messenger.rank, roster.group);
     if roster.pending.is_some() {
-        post.withdraw(&mut roster, &error);
+        roster.withdraw(messenger, &error);
     } else if let Some(next) = roster.successor().filter(|_| !roster.has_failed) {
         // It passes this on if it ever begins another collective.
-        post.tell_failure(next, roster.group, roster.sequence, &error);
+        messenger.tell_failure(next, roster.group, roster.sequence, &error);
     }
 }

@@ -27,9 +27,12 @@
 mod collective;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
+mod id;
 mod job;
+mod limits;
+mod messenger;
 mod notices;
-mod post;
+mod progress;
 mod reduce;
 mod roster;
 mod schedule;
@@ -37,58 +40,8 @@ mod schedule;
 mod tests;
 mod wire;
 
-use std::fmt;
-
+pub use id::Group;
 pub use job::Job;
+pub use limits::{MAX_ELEMENT, MAX_GROUPS};
+pub use progress::Progress;
 pub use reduce::{Element, Number, Reduction};
-
-use crate::error::{Result, error};
-
-/// Groups that exist at once on a rank, besides [`Group::ALL`].
-pub const MAX_GROUPS: usize = 1024;
-
-/// Bytes of one [`Element`].
-pub const MAX_ELEMENT: usize = 1 << 20;
-
-/// Names a group to its [`Job`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Group(u64);
-
-impl Group {
-    /// Every rank of the job. It is committed from the start, and cannot be deleted.
-    pub const ALL: Self = Self(1 << 32);
-}
-
-impl fmt::Display for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::ALL => f.write_str("the group of all ranks"),
-            Self(number) => write!(f, "group {number}"),
-        }
-    }
-}
-
-/// How far a collective got in the time that it was given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use = "a collective that timed out has to be called again"]
-pub enum Progress {
-    /// It has ended on this rank.
-    Done,
-    /// It goes on when the same call is made again.
-    TimedOut,
-}
-
-impl Progress {
-    /// Whether this is [`Progress::Done`].
-    pub fn is_done(self) -> bool {
-        self == Self::Done
-    }
-
-    /// For a caller that would not try again: makes a timeout an error.
-    pub fn or_fail(self) -> Result<()> {
-        match self {
-            Self::Done => Ok(()),
-            Self::TimedOut => Err(error!(Remote, "a collective timed out")),
-        }
-    }
-}

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Group;
-use super::post::Post;
-use super::roster::{Roster, disagreement};
-use super::wire::{self, MAX_NOTICE, NOTICES, News, Notice};
+use super::messenger::Messenger;
+use super::roster::Roster;
+use super::wire::{self, MAX_NOTICE, NOTICES, News, Notice, disagreement};
 use crate::endpoint::{Filter, Operation, Outcome, Region};
 use crate::error::Result;
 
@@ -37,41 +37,46 @@ impl Notices {
     }
 
     /// Acts on every notice that has come.
-    pub fn read(&mut self, post: &mut Post, rosters: &mut Rosters) -> Result<()> {
+    pub fn read(&mut self, messenger: &mut Messenger, rosters: &mut Rosters) -> Result<()> {
         // Steps that will never be received would fill the room for early messages in the end.
         let is_over = |group| {
             let roster = rosters.get(&group);
             self.deleted.contains_key(&group) || roster.is_some_and(|roster| roster.has_failed)
         };
-        (post.context).discard_early(|tag| wire::group_of(post.salt, tag).is_some_and(is_over));
+        (messenger.context)
+            .discard_early(|tag| wire::group_of(messenger.salt, tag).is_some_and(is_over));
         loop {
-            let filter = Filter::tagged(wire::tag(post.salt, NOTICES));
+            let filter = Filter::tagged(wire::tag(messenger.salt, NOTICES));
             let operation = match self.receiving {
                 Some(operation) => operation,
-                None => post.context.receive(filter, &[self.buffer.all()])?,
+                None => messenger.context.receive(filter, &[self.buffer.all()])?,
             };
             self.receiving = Some(operation);
-            let Some(completion) = post.context.wait(operation, Some(Duration::ZERO))? else {
+            let Some(completion) = messenger.context.wait(operation, Some(Duration::ZERO))? else {
                 return Ok(());
             };
             self.receiving = None;
             if let Outcome::Done = completion.outcome {
                 let mut bytes = vec![0; completion.length];
                 self.buffer.read(0, &mut bytes)?;
-                self.act(Notice::decode(&bytes, post.peers.len())?, post, rosters);
+                self.act(
+                    Notice::decode(&bytes, messenger.peers.len())?,
+                    messenger,
+                    rosters,
+                );
             }
         }
     }
 
     /// Acts on what came before `group`'s commit began.
-    pub fn catch_up(&mut self, group: Group, post: &mut Post, rosters: &mut Rosters) {
+    pub fn catch_up(&mut self, group: Group, messenger: &mut Messenger, rosters: &mut Rosters) {
         let due = self.early.extract_if(.., |notice| notice.group == group);
         for notice in due.collect::<Vec<_>>() {
-            self.act(notice, post, rosters);
+            self.act(notice, messenger, rosters);
         }
     }
 
-    fn act(&mut self, notice: Notice, post: &mut Post, rosters: &mut Rosters) {
+    fn act(&mut self, notice: Notice, messenger: &mut Messenger, rosters: &mut Rosters) {
         let Notice { group, sender, .. } = notice;
         let roster = rosters.get_mut(&group);
         let seal = roster.as_ref().and_then(|roster| roster.seal);
@@ -85,21 +90,21 @@ impl Notices {
         let (sequence, error) = match notice.news {
             News::Proposal { membership } if membership == ours => return,
             News::Proposal { .. } => {
-                let error = disagreement(group, post.rank, sender);
-                post.tell_failure(sender, group, 0, &error);
+                let error = disagreement(group, messenger.rank, sender);
+                messenger.tell_failure(sender, group, 0, &error);
                 (0, error)
             }
             News::Failure { sequence, error } => (sequence, error),
         };
         // An outsider's mistake does not harm members who agree.
         if let Some(roster) = roster.filter(|roster| roster.has(sender)) {
-            roster.doom(sequence, error);
+            roster.fail_from(sequence, error);
         }
     }
 
-    pub fn close(&mut self, post: &mut Post) {
+    pub fn close(&mut self, messenger: &mut Messenger) {
         if let Some(operation) = self.receiving.take() {
-            post.give_up(operation);
+            messenger.give_up(operation);
         }
     }
 }

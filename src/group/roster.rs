@@ -1,7 +1,11 @@
 //! One rank's record of a group.
 
+use std::time::Duration;
+
 use super::Group;
-use super::collective::{Buffers, Collective};
+use super::collective::{Attempt, Buffers, Collective, StepContext, Vector};
+use super::messenger::Messenger;
+use super::schedule::neighbours;
 use super::wire::Call;
 use crate::error::{Error, Result, error};
 
@@ -16,7 +20,7 @@ pub struct Roster {
     pub pending: Option<Collective>,
     pub buffers: Buffers,
     /// The first collective that cannot end, and why. Earlier ones still may.
-    doom: Option<(u64, Error)>,
+    first_failure: Option<(u64, Error)>,
     /// Whether this rank has told its neighbours of that.
     pub has_failed: bool,
 }
@@ -37,7 +41,7 @@ impl Roster {
             sequence: 0,
             pending: None,
             buffers: Buffers::default(),
-            doom: None,
+            first_failure: None,
             has_failed: false,
         }
     }
@@ -53,20 +57,59 @@ impl Roster {
     }
 
     /// The earliest failure counts, and of two for one collective the first that is known.
-    pub fn doom(&mut self, sequence: u64, error: Error) {
+    pub fn fail_from(&mut self, sequence: u64, error: Error) {
         if self
-            .doom
+            .first_failure
             .as_ref()
             .is_none_or(|(known, _)| sequence < *known)
         {
-            self.doom = Some((sequence, error));
+            self.first_failure = Some((sequence, error));
         }
     }
 
     /// Why the current collective cannot end.
     pub fn failure(&self) -> Option<&Error> {
-        let (sequence, error) = self.doom.as_ref()?;
+        let (sequence, error) = self.first_failure.as_ref()?;
         (*sequence <= self.sequence).then_some(error)
+    }
+
+    /// Begins `call` or goes on with it. It stops, and says `false`, if one wait exceeds
+    /// `patience`.
+    pub fn advance(
+        &mut self,
+        messenger: &mut Messenger,
+        (call, me): (Call, usize),
+        vector: &mut Vector,
+        patience: &mut dyn FnMut() -> Duration,
+    ) -> Attempt<bool> {
+        let (members, sequence) = (self.ranks.len(), self.sequence);
+        let begin = || Collective::new(call, sequence, members, me);
+        let collective = self.pending.get_or_insert_with(begin);
+        let mut on = StepContext {
+            messenger,
+            group: self.group,
+            ranks: &self.ranks,
+            buffers: &mut self.buffers,
+        };
+        let is_done = members == 1 || collective.run(&mut on, vector, patience)?;
+        if is_done {
+            self.pending = None;
+            self.sequence += 1;
+        }
+        Ok(is_done)
+    }
+
+    /// Tells all who might wait for this rank that its current collective will not end.
+    pub fn withdraw(&mut self, messenger: &mut Messenger, error: &Error) {
+        if let Some(collective) = self.pending.take() {
+            collective.abandon(messenger);
+        }
+        self.fail_from(self.sequence, error.clone());
+        self.has_failed = true;
+        let Some(seal) = self.seal else { return };
+        for member in neighbours(self.ranks.len(), seal.me) {
+            messenger.tell_failure(self.ranks[member], self.group, self.sequence, error);
+        }
     }
 
     /// Refuses a call that is out of turn, and changes nothing.
@@ -85,12 +128,4 @@ impl Roster {
             (_, None) => Err(error!(InvalidUsage, "{group} has not been committed")),
         }
     }
-}
-
-pub fn disagreement(group: Group, one: usize, other: usize) -> Error {
-    let (low, high) = (one.min(other), one.max(other));
-    error!(
-        InvalidUsage,
-        "ranks {low} and {high} disagree about the members of {group}"
-    )
 }

@@ -133,16 +133,16 @@ impl Schedule {
         Some(Step { send, receive })
     }
 
-    /// `seat` numbers this member among those that take part.
-    fn round(&self, round: usize, seat: usize, levels: usize, pairs: usize) -> Step {
+    /// `position` numbers this member among those that take part.
+    fn round(&self, round: usize, position: usize, levels: usize, pairs: usize) -> Step {
         let level = round.min(2 * levels - 1 - round);
-        let other = seat ^ (1 << level);
+        let other = position ^ (1 << level);
         let partner = other + other.min(pairs);
         let (ours, theirs) = match self.algorithm {
-            Algorithm::Halving => (self.kept(seat, level), self.kept(other, level)),
+            Algorithm::Halving => (self.kept(position, level), self.kept(other, level)),
             _ => (0..self.elements, 0..self.elements),
         };
-        let (sent, received, merge) = match (round < levels, other < seat) {
+        let (sent, received, merge) = match (round < levels, other < position) {
             (true, true) => (theirs, ours, Merge::Before),
             (true, false) => (theirs, ours, Merge::After),
             (false, _) => (ours, theirs, Merge::Replace),
@@ -153,11 +153,11 @@ impl Schedule {
         }
     }
 
-    /// What `seat` is left with after halving at every level up to `last`.
-    fn kept(&self, seat: usize, last: usize) -> Range<usize> {
+    /// What `position` is left with after halving at every level up to `last`.
+    fn kept(&self, position: usize, last: usize) -> Range<usize> {
         (0..=last).fold(0..self.elements, |range, level| {
             let middle = range.start + range.len() / 2;
-            match seat >> level & 1 {
+            match position >> level & 1 {
                 0 => range.start..middle,
                 _ => middle..range.end,
             }

@@ -201,3 +201,11 @@ impl Notice {
         })
     }
 }
+
+pub fn disagreement(group: Group, one: usize, other: usize) -> Error {
+    let (low, high) = (one.min(other), one.max(other));
+    error!(
+        InvalidUsage,
+        "ranks {low} and {high} disagree about the members of {group}"
+    )
+}

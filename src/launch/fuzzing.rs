@@ -7,8 +7,8 @@ use std::time::Duration;
 use braid_fuzz::Target;
 use socket2::SockRef;
 
-use super::line::{self, Line, MAX_REMARK, kind};
 use super::root::Root;
+use super::wire::{self, Channel, MAX_CONTROL_BODY, kind};
 use super::{Launch, MAX_RANKS, launchers};
 use crate::error::error;
 use crate::fuzzing::assert_one_line;
@@ -16,47 +16,47 @@ use crate::fuzzing::assert_one_line;
 pub const FRAMES: Target = Target {
     name: "meeting frames",
     seeds: || {
-        let answer = line::encode(kind::ANSWER, &line::pack(&[b"ab".into(), Vec::new()]));
-        let failure = line::failure(&error!(InvalidUsage, "rank 1 came twice"));
+        let answer = wire::encode(kind::ANSWER, &wire::pack(&[b"ab".into(), Vec::new()]));
+        let failure = wire::failure(&error!(InvalidUsage, "rank 1 came twice"));
         let talks = [
-            [line::hello(&Launch::alone()), failure],
+            [wire::hello(&Launch::alone()), failure],
             [answer.clone(), answer],
         ];
         talks.map(|[one, next]| [&one[..], &next].concat()).into()
     },
     body: |input| {
-        let (mut line, mut frames, mut unread) = (line_with(input), 0, input);
+        let (mut channel, mut frames, mut unread) = (channel_with(input), 0, input);
         loop {
-            let frame = match line.receive(MAX_REMARK) {
+            let frame = match channel.receive(MAX_CONTROL_BODY) {
                 Ok(Some(frame)) => frame,
                 // The end of the stream is on its way.
                 Ok(None) => continue,
                 Err(_) => return frames > 0,
             };
-            let again = line::encode(frame.kind, &frame.body);
+            let again = wire::encode(frame.kind, &frame.body);
             // All but the version.
             assert_eq!(again[10..], unread[10..again.len()]);
             (frames, unread) = (frames + 1, &unread[again.len()..]);
-            assert_one_line(&line::read_failure(&frame.body).to_string());
-            if let Some(parts) = line::unpack(&frame.body, 2) {
-                assert!(frame.body.starts_with(&line::pack(&parts)));
+            assert_one_line(&wire::read_failure(&frame.body).to_string());
+            if let Some(parts) = wire::unpack(&frame.body, 2) {
+                assert!(frame.body.starts_with(&wire::pack(&parts)));
             }
         }
     },
 };
 
-/// A line whose peer has said `bytes` and hung up.
-fn line_with(bytes: &[u8]) -> Line {
+/// A channel whose peer has said `bytes` and hung up.
+fn channel_with(bytes: &[u8]) -> Channel {
     thread_local! {
-        static DOOR: TcpListener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        static LISTENER: TcpListener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     }
-    DOOR.with(|door| {
-        let mut peer = TcpStream::connect(door.local_addr().unwrap()).unwrap();
-        let (own, _) = door.accept().unwrap();
+    LISTENER.with(|listener| {
+        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (own, _) = listener.accept().unwrap();
         peer.write_all(bytes).unwrap();
         // A reset, or the ports would soon all be waiting to be reused.
         let linger = SockRef::from(&own).set_linger(Some(Duration::ZERO));
-        linger.and_then(|()| Line::new(own)).unwrap()
+        linger.and_then(|()| Channel::new(own)).unwrap()
     })
 }
 

@@ -3,7 +3,23 @@
 use super::root::Root;
 use super::{Launch, fingerprint, local};
 use crate::error::{Result, error};
+use crate::settings::Settings;
 use crate::settings::launcher::{Environment, LOCAL_LAUNCH, Launcher, MPICH, SRUN};
+
+impl Launch {
+    /// Reads what a launcher left in the environment; `None` if no launcher started this process.
+    ///
+    /// The first of these that is present counts: a [`LocalLaunch`](super::LocalLaunch),
+    /// `torchrun`, Open MPI's `mpirun`, MPICH's, `srun`, another PMI launcher, and plain `RANK` and
+    /// `WORLD_SIZE`.
+    ///
+    /// The root address is `NCCL_BRAID_ROOT`. Without it, it is on loopback if all ranks are on
+    /// this machine, and otherwise on `MASTER_ADDR` or the first node of the Slurm step.
+    pub fn from_environment() -> Result<Option<Self>> {
+        let (settings, _) = Settings::from_environment();
+        read(Environment::OWN.0, settings.launch_root.as_deref())
+    }
+}
 
 pub(super) fn read(
     lookup: &dyn Fn(&str) -> Option<String>,

@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Launch;
-use super::caller::Caller;
+use super::client::Client;
 use super::deadline::Deadline;
-use super::hub::Hub;
-use super::line::{kind, max_contribution};
+use super::server::Server;
+use super::wire::{kind, max_contribution};
 use crate::error::{Error, Result, error};
 
 /// All ranks of a job, joined through rank 0 over TCP. It serves set-up and reports; the fast
@@ -25,8 +25,8 @@ pub struct Meeting {
 
 enum Role {
     Alone,
-    Hub(Hub),
-    Caller(Caller),
+    Server(Server),
+    Client(Client),
     Over(Error),
 }
 
@@ -38,8 +38,8 @@ impl Meeting {
         let deadline = Deadline::after(timeout);
         let role = match (launch.size, launch.rank) {
             (1, _) => Role::Alone,
-            (_, 0) => Role::Hub(Hub::open(launch, deadline)?),
-            _ => Role::Caller(Caller::join(launch, deadline)?),
+            (_, 0) => Role::Server(Server::open(launch, deadline)?),
+            _ => Role::Client(Client::join(launch, deadline)?),
         };
         Ok(Self {
             rank: launch.rank,
@@ -85,8 +85,8 @@ impl Meeting {
         let outcome = match &mut self.role {
             Role::Over(error) => Err(error.clone()),
             Role::Alone => Ok(parts[0].clone()),
-            Role::Hub(hub) => hub.scatter(parts, deadline),
-            Role::Caller(caller) => caller.await_part(deadline),
+            Role::Server(server) => server.scatter(parts, deadline),
+            Role::Client(client) => client.await_part(deadline),
         };
         outcome.inspect_err(|error| self.end(error.clone()))
     }
@@ -107,8 +107,8 @@ impl Meeting {
         let outcome = match &mut self.role {
             Role::Over(error) => Err(error.clone()),
             Role::Alone => Ok(vec![mine.to_vec()]),
-            Role::Hub(hub) => hub.exchange(kind, mine, deadline),
-            Role::Caller(caller) => caller.exchange(kind, mine, deadline),
+            Role::Server(server) => server.exchange(kind, mine, deadline),
+            Role::Client(client) => client.exchange(kind, mine, deadline),
         };
         outcome.inspect_err(|error| self.end(error.clone()))
     }
@@ -128,8 +128,8 @@ impl Meeting {
         match &mut self.role {
             Role::Over(_) => return,
             Role::Alone => {}
-            Role::Hub(hub) => hub.tell_all(&error),
-            Role::Caller(caller) => caller.tell(&error),
+            Role::Server(server) => server.tell_all(&error),
+            Role::Client(client) => client.tell(&error),
         }
         self.role = Role::Over(error);
     }

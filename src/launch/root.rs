@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 
 use socket2::{Domain, Socket, Type};
 
-use super::{Launch, MAX_RANKS};
+use super::limits::MAX_RANKS;
 use crate::error::{Result, error};
 
 /// Above the ports that Linux hands out by default.
@@ -65,13 +65,16 @@ impl Root {
         Ok(found.map_err(unknown)?.collect())
     }
 
-    /// Listens at the first of `addresses` that this machine has.
-    pub fn listen(&self, addresses: &[SocketAddr], launch: &Launch) -> io::Result<TcpListener> {
+    /// Listens at the first of `addresses` that this machine has. `is_local` says whether all
+    /// ranks are on it, if that is known.
+    pub fn listen(
+        &self,
+        addresses: &[SocketAddr],
+        is_local: Option<bool>,
+    ) -> io::Result<TcpListener> {
         // Many machines know their own name as a loopback address, while others know better.
-        let may_mislead = match launch.local_size {
-            Some(local) => local < launch.size,
-            None => self.host != "localhost",
-        } && self.host.parse::<IpAddr>().is_err();
+        let may_mislead =
+            !is_local.unwrap_or(self.host == "localhost") && self.host.parse::<IpAddr>().is_err();
         if may_mislead && addresses.iter().any(|address| address.ip().is_loopback()) {
             return match listen((Ipv6Addr::UNSPECIFIED, self.port).into()) {
                 Err(cause) if cause.kind() != ErrorKind::AddrInUse => {

@@ -40,11 +40,11 @@ pub fn mtu(interface: &str) -> Option<u32> {
 /// What `ethtool -S` prints.
 pub fn statistics(interface: &str) -> Option<Vec<(String, u64)>> {
     let ethtool = |head: &[u32], room: usize| {
-        let mut words = head.to_vec();
-        words.resize(head.len() + room.div_ceil(4), 0);
+        let mut payload = head.to_vec();
+        payload.resize(head.len() + room.div_ceil(4), 0);
         // SAFETY: each caller below leaves room for the whole answer.
-        unsafe { ask(interface, libc::SIOCETHTOOL, words.as_mut_ptr()) }?;
-        Some(words)
+        unsafe { ask(interface, libc::SIOCETHTOOL, payload.as_mut_ptr()) }?;
+        Some(payload)
     };
     let count = ethtool(&[GET_SET_SIZES, 0, 1 << STATISTICS_SET, 0], 4)?[4];
     // The kernel writes as many as there are by then, and a driver may add queues meanwhile.

@@ -19,7 +19,7 @@ const MAX_STREAMS: usize = 256;
 pub struct Sink {
     pub address: SocketAddr,
     /// The thread ends when this closes.
-    _leash: UnixStream,
+    _stop: UnixStream,
 }
 
 impl Sink {
@@ -33,9 +33,9 @@ impl Sink {
         listener.bind(&address.into())?;
         listener.listen(MAX_STREAMS as i32)?;
         let address = listener.local_addr()?.as_socket().unwrap_or(address);
-        let (_leash, collar) = UnixStream::pair()?;
-        threads::spawn("braid probe", move || discard(&listener, &collar))?;
-        Ok(Self { address, _leash })
+        let (_stop, stopped) = UnixStream::pair()?;
+        threads::spawn("braid probe", move || discard(&listener, &stopped))?;
+        Ok(Self { address, _stop })
     }
 }
 
@@ -46,11 +46,11 @@ fn set_low_water_mark(socket: &Socket, bytes: libc::c_int) {
     unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, length) };
 }
 
-fn discard(listener: &Socket, collar: &UnixStream) {
+fn discard(listener: &Socket, stopped: &UnixStream) {
     let mut streams: Vec<Socket> = Vec::new();
     let mut nowhere = vec![MaybeUninit::uninit(); 4 * UNATTENDED_BYTES as usize];
     loop {
-        let own = [collar.as_fd(), listener.as_fd()];
+        let own = [stopped.as_fd(), listener.as_fd()];
         let all = own.into_iter().chain(streams.iter().map(AsFd::as_fd));
         let mut watched: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let _ = poll(&mut watched, PollTimeout::NONE);

@@ -11,7 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::counters::{interface_of, read_number};
-use super::{Station, netdev, tcp, verbs};
+use super::{netdev, tcp, verbs};
 use crate::device::{self, Found, Interface, Port};
 use crate::error::Result;
 use crate::settings::{Settings, Transport, UNUSED};
@@ -56,7 +56,7 @@ pub enum Medium {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Link {
+pub enum LinkState {
     #[default]
     Up,
     Down,
@@ -70,7 +70,7 @@ pub enum Link {
 pub struct Nic {
     pub name: String,
     pub medium: Medium,
-    pub link: Link,
+    pub link: LinkState,
     pub megabits: u32,
     pub mtu: Option<u32>,
     /// The interface's, or the chosen GID.
@@ -104,7 +104,13 @@ pub struct Setting {
     pub warning: Option<String>,
 }
 
-pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Station>)> {
+/// Runs trials on one NIC.
+pub(super) enum Prober {
+    Verbs(verbs::VerbsProber),
+    Tcp(tcp::TcpProber),
+}
+
+pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
     let interfaces = device::find_interfaces(settings)?;
     let inventory = device::take_inventory(settings);
     let uses_verbs = match settings.transport {
@@ -126,17 +132,17 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Station>)> {
         .iter()
         .map(|found| of_port(found, settings))
         .collect();
-    let (mut nics, mut stations) = (Vec::new(), Vec::new());
+    let (mut nics, mut probers) = (Vec::new(), Vec::new());
     for &port in &ports {
         if let Some(place) = idle.iter().position(|nic| nic.name == port.properties.name) {
             nics.push(in_use(idle.remove(place), port));
-            stations.push(Station::Verbs(verbs::Station::new(port.clone())));
+            probers.push(Prober::Verbs(verbs::VerbsProber::new(port.clone())));
         }
     }
     if !uses_verbs {
         for interface in &interfaces {
             nics.push(of_interface(interface));
-            stations.push(Station::Tcp(tcp::Station::new(interface, &interfaces)));
+            probers.push(Prober::Tcp(tcp::TcpProber::new(interface, &interfaces)));
         }
     }
     idle.extend(stopped_interfaces(settings));
@@ -168,7 +174,7 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Station>)> {
         settings: of_settings(settings),
         unused_settings: UNUSED.map(|(name, why)| (name.into(), why.into())).into(),
     };
-    Ok((survey, stations))
+    Ok((survey, probers))
 }
 
 fn machine() -> String {
@@ -199,10 +205,10 @@ fn of_port(found: &Found, settings: &Settings) -> Nic {
             .join(format!("ports/{}/counters/link_downed", found.number)),
     };
     let link = match attributes.state {
-        IBV_PORT_ACTIVE => Link::Up,
-        IBV_PORT_INIT | IBV_PORT_ARMED if infiniband => Link::Unmanaged,
-        _ if read_number(&losses) == Some(0) => Link::NeverUp,
-        _ => Link::Down,
+        IBV_PORT_ACTIVE => LinkState::Up,
+        IBV_PORT_INIT | IBV_PORT_ARMED if infiniband => LinkState::Unmanaged,
+        _ if read_number(&losses) == Some(0) => LinkState::NeverUp,
+        _ => LinkState::Down,
     };
     let choice = found.choose(0, settings, &mut Vec::new());
     let gid = choice.as_ref().ok().map(|chosen| chosen.gid);
@@ -266,7 +272,7 @@ fn stopped_interfaces(settings: &Settings) -> Vec<Nic> {
         let is_running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
         if is_wanted && is_new && !is_running && address.is_some() {
             stopped.push(Nic {
-                link: Link::Down,
+                link: LinkState::Down,
                 mtu: netdev::mtu(&name),
                 address,
                 obstacle: Some(format!("{name} is down")),

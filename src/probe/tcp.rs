@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
 
+use super::flow::{Fate, Flow, Pace, Speed, Step, untried};
 use super::sink::{Sink, UNATTENDED_BYTES};
-use super::{Fate, Flow, Pace, Speed, Step, untried};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
 use crate::locks::PerProcess;
@@ -21,14 +21,14 @@ const FULL_BYTES: usize = 16 << 10;
 const ACKNOWLEDGED_AT_ONCE: u64 = 64 << 10;
 const CHUNK: usize = 256 << 10;
 
-pub struct Station {
+pub struct TcpProber {
     pub interface: Interface,
     /// The addresses of this machine's other NICs.
     siblings: Vec<IpAddr>,
     sink: PerProcess<Option<Result<Sink>>>,
 }
 
-impl Station {
+impl TcpProber {
     pub fn new(interface: &Interface, all: &[Interface]) -> Self {
         let others = all.iter().filter(|other| other.name != interface.name);
         Self {

@@ -8,7 +8,7 @@ use braid_verbs::{CompletionQueue, Region, status_text};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Fate, Flow, Pace, Speed, Step, untried};
+use super::flow::{Fate, Flow, Pace, Speed, Step, untried};
 use crate::device::Port;
 use crate::error::{Doing, Result};
 use crate::locks::PerProcess;
@@ -72,12 +72,12 @@ struct Shared {
     scratch: Scratch,
 }
 
-pub struct Station {
+pub struct VerbsProber {
     pub port: Arc<Port>,
     shared: PerProcess<Option<Result<Arc<Shared>>>>,
 }
 
-impl Station {
+impl VerbsProber {
     pub fn new(port: Arc<Port>) -> Self {
         let shared = PerProcess::new();
         Self { port, shared }

@@ -15,7 +15,7 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use crate::fork::Withheld;
 
-/// Begins the name of a folder or a bulletin, which its process's id ends.
+/// Begins the name of a folder or a memfd, which its process's id ends.
 pub const PREFIX: &str = "braid-live-";
 pub const COUNTERS: &str = "counters.json";
 pub const DRAFT: &str = "counters.new";

@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::events::{Events, since_1970};
-use super::gauge::Readout;
 use super::live::snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES};
-use super::live::{Connection, Direction, Ends, Lane, LaneState, Link, LinkLane, Origin, Snapshot};
+use super::live::{
+    Connection, Direction, Ends, Lane, LaneState, LinkLane, LinkTotals, Origin, Snapshot,
+};
+use super::sample::Readout;
 use super::tracker::Tracker;
 use super::window::share_out;
 use crate::clock;
@@ -23,7 +25,7 @@ pub struct Ledger {
     /// Each with its link.
     trackers: Vec<(Tracker, usize)>,
     /// With only what the connections that are gone have carried.
-    links: Vec<Link>,
+    links: Vec<LinkTotals>,
     failures: Vec<Connection>,
     opened: u64,
     is_closed: bool,
@@ -64,9 +66,9 @@ impl Ledger {
             false => (other(ends.direction), 1),
         };
         let link = find(&ends).unwrap_or_else(|| {
-            self.links.push(Link {
+            self.links.push(LinkTotals {
                 ends,
-                ..Link::default()
+                ..LinkTotals::default()
             });
             self.links.len() - 1
         });
@@ -152,7 +154,7 @@ impl Ledger {
     }
 }
 
-fn has_room(links: &[Link], more_lanes: usize) -> bool {
+fn has_room(links: &[LinkTotals], more_lanes: usize) -> bool {
     let used: usize = links.iter().map(|link| link.lanes.len()).sum();
     // Each direction's `OTHER` needs one.
     used + more_lanes <= MAX_LINK_LANES - 2
@@ -162,7 +164,7 @@ fn other(direction: Direction) -> Ends {
     Ends::new(direction, OTHER, OTHER, OTHER)
 }
 
-fn add(link: &mut Link, tracker: &Tracker) {
+fn add(link: &mut LinkTotals, tracker: &Tracker) {
     link.open_connections += u64::from(!tracker.has_ended);
     link.failed_connections += u64::from(tracker.has_failed());
     let last = link.lanes.len() - 1;

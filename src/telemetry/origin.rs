@@ -15,9 +15,13 @@ pub fn of_this_process(job: Option<&str>) -> Origin {
     describe(
         job,
         &program.to_string_lossy(),
-        &super::host_name(),
+        &host_name(),
         Environment::OWN,
     )
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().map_or("unknown".into(), |name| name.to_string_lossy().into_owned())
 }
 
 pub fn boot_id() -> String {

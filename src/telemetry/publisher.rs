@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::bulletin::Bulletin;
-use super::gauge::Readout;
 use super::ledger::Ledger;
+use super::memfd::Memfd;
 use super::origin;
+use super::sample::Readout;
 use super::store::Store;
 use crate::locks::{PerProcess, lock};
 use crate::settings::Settings;
@@ -36,12 +36,12 @@ struct Inbox {
 }
 
 /// Kept while there is no thread, so that counters never go back.
-struct Books {
+struct Outputs {
     ledger: Ledger,
-    bulletin: Bulletin,
+    memfd: Memfd,
     store: Option<Store>,
     /// Each is logged once.
-    bulletin_has_failed: bool,
+    memfd_has_failed: bool,
     store_has_failed: bool,
 }
 
@@ -54,7 +54,7 @@ pub struct Publisher {
     bell: Condvar,
     has_news: AtomicBool,
     gauges: AtomicUsize,
-    books: Mutex<Books>,
+    outputs: Mutex<Outputs>,
 }
 
 impl Publisher {
@@ -89,11 +89,11 @@ impl Publisher {
             bell: Condvar::new(),
             has_news: AtomicBool::new(false),
             gauges: AtomicUsize::new(0),
-            books: Mutex::new(Books {
+            outputs: Mutex::new(Outputs {
                 ledger: Ledger::new(origin::of_this_process(job.as_deref())),
-                bulletin: Bulletin::new(&id),
+                memfd: Memfd::new(&id),
                 store: directory.as_ref().map(store),
-                bulletin_has_failed: false,
+                memfd_has_failed: false,
                 store_has_failed: false,
             }),
         });
@@ -144,7 +144,7 @@ impl Publisher {
             let (arrivals, is_exiting) = (std::mem::take(&mut inbox.arrivals), inbox.is_exiting);
             drop(inbox);
 
-            let is_closed = lock(&self.books).publish(arrivals, is_exiting);
+            let is_closed = lock(&self.outputs).publish(arrivals, is_exiting);
             let mut inbox = lock(&self.inbox);
             if is_closed && inbox.arrivals.is_empty() {
                 inbox.is_running = false;
@@ -166,14 +166,14 @@ impl Publisher {
     }
 }
 
-impl Books {
+impl Outputs {
     /// Returns whether that was the last snapshot.
     fn publish(&mut self, arrivals: Vec<Arc<Readout>>, is_exiting: bool) -> bool {
         let Self {
             ledger,
-            bulletin,
+            memfd,
             store,
-            bulletin_has_failed,
+            memfd_has_failed,
             store_has_failed,
         } = self;
         if ledger.origin.boot.is_empty() {
@@ -185,9 +185,9 @@ impl Books {
         let snapshot = ledger.update(is_exiting);
         let counters = serde_json::to_vec(&snapshot).unwrap_or_default();
         if snapshot.closed {
-            bulletin.withdraw();
-        } else if let Err(cause) = bulletin.post(&counters)
-            && !std::mem::replace(bulletin_has_failed, true)
+            memfd.withdraw();
+        } else if let Err(cause) = memfd.post(&counters)
+            && !std::mem::replace(memfd_has_failed, true)
         {
             log::info!("cannot publish counters for braid top: {cause}");
         }

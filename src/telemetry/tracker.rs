@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::events::Events;
-use super::gauge::{LaneSample, Readout};
 use super::live::snapshot::printable;
 use super::live::{Connection, Counters, Lane, LaneState};
+use super::sample::{LaneSample, Readout};
 use super::window::Window;
 use crate::clock::{Nanos, SECOND};
 use crate::locks::lock;

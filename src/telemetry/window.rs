@@ -1,7 +1,7 @@
 //! A connection's recent rates and times, and which of its lanes are slow.
 
-use super::gauge::{LaneSample, Sample, SenderSample};
 use super::live::Recent;
+use super::sample::{LaneSample, Sample, SenderSample};
 use super::{RoundTrips, Work};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 

@@ -160,7 +160,7 @@ impl Outbox {
     }
 
     /// Queues a frame that cannot be put off.
-    pub fn say(&mut self, mut header: Header, body: &[u8]) {
+    pub fn push(&mut self, mut header: Header, body: &[u8]) {
         header.body = (body.len() as u32).into();
         match self.begin(&header) {
             Some(place) => place.copy_from_slice(body),

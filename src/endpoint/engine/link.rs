@@ -1,16 +1,16 @@
 //! The connections between one of our contexts and one of a peer's, from the first dial to the end.
 
-use super::Books;
 use super::bulk::Bulk;
 use super::control::{Inbox, Outbox};
 use super::operations::{Slot, Stage};
 use super::session::Session;
+use super::tables::Tables;
 use crate::clock::{self, Nanos, SECOND};
 use crate::endpoint::PeerContext;
-use crate::endpoint::door::Dial;
-use crate::endpoint::hub::Post;
+use crate::endpoint::dial::Dial;
+use crate::endpoint::local::LocalContext;
 use crate::endpoint::pipe::Pipe;
-use crate::endpoint::rest::{Need, Rest};
+use crate::endpoint::sleep::{Need, PollSet};
 use crate::endpoint::wire::{Header, kind, violation};
 use crate::error::{Error, Result, error};
 
@@ -20,7 +20,7 @@ const DRAIN_TIME: Nanos = 5 * SECOND;
 /// Control messages that are read before their answers leave and other links have a turn.
 const BATCH: usize = 32;
 
-pub struct Link {
+pub struct PeerLink {
     inbox: Option<Inbox>,
     pub session: Session,
     control_dial: Option<Box<Dial>>,
@@ -29,12 +29,12 @@ pub struct Link {
     ending: Option<(Error, Nanos)>,
 }
 
-impl Link {
-    pub fn new(index: usize, peer: PeerContext, post: &Post) -> Result<Box<Self>> {
+impl PeerLink {
+    pub fn new(index: usize, peer: PeerContext, local: &LocalContext) -> Result<Box<Self>> {
         Ok(Box::new(Self {
             inbox: None,
             session: Session::new(index, peer),
-            control_dial: Some(Dial::new(&post.site, post.context, peer, false)?),
+            control_dial: Some(Dial::new(&local.endpoint, local.context, peer, false)?),
             bulk_dial: None,
             ending: None,
         }))
@@ -52,8 +52,8 @@ impl Link {
     }
 
     /// Takes a connection that the peer has made.
-    pub fn attach(&mut self, mut pipe: Pipe, is_bulk: bool, post: &Post) {
-        pipe.report_to(&post.bell);
+    pub fn attach(&mut self, mut pipe: Pipe, is_bulk: bool, local: &LocalContext) {
+        pipe.report_to(&local.bell);
         let session = &mut self.session;
         match is_bulk {
             _ if self.ending.is_some() => {}
@@ -61,7 +61,7 @@ impl Link {
             false if self.inbox.is_none() => match Inbox::new(pipe) {
                 Ok(inbox) => {
                     self.inbox = Some(inbox);
-                    session.outbox.say(Header::new(kind::WELCOME, 0), &[]);
+                    session.outbox.push(Header::new(kind::WELCOME, 0), &[]);
                 }
                 Err(why) => self.end(why),
             },
@@ -71,10 +71,10 @@ impl Link {
 
     /// Returns whether anything happened, or why the link is over. Reading stops as soon as
     /// `awaited` has finished.
-    pub fn advance(&mut self, books: &mut Books, awaited: Option<Slot>) -> Result<bool> {
+    pub fn advance(&mut self, tables: &mut Tables, awaited: Option<Slot>) -> Result<bool> {
         let mut worked = false;
         if self.is_dialling() {
-            match self.dial(&books.post) {
+            match self.dial(&tables.local) {
                 Ok(connected) => worked |= connected,
                 Err(why) => self.end(why),
             }
@@ -82,7 +82,7 @@ impl Link {
         for _ in 0..BATCH {
             let Some(inbox) = &mut self.inbox else { break };
             match inbox.next() {
-                Ok(Some(frames)) => self.session.on_frames(frames, books)?,
+                Ok(Some(frames)) => self.session.on_frames(frames, tables)?,
                 Ok(None) => break,
                 Err(why) => {
                     self.inbox = None;
@@ -90,16 +90,16 @@ impl Link {
                 }
             }
             worked = true;
-            if awaited.is_some_and(|slot| books.operations[slot].stage == Stage::Finished) {
+            if awaited.is_some_and(|slot| tables.operations[slot].stage == Stage::Finished) {
                 break;
             }
         }
         // The peer hears what we await before we spend time on payload.
-        worked |= self.speak(books);
-        let mut moved = self.advance_bulk(|session| &mut session.bulk_out, books);
-        moved |= self.advance_bulk(|session| &mut session.bulk_in, books);
+        worked |= self.flush(tables);
+        let mut moved = self.advance_bulk(|session| &mut session.bulk_out, tables);
+        moved |= self.advance_bulk(|session| &mut session.bulk_in, tables);
         if moved {
-            self.speak(books);
+            self.flush(tables);
         }
         let Session {
             bulk_in, bulk_out, ..
@@ -112,14 +112,14 @@ impl Link {
     }
 
     /// Starts what can be started and lets frames leave. Returns whether anything happened.
-    pub fn speak(&mut self, books: &mut Books) -> bool {
+    pub fn flush(&mut self, tables: &mut Tables) -> bool {
         let mut worked = false;
         while self.ending.is_none() {
             let session = &mut self.session;
-            worked |= session.start_queued(books);
+            worked |= session.start_queued(tables);
             let mut posted = Ok(false);
             if !session.pulls.is_empty() {
-                session.send_pulls(books);
+                session.send_pulls(tables);
                 // The credits go first, so that the sender finds them there.
                 posted = session.bulk_in.post();
             }
@@ -132,14 +132,14 @@ impl Link {
         worked
     }
 
-    fn advance_bulk(&mut self, end: fn(&mut Session) -> &mut Bulk, books: &mut Books) -> bool {
+    fn advance_bulk(&mut self, end: fn(&mut Session) -> &mut Bulk, tables: &mut Tables) -> bool {
         let (session, mut worked) = (&mut self.session, false);
         if !end(session).is_busy() {
             return false;
         }
         let mut advance = || {
             while let Some((purpose, flaw)) = end(session).take_finished(&mut worked)? {
-                session.on_moved(purpose, flaw, books);
+                session.on_moved(purpose, flaw, tables);
             }
             end(session).post()
         };
@@ -160,10 +160,10 @@ impl Link {
     }
 
     /// Returns whether a connection was made.
-    fn dial(&mut self, post: &Post) -> Result<bool> {
+    fn dial(&mut self, local: &LocalContext) -> Result<bool> {
         let session = &mut self.session;
         if let Some(mut pipe) = Dial::poll(&mut self.control_dial)? {
-            pipe.report_to(&post.bell);
+            pipe.report_to(&local.bell);
             return session.outbox.connect(pipe).map(|()| true);
         }
         // With no connection from the peer yet, only ours can show that it has gone.
@@ -173,10 +173,15 @@ impl Link {
         }
         if session.is_asked_for_bulk && session.bulk_out.pipe.is_none() {
             if self.bulk_dial.is_none() {
-                self.bulk_dial = Some(Dial::new(&post.site, post.context, session.peer, true)?);
+                self.bulk_dial = Some(Dial::new(
+                    &local.endpoint,
+                    local.context,
+                    session.peer,
+                    true,
+                )?);
             }
             if let Some(mut pipe) = Dial::poll(&mut self.bulk_dial)? {
-                pipe.report_to(&post.bell);
+                pipe.report_to(&local.bell);
                 session.bulk_out.pipe = Some(pipe);
                 return Ok(true);
             }
@@ -200,7 +205,7 @@ impl Link {
     }
 
     /// Only a connection with requests is watched, since only a request's test reads its sockets.
-    pub fn watch(&self, rest: &mut Rest) {
+    pub fn watch(&self, poll_set: &mut PollSet) {
         let Session {
             outbox,
             bulk_in,
@@ -209,7 +214,7 @@ impl Link {
         } = &self.session;
         let mut watch = |pipe: Option<&Pipe>, is_busy: bool, need| {
             if let Some(pipe) = pipe.filter(|_| is_busy) {
-                pipe.watch(rest, need);
+                pipe.watch(poll_set, need);
             }
         };
         watch(self.inbox.as_ref().map(Inbox::pipe), true, Need::Polling);
@@ -219,7 +224,7 @@ impl Link {
         // A send that was put off may have read the acknowledgement that a test needs, or the reverse.
         let is_sending = outbox.is_busy() || bulk_out.is_busy();
         if is_sending || self.is_dialling() || self.ending.is_some() {
-            rest.need(Need::Polling);
+            poll_set.need(Need::Polling);
         }
     }
 }

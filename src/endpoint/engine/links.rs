@@ -2,34 +2,34 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::link::Link;
+use super::link::PeerLink;
 use crate::endpoint::PeerContext;
-use crate::endpoint::hub::Post;
+use crate::endpoint::local::LocalContext;
 use crate::error::{Error, Result};
 
 #[derive(Default)]
-pub struct Links {
+pub struct PeerLinks {
     /// A link that has failed is not made again, as its peer may have missed what was sent.
-    all: Vec<Result<Box<Link>>>,
+    all: Vec<Result<Box<PeerLink>>>,
     /// Those that have not, so that the peers of the past cost a poll nothing.
     living: Vec<usize>,
     /// For each peer and each of its contexts, the link.
     routes: Vec<Vec<Option<(PeerContext, usize)>>>,
 }
 
-impl Links {
+impl PeerLinks {
     pub fn find(&self, peer: PeerContext) -> Option<usize> {
         let (known, index) = (*self.routes.get(peer.peer.index())?.get(peer.context)?)?;
         (known == peer).then_some(index)
     }
 
     /// Begins to connect if there is no link yet.
-    pub fn to(&mut self, peer: PeerContext, post: &Post) -> Result<usize> {
+    pub fn to(&mut self, peer: PeerContext, local: &LocalContext) -> Result<usize> {
         if let Some(index) = self.find(peer) {
             return Ok(index);
         }
         let index = self.all.len();
-        self.all.push(Ok(Link::new(index, peer, post)?));
+        self.all.push(Ok(PeerLink::new(index, peer, local)?));
         self.living.push(index);
         let peers = self.routes.len().max(peer.peer.index() + 1);
         self.routes.resize(peers, Vec::new());
@@ -50,7 +50,7 @@ impl Links {
         self.living.get(place).copied()
     }
 
-    pub fn living(&self) -> impl Iterator<Item = &Link> {
+    pub fn living(&self) -> impl Iterator<Item = &PeerLink> {
         self.living
             .iter()
             .flat_map(|&index| self.all[index].as_deref())
@@ -63,15 +63,15 @@ impl Links {
     }
 }
 
-impl Index<usize> for Links {
-    type Output = Result<Box<Link>>;
+impl Index<usize> for PeerLinks {
+    type Output = Result<Box<PeerLink>>;
 
     fn index(&self, index: usize) -> &Self::Output {
         &self.all[index]
     }
 }
 
-impl IndexMut<usize> for Links {
+impl IndexMut<usize> for PeerLinks {
     fn index_mut(&mut self, index: usize) -> &mut Self::Output {
         &mut self.all[index]
     }

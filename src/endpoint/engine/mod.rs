@@ -9,24 +9,25 @@ mod mailbox;
 mod operations;
 mod serve;
 mod session;
+mod tables;
 
 use std::sync::Arc;
 
-use link::Link;
-use links::Links;
+use link::PeerLink;
+use links::PeerLinks;
 use mailbox::{Early, Mailbox};
 use operations::{Holder, Operations, Slot, Stage};
+use tables::Tables;
 
+use super::backoff::Backoff;
 use super::exposure::Exposures;
-use super::hub::Post;
-use super::manners::Manners;
-use super::rest::{Need, Rest};
+use super::local::LocalContext;
+use super::sleep::{Need, PollSet};
 use super::wire::{self, EARLY_COST, Header, flag, kind};
-use super::{
-    Access, Completion, Counter, Filter, Kind, Operation, Outcome, PeerContext, Region, Slice, lock,
-};
+use super::{Access, Completion, Filter, Kind, Operation, Outcome, PeerContext, Region, Slice};
 use crate::clock::Nanos;
 use crate::error::{Error, Result, error};
+use crate::locks::lock;
 use crate::setup::Connection;
 
 /// While one link is awaited, the others are polled once in this many turns.
@@ -64,40 +65,10 @@ impl<'a> Order<'a> {
     }
 }
 
-/// What all links of a context share.
-struct Books {
-    post: Arc<Post>,
-    operations: Operations,
-    mailbox: Mailbox,
-    exposures: Exposures,
-    /// Receives into GPU memory whose message has come in host memory.
-    for_gpu: Vec<Slot>,
-    scratch: Vec<u8>,
-}
-
-impl Books {
-    fn served(&mut self, succeeded: bool) {
-        self.operations.count(Counter::Served, succeeded);
-    }
-
-    fn finish(&mut self, slot: Slot) {
-        let pending = &self.operations[slot];
-        if (pending.kind, pending.header.kind) == (Kind::Receive, kind::GET_PULL) {
-            self.exposures.remove(pending.header.label.get());
-        }
-        self.operations.finish(slot);
-    }
-
-    fn fail(&mut self, slot: Slot, why: Error) {
-        self.operations[slot].outcome = Outcome::Failed(why);
-        self.finish(slot);
-    }
-}
-
 pub struct Engine {
     // First, so that the lanes stop before the operations let go of their regions.
-    links: Links,
-    books: Books,
+    links: PeerLinks,
+    tables: Tables,
     turns: u32,
     /// The progress thread may be asleep, having seen the context as it is now.
     pub is_watched: bool,
@@ -106,16 +77,16 @@ pub struct Engine {
     /// Since when the holder's waits have been in vain, if nothing has happened since the last.
     pub idle_since: Option<Nanos>,
     /// What its holder's waits keep from one to the next.
-    pub manners: Manners,
-    pub rest: Rest,
+    pub backoff: Backoff,
+    pub poll_set: PollSet,
 }
 
 impl Engine {
-    pub fn new(post: Arc<Post>) -> Self {
+    pub fn new(local: Arc<LocalContext>) -> Self {
         Self {
-            links: Links::default(),
-            books: Books {
-                post,
+            links: PeerLinks::default(),
+            tables: Tables {
+                local,
                 operations: Operations::new(),
                 mailbox: Mailbox::default(),
                 exposures: Exposures::default(),
@@ -126,21 +97,21 @@ impl Engine {
             is_watched: false,
             holder_sleeps: false,
             idle_since: None,
-            manners: Manners::default(),
-            rest: Rest::default(),
+            backoff: Backoff::default(),
+            poll_set: PollSet::default(),
         }
     }
 
     pub fn operations(&mut self) -> &mut Operations {
-        &mut self.books.operations
+        &mut self.tables.operations
     }
 
     pub fn exposures(&mut self) -> &mut Exposures {
-        &mut self.books.exposures
+        &mut self.tables.exposures
     }
 
     fn link_to(&mut self, peer: PeerContext) -> Result<usize> {
-        self.links.to(peer, &self.books.post)
+        self.links.to(peer, &self.tables.local)
     }
 
     /// The link, if operations can begin on it.
@@ -150,21 +121,21 @@ impl Engine {
         link.ending().map_or(Ok(index), |why| Err(lost(peer, why)))
     }
 
-    fn with_link(&mut self, index: usize, visit: impl FnOnce(&mut Link, &mut Books)) {
+    fn with_link(&mut self, index: usize, visit: impl FnOnce(&mut PeerLink, &mut Tables)) {
         if let Ok(link) = &mut self.links[index] {
-            visit(link, &mut self.books);
-            link.speak(&mut self.books);
+            visit(link, &mut self.tables);
+            link.flush(&mut self.tables);
         }
     }
 
     fn enqueue(&mut self, slot: Slot, index: usize) {
-        let pending = &mut self.books.operations[slot];
+        let pending = &mut self.tables.operations[slot];
         (pending.link, pending.header.id) = (Some(index), pending.id.into());
         let header = pending.header;
         if let Ok(link) = &mut self.links[index] {
             link.session.enqueue(slot, &header);
-            if !link.session.may_wait_for_company(&header) {
-                link.speak(&mut self.books);
+            if !link.session.may_batch(&header) {
+                link.flush(&mut self.tables);
             }
         }
     }
@@ -172,8 +143,8 @@ impl Engine {
     /// There is room for it.
     pub fn transmit(&mut self, to: PeerContext, order: Order) -> Result<Operation> {
         let index = self.usable_link_to(to)?;
-        let (slot, operation) = self.books.operations.open(order.kind, Stage::Queued);
-        let pending = &mut self.books.operations[slot];
+        let (slot, operation) = self.tables.operations.open(order.kind, Stage::Queued);
+        let pending = &mut self.tables.operations[slot];
         (pending.holder, pending.peer, pending.length) = (order.holder, Some(to), order.length);
         (pending.header, pending.envelope) = (order.header, order.header.envelope());
         pending
@@ -204,46 +175,46 @@ impl Engine {
     /// There is room for it.
     pub fn receive(&mut self, filter: Filter, into: &[Slice]) -> Result<Operation> {
         let link = filter.source.map(|peer| self.link_to(peer)).transpose()?;
-        let (slot, operation) = self.books.operations.open(Kind::Receive, Stage::Posted);
-        let pending = &mut self.books.operations[slot];
+        let (slot, operation) = self.tables.operations.open(Kind::Receive, Stage::Posted);
+        let pending = &mut self.tables.operations[slot];
         (pending.filter, pending.link, pending.peer) = (filter, link, filter.source);
         pending.parts.extend(into.iter().filter_map(Slice::part));
-        if let Some(early) = self.books.mailbox.take_message(&filter) {
+        if let Some(early) = self.tables.mailbox.take_message(&filter) {
             let (header, body) = (&early.header, &early.body);
             if self.links[early.link].is_ok() {
-                self.with_link(early.link, |link, books| {
-                    link.session.deliver(slot, header, body, books)
+                self.with_link(early.link, |link, tables| {
+                    link.session.deliver(slot, header, body, tables)
                 });
             } else {
-                serve::deliver_whole(slot, early.source, header, body, &mut self.books);
+                serve::deliver_whole(slot, early.source, header, body, &mut self.tables);
             }
-            self.books.mailbox.recycle(early);
+            self.tables.mailbox.recycle(early);
         } else if let Some(Err(why)) = link.map(|index| &self.links[index]) {
-            self.books.fail(slot, why.clone());
+            self.tables.fail(slot, why.clone());
         } else {
-            self.books.mailbox.posted.push_back(slot);
+            self.tables.mailbox.posted.push_back(slot);
         }
         Ok(operation)
     }
 
     pub fn cancel(&mut self, operation: Operation) -> Result<()> {
-        let slot = self.books.operations.held(operation)?;
-        let pending = &mut self.books.operations[slot];
+        let slot = self.tables.operations.held(operation)?;
+        let pending = &mut self.tables.operations[slot];
         match (pending.stage, pending.link) {
-            (Stage::Posted, _) => self.books.mailbox.posted.retain(|&other| other != slot),
+            (Stage::Posted, _) => self.tables.mailbox.posted.retain(|&other| other != slot),
             (Stage::Queued, Some(index)) => {
                 self.with_link(index, |link, _| link.session.dequeue(slot));
             }
             (Stage::Started, Some(index)) if pending.header.kind == kind::OFFER => {
                 if pending.awaits_answer && !std::mem::replace(&mut pending.is_withdrawn, true) {
                     let withdrawal = Header::new(kind::WITHDRAW, pending.id);
-                    self.with_link(index, |link, _| link.session.outbox.say(withdrawal, &[]));
+                    self.with_link(index, |link, _| link.session.outbox.push(withdrawal, &[]));
                 }
                 return Ok(());
             }
             _ => return Ok(()),
         }
-        self.books.operations.finish_as(slot, Outcome::Cancelled);
+        self.tables.operations.finish_as(slot, Outcome::Cancelled);
         Ok(())
     }
 
@@ -252,24 +223,24 @@ impl Engine {
         let fits = |Early { header, .. }: &Early| {
             header.kind == kind::MESSAGE && header.envelope().tag.is_some_and(&is_unwanted)
         };
-        while let Some(early) = self.books.mailbox.take_early(fits) {
+        while let Some(early) = self.tables.mailbox.take_early(fits) {
             self.with_link(early.link, |link, _| link.session.free(early.header.cost()));
         }
     }
 
     /// For when its holder has gone.
     pub fn abandon(&mut self) {
-        let operations = &mut self.books.operations;
+        let operations = &mut self.tables.operations;
         for slot in operations.slots() {
             operations.detach_slot(slot);
         }
-        for slot in self.books.mailbox.posted.drain(..) {
+        for slot in self.tables.mailbox.posted.drain(..) {
             operations.finish_as(slot, Outcome::Cancelled);
         }
     }
 
     pub fn take_completion(&mut self) -> Option<Completion> {
-        let (completion, link) = self.books.operations.take_oldest()?;
+        let (completion, link) = self.tables.operations.take_oldest()?;
         if let Some(index) = link {
             self.with_link(index, |link, _| link.session.free(EARLY_COST));
         }
@@ -278,8 +249,8 @@ impl Engine {
 
     /// Does what can be done now, and returns whether there was anything.
     pub fn advance(&mut self, awaited: Option<Operation>) -> bool {
-        let mut worked = self.books.post.bell.take_news() && self.take_news();
-        let operations = &self.books.operations;
+        let mut worked = self.tables.local.bell.take_news() && self.take_news();
+        let operations = &self.tables.operations;
         let awaited = awaited.and_then(|operation| operations.held(operation).ok());
         self.turns = self.turns.wrapping_add(1);
         match awaited.and_then(|slot| operations[slot].link) {
@@ -295,9 +266,9 @@ impl Engine {
                 }
             }
         }
-        for slot in std::mem::take(&mut self.books.for_gpu) {
+        for slot in std::mem::take(&mut self.tables.for_gpu) {
             if let Err(why) = self.copy_to_gpu(slot) {
-                self.books.fail(slot, why);
+                self.tables.fail(slot, why);
             }
             worked = true;
         }
@@ -313,21 +284,21 @@ impl Engine {
             return false;
         };
         let peer = link.session.peer;
-        link.advance(&mut self.books, awaited)
+        link.advance(&mut self.tables, awaited)
             .unwrap_or_else(|why| {
-                self.bury(index, lost(peer, &why));
+                self.fail_link(index, lost(peer, &why));
                 true
             })
     }
 
     /// Returns whether a peer has connected.
     fn take_news(&mut self) -> bool {
-        let arrivals = std::mem::take(&mut *lock(&self.books.post.arrivals));
+        let arrivals = std::mem::take(&mut *lock(&self.tables.local.arrivals));
         let any = !arrivals.is_empty();
         for arrival in arrivals {
             match self.link_to(arrival.from) {
-                Ok(index) => self.with_link(index, |link, books| {
-                    link.attach(arrival.pipe, arrival.is_bulk, &books.post)
+                Ok(index) => self.with_link(index, |link, tables| {
+                    link.attach(arrival.pipe, arrival.is_bulk, &tables.local)
                 }),
                 Err(why) => why.report(),
             }
@@ -338,29 +309,33 @@ impl Engine {
 
     /// Only a NIC can write there, so the receive becomes a get from this very context.
     fn copy_to_gpu(&mut self, slot: Slot) -> Result<()> {
-        let Post { site, context, .. } = &*self.books.post;
-        let own = lock(&site.table).insert(&site.address).context(*context);
+        let LocalContext {
+            endpoint, context, ..
+        } = &*self.tables.local;
+        let own = lock(&endpoint.table)
+            .insert(&endpoint.address)
+            .context(*context);
         let index = self.usable_link_to(own)?;
         let secret = u64::from_ne_bytes(crate::random::bytes()?);
-        let pending = &mut self.books.operations[slot];
+        let pending = &mut self.tables.operations[slot];
         let copy = Region::holding(&pending.body)?;
         pending.parts = bulk::align(pending.parts.drain(..), &[copy.len()]);
         pending.header = Header::new(kind::GET_PULL, 0);
         (pending.header.flags, pending.header.label) = (flag::OWN, secret.into());
-        self.books.exposures.insert(secret, copy, Access::Read);
+        self.tables.exposures.insert(secret, copy, Access::Read);
         self.enqueue(slot, index);
         Ok(())
     }
 
     /// Stops a link's lanes, and then fails all that needed it.
-    fn bury(&mut self, index: usize, why: Error) {
+    fn fail_link(&mut self, index: usize, why: Error) {
         self.links.fail(index, why.clone());
-        let books = &mut self.books;
-        let Mailbox { posted, early, .. } = &mut books.mailbox;
+        let tables = &mut self.tables;
+        let Mailbox { posted, early, .. } = &mut tables.mailbox;
         early.retain(|early| early.link != index || early.header.kind == kind::MESSAGE);
-        posted.retain(|&slot| books.operations[slot].link != Some(index));
-        for slot in books.operations.slots() {
-            let pending = &books.operations[slot];
+        posted.retain(|&slot| tables.operations[slot].link != Some(index));
+        for slot in tables.operations.slots() {
+            let pending = &tables.operations[slot];
             let why = match (pending.stage, pending.kind) {
                 _ if pending.link != Some(index) => continue,
                 (Stage::Free | Stage::Finished, _) => continue,
@@ -372,7 +347,7 @@ impl Engine {
                 }
                 _ => why.clone(),
             };
-            books.fail(slot, why);
+            tables.fail(slot, why);
         }
     }
 
@@ -385,10 +360,10 @@ impl Engine {
         pipes.map(|pipe| &pipe.connection)
     }
 
-    pub fn watch(&self, rest: &mut Rest) {
-        self.links.living().for_each(|link| link.watch(rest));
-        if !self.books.for_gpu.is_empty() {
-            rest.need(Need::Polling);
+    pub fn watch(&self, poll_set: &mut PollSet) {
+        self.links.living().for_each(|link| link.watch(poll_set));
+        if !self.tables.for_gpu.is_empty() {
+            poll_set.need(Need::Polling);
         }
     }
 
@@ -399,8 +374,8 @@ impl Engine {
 
     /// Closes its connections and lets go of all regions.
     pub fn close(&mut self) {
-        lock(&self.books.post.arrivals).clear();
-        *self = Self::new(self.books.post.clone());
+        lock(&self.tables.local.arrivals).clear();
+        *self = Self::new(self.tables.local.clone());
     }
 }
 

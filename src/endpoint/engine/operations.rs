@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use crate::endpoint::region::Part;
+use crate::endpoint::serial::next_serial;
 use crate::endpoint::wire::{Header, violation};
 use crate::endpoint::{
     Completion, Counter, Counts, Envelope, Filter, Kind, MAX_PENDING, Operation, Outcome,
-    PeerContext, next_serial,
+    PeerContext,
 };
 use crate::error::{Error, ErrorKind, Result, error};
 

@@ -1,10 +1,11 @@
 //! What a context does with a peer's frames. All that they say is checked here.
 
+use super::atomics;
 use super::bulk::{Extent, Purpose, align};
 use super::mailbox::Early;
 use super::operations::{Slot, Stage};
 use super::session::{Pull, Session};
-use super::{Books, atomics};
+use super::tables::Tables;
 use crate::endpoint::region::Part;
 use crate::endpoint::wire::{
     self, EARLY_COST, Header, Refusal, SLOT_BYTES, WINDOW, flag, kind, violation,
@@ -21,14 +22,14 @@ const MAX_BACKLOG: usize = 2 * MAX_PENDING + 4 * WINDOW;
 type Served<T> = std::result::Result<T, Refusal>;
 
 impl Session {
-    pub fn on_frames(&mut self, mut bytes: &[u8], books: &mut Books) -> Result<()> {
+    pub fn on_frames(&mut self, mut bytes: &[u8], tables: &mut Tables) -> Result<()> {
         while !bytes.is_empty() {
             let (header, body) = wire::split_frame(&mut bytes)?;
             self.held += header.cost();
             if self.held > EARLY_BYTES {
                 return Err(violation("more early messages than it has room for"));
             }
-            self.on_frame(header, body, books)?;
+            self.on_frame(header, body, tables)?;
         }
         self.free(0);
         let extents = self.bulk_in.backlog() + self.bulk_out.backlog();
@@ -39,7 +40,7 @@ impl Session {
         Ok(())
     }
 
-    fn on_frame(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+    fn on_frame(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
         match header.kind {
             kind::WELCOME => self.is_welcome = true,
             kind::DIAL => self.is_asked_for_bulk = true,
@@ -47,15 +48,17 @@ impl Session {
                 let left = self.spent.checked_sub(header.length.get() as usize);
                 self.spent = left.ok_or_else(|| violation("a refund of more than was spent"))?;
             }
-            kind::MESSAGE | kind::OFFER => self.on_message(header, body, books)?,
-            kind::WITHDRAW => self.on_withdraw(header, books),
-            kind::PUT => self.on_put(header, body, books),
-            kind::PUT_OFFER => self.on_put_offer(header, body, books)?,
-            kind::GET => self.answer(header, books, read),
-            kind::GET_PULL => self.on_get_pull(header, body, books)?,
-            kind::ATOMIC => self.answer(header, books, |header, books| apply(header, body, books)),
-            kind::PULL => self.on_pull(header, body, books)?,
-            kind::DONE => self.on_done(header, body, books)?,
+            kind::MESSAGE | kind::OFFER => self.on_message(header, body, tables)?,
+            kind::WITHDRAW => self.on_withdraw(header, tables),
+            kind::PUT => self.on_put(header, body, tables),
+            kind::PUT_OFFER => self.on_put_offer(header, body, tables)?,
+            kind::GET => self.answer(header, tables, read),
+            kind::GET_PULL => self.on_get_pull(header, body, tables)?,
+            kind::ATOMIC => {
+                self.answer(header, tables, |header, tables| apply(header, body, tables))
+            }
+            kind::PULL => self.on_pull(header, body, tables)?,
+            kind::DONE => self.on_done(header, body, tables)?,
             _ => return Err(violation("a frame of an unknown kind")),
         }
         Ok(())
@@ -67,36 +70,36 @@ impl Session {
         if self.freed >= EARLY_BYTES / 4 || self.freed > 0 && self.held + SLOT_BYTES > EARLY_BYTES {
             let mut refund = Header::new(kind::REFUND, 0);
             refund.length = (self.freed as u64).into();
-            self.outbox.say(refund, &[]);
+            self.outbox.push(refund, &[]);
             self.held -= std::mem::take(&mut self.freed);
         }
     }
 
-    fn on_message(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+    fn on_message(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
         if header.kind == kind::OFFER {
             wire::read_lengths(body, MAX_PARTS)?;
         }
-        match (books.mailbox).take_receive(&books.operations, self.peer, header) {
-            Some(slot) => self.deliver(slot, header, body, books),
-            None => books.mailbox.hold(self.link, self.peer, header, body),
+        match (tables.mailbox).take_receive(&tables.operations, self.peer, header) {
+            Some(slot) => self.deliver(slot, header, body, tables),
+            None => tables.mailbox.hold(self.link, self.peer, header, body),
         }
         Ok(())
     }
 
     /// Gives a receive its message or offer.
-    pub fn deliver(&mut self, slot: Slot, header: &Header, body: &[u8], books: &mut Books) {
+    pub fn deliver(&mut self, slot: Slot, header: &Header, body: &[u8], tables: &mut Tables) {
         self.free(header.cost());
         if header.kind == kind::MESSAGE {
-            return deliver_whole(slot, self.peer, header, body, books);
+            return deliver_whole(slot, self.peer, header, body, tables);
         }
         // They were checked when they came.
         let lengths = wire::read_lengths(body, MAX_PARTS).unwrap_or_default();
-        open_envelope(slot, self.peer, header, lengths.iter().sum(), books);
-        let pending = &mut books.operations[slot];
+        open_envelope(slot, self.peer, header, lengths.iter().sum(), tables);
+        let pending = &mut tables.operations[slot];
         let extents = align(pending.parts.drain(..), &lengths);
         if extents.is_empty() {
-            self.outbox.say(Header::done(header.id.get(), Ok(())), &[]);
-            return books.finish(slot);
+            self.outbox.push(Header::done(header.id.get(), Ok(())), &[]);
+            return tables.finish(slot);
         }
         (pending.link, pending.awaits_bulk) = (Some(self.link), true);
         self.pulls.push_back(Pull {
@@ -107,38 +110,38 @@ impl Session {
     }
 
     /// If a receive has taken the offer, the pull is its answer.
-    fn on_withdraw(&mut self, header: &Header, books: &mut Books) {
+    fn on_withdraw(&mut self, header: &Header, tables: &mut Tables) {
         let is_offer = |early: &Early| {
             (early.link, early.header.kind, early.header.id) == (self.link, kind::OFFER, header.id)
         };
-        if let Some(offer) = books.mailbox.take_early(is_offer) {
+        if let Some(offer) = tables.mailbox.take_early(is_offer) {
             self.free(offer.header.cost());
             let answer = Header::done(header.id.get(), Err(Refusal::Withdrawn));
-            self.outbox.say(answer, &[]);
+            self.outbox.push(answer, &[]);
         }
     }
 
-    fn on_put(&mut self, header: &Header, body: &[u8], books: &mut Books) {
-        let target = open_on_host(header, body.len() as u64, Access::Write, books);
+    fn on_put(&mut self, header: &Header, body: &[u8], tables: &mut Tables) {
+        let target = open_on_host(header, body.len() as u64, Access::Write, tables);
         let outcome = target.map(|target| Part::scatter(&[target], body));
         let data = header.envelope().data;
-        self.end_put(header.id.get(), body.len(), data, outcome, books);
+        self.end_put(header.id.get(), body.len(), data, outcome, tables);
     }
 
-    fn on_put_offer(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+    fn on_put_offer(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
         let lengths = wire::read_lengths(body, MAX_PARTS)?;
         let (id, length, data) = (
             header.id.get(),
             lengths.iter().sum(),
             header.envelope().data,
         );
-        match open(header, length as u64, Access::Write, books) {
+        match open(header, length as u64, Access::Write, tables) {
             Ok(target) => self.pulls.push_back(Pull {
                 header: Header::new(kind::PULL, id),
                 extents: align([target], &lengths),
                 purpose: Purpose::PeersPut { id, length, data },
             }),
-            Err(refusal) => self.end_put(id, length, data, Err(refusal), books),
+            Err(refusal) => self.end_put(id, length, data, Err(refusal), tables),
         }
         Ok(())
     }
@@ -149,10 +152,10 @@ impl Session {
         length: usize,
         data: Option<u64>,
         outcome: Served<()>,
-        books: &mut Books,
+        tables: &mut Tables,
     ) {
-        self.outbox.say(Header::done(id, outcome), &[]);
-        books.served(outcome.is_ok());
+        self.outbox.push(Header::done(id, outcome), &[]);
+        tables.served(outcome.is_ok());
         match (data, outcome) {
             (None, _) => {}
             (Some(_), Err(_)) => self.free(EARLY_COST),
@@ -166,15 +169,15 @@ impl Session {
                     tag: None,
                     data,
                 };
-                books.operations.notify(completion, Some(self.link));
+                tables.operations.notify(completion, Some(self.link));
             }
         }
     }
 
-    fn on_get_pull(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
+    fn on_get_pull(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
         let lengths = wire::read_lengths(body, MAX_PARTS)?;
         let length: usize = lengths.iter().sum();
-        let outcome = open(header, length as u64, Access::Read, books).map(|source| {
+        let outcome = open(header, length as u64, Access::Read, tables).map(|source| {
             let extents = align([source], &lengths).into_iter().map(Extent::Bytes);
             let purpose = match header.has(flag::OWN) {
                 true => Purpose::Nothing,
@@ -185,9 +188,10 @@ impl Session {
         if outcome.is_err() {
             let extents = lengths.into_iter().map(Extent::Missing);
             self.bulk_out.queue(extents, Purpose::Nothing);
-            books.served(false);
+            tables.served(false);
         }
-        self.outbox.say(Header::done(header.id.get(), outcome), &[]);
+        self.outbox
+            .push(Header::done(header.id.get(), outcome), &[]);
         Ok(())
     }
 
@@ -195,14 +199,14 @@ impl Session {
     fn answer(
         &mut self,
         header: &Header,
-        books: &mut Books,
-        serve: impl FnOnce(&Header, &mut Books) -> Served<()>,
+        tables: &mut Tables,
+        serve: impl FnOnce(&Header, &mut Tables) -> Served<()>,
     ) {
-        books.scratch.clear();
-        let outcome = serve(header, books);
+        tables.scratch.clear();
+        let outcome = serve(header, tables);
         let answer = Header::done(header.id.get(), outcome);
-        self.outbox.say(answer, &books.scratch);
-        books.served(outcome.is_ok());
+        self.outbox.push(answer, &tables.scratch);
+        tables.served(outcome.is_ok());
     }
 }
 
@@ -212,17 +216,17 @@ pub fn deliver_whole(
     source: PeerContext,
     header: &Header,
     body: &[u8],
-    books: &mut Books,
+    tables: &mut Tables,
 ) {
-    open_envelope(slot, source, header, body.len(), books);
-    let pending = &mut books.operations[slot];
+    open_envelope(slot, source, header, body.len(), tables);
+    let pending = &mut tables.operations[slot];
     if !body.is_empty() && pending.parts.iter().any(Part::is_on_gpu) {
         pending.body.extend_from_slice(body);
         pending.link = None;
-        return books.for_gpu.push(slot);
+        return tables.for_gpu.push(slot);
     }
     Part::scatter(&pending.parts, body);
-    books.finish(slot);
+    tables.finish(slot);
 }
 
 fn open_envelope(
@@ -230,9 +234,9 @@ fn open_envelope(
     source: PeerContext,
     header: &Header,
     length: usize,
-    books: &mut Books,
+    tables: &mut Tables,
 ) {
-    let pending = &mut books.operations[slot];
+    let pending = &mut tables.operations[slot];
     (pending.stage, pending.peer) = (Stage::Started, Some(source));
     (pending.envelope, pending.length) = (header.envelope(), length);
     let room: usize = pending.parts.iter().map(|part| part.length).sum();
@@ -244,28 +248,28 @@ fn open_envelope(
     }
 }
 
-fn open(header: &Header, length: u64, needed: Access, books: &Books) -> Served<Part> {
-    (books.exposures).open(header.label.get(), header.offset.get(), length, needed)
+fn open(header: &Header, length: u64, needed: Access, tables: &Tables) -> Served<Part> {
+    (tables.exposures).open(header.label.get(), header.offset.get(), length, needed)
 }
 
-fn open_on_host(header: &Header, length: u64, needed: Access, books: &Books) -> Served<Part> {
-    let part = open(header, length, needed, books)?;
+fn open_on_host(header: &Header, length: u64, needed: Access, tables: &Tables) -> Served<Part> {
+    let part = open(header, length, needed, tables)?;
     Some(part)
         .filter(|part| !part.is_on_gpu())
         .ok_or(Refusal::OnGpu)
 }
 
-fn read(header: &Header, books: &mut Books) -> Served<()> {
-    let source = open_on_host(header, header.length.get(), Access::Read, books)?;
+fn read(header: &Header, tables: &mut Tables) -> Served<()> {
+    let source = open_on_host(header, header.length.get(), Access::Read, tables)?;
     if source.length > MAX_INJECT {
         return Err(Refusal::Unsupported);
     }
-    books.scratch.resize(source.length, 0);
-    Part::gather(&[source], &mut books.scratch);
+    tables.scratch.resize(source.length, 0);
+    Part::gather(&[source], &mut tables.scratch);
     Ok(())
 }
 
-fn apply(header: &Header, body: &[u8], books: &mut Books) -> Served<()> {
+fn apply(header: &Header, body: &[u8], tables: &mut Tables) -> Served<()> {
     let atomic = Atomic::from_code(header.code)
         .filter(|_| header.length.get() <= MAX_ATOMIC_BYTES as u64)
         .ok_or(Refusal::Unsupported)?;
@@ -274,10 +278,10 @@ fn apply(header: &Header, body: &[u8], books: &mut Books) -> Served<()> {
         (_, true) => Access::ReadWrite,
         (_, false) => Access::Write,
     };
-    let target = open(header, header.length.get(), needed, books)?;
-    atomics::execute(atomic, header.value, &target, body, &mut books.scratch)?;
+    let target = open(header, header.length.get(), needed, tables)?;
+    atomics::execute(atomic, header.value, &target, body, &mut tables.scratch)?;
     if !header.has(flag::FETCH) {
-        books.scratch.clear();
+        tables.scratch.clear();
     }
     Ok(())
 }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::Books;
 use super::bulk::{Bulk, Extent, Purpose, align};
 use super::control::Outbox;
 use super::operations::{Slot, Stage};
+use super::tables::Tables;
 use crate::endpoint::region::Part;
 use crate::endpoint::wire::{self, Header, Refusal, WINDOW, flag, kind, violation};
 use crate::endpoint::{EARLY_BYTES, Kind, MAX_PARTS, Outcome, PeerContext};
@@ -77,7 +77,7 @@ impl Session {
 
     /// A large put needs another turn in any case, to be pulled. Behind enough others to keep the
     /// lanes busy, its offer waits for that turn too, and shares a message with the next ones.
-    pub fn may_wait_for_company(&self, header: &Header) -> bool {
+    pub fn may_batch(&self, header: &Header) -> bool {
         header.kind == kind::PUT_OFFER && self.unfinished >= BUSY_WINDOW
     }
 
@@ -86,11 +86,11 @@ impl Session {
     }
 
     /// Starts the operations that can be, and returns whether there were any.
-    pub fn start_queued(&mut self, books: &mut Books) -> bool {
+    pub fn start_queued(&mut self, tables: &mut Tables) -> bool {
         let mut started = false;
         for queue in 0..self.queues.len() {
             while let Some(&slot) = self.queues[queue].front()
-                && self.start(slot, books)
+                && self.start(slot, tables)
             {
                 self.queues[queue].pop_front();
                 started = true;
@@ -99,8 +99,8 @@ impl Session {
         started
     }
 
-    fn start(&mut self, slot: Slot, books: &mut Books) -> bool {
-        let pending = &mut books.operations[slot];
+    fn start(&mut self, slot: Slot, tables: &mut Tables) -> bool {
+        let pending = &mut tables.operations[slot];
         let (header, is_message) = (pending.header, pending.kind == Kind::Send);
         if !self.is_welcome
             || self.spent + header.cost() > EARLY_BYTES
@@ -130,77 +130,77 @@ impl Session {
         self.unfinished += usize::from(!is_message);
         (pending.stage, pending.in_window) = (Stage::Started, !is_message);
         pending.awaits_answer = header.kind != kind::MESSAGE;
-        self.settle(slot, books);
+        self.settle(slot, tables);
         true
     }
 
     /// Finishes an operation if it awaits nothing more.
-    fn settle(&mut self, slot: Slot, books: &mut Books) {
-        let pending = &books.operations[slot];
+    fn settle(&mut self, slot: Slot, tables: &mut Tables) {
+        let pending = &tables.operations[slot];
         if !pending.awaits_answer && !pending.awaits_bulk {
             self.unfinished -= usize::from(pending.in_window);
-            books.finish(slot);
+            tables.finish(slot);
         }
     }
 
     /// Asks for what has a place, once that is registered with the bulk connection.
-    pub fn send_pulls(&mut self, books: &mut Books) {
+    pub fn send_pulls(&mut self, tables: &mut Tables) {
         if self.bulk_in.pipe.is_none() && !std::mem::replace(&mut self.has_asked_for_bulk, true) {
-            self.outbox.say(Header::new(kind::DIAL, 0), &[]);
+            self.outbox.push(Header::new(kind::DIAL, 0), &[]);
         }
         while let Some(pipe) = &mut self.bulk_in.pipe
             && let Some(pull) = self.pulls.pop_front()
         {
             let mut regions = pull.extents.iter().map(|extent| &extent.region);
             if let Err(why) = regions.try_for_each(|region| pipe.register(region).map(drop)) {
-                self.fail_pull(pull, why, books);
+                self.fail_pull(pull, why, tables);
                 continue;
             }
             let lengths = pull.extents.iter().map(|extent| extent.length);
-            wire::write_lengths(lengths, &mut books.scratch);
-            self.outbox.say(pull.header, &books.scratch);
+            wire::write_lengths(lengths, &mut tables.scratch);
+            self.outbox.push(pull.header, &tables.scratch);
             let extents = pull.extents.into_iter().map(Extent::Bytes);
             self.bulk_in.queue(extents, pull.purpose);
         }
     }
 
-    fn fail_pull(&mut self, pull: Pull, why: Error, books: &mut Books) {
+    fn fail_pull(&mut self, pull: Pull, why: Error, tables: &mut Tables) {
         why.report();
         drop(pull.extents);
         if let Purpose::Own(slot) = pull.purpose {
             if pull.header.kind == kind::PULL {
                 let refusal = Header::done(pull.header.id.get(), Err(Refusal::Unregistered));
-                self.outbox.say(refusal, &[]);
+                self.outbox.push(refusal, &[]);
             }
-            books.operations[slot].awaits_answer = false;
+            tables.operations[slot].awaits_answer = false;
         }
-        self.on_moved(pull.purpose, Some(why), books);
+        self.on_moved(pull.purpose, Some(why), tables);
     }
 
     /// A run of extents has left or arrived.
-    pub fn on_moved(&mut self, purpose: Purpose, flaw: Option<Error>, books: &mut Books) {
+    pub fn on_moved(&mut self, purpose: Purpose, flaw: Option<Error>, tables: &mut Tables) {
         match purpose {
             Purpose::Own(slot) => {
-                let pending = &mut books.operations[slot];
+                let pending = &mut tables.operations[slot];
                 pending.awaits_bulk = false;
                 if let Some(flaw) = flaw {
                     pending.blame(flaw);
                 }
-                self.settle(slot, books);
+                self.settle(slot, tables);
             }
             Purpose::PeersPut { id, length, data } => {
                 let outcome = flaw.map_or(Ok(()), |_| Err(Refusal::Unregistered));
-                self.end_put(id, length, data, outcome, books);
+                self.end_put(id, length, data, outcome, tables);
             }
-            Purpose::PeersGet => books.served(flaw.is_none()),
+            Purpose::PeersGet => tables.served(flaw.is_none()),
             Purpose::Nothing => {}
         }
     }
 
-    pub fn on_pull(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
-        let slot = books.operations.answered(header.id.get(), self.link)?;
+    pub fn on_pull(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
+        let slot = tables.operations.answered(header.id.get(), self.link)?;
         let (pending, lengths) = (
-            &mut books.operations[slot],
+            &mut tables.operations[slot],
             wire::read_lengths(body, 2 * MAX_PARTS)?,
         );
         let may_be_pulled = match pending.header.kind {
@@ -218,9 +218,9 @@ impl Session {
         Ok(())
     }
 
-    pub fn on_done(&mut self, header: &Header, body: &[u8], books: &mut Books) -> Result<()> {
-        let slot = books.operations.answered(header.id.get(), self.link)?;
-        let (pending, peer) = (&mut books.operations[slot], self.peer);
+    pub fn on_done(&mut self, header: &Header, body: &[u8], tables: &mut Tables) -> Result<()> {
+        let slot = tables.operations.answered(header.id.get(), self.link)?;
+        let (pending, peer) = (&mut tables.operations[slot], self.peer);
         let fetches = pending.header.kind == kind::GET || pending.header.has(flag::FETCH);
         match header.code {
             0 if body.len() != if fetches { pending.length } else { 0 } => {
@@ -240,7 +240,7 @@ impl Session {
             }
         }
         pending.awaits_answer = false;
-        self.settle(slot, books);
+        self.settle(slot, tables);
         Ok(())
     }
 }

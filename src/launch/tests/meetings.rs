@@ -7,7 +7,7 @@ use std::time::Duration;
 use rstest::rstest;
 
 use crate::error::{ErrorKind, Result};
-use crate::launch::line::{self, VERSION};
+use crate::launch::wire::{self, VERSION};
 use crate::launch::{Launch, LocalLaunch, MAX_CONTRIBUTION, Meeting};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -199,7 +199,7 @@ fn strangers_and_other_jobs_disturb_nobody() {
             0,
             "the oldest makes room"
         );
-        let huge = [&line::hello(&second)[..12], &[0xff; 4]].concat();
+        let huge = [&wire::hello(&second)[..12], &[0xff; 4]].concat();
         for words in [&b"GET / HTTP/1.1\r\n\r\n"[..], &huge] {
             let mut stream = dial(&first);
             stream.write_all(words).unwrap();
@@ -240,12 +240,12 @@ fn another_version_is_told_both() {
     let first = local.launch(0).unwrap();
     thread::scope(|scope| {
         let root = scope.spawn(|| Meeting::join(&first, LONG));
-        let mut hello = line::hello(&local.launch(1).unwrap()).to_vec();
+        let mut hello = wire::hello(&local.launch(1).unwrap()).to_vec();
         hello[8] = 9;
         let (mut stream, mut answer) = (dial(&first), Vec::new());
         stream.write_all(&hello).unwrap();
         stream.read_to_end(&mut answer).unwrap();
-        let told = Err(line::read_failure(&answer[16..]));
+        let told = Err(wire::read_failure(&answer[16..]));
         let words = &format!("version 9 of braid's protocol, and rank 0 by version {VERSION}");
         all_say([told, root.join().unwrap()], words);
     });
@@ -254,6 +254,6 @@ fn another_version_is_told_both() {
 #[test]
 fn an_answer_that_is_cut_short_is_not_unpacked() {
     let parts = [b"ab".to_vec(), Vec::new()];
-    assert_eq!(line::unpack(&line::pack(&parts), 2).unwrap(), parts);
-    assert_eq!(line::unpack(&line::pack(&parts)[..9], 2), None);
+    assert_eq!(wire::unpack(&wire::pack(&parts), 2).unwrap(), parts);
+    assert_eq!(wire::unpack(&wire::pack(&parts)[..9], 2), None);
 }

@@ -15,13 +15,13 @@ use std::time::Duration;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 pub use snapshot::{
-    Connection, Counters, Direction, Ends, Event, Lane, LaneState, Link, LinkLane, Origin, Recent,
-    Snapshot,
+    Connection, Counters, Direction, Ends, Event, Lane, LaneState, LinkLane, LinkTotals, Origin,
+    Recent, Snapshot,
 };
 use snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES, printable};
 
-use super::bulletin;
 use super::folder::{self, COUNTERS, Folder, STALE, id_in};
+use super::memfd;
 use super::origin::boot_id;
 use crate::error::{Doing, Result};
 use crate::settings::Settings;
@@ -98,7 +98,7 @@ pub fn read(query: &Query) -> Result<Reading> {
         host: super::host_name(),
     };
     if query.directories.is_empty() {
-        for (id, file) in bulletin::all() {
+        for (id, file) in memfd::all() {
             reader.take(&id, &format!("process {id}"), || Ok((file, true)));
         }
         let named = Settings::from_environment().0.telemetry_directory;

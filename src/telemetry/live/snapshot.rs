@@ -26,7 +26,7 @@ pub struct Snapshot {
     /// Connections for which that list had no room.
     pub omitted_connections: u64,
     /// Sums over every connection that there has been.
-    pub links: Vec<Link>,
+    pub links: Vec<LinkTotals>,
     /// The last few, oldest first.
     pub events: Vec<Event>,
 }
@@ -143,7 +143,7 @@ pub struct Recent {
 /// All connections with the same ends.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Link {
+pub struct LinkTotals {
     pub ends: Ends,
     pub open_connections: u64,
     pub failed_connections: u64,

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::tempdir;
 
-use super::super::bulletin::Bulletin;
 use super::super::folder::{COUNTERS, DRAFT, EVENTS, Folder, OLDER_EVENTS, PREFIX};
 use super::super::live::{self, Event, ProcessState, Query, Reading};
+use super::super::memfd::Memfd;
 use super::super::store::{LOG_BYTES, Store};
 use super::super::{Gauge, sweep};
 use super::{Half, ends, ledger};
@@ -77,20 +77,20 @@ fn posted(job: &str) -> Vec<live::Process> {
 }
 
 #[test]
-fn a_bulletin_is_always_found_whole_and_once_until_it_is_withdrawn() {
+fn a_memfd_is_always_found_whole_and_once_until_it_is_withdrawn() {
     let (id, mut ledger) = (format!("{}-b", std::process::id()), ledger());
     ledger.origin.job.clone_from(&id);
     let _half = Half::open(&mut ledger, "node2", 128);
     let counters = serde_json::to_vec(&ledger.update(false)).unwrap();
-    let mut bulletin = Bulletin::new(&id);
-    bulletin.post(&counters).unwrap();
+    let mut memfd = Memfd::new(&id);
+    memfd.post(&counters).unwrap();
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| (0..20).for_each(|_| assert_eq!(posted(&id).len(), 1)));
         while !reader.is_finished() {
-            bulletin.post(&counters).unwrap();
+            memfd.post(&counters).unwrap();
         }
     });
-    bulletin.withdraw();
+    memfd.withdraw();
     eventually(|| posted(&id).is_empty());
 }
 

@@ -7,9 +7,9 @@ mod manual;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::gauge::{Readout, Sample};
 use super::ledger::Ledger;
 use super::live::{Direction, Ends, Origin, Snapshot};
+use super::sample::{Readout, Sample};
 use crate::clock::SECOND;
 
 fn ledger() -> Ledger {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use braid::probe::{Link, Medium, Nic};
+use braid::probe::{LinkState, Medium, Nic};
 
 use super::finding::Severity::{Fault, Note, Warning};
 use super::finding::{Finding, Kind, NicName};
@@ -75,9 +75,9 @@ impl Cluster<'_> {
         // Many cards have a port that nobody has cabled or configured.
         let is_spare = !nic.is_named
             && !self.in_use.contains(name.as_str())
-            && (!self.is_one_machine || matches!(nic.link, Link::NeverUp | Link::Up));
+            && (!self.is_one_machine || matches!(nic.link, LinkState::NeverUp | LinkState::Up));
         if is_spare {
-            let kind = if nic.link == Link::Up {
+            let kind = if nic.link == LinkState::Up {
                 Kind::UnusablePort
             } else {
                 Kind::PortDown
@@ -90,17 +90,17 @@ impl Cluster<'_> {
             ));
         }
         let (kind, summary, remedy) = match nic.link {
-            Link::Up => (
+            LinkState::Up => (
                 Kind::UnusablePort,
                 format!("{host}/{obstacle}"),
                 "Give it an IP address, and let braid choose the GID.",
             ),
-            Link::Unmanaged => (
+            LinkState::Unmanaged => (
                 Kind::PortDown,
                 format!("{host}/{name} has a link, but no subnet manager has made it active"),
                 "Check that one runs on this fabric (`sminfo`).",
             ),
-            Link::Down | Link::NeverUp => (
+            LinkState::Down | LinkState::NeverUp => (
                 Kind::PortDown,
                 format!("{host}/{name} is down"),
                 "Check its cable, its transceiver and the switch port.",
@@ -257,7 +257,7 @@ pub mod tests {
         rank
     }
 
-    fn with_last_port(link: Link, mut rank: Rank) -> Rank {
+    fn with_last_port(link: LinkState, mut rank: Rank) -> Rank {
         let nic = rank.survey.nics.pop().unwrap();
         let obstacle = Some(format!("{} is down", nic.name));
         rank.survey.idle.push(Nic {
@@ -280,15 +280,15 @@ pub mod tests {
         let [fault, spare] = [Fault, Note].map(|severity| (severity, Kind::PortDown));
         let down = |link, machine| with_last_port(link, healthy(machine));
         assert_eq!(kinds(&[healthy(0), healthy(1)]), []);
-        assert_eq!(kinds(&[down(Link::Down, 0)]), [fault]);
-        assert_eq!(kinds(&[down(Link::Unmanaged, 0)]), [fault]);
-        assert_eq!(kinds(&[down(Link::NeverUp, 0)]), [spare]);
-        assert_eq!(kinds(&[down(Link::NeverUp, 0), healthy(1)]), [fault]);
+        assert_eq!(kinds(&[down(LinkState::Down, 0)]), [fault]);
+        assert_eq!(kinds(&[down(LinkState::Unmanaged, 0)]), [fault]);
+        assert_eq!(kinds(&[down(LinkState::NeverUp, 0)]), [spare]);
+        assert_eq!(kinds(&[down(LinkState::NeverUp, 0), healthy(1)]), [fault]);
         assert_eq!(
-            kinds(&[down(Link::Down, 0), down(Link::Down, 1)]),
+            kinds(&[down(LinkState::Down, 0), down(LinkState::Down, 1)]),
             [spare; 2]
         );
-        let mut rank = down(Link::NeverUp, 0);
+        let mut rank = down(LinkState::NeverUp, 0);
         rank.survey.idle[0].is_named = true;
         assert_eq!(kinds(std::slice::from_ref(&rank)), [fault]);
         rank.survey.idle[0].is_excluded = true;

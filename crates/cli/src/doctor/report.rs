@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use braid::probe::{Counters, Link, Nic};
+use braid::probe::{Counters, LinkState, Nic};
 use serde::{Deserialize, Serialize};
 
 use super::fabric::Probe;
@@ -164,7 +164,7 @@ fn of_nic(nic: &Nic, used: bool) -> Device {
     Device {
         name: nic.name.clone(),
         link_layer: name_medium(nic.medium),
-        up: nic.link == Link::Up,
+        up: nic.link == LinkState::Up,
         used,
         why_unused: (!used).then(unused),
         megabits: nic.megabits,

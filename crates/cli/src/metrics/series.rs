@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use braid::live::{Direction, Link, LinkLane, Process, ProcessState, Reading};
+use braid::live::{Direction, LinkLane, LinkTotals, Process, ProcessState, Reading};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -100,7 +100,7 @@ impl Families {
     }
 
     /// Only the counters of a process that is not running still hold.
-    fn link(&mut self, labels: &Labels, link: &Link, is_running: bool) {
+    fn link(&mut self, labels: &Labels, link: &LinkTotals, is_running: bool) {
         let ends = &link.ends;
         let is_sender = ends.direction == Direction::Send;
         let labels = with(

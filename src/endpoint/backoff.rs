@@ -1,6 +1,6 @@
-//! Whether a polling thread keeps its processor, offers it or sleeps.
+//! Whether a polling thread keeps its processor, yields it or sleeps.
 //!
-//! How long an offer takes shows who else is there. Another poller soon hands the processor back,
+//! How long a yield takes shows who else is there. Another poller soon hands the processor back,
 //! and may be the very peer that is awaited. A thread that computes keeps it for a time slice,
 //! whereas a sleeper would be woken ahead of it.
 
@@ -9,7 +9,7 @@ use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 /// How long without progress the processor is kept, unless other pollers share it.
 const SPIN: Nanos = 30 * MICROSECOND;
 
-/// An offer that takes longer was taken by a poller, or by a thread that computes.
+/// A yield that takes longer was taken by a poller, or by a thread that computes.
 const TAKEN: Nanos = 5 * MICROSECOND;
 const KEPT: Nanos = 500 * MICROSECOND;
 
@@ -22,18 +22,18 @@ const REPEAT_TIME: Nanos = 20 * MILLISECOND;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pause {
     None,
-    Offer,
+    Yield,
     Sleep,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Manners {
+pub struct Backoff {
     shared_until: Nanos,
     crowded_until: Nanos,
     crowding: Nanos,
 }
 
-impl Manners {
+impl Backoff {
     /// For a thread that has been `idle` so long, and polls for at most `patience`.
     pub fn pause(&self, now: Nanos, idle: Nanos, patience: Nanos) -> Pause {
         let is_crowded = now < self.crowded_until;
@@ -41,13 +41,13 @@ impl Manners {
         if idle == 0 || idle <= SPIN && !is_shared {
             Pause::None
         } else if idle < patience && !is_crowded {
-            Pause::Offer
+            Pause::Yield
         } else {
             Pause::Sleep
         }
     }
 
-    pub fn offer_processor(&mut self) {
+    pub fn yield_processor(&mut self) {
         let before = clock::now();
         std::thread::yield_now();
         self.on_return(before, clock::now());
@@ -72,32 +72,32 @@ mod tests {
     use crate::clock::SECOND;
 
     /// After 1 µs, 100 µs and 2 ms without progress.
-    fn pauses(manners: &Manners, now: Nanos) -> [Pause; 3] {
-        [1, 100, 2000].map(|micros| manners.pause(now, micros * MICROSECOND, MILLISECOND))
+    fn pauses(backoff: &Backoff, now: Nanos) -> [Pause; 3] {
+        [1, 100, 2000].map(|micros| backoff.pause(now, micros * MICROSECOND, MILLISECOND))
     }
 
     #[test]
     fn a_poller_suits_its_company() {
-        let (mut manners, mut now) = (Manners::default(), SECOND);
-        let mut offer = |manners: &mut Manners, time| {
-            manners.on_return(now, now + time);
+        let (mut backoff, mut now) = (Backoff::default(), SECOND);
+        let mut yield_for = |backoff: &mut Backoff, time| {
+            backoff.on_return(now, now + time);
             now += time;
             now
         };
-        let alone = [Pause::None, Pause::Offer, Pause::Sleep];
-        let now = offer(&mut manners, MICROSECOND);
-        assert_eq!(pauses(&manners, now), alone);
+        let alone = [Pause::None, Pause::Yield, Pause::Sleep];
+        let now = yield_for(&mut backoff, MICROSECOND);
+        assert_eq!(pauses(&backoff, now), alone);
 
-        let now = offer(&mut manners, 20 * MICROSECOND);
-        let shared = [Pause::Offer, Pause::Offer, Pause::Sleep];
-        assert_eq!(pauses(&manners, now), shared);
+        let now = yield_for(&mut backoff, 20 * MICROSECOND);
+        let shared = [Pause::Yield, Pause::Yield, Pause::Sleep];
+        assert_eq!(pauses(&backoff, now), shared);
 
-        let now = offer(&mut manners, 3 * MILLISECOND);
+        let now = yield_for(&mut backoff, 3 * MILLISECOND);
         let crowded = [Pause::None, Pause::Sleep, Pause::Sleep];
-        assert_eq!(pauses(&manners, now), crowded);
-        assert_eq!(pauses(&manners, now + 10 * MILLISECOND), alone);
+        assert_eq!(pauses(&backoff, now), crowded);
+        assert_eq!(pauses(&backoff, now + 10 * MILLISECOND), alone);
 
-        let now = offer(&mut manners, 3 * MILLISECOND);
-        assert_eq!(pauses(&manners, now + 10 * MILLISECOND), crowded);
+        let now = yield_for(&mut backoff, 3 * MILLISECOND);
+        assert_eq!(pauses(&backoff, now + 10 * MILLISECOND), crowded);
     }
 }

@@ -24,7 +24,7 @@ const MAGIC: [u8; 8] = *b"braid-mt";
 const MAX_TOTAL: usize = 16 * MAX_CONTRIBUTION;
 pub const MAX_ANSWER: usize = MAX_TOTAL + 4 * MAX_RANKS;
 /// Bytes of a `Hello` or a `Failure`.
-pub const MAX_REMARK: usize = 4096;
+pub const MAX_CONTROL_BODY: usize = 4096;
 
 pub fn max_contribution(ranks: usize) -> usize {
     MAX_CONTRIBUTION.min(MAX_TOTAL / ranks)
@@ -72,7 +72,7 @@ pub struct Frame {
     pub body: Vec<u8>,
 }
 
-/// One copy serves every line that it is sent on.
+/// One copy serves every channel that it is sent on.
 pub type Encoded = Arc<Vec<u8>>;
 
 pub fn encode(kind: u16, body: &[u8]) -> Encoded {
@@ -96,7 +96,7 @@ pub fn hello(launch: &Launch) -> Encoded {
 
 pub fn failure(error: &Error) -> Encoded {
     let text = error.to_string();
-    let text = &text[..text.floor_char_boundary(MAX_REMARK - 1)];
+    let text = &text[..text.floor_char_boundary(MAX_CONTROL_BODY - 1)];
     let is_usage = u8::from(error.kind() == ErrorKind::InvalidUsage);
     encode(kind::FAILURE, &[&[is_usage], text.as_bytes()].concat())
 }
@@ -106,7 +106,9 @@ pub fn read_failure(body: &[u8]) -> Error {
         Some(1) => ErrorKind::InvalidUsage,
         _ => ErrorKind::Remote,
     };
-    let text = body.get(1..body.len().min(MAX_REMARK)).unwrap_or_default();
+    let text = body
+        .get(1..body.len().min(MAX_CONTROL_BODY))
+        .unwrap_or_default();
     let text = String::from_utf8_lossy(text).replace(char::is_control, " ");
     Error::new(kind, text)
 }
@@ -130,7 +132,7 @@ pub fn unpack(mut body: &[u8], count: usize) -> Option<Vec<Vec<u8>>> {
     (0..count).map(next).collect()
 }
 
-pub struct Line {
+pub struct Channel {
     pub stream: Socket,
     header: Vec<u8>,
     body: Vec<u8>,
@@ -139,7 +141,7 @@ pub struct Line {
     sent: usize,
 }
 
-impl Line {
+impl Channel {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         let stream = Socket::new(stream);
         stream.set_nonblocking(true)?;

@@ -10,36 +10,36 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use zerocopy::FromBytes;
 
 use super::Launch;
-use super::caller::Caller;
+use super::client::Client;
 use super::deadline::Deadline;
-use super::line::{self, Encoded, Frame, Hello, Line, MAX_REMARK, VERSION, kind};
+use super::wire::{self, Channel, Encoded, Frame, Hello, MAX_CONTROL_BODY, VERSION, kind};
 use crate::error::{Doing, Error, Result, error};
 use crate::fork::Withheld;
 
 /// Streams that have not said `Hello`. The oldest makes room, and a rank among them dials again.
-const MAX_STRANGERS: usize = 128;
+const MAX_UNIDENTIFIED: usize = 128;
 /// How long ranks that come after a failure are still told of it.
 const LINGER: Duration = Duration::from_secs(2);
-/// Keys of the epoll set. A rank's is its number, and strangers' follow the door's.
-const DOOR: u64 = 1 << 32;
+/// Its key in the epoll set. A rank's is its number, and unidentified streams have those above.
+const LISTENER: u64 = 1 << 32;
 
 #[derive(Default)]
-struct Seat {
-    line: Option<Line>,
+struct RankState {
+    channel: Option<Channel>,
     /// The call that the rank is in, and its bytes.
     brought: Option<(u16, Vec<u8>)>,
 }
 
-pub struct Hub {
+pub struct Server {
     job: u64,
     epoll: Epoll,
-    door: Option<Withheld<TcpListener>>,
-    strangers: BTreeMap<u64, Line>,
-    last_stranger: u64,
+    listener: Option<Withheld<TcpListener>>,
+    unidentified: BTreeMap<u64, Channel>,
+    last_key: u64,
     /// Ranks of this job that have said `Hello`, rightly or not.
     heard: usize,
-    seats: Vec<Seat>,
-    /// Seats that have brought something.
+    ranks: Vec<RankState>,
+    /// Ranks that have brought something.
     present: usize,
     /// A rank in the current call whose time is up.
     overdue: Option<usize>,
@@ -47,39 +47,43 @@ pub struct Hub {
     trouble: Option<Error>,
 }
 
-impl Hub {
+impl Server {
     pub fn open(launch: &Launch, deadline: Deadline) -> Result<Self> {
         allow_files(launch.size)?;
-        let door = Withheld::new(listen(launch)?);
+        let listener = Withheld::new(listen(launch)?);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("make an epoll set")?;
-        let event = EpollEvent::new(EpollFlags::EPOLLIN, DOOR);
-        epoll.add(&door, event).doing("watch the root address")?;
-        let mut hub = Self {
+        let event = EpollEvent::new(EpollFlags::EPOLLIN, LISTENER);
+        epoll
+            .add(&listener, event)
+            .doing("watch the root address")?;
+        let mut server = Self {
             job: launch.job,
             epoll,
-            door: Some(door),
-            strangers: BTreeMap::new(),
-            last_stranger: DOOR,
+            listener: Some(listener),
+            unidentified: BTreeMap::new(),
+            last_key: LISTENER,
             heard: 1,
-            seats: (0..launch.size).map(|_| Seat::default()).collect(),
+            ranks: (0..launch.size).map(|_| RankState::default()).collect(),
             present: 0,
             overdue: None,
             trouble: None,
         };
-        let outcome = hub.exchange(kind::HELLO, &[], deadline);
+        let outcome = server.exchange(kind::HELLO, &[], deadline);
         if let Err(error) = &outcome {
-            hub.tell_all(error);
+            server.tell_all(error);
             let linger = Deadline::after(LINGER.min(deadline.left()));
-            while hub.heard < launch.size && !linger.has_passed() && hub.serve(linger).is_ok() {}
+            while server.heard < launch.size && !linger.has_passed() && server.serve(linger).is_ok()
+            {
+            }
         }
-        outcome.map(|_| hub)
+        outcome.map(|_| server)
     }
 
     pub fn exchange(&mut self, kind: u16, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
         let parts = self.collect(kind, mine, deadline)?;
         let answer = match kind {
-            kind::ALL_GATHER => line::encode(kind::ANSWER, &line::pack(&parts)),
-            _ => line::encode(kind::ANSWER, &[]),
+            kind::ALL_GATHER => wire::encode(kind::ANSWER, &wire::pack(&parts)),
+            _ => wire::encode(kind::ANSWER, &[]),
         };
         self.answer(|_| answer.clone(), deadline)?;
         Ok(parts)
@@ -87,7 +91,7 @@ impl Hub {
 
     pub fn scatter(&mut self, parts: &[Vec<u8>], deadline: Deadline) -> Result<Vec<u8>> {
         self.collect(kind::SCATTER, &[], deadline)?;
-        self.answer(|rank| line::encode(kind::ANSWER, &parts[rank]), deadline)?;
+        self.answer(|rank| wire::encode(kind::ANSWER, &parts[rank]), deadline)?;
         Ok(parts[0].clone())
     }
 
@@ -95,12 +99,12 @@ impl Hub {
         self.bring(0, kind, mine.to_vec());
         self.await_all(deadline)?;
         // Before the answer, after which a rank may dial for another meeting.
-        self.door = None;
-        self.strangers.clear();
+        self.listener = None;
+        self.unidentified.clear();
         (self.present, self.overdue) = (0, None);
-        let mut parts = Vec::with_capacity(self.seats.len());
-        for (rank, seat) in self.seats.iter_mut().enumerate() {
-            match seat.brought.take() {
+        let mut parts = Vec::with_capacity(self.ranks.len());
+        for (rank, state) in self.ranks.iter_mut().enumerate() {
+            match state.brought.take() {
                 Some((theirs, part)) if theirs == kind => parts.push(part),
                 _ => {
                     return Err(error!(
@@ -114,13 +118,13 @@ impl Hub {
     }
 
     fn answer(&mut self, answer: impl Fn(usize) -> Encoded, deadline: Deadline) -> Result<()> {
-        for (rank, seat) in self.seats.iter_mut().enumerate() {
-            if let Some(line) = &mut seat.line {
-                line.send(answer(rank));
+        for (rank, state) in self.ranks.iter_mut().enumerate() {
+            if let Some(channel) = &mut state.channel {
+                channel.send(answer(rank));
             }
         }
-        for rank in 1..self.seats.len() {
-            while (self.seats[rank].line.as_ref()).is_some_and(|line| !line.is_flushed()) {
+        for rank in 1..self.ranks.len() {
+            while (self.ranks[rank].channel.as_ref()).is_some_and(|channel| !channel.is_flushed()) {
                 if deadline.has_passed() {
                     let span = deadline.span;
                     return Err(error!(Remote, "rank {rank} did not listen for {span:.1?}"));
@@ -132,9 +136,12 @@ impl Hub {
     }
 
     pub fn tell_all(&mut self, error: &Error) {
-        let failure = line::failure(error);
-        let lines = self.seats.iter_mut().filter_map(|seat| seat.line.as_mut());
-        lines.for_each(|line| line.send(failure.clone()));
+        let failure = wire::failure(error);
+        let channels = self
+            .ranks
+            .iter_mut()
+            .filter_map(|state| state.channel.as_mut());
+        channels.for_each(|channel| channel.send(failure.clone()));
         self.trouble = Some(error.clone());
     }
 
@@ -145,7 +152,7 @@ impl Hub {
             if let Some(error) = &self.trouble {
                 return Err(error.clone());
             }
-            if self.present == self.seats.len() {
+            if self.present == self.ranks.len() {
                 return Ok(());
             }
             if let Some(rank) = self.overdue.or(deadline.has_passed().then_some(0)) {
@@ -157,15 +164,15 @@ impl Hub {
 
     fn absence(&self, waiting: usize) -> Error {
         const NAMED: usize = 16;
-        let missing = (0..self.seats.len()).filter(|&rank| self.seats[rank].brought.is_none());
+        let missing = (0..self.ranks.len()).filter(|&rank| self.ranks[rank].brought.is_none());
         let names: Vec<_> = missing.take(NAMED).map(|rank| rank.to_string()).collect();
-        let (names, size) = (names.join(", "), self.seats.len());
+        let (names, size) = (names.join(", "), self.ranks.len());
         let who = match size - self.present {
             1 => format!("rank {names}"),
             count @ ..=NAMED => format!("{count} ranks ({names})"),
             count => format!("{count} ranks ({names}, ...)"),
         };
-        let what = self.door.as_ref().map_or("come", |_| "join");
+        let what = self.listener.as_ref().map_or("come", |_| "join");
         error!(
             Remote,
             "{who} of {size} did not {what} before rank {waiting}'s timeout"
@@ -181,48 +188,48 @@ impl Hub {
         };
         for event in &events[..count] {
             match event.data() {
-                DOOR => self.accept()?,
-                key @ DOOR.. => self.hear_stranger(key)?,
-                rank => self.hear(rank as usize),
+                LISTENER => self.accept()?,
+                key @ LISTENER.. => self.read_hello(key)?,
+                rank => self.read_from(rank as usize),
             }
         }
         Ok(count > 0)
     }
 
     fn accept(&mut self) -> Result<()> {
-        for _ in 0..MAX_STRANGERS / 2 {
-            let line = match self.door.as_ref().map(|door| door.accept()) {
-                Some(Ok((stream, _))) => Line::new(stream),
+        for _ in 0..MAX_UNIDENTIFIED / 2 {
+            let channel = match self.listener.as_ref().map(|listener| listener.accept()) {
+                Some(Ok((stream, _))) => Channel::new(stream),
                 Some(Err(cause)) if is_exhaustion(&cause) => {
                     return Err(cause).doing("accept a rank at the root address");
                 }
                 _ => break,
             };
-            let Ok(line) = line else { continue };
-            if self.strangers.len() == MAX_STRANGERS {
-                self.strangers.pop_first();
+            let Ok(channel) = channel else { continue };
+            if self.unidentified.len() == MAX_UNIDENTIFIED {
+                self.unidentified.pop_first();
             }
-            self.last_stranger += 1;
-            let key = self.last_stranger;
-            (self.epoll.add(&line.stream, edges(key))).doing("watch a rank")?;
-            self.strangers.insert(key, line);
+            self.last_key += 1;
+            let key = self.last_key;
+            (self.epoll.add(&channel.stream, edges(key))).doing("watch a rank")?;
+            self.unidentified.insert(key, channel);
         }
         Ok(())
     }
 
-    fn hear_stranger(&mut self, key: u64) -> Result<()> {
-        let Some(mut line) = self.strangers.remove(&key) else {
+    fn read_hello(&mut self, key: u64) -> Result<()> {
+        let Some(mut channel) = self.unidentified.remove(&key) else {
             return Ok(());
         };
-        match line.receive(MAX_REMARK) {
-            Ok(None) => _ = self.strangers.insert(key, line),
-            Ok(Some(frame)) if frame.kind == kind::HELLO => match self.judge(&frame) {
-                Err(refusal) => line.send(line::failure(&refusal)),
+        match channel.receive(MAX_CONTROL_BODY) {
+            Ok(None) => _ = self.unidentified.insert(key, channel),
+            Ok(Some(frame)) if frame.kind == kind::HELLO => match self.check_hello(&frame) {
+                Err(refusal) => channel.send(wire::failure(&refusal)),
                 Ok(rank) => {
                     let event = &mut edges(rank as u64);
-                    (self.epoll.modify(&line.stream, event)).doing("watch a rank")?;
-                    line.send(line::encode(kind::ADMITTED, &[]));
-                    self.seats[rank].line = Some(line);
+                    (self.epoll.modify(&channel.stream, event)).doing("watch a rank")?;
+                    channel.send(wire::encode(kind::ADMITTED, &[]));
+                    self.ranks[rank].channel = Some(channel);
                     self.bring(rank, kind::HELLO, Vec::new());
                 }
             },
@@ -231,8 +238,8 @@ impl Hub {
         Ok(())
     }
 
-    /// The rank that a `Hello` may sit as. A bad one from this job ends the meeting.
-    fn judge(&mut self, frame: &Frame) -> Result<usize> {
+    /// The rank that a `Hello` may join as. A bad one from this job ends the meeting.
+    fn check_hello(&mut self, frame: &Frame) -> Result<usize> {
         if !frame.body.starts_with(&self.job.to_le_bytes()) {
             return Err(error!(
                 InvalidUsage,
@@ -240,7 +247,7 @@ impl Hub {
             ));
         }
         self.heard += 1;
-        let ours = self.seats.len();
+        let ours = self.ranks.len();
         let hello = Hello::read_from_bytes(&frame.body).ok();
         let claim = hello.map(|hello| (hello.rank.get() as usize, hello.size.get() as usize));
         let fault = match claim {
@@ -252,7 +259,7 @@ impl Hub {
             Some((rank, size)) if size != ours || rank >= ours => {
                 format!("rank {rank} says that the job has {size} ranks, and rank 0 says {ours}")
             }
-            Some((rank, _)) if self.seats[rank].brought.is_some() => {
+            Some((rank, _)) if self.ranks[rank].brought.is_some() => {
                 format!("two processes both say that they are rank {rank}")
             }
             Some((rank, _)) => return self.trouble.clone().map_or(Ok(rank), Err),
@@ -261,25 +268,27 @@ impl Hub {
         Err(self.trouble.get_or_insert(fault).clone())
     }
 
-    fn hear(&mut self, rank: usize) {
-        let limit = line::max_contribution(self.seats.len());
+    fn read_from(&mut self, rank: usize) {
+        let limit = wire::max_contribution(self.ranks.len());
         let trouble = loop {
-            let seat = &mut self.seats[rank];
-            let Some(line) = &mut seat.line else { return };
-            line.flush();
-            let frame = match line.receive(limit) {
+            let state = &mut self.ranks[rank];
+            let Some(channel) = &mut state.channel else {
+                return;
+            };
+            channel.flush();
+            let frame = match channel.receive(limit) {
                 Ok(Some(frame)) => frame,
                 Ok(None) => return,
                 Err(why) => break error!(Remote, "rank {rank} has died or left: {why}"),
             };
-            match (frame.kind, seat.brought.is_some()) {
+            match (frame.kind, state.brought.is_some()) {
                 (kind::GATHER | kind::ALL_GATHER | kind::SCATTER, false) => {
                     self.bring(rank, frame.kind, frame.body);
                 }
                 (kind::OVERDUE, true) => self.overdue = Some(rank),
                 // It crossed the answer.
                 (kind::OVERDUE, false) => {}
-                (kind::FAILURE, _) => break line::read_failure(&frame.body),
+                (kind::FAILURE, _) => break wire::read_failure(&frame.body),
                 (kind, _) => {
                     break error!(
                         Remote,
@@ -288,12 +297,12 @@ impl Hub {
                 }
             }
         };
-        self.seats[rank].line = None;
+        self.ranks[rank].channel = None;
         self.trouble.get_or_insert(trouble);
     }
 
     fn bring(&mut self, rank: usize, kind: u16, bytes: Vec<u8>) {
-        self.seats[rank].brought = Some((kind, bytes));
+        self.ranks[rank].brought = Some((kind, bytes));
         self.present += 1;
     }
 }
@@ -313,9 +322,10 @@ fn is_exhaustion(cause: &std::io::Error) -> bool {
 fn listen(launch: &Launch) -> Result<TcpListener> {
     let root = launch.root()?;
     let addresses = root.resolve()?;
-    root.listen(&addresses, launch)
+    let is_local = launch.local_size.map(|local| local >= launch.size);
+    root.listen(&addresses, is_local)
         .map_err(|cause| match cause.kind() {
-            ErrorKind::AddrInUse => Caller::complaint(launch, &addresses).unwrap_or_else(|| {
+            ErrorKind::AddrInUse => Client::complaint(launch, &addresses).unwrap_or_else(|| {
                 error!(
                     InvalidUsage,
                     "another program holds the root address {root}; name a free port in NCCL_BRAID_ROOT"

@@ -5,8 +5,6 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::Group;
-use super::roster::Roster;
-use super::schedule::neighbours;
 use super::wire::{self, Introduction, NOTICES, News, Notice, SILENCE, VERSION};
 use crate::endpoint::{Address, Context, Endpoint, Envelope, Filter, Operation, PeerContext};
 use crate::error::{Error, Result};
@@ -14,9 +12,9 @@ use crate::launch::Meeting;
 use crate::random;
 
 /// For the last words of a rank that has gone to come in, and for this rank's to go out.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const DRAIN_TIME: Duration = Duration::from_secs(3);
 
-pub struct Post {
+pub struct Messenger {
     pub context: Context,
     pub rank: usize,
     /// By rank.
@@ -24,7 +22,7 @@ pub struct Post {
     pub salt: u32,
 }
 
-impl Post {
+impl Messenger {
     /// Learns every rank's address.
     pub fn introduce(
         meeting: &mut Meeting,
@@ -32,7 +30,7 @@ impl Post {
         index: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let mut post = Self {
+        let mut messenger = Self {
             context: endpoint.context(index)?,
             rank: meeting.rank(),
             peers: Vec::new(),
@@ -51,12 +49,14 @@ impl Post {
         {
             let theirs = Introduction::decode(rank, bytes)?;
             if rank == 0 {
-                post.salt = theirs.salt.get();
+                messenger.salt = theirs.salt.get();
             }
             let peer = endpoint.insert(&Address::from_bytes(&theirs.address)?);
-            post.peers.push(peer.context(theirs.context.get() as usize));
+            messenger
+                .peers
+                .push(peer.context(theirs.context.get() as usize));
         }
-        Ok(post)
+        Ok(messenger)
     }
 
     pub fn tell(&mut self, rank: usize, group: Group, news: News) {
@@ -76,25 +76,12 @@ impl Post {
         self.tell(rank, group, News::Failure { sequence, error });
     }
 
-    /// Tells all who might wait for this rank that its current collective will not end.
-    pub fn withdraw(&mut self, roster: &mut Roster, error: &Error) {
-        if let Some(collective) = roster.pending.take() {
-            collective.abandon(self);
-        }
-        roster.doom(roster.sequence, error.clone());
-        roster.has_failed = true;
-        let Some(seal) = roster.seal else { return };
-        for member in neighbours(roster.ranks.len(), seal.me) {
-            self.tell_failure(roster.ranks[member], roster.group, roster.sequence, error);
-        }
-    }
-
     /// A rank that seems dead may only have left after passing on a notice, which names the real
     /// cause. A receive from it fails only after all that it said has been delivered.
-    pub fn hear_out(&mut self, rank: usize) {
+    pub fn drain(&mut self, rank: usize) {
         let filter = Filter::tagged(wire::tag(self.salt, SILENCE)).sent_by(self.peers[rank]);
         if let Ok(operation) = self.context.receive(filter, &[])
-            && let Ok(None) = self.context.wait(operation, Some(LAST_WORDS))
+            && let Ok(None) = self.context.wait(operation, Some(DRAIN_TIME))
         {
             self.give_up(operation);
         }
@@ -102,7 +89,7 @@ impl Post {
 
     /// So that the caller may exit at once, and its neighbours still learn why.
     pub fn flush(&mut self) {
-        self.context.flush(Some(LAST_WORDS));
+        self.context.flush(Some(DRAIN_TIME));
     }
 
     pub fn give_up(&mut self, operation: Operation) {

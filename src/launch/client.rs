@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Launch;
 use super::deadline::Deadline;
-use super::line::{self, Frame, Line, MAX_ANSWER, MAX_REMARK, kind};
+use super::wire::{self, Channel, Frame, MAX_ANSWER, MAX_CONTROL_BODY, kind};
 use crate::error::{Error, Result, error};
 
 /// For rank 0 to say who is missing, once this rank's time is up.
@@ -20,26 +20,26 @@ const DIAL_TIME: Duration = Duration::from_secs(5);
 /// Rank 0 hangs up on a rank only if it is crowded by strangers.
 const MAX_HANG_UPS: u32 = 5;
 
-pub struct Caller {
+pub struct Client {
     rank: usize,
     size: usize,
-    line: Line,
+    channel: Channel,
 }
 
-impl Caller {
+impl Client {
     pub fn join(launch: &Launch, deadline: Deadline) -> Result<Self> {
-        let mut caller = Self::enter(launch, deadline)?;
-        caller
+        let mut client = Self::enter(launch, deadline)?;
+        client
             .answer(deadline)
-            .inspect_err(|error| caller.tell(error))?;
-        Ok(caller)
+            .inspect_err(|error| client.tell(error))?;
+        Ok(client)
     }
 
     /// Dials until rank 0, which may start later, admits this rank.
     fn enter(launch: &Launch, deadline: Deadline) -> Result<Self> {
         let (rank, root) = (launch.rank, launch.root()?);
         let addresses = root.resolve()?;
-        let stranger = |why: &dyn std::fmt::Display| {
+        let not_braid = |why: &dyn std::fmt::Display| {
             error!(
                 InvalidUsage,
                 "what listens at the root address {root} is not braid's rank 0: {why}"
@@ -49,15 +49,18 @@ impl Caller {
         loop {
             let cause = match Self::dial(launch, &addresses, deadline) {
                 Err(cause) => cause,
-                Ok(mut caller) => {
-                    match caller.next(MAX_REMARK, Deadline::after(deadline.left().max(GRACE))) {
-                        Ok(Some(frame)) if frame.kind == kind::ADMITTED => return Ok(caller),
+                Ok(mut client) => {
+                    match client.next(
+                        MAX_CONTROL_BODY,
+                        Deadline::after(deadline.left().max(GRACE)),
+                    ) {
+                        Ok(Some(frame)) if frame.kind == kind::ADMITTED => return Ok(client),
                         Ok(Some(frame)) => return Err(unexpected(&frame)),
-                        Ok(None) => return Err(stranger(&"it does not answer")),
+                        Ok(None) => return Err(not_braid(&"it does not answer")),
                         Err(why) if why.kind() == ErrorKind::InvalidData => {
-                            return Err(stranger(&why));
+                            return Err(not_braid(&why));
                         }
-                        Err(why) if hang_ups == MAX_HANG_UPS => return Err(stranger(&why)),
+                        Err(why) if hang_ups == MAX_HANG_UPS => return Err(not_braid(&why)),
                         Err(why) => {
                             hang_ups += 1;
                             why
@@ -80,8 +83,8 @@ impl Caller {
     /// For a rank 0 that finds the root address taken: what a rank 0 there has to say about it.
     pub fn complaint(launch: &Launch, addresses: &[SocketAddr]) -> Option<Error> {
         let deadline = Deadline::after(2 * GRACE);
-        let mut caller = Self::dial(launch, addresses, deadline).ok()?;
-        let frame = caller.next(MAX_REMARK, deadline).ok()??;
+        let mut client = Self::dial(launch, addresses, deadline).ok()?;
+        let frame = client.next(MAX_CONTROL_BODY, deadline).ok()??;
         Some(unexpected(&frame))
     }
 
@@ -95,10 +98,14 @@ impl Caller {
                     last = ErrorKind::ConnectionRefused.into();
                 }
                 Ok(stream) => {
-                    let mut line = Line::new(stream)?;
-                    line.send(line::hello(launch));
+                    let mut channel = Channel::new(stream)?;
+                    channel.send(wire::hello(launch));
                     let (rank, size) = (launch.rank, launch.size);
-                    return Ok(Self { rank, size, line });
+                    return Ok(Self {
+                        rank,
+                        size,
+                        channel,
+                    });
                 }
                 Err(cause) => last = cause,
             }
@@ -107,26 +114,26 @@ impl Caller {
     }
 
     pub fn exchange(&mut self, kind: u16, mine: &[u8], deadline: Deadline) -> Result<Vec<Vec<u8>>> {
-        self.line.send(line::encode(kind, mine));
+        self.channel.send(wire::encode(kind, mine));
         let answer = self.answer(deadline)?;
         let count = if kind == kind::GATHER { 0 } else { self.size };
-        line::unpack(&answer, count).ok_or_else(|| error!(Remote, "rank 0's answer is damaged"))
+        wire::unpack(&answer, count).ok_or_else(|| error!(Remote, "rank 0's answer is damaged"))
     }
 
     pub fn await_part(&mut self, deadline: Deadline) -> Result<Vec<u8>> {
-        self.line.send(line::encode(kind::SCATTER, &[]));
+        self.channel.send(wire::encode(kind::SCATTER, &[]));
         self.answer(deadline)
     }
 
     pub fn tell(&mut self, error: &Error) {
-        self.line.send(line::failure(error));
+        self.channel.send(wire::failure(error));
     }
 
     fn answer(&mut self, deadline: Deadline) -> Result<Vec<u8>> {
         let gone = |why| error!(Remote, "rank 0 has died or left: {why}");
         let mut frame = self.next(MAX_ANSWER, deadline).map_err(gone)?;
         if frame.is_none() {
-            self.line.send(line::encode(kind::OVERDUE, &[]));
+            self.channel.send(wire::encode(kind::OVERDUE, &[]));
             let grace = Deadline::after(GRACE);
             frame = self.next(MAX_ANSWER, grace).map_err(gone)?;
         }
@@ -143,14 +150,14 @@ impl Caller {
     /// `None` once the deadline has passed.
     fn next(&mut self, limit: usize, deadline: Deadline) -> io::Result<Option<Frame>> {
         loop {
-            self.line.flush();
-            let frame = self.line.receive(limit)?;
+            self.channel.flush();
+            let frame = self.channel.receive(limit)?;
             if frame.is_some() || deadline.has_passed() {
                 return Ok(frame);
             }
             let mut events = PollFlags::POLLIN;
-            events.set(PollFlags::POLLOUT, !self.line.is_flushed());
-            let watched = PollFd::new(self.line.stream.as_fd(), events);
+            events.set(PollFlags::POLLOUT, !self.channel.is_flushed());
+            let watched = PollFd::new(self.channel.stream.as_fd(), events);
             match poll(&mut [watched], deadline.for_poll()) {
                 Ok(_) | Err(nix::Error::EINTR) => {}
                 Err(cause) => return Err(cause.into()),
@@ -161,7 +168,7 @@ impl Caller {
 
 fn unexpected(frame: &Frame) -> Error {
     match frame.kind {
-        kind::FAILURE => line::read_failure(&frame.body),
+        kind::FAILURE => wire::read_failure(&frame.body),
         other => error!(Remote, "rank 0 sent a frame of kind {other} out of turn"),
     }
 }

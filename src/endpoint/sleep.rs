@@ -70,14 +70,14 @@ pub enum Need {
 
 /// What one sleep waits for.
 #[derive(Default)]
-pub struct Rest {
+pub struct PollSet {
     pub sockets: Vec<libc::pollfd>,
     /// The same, as the last sleep left them.
     polled: Vec<PollFd<'static>>,
     need: Need,
 }
 
-impl Rest {
+impl PollSet {
     pub fn clear(&mut self) {
         self.sockets.clear();
         self.polled.clear();

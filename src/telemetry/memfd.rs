@@ -19,12 +19,12 @@ use crate::fork::Withheld;
 /// The permissions of one that has been written whole.
 const FINISHED: Mode = Mode::S_IRUSR;
 
-pub struct Bulletin {
+pub struct Memfd {
     name: String,
     posted: Option<Withheld<OwnedFd>>,
 }
 
-impl Bulletin {
+impl Memfd {
     pub fn new(id: &str) -> Self {
         Self {
             name: format!("{PREFIX}{id}"),
