@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::{Address, INBOX_LEN, MAX_OBJECTS, MAX_PROCESSES, RECEIVE_WORDS, Shared, U32, U64};
+use super::{Address, INBOX_LEN, MAX_OBJECTS, MAX_PROCESSES, RECEIVE_WORDS, U32, U64};
 
 /// A queue pair as its peer's NIC sees it.
 #[repr(C, align(64))]
@@ -88,13 +88,13 @@ pub struct Totals {
 
 /// A robust mutex that a thread of the process holds for life; the kernel frees it at death.
 #[repr(C, align(64))]
-struct Pulse(UnsafeCell<libc::pthread_mutex_t>);
+pub(super) struct Pulse(UnsafeCell<libc::pthread_mutex_t>);
 
 // SAFETY: only pthread's own functions touch the mutex.
 unsafe impl Sync for Pulse {}
 
 impl Pulse {
-    fn try_take(&self) -> bool {
+    pub fn try_take(&self) -> bool {
         // SAFETY: initialised when the fabric was created.
         unsafe {
             match libc::pthread_mutex_trylock(self.0.get()) {
@@ -104,7 +104,7 @@ impl Pulse {
         }
     }
 
-    fn release(&self) {
+    pub fn release(&self) {
         // SAFETY: as above; a robust mutex checks its owner.
         unsafe { libc::pthread_mutex_unlock(self.0.get()) };
     }
@@ -118,7 +118,7 @@ pub struct Process {
     pub bell: U32,
     /// Zero while the slot is free.
     pub pid: U32,
-    pulse: Pulse,
+    pub(super) pulse: Pulse,
     /// The responder and the memory that it is working on. It announces them here and then
     /// checks them; their owner withdraws them and then waits until no process names them.
     pub touching_qp: U32,
@@ -191,59 +191,5 @@ impl Process {
                 &raw const limit,
             )
         };
-    }
-}
-
-impl Shared {
-    /// Takes a process slot for as long as the calling thread lives.
-    pub fn join(&self) -> Option<usize> {
-        let first = self.joins.add(1) as usize;
-        let index = (first..first + MAX_PROCESSES)
-            .map(|index| index % MAX_PROCESSES)
-            .find(|&index| self.processes[index].pulse.try_take())?;
-        let process = &self.processes[index];
-        self.clear(process);
-        for inbox in &process.inboxes {
-            inbox.read.set(inbox.written.get());
-        }
-        process.pid.set(std::process::id());
-        Some(index)
-    }
-
-    /// Whoever first finds a process dead clears up after it.
-    pub fn is_alive(&self, process: &Process) -> bool {
-        if process.pid.get() != 0 && process.pulse.try_take() {
-            self.clear(process);
-            process.pulse.release();
-        }
-        process.pid.get() != 0
-    }
-
-    pub fn live_processes(&self) -> impl Iterator<Item = &Process> {
-        self.processes
-            .iter()
-            .filter(|process| self.is_alive(process))
-    }
-
-    fn clear(&self, process: &Process) {
-        for qp in process.live_qps() {
-            self.release_path(qp);
-            qp.number.set(0);
-        }
-        for mr in process.live_mrs() {
-            mr.lkey.set(0);
-        }
-        let words = [
-            &process.touching_qp,
-            &process.touching_mr,
-            &process.atomic_holder,
-            &process.live_cqs,
-            &process.qp_end,
-            &process.mr_end,
-            &process.pid,
-        ];
-        for word in words {
-            word.set(0);
-        }
     }
 }

@@ -1,14 +1,13 @@
 //! Protection domains, registrations, completion queues, shared receive queues and queue pairs.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use braid_soft_fabric::shared::MrSlot;
 use braid_verbs::sys::*;
 
 use super::device::Context;
 use super::events::Channel;
+use super::ops::Cq;
 use super::{create, destroy, errno_of, export};
 use crate::driver::Driver;
 use crate::firmware;
@@ -33,13 +32,6 @@ export!(
     ibv_set_ece,
     soft_fabric_thread_commands,
 );
-
-#[repr(C)]
-#[derive(Default)]
-pub struct Cq {
-    pub raw: ibv_cq,
-    pub ready: Arc<AtomicBool>,
-}
 
 /// The whole of the context that an object points to.
 unsafe fn owner<'a>(context: *mut ibv_context) -> &'a Context {

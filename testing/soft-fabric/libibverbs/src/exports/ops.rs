@@ -2,13 +2,21 @@
 //! profiler can leave them out with the pattern `soft_fabric_op_*`.
 
 use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use braid_verbs::sys::*;
 
 use super::errno_of;
-use super::objects::Cq;
 use crate::driver::Driver;
 use crate::nic::{MAX_SGE, Nic, Payload, Request, Result, Site, may_have_completions};
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Cq {
+    pub raw: ibv_cq,
+    pub ready: Arc<AtomicBool>,
+}
 
 pub fn table() -> ibv_context_ops {
     ibv_context_ops {

@@ -6,34 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use braid_verbs::sys::*;
 
-use super::notice::COLLECTING;
-use super::{About, Nic, Result, Site};
+use super::notice::{ARMED, ARMED_FOR_SOLICITED, COLLECTING, wakes};
+use super::objects::{About, Cq, Frees, Qp};
+use super::site::{Result, Site};
+use super::state::Nic;
 
 /// Fills the fields that a NIC leaves undefined.
 pub const UNDEFINED: u32 = 0x5bad_5bad;
-
-pub const ARMED: u32 = 1;
-pub const ARMED_FOR_SOLICITED: u32 = 2;
-
-/// The queue slots that come free when a completion is polled.
-#[derive(Clone, Copy)]
-pub enum Frees {
-    Sends { qp: u32, end: u64 },
-    Receive { queue: u32 },
-}
-
-pub struct Cq {
-    pub context: u32,
-    pub object: usize,
-    pub users: u32,
-    pub unacknowledged: u32,
-    channel: Option<u32>,
-    capacity: usize,
-    entries: VecDeque<(ibv_wc, Frees)>,
-    overrun: bool,
-    /// Whether a poll has anything to report, readable without the lock.
-    ready: Arc<AtomicBool>,
-}
 
 /// Whether a poll must take the lock. A completion moves through these three in this order.
 #[inline]
@@ -197,7 +176,7 @@ impl Nic {
         self.contexts[cq.context]
             .events
             .push((IBV_EVENT_CQ_ERR, About::Cq(handle)));
-        let uses_it = |qp: &super::qp::Qp| qp.send_cq == handle || qp.receive_cq == handle;
+        let uses_it = |qp: &Qp| qp.send_cq == handle || qp.receive_cq == handle;
         for qp in self
             .qps
             .handles(|qp| uses_it(qp) && qp.slot.state.get() != IBV_QPS_RESET)
@@ -217,8 +196,4 @@ impl Nic {
             }
         }
     }
-}
-
-pub fn wakes(armed: u32, solicited: bool, status: u32) -> bool {
-    armed == ARMED || (armed == ARMED_FOR_SOLICITED && (solicited || status != IBV_WC_SUCCESS))
 }

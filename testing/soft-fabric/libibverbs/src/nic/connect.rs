@@ -5,8 +5,10 @@ use std::net::Ipv6Addr;
 use braid_soft_fabric::shared::{Device, MAX_OBJECTS, Process, QpSlot, Shared};
 use braid_verbs::sys::*;
 
-use super::qp::Qp;
-use super::{Nic, Result, Site, now};
+use super::objects::Qp;
+use super::send::PSN_MASK;
+use super::site::{Result, Site, now};
+use super::state::Nic;
 
 /// The most reads and atomics that a queue pair may ask to have in flight.
 pub const MAX_READS: u8 = 16;
@@ -112,8 +114,6 @@ fn bad_value(new: &ibv_qp_attr, mask: u32, device: &Device) -> Option<&'static s
         .find(|&(bit, is_bad, _)| mask & bit != 0 && is_bad)
         .map(|(_, _, why)| why)
 }
-
-pub const PSN_MASK: u32 = 0xff_ffff;
 
 impl Qp {
     fn keep(&mut self, new: &ibv_qp_attr, mask: u32) {

@@ -4,11 +4,12 @@ use braid_soft_fabric::Fault;
 use braid_soft_fabric::shared::QpSlot;
 use braid_verbs::sys::*;
 
-use super::memory::{Towards, resolve};
+use super::access::{Towards, resolve};
 use super::notice::Notice;
-use super::receive::Ring;
+use super::request::{MAX_SGE, Payload, Request};
+use super::ring::Ring;
 use super::route::{Loss, Responder};
-use super::{MAX_SGE, Payload, Request, Site};
+use super::site::Site;
 
 pub enum Verdict {
     Landed {

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use super::Result;
+use super::site::Result;
 
 /// The fabric's own view of the registered pages. It outlives the caller's descriptor, and lies
 /// elsewhere than the addresses that requests use.

@@ -1,80 +1,13 @@
 //! Device contexts and completion channels: the two things that deliver events.
 
-use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use braid_soft_fabric::shared::{PORT_LOG_LEN, PortEvent};
 use braid_verbs::sys::*;
 
-use super::{Nic, Result};
-
-/// Its descriptor is readable exactly while it holds something.
-pub struct EventQueue<T> {
-    descriptor: File,
-    events: VecDeque<T>,
-}
-
-impl<T> EventQueue<T> {
-    fn new() -> Result<Self> {
-        // SAFETY: takes only integers.
-        let descriptor = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(libc::EMFILE);
-        }
-        // SAFETY: the descriptor is new and ours.
-        let descriptor = unsafe { File::from_raw_fd(descriptor) };
-        Ok(Self {
-            descriptor,
-            events: VecDeque::new(),
-        })
-    }
-
-    pub fn push(&mut self, event: T) {
-        self.events.push_back(event);
-        let _ = self.descriptor.write(&1u64.to_ne_bytes());
-    }
-
-    fn pop(&mut self) -> Option<T> {
-        let event = self.events.pop_front()?;
-        self.settle();
-        Some(event)
-    }
-
-    pub fn discard(&mut self, unwanted: impl Fn(&T) -> bool) {
-        if !self.events.is_empty() {
-            self.events.retain(|event| !unwanted(event));
-            self.settle();
-        }
-    }
-
-    fn settle(&mut self) {
-        if self.events.is_empty() {
-            let _ = self.descriptor.read(&mut [0; 8]);
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum About {
-    Port,
-    Qp(u32),
-    Cq(u32),
-}
-
-pub struct Context {
-    pub device: usize,
-    pub events: EventQueue<(u32, About)>,
-    pub users: u32,
-}
-
-pub struct Channel {
-    pub context: u32,
-    /// Handles of completion queues.
-    pub events: EventQueue<u32>,
-    pub users: u32,
-}
+use super::objects::{About, Channel, Context, EventQueue};
+use super::site::Result;
+use super::state::Nic;
 
 impl Nic {
     pub fn open_device(&mut self, device: usize) -> Result<(u32, RawFd)> {

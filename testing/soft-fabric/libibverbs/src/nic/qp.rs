@@ -1,11 +1,14 @@
 //! A queue pair's life: creation, completions, the error state and destruction.
 
-use braid_soft_fabric::shared::{QpSlot, qp_number};
+use braid_soft_fabric::shared::qp_number;
 use braid_verbs::sys::*;
 
-use super::completion::{Frees, bare};
+use super::completion::bare;
+use super::objects::{About, Frees, Qp};
+use super::request::{MAX_MESSAGE, MAX_SGE, Payload, Request};
 use super::send::{Outcome, Sender};
-use super::{About, MAX_MESSAGE, MAX_SGE, NEVER, Nic, PAUSE_NS, Payload, Request, Result};
+use super::site::{NEVER, PAUSE_NS, Result};
+use super::state::Nic;
 
 pub struct QpRequest {
     pub pd: u32,
@@ -16,24 +19,6 @@ pub struct QpRequest {
     pub signal_all: bool,
     /// The address of the application's `ibv_qp`.
     pub object: usize,
-}
-
-pub struct Qp {
-    pub slot: &'static QpSlot,
-    pub object: usize,
-    pub context: u32,
-    pub send_cq: u32,
-    pub receive_cq: u32,
-    pub receive_queue: u32,
-    pub has_srq: bool,
-    pub signal_all: bool,
-    pub attributes: ibv_qp_attr,
-    pub sender: Sender,
-    pub unacknowledged: u32,
-    pub flush_at: u64,
-    /// Its time in the agenda.
-    pub scheduled: u64,
-    owes_last_request_event: bool,
 }
 
 impl Nic {

@@ -1,115 +1,12 @@
 //! Receive queues, shared or a queue pair's own. Requesters take from them directly.
 
-use braid_soft_fabric::shared::{Process, RECEIVE_WORDS, U64};
 use braid_verbs::sys::*;
 
-use super::{MAX_SGE, Nic, Result};
-
-pub struct Receive {
-    pub wr_id: u64,
-    /// Unused entries have no length.
-    pub buffers: [ibv_sge; MAX_SGE],
-}
-
-/// A queue's words in the shared file: the header below, then the entries.
-#[derive(Clone, Copy)]
-pub struct Ring(&'static [U64]);
-
-const TAKEN: usize = 0;
-const POSTED: usize = 1;
-const CAPACITY: usize = 2;
-const SGES: usize = 3;
-const PD: usize = 4;
-const HEADER: usize = 5;
-
-impl Ring {
-    pub fn at(process: &'static Process, start: u32) -> Self {
-        Self(&process.receives[start as usize..])
-    }
-
-    fn entry_words(sges: usize) -> usize {
-        1 + 2 * sges
-    }
-
-    fn entry(self, position: u64) -> &'static [U64] {
-        let words = Self::entry_words(self.0[SGES].get() as usize);
-        &self.0[HEADER + (position % self.0[CAPACITY].get()) as usize * words..][..words]
-    }
-
-    pub fn pd(self) -> u32 {
-        self.0[PD].get() as u32
-    }
-
-    fn push(self, wr_id: u64, buffers: &[ibv_sge]) {
-        let position = self.0[POSTED].get();
-        let entry = self.entry(position);
-        entry[0].set(wr_id);
-        for (index, words) in entry[1..].chunks(2).enumerate() {
-            let buffer = buffers.get(index).copied().unwrap_or_default();
-            words[0].set(buffer.addr);
-            words[1].set(u64::from(buffer.lkey) << 32 | u64::from(buffer.length));
-        }
-        self.0[POSTED].set(position + 1);
-    }
-
-    pub fn take(self) -> Option<Receive> {
-        loop {
-            let position = self.0[TAKEN].get();
-            if position == self.0[POSTED].get() {
-                return None;
-            }
-            // Read first: once the entry is taken, its owner may post over it.
-            let entry = self.entry(position);
-            let mut receive = Receive {
-                wr_id: entry[0].get(),
-                buffers: Default::default(),
-            };
-            for (buffer, words) in receive.buffers.iter_mut().zip(entry[1..].chunks(2)) {
-                let packed = words[1].get();
-                *buffer = ibv_sge {
-                    addr: words[0].get(),
-                    length: packed as u32,
-                    lkey: (packed >> 32) as u32,
-                };
-            }
-            if self.0[TAKEN].replace(position, position + 1) {
-                return Some(receive);
-            }
-        }
-    }
-}
-
-/// Hands out this process's part of the shared file, reusing blocks by size.
-#[derive(Default)]
-pub struct Space {
-    used: usize,
-    free: std::collections::BTreeMap<usize, Vec<u32>>,
-}
-
-impl Space {
-    fn allocate(&mut self, words: usize) -> Result<u32> {
-        if let Some(start) = self.free.get_mut(&words).and_then(Vec::pop) {
-            return Ok(start);
-        }
-        if self.used + words > RECEIVE_WORDS {
-            return Err(libc::ENOMEM);
-        }
-        self.used += words;
-        Ok((self.used - words) as u32)
-    }
-}
-
-pub struct ReceiveQueue {
-    pub start: u32,
-    pub ring: Ring,
-    /// Posted, and not yet polled as a completion.
-    pub outstanding: u32,
-    /// Queue pairs, if it is shared.
-    pub users: u32,
-    words: usize,
-    capacity: u32,
-    max_sge: u32,
-}
+use super::objects::ReceiveQueue;
+use super::request::MAX_SGE;
+use super::ring::Ring;
+use super::site::Result;
+use super::state::Nic;
 
 impl Nic {
     pub(super) fn create_receive_queue(
@@ -118,18 +15,10 @@ impl Nic {
         capacity: u32,
         max_sge: u32,
     ) -> Result<u32> {
-        let words = HEADER + capacity as usize * Ring::entry_words(max_sge as usize);
+        let words = Ring::words(capacity, max_sge);
         let start = self.receive_space.allocate(words)?;
         let ring = Ring::at(self.site.me, start);
-        for (word, value) in [
-            (TAKEN, 0),
-            (POSTED, 0),
-            (CAPACITY, capacity),
-            (SGES, max_sge),
-            (PD, pd),
-        ] {
-            ring.0[word].set(value.into());
-        }
+        ring.initialise(pd, capacity, max_sge);
         Ok(self.receive_queues.insert(|_| ReceiveQueue {
             start,
             ring,
@@ -143,11 +32,7 @@ impl Nic {
 
     pub(super) fn destroy_receive_queue(&mut self, handle: u32) {
         let queue = self.receive_queues.remove(handle);
-        self.receive_space
-            .free
-            .entry(queue.words)
-            .or_default()
-            .push(queue.start);
+        self.receive_space.release(queue.start, queue.words);
     }
 
     pub fn create_srq(&mut self, pd: u32, attributes: ibv_srq_attr) -> Result<u32> {

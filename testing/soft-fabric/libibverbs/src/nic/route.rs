@@ -4,7 +4,7 @@ use braid_soft_fabric::Fault;
 use braid_soft_fabric::shared::{Device, GID_TABLE_LEN, Path, Process, QpSlot, split_qp_number};
 use braid_verbs::sys::*;
 
-use super::Site;
+use super::site::Site;
 
 /// Why a packet was not answered.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use braid_soft_fabric::shared::MAX_OBJECTS;
 
-use super::Result;
+use super::site::Result;
 
 /// A handle is reused only after this many others, so that a stale one names nothing.
 const QUARANTINE: usize = 1024;

@@ -2,7 +2,11 @@
 
 use std::ptr::null_mut;
 
-use crate::rig::*;
+use braid_soft_fabric::{Fabric, QueuePair};
+use braid_verbs::sys::*;
+
+use crate::device::*;
+use crate::library::*;
 
 /// Retries that run out in some milliseconds.
 pub fn impatient(attributes: &mut ibv_qp_attr) {
@@ -35,6 +39,40 @@ pub struct End {
     pub qp: *mut ibv_qp,
     pub cq: *mut ibv_cq,
     pub srq: *mut ibv_srq,
+}
+
+impl Device {
+    pub fn end_with(self, cq: *mut ibv_cq, srq: *mut ibv_srq, cap: ibv_qp_cap) -> End {
+        let mut wanted = ibv_qp_init_attr {
+            send_cq: cq,
+            recv_cq: cq,
+            srq,
+            cap,
+            qp_type: IBV_QPT_RC,
+            ..Default::default()
+        };
+        End {
+            device: self,
+            qp: ibv_create_qp(self.pd, &mut wanted),
+            cq,
+            srq,
+        }
+    }
+
+    pub fn end(self) -> End {
+        self.end_with(self.cq(64), null_mut(), CAP)
+    }
+
+    pub fn pair(self) -> (End, End) {
+        self.pair_with(|_| {})
+    }
+
+    pub fn pair_with(self, adjust: impl Fn(&mut ibv_qp_attr)) -> (End, End) {
+        let (a, b) = (self.end(), self.end());
+        a.connect_with(b, &adjust);
+        b.connect_with(a, &adjust);
+        (a, b)
+    }
 }
 
 impl End {

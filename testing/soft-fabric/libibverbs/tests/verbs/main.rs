@@ -1,6 +1,7 @@
 //! Tests the built library through its C surface. Each test runs in a process and on a fabric
 //! of its own. Times are only ever checked from below, so load cannot fail a test.
 
+mod device;
 mod devices;
 mod end;
 mod events;
@@ -8,7 +9,9 @@ mod faults;
 mod firmware;
 mod library;
 mod paths;
+mod peer;
 mod processes;
 mod rig;
+mod run;
 mod strictness;
 mod transfers;
