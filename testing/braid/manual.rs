@@ -11,8 +11,17 @@ fn topic_pages() -> Vec<PathBuf> {
     let pages: Vec<_> = paths
         .filter(|path| path.extension().is_some_and(|end| end == "md"))
         .collect();
-    assert!(pages.len() > 10, "the search has gone blind: {pages:?}");
+    assert!(pages.len() >= 8, "the search has gone blind: {pages:?}");
     pages
+}
+
+/// The READMEs of `testing/` and of its crates.
+fn testing_pages() -> Vec<PathBuf> {
+    let testing = Path::new(ROOT).join("testing");
+    let entries = testing.read_dir().unwrap();
+    let folders = entries.map(|entry| entry.unwrap().path()).chain([testing]);
+    let pages = folders.map(|folder| folder.join("README.md"));
+    pages.filter(|page| page.exists()).collect()
 }
 
 /// The lines outside blocks of code.
@@ -60,7 +69,9 @@ fn resolves(page: &Path, link: &str) -> bool {
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     let mut pages = topic_pages();
-    pages.extend(["README.md", "CONTRIBUTING.md"].map(|name| Path::new(ROOT).join(name)));
+    let at_the_root = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"];
+    pages.extend(at_the_root.map(|name| Path::new(ROOT).join(name)));
+    pages.extend(testing_pages());
     let mut broken = Vec::new();
     for page in &pages {
         let name = page.strip_prefix(ROOT).unwrap().display();

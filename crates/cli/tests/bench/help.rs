@@ -42,11 +42,11 @@ fn every_command_has_examples_whose_flags_exist() {
 
 #[test]
 fn the_documentation_has_every_flag() {
-    let page = include_str!("../../../../docs/bench.md");
+    let page = include_str!("../../../../docs/tools.md");
     for command in ["bench", "report"] {
         for flag in flags(&braid(&format!("{command} --help"))) {
             let is_told = flags(page).contains(&flag) || flag == "--ntasks-per-node";
-            assert!(is_told, "docs/bench.md lacks {flag}");
+            assert!(is_told, "docs/tools.md lacks {flag}");
         }
     }
 }
