@@ -1,5 +1,5 @@
-//! The library's fuzz targets, which `docs/fuzzing.md` describes. Those that need a module's private
-//! parts have their bodies in that module's own `fuzzing`.
+//! The library's fuzz targets, which `testing/fuzz/README.md` describes. Those that need a
+//! module's private parts have their bodies in that module's own `fuzzing`.
 
 pub(crate) mod calls;
 pub(crate) mod connection;

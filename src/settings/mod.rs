@@ -129,7 +129,7 @@ settings! {
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
         "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
     telemetry: bool = "NCCL_BRAID_TELEMETRY", Flag, true => "1",
-        "Publish each lane's counters, for [`braid top` and `braid metrics`](telemetry.md).";
+        "Publish each lane's counters, for [`braid top` and `braid metrics`](tools.md#braid-top).";
     telemetry_directory: Option<PathBuf> = "NCCL_BRAID_TELEMETRY_DIR", Optional(parsed::<PathBuf>("a directory")),
         None => "none",
         "Where every user can read those counters, and where they and an event log outlive the process.";
@@ -137,7 +137,7 @@ settings! {
         "The job's label in telemetry.";
     launch_root: Option<String> = "NCCL_BRAID_ROOT", Optional(parsed::<String>("host or host:port")),
         None => "loopback if all ranks are local, else `MASTER_ADDR` or srun's first node",
-        "Where rank 0 awaits the other ranks of a [group](groups.md), `braid bench` or `braid doctor`. The plugin does not use it.";
+        "Where rank 0 awaits the other ranks of a group, `braid bench` or `braid doctor`. The plugin does not use it.";
 
     cast_enable: bool = "RCCL_IB_QP_SCHED_ENABLE" | "NCCL_IB_QP_SCHED_ENABLE", NumericFlag,
         true => "1", "With 0, `cast` splits every message equally and ignores its other settings.";

@@ -1,5 +1,5 @@
 //! A deterministic simulator: the real halves and policies over modelled lanes, on a virtual
-//! clock. `docs/simulator.md` says how to run it.
+//! clock. `testing/README.md` says how to run it.
 
 // The model.
 mod backstage;

@@ -28,7 +28,7 @@ fn check(header: &str, needs: &str, declarations: &[Declarations]) {
         std::fs::read_to_string(place.join(header)).is_ok_and(|text| text.contains(needs))
     });
     if places.is_empty() {
-        let reason = format!("no {header} with {needs} is installed; see docs/verification.md");
+        let reason = format!("no {header} with {needs} is installed; see docs/testing.md");
         // `ci/install-gpu-headers` has no source for ROCm's own.
         return match header.starts_with("hsa/") {
             true => braid_skip::inapplicable(reason),

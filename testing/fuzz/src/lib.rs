@@ -1,4 +1,4 @@
-//! What a fuzz target is, and how it runs as a seeded property test. See `docs/fuzzing.md`.
+//! What a fuzz target is, and how it runs as a seeded property test. See `testing/fuzz/README.md`.
 
 use std::panic::{catch_unwind, resume_unwind};
 

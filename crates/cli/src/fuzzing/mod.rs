@@ -1,4 +1,4 @@
-//! The fuzz target for the files that the command reads, which `docs/fuzzing.md` describes.
+//! The fuzz target for the files that the command reads, which `testing/fuzz/README.md` describes.
 
 pub(crate) mod edits;
 pub(crate) mod results;

@@ -1,6 +1,6 @@
 //! The results of `braid bench`, and the forms in which they are shown.
 //!
-//! These types are the stored format, which `docs/bench.md` describes. Within a version, fields are
+//! These types are the stored format, which `docs/tools.md` describes. Within a version, fields are
 //! only added, and a new one must be optional.
 
 pub mod comparison;
