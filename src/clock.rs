@@ -9,10 +9,16 @@ pub const MICROSECOND: Nanos = 1_000;
 pub const MILLISECOND: Nanos = 1_000_000;
 pub const SECOND: Nanos = 1_000_000_000;
 
+#[cfg(any(test, feature = "fuzzing"))]
+thread_local! {
+    /// What this thread's clock reads while it simulates, or plays a script.
+    pub static VIRTUAL_TIME: std::cell::Cell<Option<Nanos>> = const { std::cell::Cell::new(None) };
+}
+
 #[inline]
 pub fn now() -> Nanos {
     #[cfg(any(test, feature = "fuzzing"))]
-    if let Some(time) = crate::fuzzing::VIRTUAL_TIME.get() {
+    if let Some(time) = VIRTUAL_TIME.get() {
         return time;
     }
     let mut time = MaybeUninit::<libc::timespec>::uninit();
@@ -22,11 +28,4 @@ pub fn now() -> Nanos {
         time.assume_init()
     };
     time.tv_sec as u64 * SECOND + time.tv_nsec as u64
-}
-
-pub fn timespec(time: Nanos) -> libc::timespec {
-    libc::timespec {
-        tv_sec: (time / SECOND) as _,
-        tv_nsec: (time % SECOND) as _,
-    }
 }

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Remote,
 }
 
-/// One pointer wide, so that results on the data path travel in registers.
+/// What went wrong, and whose fault it is. A clone is the same error.
 #[derive(Clone, Debug)]
 pub struct Error(Arc<Details>);
 
@@ -37,7 +37,6 @@ struct Details {
 impl Error {
     /// An error whose text is `message`.
     #[cold]
-    #[inline(never)]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string();
         Self(Arc::new(Details {

@@ -1,20 +1,104 @@
-//! Keeps descriptors from forked children. Close-on-exec is not enough: a data loader's workers
-//! never exec, and while one holds our sockets the peer cannot see that this process has died.
+//! What a fork does to braid. A child has its parent's memory and descriptors, but only one thread.
+//!
+//! - Whatever belongs to the parent's threads or lanes has a [`Birth`], which a child checks first.
+//! - No fork happens under a lock that a child needs; see [`ForkBarrier`].
+//! - Descriptors are [`Withheld`]. Close-on-exec is not enough: a data loader's workers never exec,
+//!   and while one holds our sockets the peer cannot see that this process has died.
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::Once;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};
+use std::thread::yield_now;
+
+use crate::error::{Error, Result, error};
 
 /// A bit for each descriptor, up to the kernel's usual ceiling. It is read where no lock may be taken.
 static WITHHELD: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 
+/// Higher in a child than in its parent.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// Higher in a child than in its parent, once anything is withheld. It costs no system call.
-#[inline]
-pub fn generation() -> u64 {
-    GENERATION.load(Ordering::Relaxed)
+/// How many are raised, or `FORKING`.
+static BARRIERS: AtomicIsize = AtomicIsize::new(0);
+const FORKING: isize = -1;
+
+/// The loader calls it, so no thread can be in braid before the handlers are there.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn install() {
+        // SAFETY: the handlers make only calls that are safe around a fork.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+    }
+    install
+};
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Birth(u64);
+
+impl Birth {
+    #[inline]
+    pub fn now() -> Self {
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    #[cfg(test)]
+    pub fn of_a_parent() -> Self {
+        Self(Self::now().0.wrapping_sub(1))
+    }
+
+    /// Whether this is a forked child of that process.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self != Self::now()
+    }
+
+    /// Refuses a child the use of `what`.
+    #[inline]
+    pub fn check(self, what: &str) -> Result<()> {
+        match self.is_inherited() {
+            true => Err(inherited(what)),
+            false => Ok(()),
+        }
+    }
+}
+
+#[cold]
+fn inherited(what: &str) -> Error {
+    error!(
+        InvalidUsage,
+        "this process inherited the {what} through a fork, and only its parent can use it"
+    )
+}
+
+/// Forks wait until none exists. A thread may hold several.
+pub struct ForkBarrier(());
+
+impl ForkBarrier {
+    pub fn raise() -> Self {
+        let one_more = |count| (count != FORKING).then_some(count + 1);
+        while (BARRIERS.fetch_update(Ordering::Acquire, Ordering::Relaxed, one_more)).is_err() {
+            yield_now();
+        }
+        Self(())
+    }
+}
+
+impl Drop for ForkBarrier {
+    fn drop(&mut self) {
+        BARRIERS.fetch_sub(1, Ordering::Release);
+    }
+}
+
+extern "C" fn before_fork() {
+    while (BARRIERS.compare_exchange(0, FORKING, Ordering::Acquire, Ordering::Relaxed)).is_err() {
+        yield_now();
+    }
+}
+
+extern "C" fn after_fork() {
+    BARRIERS.store(0, Ordering::Release);
 }
 
 pub type Socket = Withheld<std::net::TcpStream>;
@@ -24,9 +108,6 @@ pub struct Withheld<T: AsFd>(T);
 
 impl<T: AsFd> Withheld<T> {
     pub fn new(owner: T) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes only calls that are safe in a forked child.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
         let fd = owner.as_fd().as_raw_fd() as usize;
         WITHHELD
             .get(fd / 64)
@@ -46,7 +127,8 @@ impl<T: AsFd> Drop for Withheld<T> {
 }
 
 /// Replaces rather than closes, so that the child's copies of our owners still own their numbers.
-unsafe extern "C" fn in_child() {
+extern "C" fn in_child() {
+    after_fork();
     GENERATION.fetch_add(1, Ordering::Relaxed);
     // SAFETY: these calls are async-signal-safe, and touch only descriptors that are ours.
     unsafe {
@@ -83,6 +165,23 @@ impl<T: AsFd> DerefMut for Withheld<T> {
 impl<T: AsFd> AsFd for Withheld<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Runs `check` in a forked child, which an alarm ends if it hangs.
+#[cfg(test)]
+pub fn holds_in_child(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs only the code under test.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(20);
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
+            libc::_exit((!outcome.unwrap_or(false)).into());
+        }
+        let mut status = -1;
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        status == 0
     }
 }
 

@@ -61,7 +61,7 @@ impl LaneSet {
     }
 
     /// The first lane at or after `start`, going round.
-    #[inline(always)]
+    #[inline]
     pub fn next_from(self, start: usize) -> Option<usize> {
         let start = start % MAX_LANES;
         // Shifts of 128 bits are slow, and most connections have few lanes.

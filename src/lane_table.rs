@@ -10,12 +10,12 @@ impl<T> LaneTable<T> {
         Self(std::array::from_fn(|_| None))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, lane: usize) -> Option<&T> {
         self.0.get(lane)?.as_deref()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get_mut(&mut self, lane: usize) -> Option<&mut T> {
         self.0.get_mut(lane)?.as_deref_mut()
     }
@@ -49,14 +49,14 @@ impl<T> FromIterator<T> for LaneTable<T> {
 impl<T> Index<usize> for LaneTable<T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, lane: usize) -> &T {
         self.get(lane).expect("the lane exists")
     }
 }
 
 impl<T> IndexMut<usize> for LaneTable<T> {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, lane: usize) -> &mut T {
         self.get_mut(lane).expect("the lane exists")
     }

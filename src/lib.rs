@@ -88,7 +88,7 @@
 //! | [`Connection::flush`] | It makes received bytes visible to a GPU. |
 //! | [`Connection::status`] | It gives each lane's counters. |
 //! | [`Connection::kill_lane`] | It fails a lane, as a failover drill. |
-//! | Dropping a half | It closes the half without waiting for the peer. Unfinished requests are abandoned, and their memory is no longer touched. |
+//! | [`Connection::close`], or dropping it | It does not wait for the peer. Unfinished requests are abandoned, and it returns once their memory is no longer touched. |
 //!
 //! A half may be called from any thread. [`Network::fuse`] makes one device of several. The limits
 //! are the plugin's: [`MAX_MESSAGE`], [`MAX_GROUP`], [`MAX_REQUESTS`] and [`MAX_LANES`].
@@ -102,11 +102,11 @@
 #![cfg_attr(not(feature = "full"), allow(dead_code, unused_imports))]
 
 mod bell;
+mod builders;
 mod clock;
 mod error;
 mod fork;
 mod lane_set;
-mod lane_table;
 mod limits;
 mod locks;
 mod random;
@@ -121,11 +121,14 @@ mod device;
 
 mod memory;
 
-mod transport;
-
 mod schedule;
 
-mod connection;
+mod proto;
+
+mod tcp;
+mod verbs;
+
+mod runtime;
 
 mod setup;
 
@@ -148,18 +151,20 @@ pub mod fuzzing;
 #[cfg(test)]
 mod simulator;
 
-pub use connection::Request;
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};
 pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
-#[doc(hidden)]
-pub use locks::lock;
 #[cfg(feature = "full")]
 pub use memory::gpu;
 pub use memory::{Memory, RegionId};
+pub use proto::Request;
+pub use runtime::{Connection, Status, Transfer};
 pub use schedule::{CastParameters, CastState};
 pub use settings::Transport;
-pub use setup::{Connecting, Connection, Handle, Listener, Network, Status, Transfer};
+pub use setup::{Connecting, Handle, Listener, Network};
 pub use telemetry::{LaneStats, live};
 #[doc(hidden)]
-pub use transport::Glance;
+pub use {
+    fork::Birth,
+    locks::{Inherited, PerProcess, lock},
+};

@@ -96,7 +96,7 @@ pub unsafe extern "C" fn accept(listener: Opaque, comm: *mut Opaque) -> Status {
         // SAFETY: see the module.
         let comm = unsafe { output(comm, null_mut()) }?;
         let listener = LISTENERS
-            .get(listener.addr() as u64)
+            .get(listener.addr() as u64, "listener")?
             .ok_or_else(unknown_listener)?;
         if let Some(connection) = lock(&listener).accept()? {
             *comm = Comm::insert(connection)?;
@@ -181,32 +181,19 @@ pub unsafe extern "C" fn deregister(comm: Opaque, mhandle: Opaque) -> Status {
 /// The type in which a version passes sizes.
 pub trait Size: Copy {
     fn bytes(self) -> Result<usize>;
-
-    /// A negative size becomes one that is far too large.
-    fn widened(self) -> usize;
 }
 
 impl Size for c_int {
-    #[inline(always)]
+    #[inline]
     fn bytes(self) -> Result<usize> {
         usize::try_from(self).map_err(|_| invalid("a size is negative"))
-    }
-
-    #[inline(always)]
-    fn widened(self) -> usize {
-        self as u32 as usize
     }
 }
 
 impl Size for usize {
-    #[inline(always)]
+    #[inline]
     fn bytes(self) -> Result<usize> {
         Ok(self)
-    }
-
-    #[inline(always)]
-    fn widened(self) -> usize {
-        self
     }
 }
 
@@ -224,14 +211,16 @@ pub unsafe extern "C" fn close<const SEND_HALF: bool>(comm: Opaque) -> Status {
             ));
         }
         // SAFETY: see the module.
-        drop(unsafe { comm.remove() });
-        Ok(())
+        unsafe { comm.remove() }.map_or(Ok(()), |connection| connection.close())
     })
 }
 
 pub unsafe extern "C" fn close_listener(listener: Opaque) -> Status {
     guard(|| match listener.addr() as u64 {
         0 => Ok(()),
-        id => LISTENERS.remove(id).map(drop).ok_or_else(unknown_listener),
+        id => LISTENERS
+            .remove(id)
+            .then_some(())
+            .ok_or_else(unknown_listener),
     })
 }

@@ -3,14 +3,15 @@
 //! The numbering follows that of NCCL's own transports, which has changed between its releases.
 
 use std::ffi::{CString, c_int};
-use std::sync::{Mutex, OnceLock};
 
 use braid::{
-    Error, ErrorKind, MAX_GROUP, MAX_MESSAGE, Network, Properties, Result, Transport, lock,
+    Error, ErrorKind, Inherited, MAX_GROUP, MAX_MESSAGE, Network, PerProcess, Properties, Result,
+    Transport,
 };
 use braid_abi::slots::Members;
 use braid_abi::{Logger, Status, memory, v12};
 use log::Level;
+use once_cell::race::OnceBox;
 
 use crate::guard::{guard, invalid, output};
 use crate::handles::MAX_COMMS;
@@ -19,11 +20,14 @@ use crate::host::Host;
 /// Hosts keep device numbers in seven bits.
 const MAX_DEVICES: usize = 128;
 
-static NETWORK: OnceLock<Network> = OnceLock::new();
+static NETWORK: OnceBox<Network> = OnceBox::new();
 
-static HOST: Mutex<Host> = Mutex::new(Host::UNKNOWN);
+/// Opening is too slow to hold up a fork.
+static OPENING: PerProcess<()> = PerProcess::new();
 
-static FUSED: Mutex<Fused> = Mutex::new(Fused {
+static HOST: Inherited<Host> = Inherited::new(Host::UNKNOWN);
+
+static FUSED: Inherited<Fused> = Inherited::new(Fused {
     devices: Vec::new(),
     listed: false,
 });
@@ -62,8 +66,8 @@ impl Numbering {
             Self::Cards => return cards(network),
             Self::Ports => {}
         }
-        let host = *lock(&HOST);
-        let fused = lock(&FUSED);
+        let host = *HOST.lock();
+        let fused = FUSED.lock();
         // Interfaces that were all fused alone keep their numbers, as under the socket transport.
         let adds_nothing = network.transport() == Transport::Tcp
             && host.fuses_every_port == Some(true)
@@ -103,22 +107,20 @@ impl Numbering {
 }
 
 fn cards(network: &Network) -> Result<Vec<usize>> {
-    static CARDS: OnceLock<Result<Vec<usize>>> = OnceLock::new();
-    CARDS.get_or_init(|| network.cards()).clone()
+    static CARDS: OnceBox<Result<Vec<usize>>> = OnceBox::new();
+    CARDS.get_or_init(|| Box::new(network.cards())).clone()
 }
 
 /// Trouble is logged and leaves no devices, because some hosts crash if `init` fails.
-/// `is_first` says that no other communicator is using the plugin.
-pub fn open(host: Host, logger: Option<Logger>, is_first: bool) {
+/// `is_first` says whether no other communicator is using the plugin.
+pub fn open(host: Host, logger: Option<Logger>, is_first: impl FnOnce() -> bool) {
     let _ = guard(|| {
         crate::logger::install(logger);
-        *lock(&HOST) = host;
-        let mut fused = lock(&FUSED);
-        fused.listed &= !is_first;
-        if NETWORK.get().is_none() {
-            let network = Network::open()?;
-            NETWORK.get_or_init(|| network);
-        }
+        *HOST.lock() = host;
+        let _one_at_a_time = OPENING.lock();
+        let is_first = is_first();
+        FUSED.lock().listed &= !is_first;
+        NETWORK.get_or_try_init(|| Network::open().map(Box::new))?;
         Ok(())
     });
 }
@@ -167,7 +169,7 @@ pub unsafe extern "C" fn fuse<const MOST: usize>(
 
 /// Fuses them, and gives the host's number for the result. `None` refuses.
 fn number_for(network: &Network, members: &[usize]) -> Result<Option<usize>> {
-    let host = *lock(&HOST);
+    let host = *HOST.lock();
     let physical = network.physical_devices();
     let first = network.properties(members[0])?;
     let made = if host.is_nccl && members.len() > 1 && first.pci_path.is_none() {
@@ -199,7 +201,7 @@ fn number_for(network: &Network, members: &[usize]) -> Result<Option<usize>> {
 }
 
 fn list(made: usize, physical: usize) -> Result<usize> {
-    let mut fused = lock(&FUSED);
+    let mut fused = FUSED.lock();
     if !std::mem::replace(&mut fused.listed, true) {
         fused.devices.clear();
     }
@@ -221,8 +223,8 @@ fn list(made: usize, physical: usize) -> Result<usize> {
 
 /// Strings that the host may keep.
 fn kept(text: &str) -> *const std::ffi::c_char {
-    static KEPT: Mutex<Vec<CString>> = Mutex::new(Vec::new());
-    let mut kept = lock(&KEPT);
+    static KEPT: Inherited<Vec<CString>> = Inherited::new(Vec::new());
+    let mut kept = KEPT.lock();
     let place = kept
         .iter()
         .position(|known| known.as_bytes() == text.as_bytes())
@@ -239,7 +241,7 @@ pub fn describe(version: u8, device: c_int) -> Result<v12::Properties> {
     let found: Properties = network.properties(device)?;
     let bit = |present: bool, bit: c_int| if present { bit } else { 0 };
     let id = |id: Option<u16>| id.map_or(-1, |id| id as i16);
-    let pci_path = match lock(&HOST).may_fuse_every_port() {
+    let pci_path = match HOST.lock().may_fuse_every_port() {
         true => &found.function_path,
         false => &found.pci_path,
     };

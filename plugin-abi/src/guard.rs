@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use braid::{Error, ErrorKind, Result};
 use braid_abi::Status;
 
-#[inline(always)]
+#[inline]
 pub fn guard(call: impl FnOnce() -> Result<()>) -> Status {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => Status::SUCCESS,
@@ -15,24 +15,7 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> Status {
     }
 }
 
-/// For a call that has no error of its own, but may give up. After a panic, `clear` resets its output.
-#[inline(always)]
-pub fn guard_usual(call: impl FnOnce() -> Option<()>, clear: impl FnOnce()) -> Option<Status> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Some(())) => Some(Status::SUCCESS),
-        Ok(None) => {
-            std::hint::cold_path();
-            None
-        }
-        Err(panic) => {
-            clear();
-            Some(failure(from_panic(panic)))
-        }
-    }
-}
-
 #[cold]
-#[inline(never)]
 fn failure(error: Error) -> Status {
     error.report();
     match error.kind() {
@@ -45,7 +28,6 @@ fn failure(error: Error) -> Status {
 }
 
 #[cold]
-#[inline(never)]
 fn from_panic(panic: Box<dyn Any + Send>) -> Error {
     let text = panic
         .downcast_ref::<String>()
@@ -61,7 +43,6 @@ fn from_panic(panic: Box<dyn Any + Send>) -> Error {
 }
 
 #[cold]
-#[inline(never)]
 pub fn invalid(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, what)
 }
@@ -70,7 +51,7 @@ pub fn invalid(what: impl std::fmt::Display) -> Error {
 ///
 /// # Safety
 /// `pointer` is null, or valid to write for the rest of the call.
-#[inline(always)]
+#[inline]
 pub unsafe fn output<'a, T>(pointer: *mut T, initial: T) -> Result<&'a mut T> {
     if pointer.is_null() {
         return Err(invalid("a pointer for a result is null"));

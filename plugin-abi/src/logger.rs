@@ -1,17 +1,17 @@
 //! Sends the `log` crate's lines to the host's logger.
 
 use std::ffi::CString;
-use std::sync::{PoisonError, RwLock};
 
+use braid::Inherited;
 use braid_abi::Logger;
 use braid_abi::log::{ALL, INFO, INIT, NET, WARN};
 
-static HOST: RwLock<Option<Logger>> = RwLock::new(None);
+static HOST: Inherited<Option<Logger>> = Inherited::new(None);
 
 struct ToHost;
 
 pub fn install(logger: Option<Logger>) {
-    *HOST.write().unwrap_or_else(PoisonError::into_inner) = logger;
+    *HOST.lock() = logger;
     // It fails from the second `init` on, and in a program that has a logger of its own.
     if log::set_logger(&ToHost).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
@@ -24,7 +24,7 @@ impl log::Log for ToHost {
     }
 
     fn log(&self, record: &log::Record) {
-        let Some(logger) = *HOST.read().unwrap_or_else(PoisonError::into_inner) else {
+        let Some(logger) = *HOST.lock() else {
             return;
         };
         let (level, flags) = if record.level() <= log::Level::Warn {

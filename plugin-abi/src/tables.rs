@@ -8,9 +8,8 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 
-use braid::lock;
+use braid::Inherited;
 use braid_abi::slots::{Config, Members, Opaque, Profiler};
 use braid_abi::{Logger, Status, v6, v7, v8, v9, v10, v11, v12};
 
@@ -43,21 +42,21 @@ macro_rules! table {
 
 table!(ncclNetPlugin_v6: v6 = 6 {
     init: init::<6>, listen: listen::<6>, connect: connect_v6, accept: calls::accept,
-    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
+    isend: transfers::send_v6, irecv: transfers::receive_v6,
 });
 table!(ncclNetPlugin_v7: v7 = 7 {
     init: init::<7>, listen: listen::<7>, connect: connect_v7::<7>, accept: accept_v7,
-    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
+    isend: transfers::send_v6, irecv: transfers::receive_v6,
     get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v8: v8 = 8 {
     init: init::<8>, listen: listen::<8>, connect: connect_v7::<8>, accept: accept_v7,
-    isend: transfers::send::<6, _>, irecv: transfers::receive::<6, _>,
+    isend: transfers::send_v6, irecv: transfers::receive_v6,
     get_device_mr: None, irecv_consumed: None,
 });
 table!(ncclNetPlugin_v9: v9 = 9 {
     init: init::<9>, listen: listen::<9>, connect: connect_v7::<9>, accept: accept_v7,
-    isend: transfers::send::<9, _>, irecv: transfers::receive::<9, _>,
+    isend: transfers::send, irecv: transfers::receive,
     get_device_mr: None, irecv_consumed: None,
     make_v_device: Some(devices::fuse),
 });
@@ -132,7 +131,7 @@ unsafe extern "C" fn get_properties<const VERSION: u8, P: FromNewest>(
 }
 
 /// The traffic class of each communicator that has called `init` and not `finalize`.
-static CONTEXTS: Mutex<BTreeMap<u64, Option<u8>>> = Mutex::new(BTreeMap::new());
+static CONTEXTS: Inherited<BTreeMap<u64, Option<u8>>> = Inherited::new(BTreeMap::new());
 
 /// # Safety
 /// `config` is null or valid.
@@ -151,7 +150,7 @@ extern "C" fn init_v10<const VERSION: u8>(
     profiler: Option<Profiler>,
 ) -> Status {
     let host = Host::identify(VERSION, logger, profiler);
-    devices::open(host, logger, lock(&CONTEXTS).is_empty());
+    devices::open(host, logger, || CONTEXTS.lock().is_empty());
     Status::SUCCESS
 }
 
@@ -164,13 +163,14 @@ unsafe extern "C" fn init_v11(
 ) -> Status {
     guard(|| {
         let host = Host::identify(11, logger, profiler);
-        let mut contexts = lock(&CONTEXTS);
-        devices::open(host, logger, contexts.is_empty());
         let id = new_id();
         // SAFETY: the host passes a place for the context and its configuration, or null.
-        contexts.insert(id, unsafe {
-            output(context, opaque(id)).map(|_| traffic_class(config))
-        }?);
+        let class = unsafe { output(context, opaque(id)).map(|_| traffic_class(config)) }?;
+        devices::open(host, logger, || {
+            let mut contexts = CONTEXTS.lock();
+            contexts.insert(id, class);
+            contexts.len() == 1
+        });
         Ok(())
     })
 }
@@ -178,7 +178,7 @@ unsafe extern "C" fn init_v11(
 /// Some hosts also call it for a context that they never got.
 unsafe extern "C" fn finalize(context: Opaque) -> Status {
     guard(|| {
-        if lock(&CONTEXTS).remove(&(context.addr() as u64)).is_some() {
+        if CONTEXTS.lock().remove(&(context.addr() as u64)).is_some() {
             calls::abandon_setups(context);
         }
         Ok(())
@@ -218,12 +218,12 @@ adapters! {
 
     send_v10(comm: Opaque, data: Opaque, size: usize, tag: c_int, mhandle: Opaque, _: Opaque,
             request: *mut Opaque)
-        => transfers::send::<10, _>(comm, data, size, tag, mhandle, request);
+        => transfers::send(comm, data, size, tag, mhandle, request);
     receive_v10(comm: Opaque, count: c_int, data: *mut Opaque, sizes: *mut usize, tags: *mut c_int,
             mhandles: *mut Opaque, _: *mut Opaque, request: *mut Opaque)
-        => transfers::receive::<10, _>(comm, count, data, sizes, tags, mhandles, request);
+        => transfers::receive(comm, count, data, sizes, tags, mhandles, request);
 }
 
 fn class_of(context: Opaque) -> Option<u8> {
-    *lock(&CONTEXTS).get(&(context.addr() as u64))?
+    *CONTEXTS.lock().get(&(context.addr() as u64))?
 }

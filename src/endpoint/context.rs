@@ -14,7 +14,7 @@ use super::{
     PeerContext, Place, Region, Slice, Value,
 };
 use crate::error::{Result, error};
-use crate::setup::Status;
+use crate::runtime::Status;
 
 /// Transmits and receives for one thread, with connections, completions and counters of its own.
 ///

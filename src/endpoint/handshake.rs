@@ -5,9 +5,9 @@ use zerocopy::IntoBytes;
 use super::pipe::Pipe;
 use super::region::Region;
 use super::wire::Hello;
-use crate::connection::Request;
 use crate::error::Result;
-use crate::setup::Connection;
+use crate::proto::Request;
+use crate::runtime::Connection;
 
 /// A connection whose first message is on its way.
 pub struct Handshake {

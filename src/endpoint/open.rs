@@ -12,7 +12,7 @@ use super::shared::{ContextState, Shared};
 use super::sleep::Bell;
 use super::{Access, Address, Context, Exposed, Key, MAX_CONTEXTS, Peer, Region};
 use crate::error::{Error, Result, error};
-use crate::fork;
+use crate::fork::Birth;
 use crate::locks::lock;
 use crate::setup::Network;
 
@@ -58,7 +58,7 @@ impl Endpoint {
             contexts: (0..contexts).map(state).collect::<Result<_>>()?,
             endpoint,
             bell: Bell::new()?,
-            generation: fork::generation(),
+            birth: Birth::now(),
         });
         let running = Running::start(shared, Acceptor::new(listener, bell))?;
         Ok(Self(Arc::new(running)))

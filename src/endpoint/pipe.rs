@@ -8,18 +8,28 @@ use super::region::Mapping;
 use super::sleep::{Bell, Need, PollSet};
 use crate::error::Result;
 use crate::memory::RegionId;
-use crate::setup::{Connection, Transfer};
+use crate::runtime::{Connection, Transfer};
 
 pub struct Pipe {
-    // First, so that the lanes stop before their memory is freed.
     pub connection: Connection,
     /// By the address of the mapping's record.
     registered: BTreeMap<usize, (Arc<Mapping>, RegionId)>,
     bell: Option<Arc<Bell>>,
 }
 
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        if let Err(why) = self.connection.close_once() {
+            why.report();
+            // The NIC could write to whatever came to lie there.
+            std::mem::forget(std::mem::take(&mut self.registered));
+        }
+    }
+}
+
 impl Pipe {
     pub fn new(connection: Connection) -> Self {
+        connection.allow_racing_writes();
         Self {
             connection,
             registered: BTreeMap::new(),
@@ -67,7 +77,11 @@ impl Pipe {
     /// Lets go of the regions that nobody can use again.
     pub fn sweep(&mut self) {
         self.registered.retain(|_, (mapping, id)| {
-            !mapping.is_retired() || self.connection.deregister(*id).is_err()
+            let is_retired = mapping.is_retired();
+            if is_retired && self.connection.deregister(*id).is_err() {
+                std::mem::forget(mapping.clone());
+            }
+            !is_retired
         });
     }
 

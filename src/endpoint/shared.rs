@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::local::{LocalContext, LocalEndpoint};
 use super::sleep::Bell;
 use crate::error::{Result, error};
-use crate::fork;
+use crate::fork::Birth;
 use crate::locks::lock;
 
 /// One context's state, on cache lines of its own.
@@ -27,14 +27,14 @@ pub(super) struct Shared {
     /// The progress thread's. It has news when the endpoint closes.
     pub bell: Arc<Bell>,
     /// The fork generation that opened it.
-    pub generation: u64,
+    pub birth: Birth,
 }
 
 impl Shared {
     /// A forked child lacks the progress thread, which may have held any lock, and the connections
     /// are its parent's.
     pub fn is_inherited(&self) -> bool {
-        self.generation != fork::generation()
+        self.birth.is_inherited()
     }
 
     /// Comes before any of the endpoint's locks is taken.

@@ -7,14 +7,14 @@ use std::collections::VecDeque;
 use braid_fuzz::Step;
 
 use super::hosts::{Hosts, TAGS};
-use super::{VIRTUAL_TIME, near_edge};
-use crate::clock::{MICROSECOND, Nanos, SECOND};
-use crate::connection::{Config, Half, Input, Link, Output, Receiver, Sender};
+use super::near_edge;
+use crate::clock::{MICROSECOND, Nanos, SECOND, VIRTUAL_TIME, now};
 use crate::limits::MAX_GROUP;
 use crate::memory::Span;
+use crate::proto::{Config, Half, Input, Output, Receiver, Sender, SocketState};
+use crate::proto::{LaneId, Lanes, NOTE_BYTES, Note, ReceiveLanes, SendLanes};
 use crate::schedule::{LaneFacts, Scheduler};
 use crate::settings::Settings;
-use crate::transport::{LaneId, Lanes, NOTE_BYTES, Note, ReceiveLanes, SendLanes};
 
 pub const SENDER: usize = 0;
 pub const RECEIVER: usize = 1;
@@ -27,10 +27,15 @@ pub trait Wire: Sized {
     type Sending: SendLanes;
     type Receiving: ReceiveLanes<Lane = <Self::Sending as Lanes>::Lane>;
 
-    fn halves(lanes: usize) -> (Self::Sending, Self::Receiving);
+    /// What the lanes of both halves are made on.
+    type Devices;
+
+    const IS_STREAM: bool;
+
+    fn halves(lanes: usize) -> (Self::Devices, Self::Sending, Self::Receiving);
 
     /// Also returns each side's end.
-    fn connect() -> (Self, [<Self::Sending as Lanes>::Lane; 2]);
+    fn connect(devices: &Self::Devices, id: LaneId) -> (Self, [<Self::Sending as Lanes>::Lane; 2]);
 
     /// Adds the whole records that a side has sent.
     fn take(&mut self, from: usize, into: &mut VecDeque<Vec<u8>>);
@@ -55,7 +60,7 @@ pub(super) mod deed {
     pub const RECEIVE: u8 = 1;
     pub const SEND: u8 = 2;
     pub const TEST: u8 = 3;
-    pub const UPKEEP: u8 = 4;
+    pub const TICK: u8 = 4;
     pub const TRICKLE: u8 = 5;
     pub const WAIT: u8 = 6;
     pub const STREAM: u8 = 7;
@@ -83,6 +88,7 @@ struct Play<W: Wire> {
     receiver: Receiver<W::Receiving>,
     /// After the halves, which must stop before the buffers go.
     hosts: Hosts,
+    devices: W::Devices,
     lanes: Vec<Option<Held<W>>>,
     /// What the set-up socket holds for each side.
     notes: [Vec<Note>; 2],
@@ -135,7 +141,7 @@ impl<W: Wire> Play<W> {
             ("NCCL_IB_SPLIT_DATA_ON_QPS", &(split % 2).to_string()),
             ("NCCL_IB_QP_SCHED_SPLIT_DATA_MIN", "256"),
         ]);
-        let may_have_spares = W::Sending::COPIES && policy == "adaptive";
+        let may_have_spares = W::IS_STREAM && policy == "adaptive";
         let config = Config {
             name: "fuzzed".into(),
             failover: no_failover % 2 == 0,
@@ -146,14 +152,15 @@ impl<W: Wire> Play<W> {
         let facts = LaneFacts {
             megabits: vec![1000; lanes],
             piece_cost: MICROSECOND,
-            smallest_piece: crate::transport::tcp::SMALLEST_PIECE,
+            smallest_piece: crate::tcp::SMALLEST_PIECE,
             hashes_lanes: true,
         };
-        let (sending, receiving) = W::halves(lanes);
+        let (devices, sending, receiving) = W::halves(lanes);
         let scheduler = Scheduler::new(&settings, &facts);
         Self {
             sender: Sender::new(sending, scheduler, config.clone()).unwrap(),
-            receiver: Receiver::new(receiving, config).unwrap(),
+            receiver: Receiver::new(receiving, config),
+            devices,
             hosts: Hosts::default(),
             lanes: (0..lanes).map(|_| None).collect(),
             notes: Default::default(),
@@ -174,7 +181,7 @@ impl<W: Wire> Play<W> {
             }
             deed::SEND => self.send(usize::from(a) % TAGS, size_from(b, c)),
             deed::TEST => _ = self.test(side, a.into()),
-            deed::UPKEEP => self.upkeep(side),
+            deed::TICK => self.tick(side),
             deed::TRICKLE if a == 0 => self.deliver(side, lane),
             deed::TRICKLE => {
                 self.records(side, lane);
@@ -184,9 +191,10 @@ impl<W: Wire> Play<W> {
             deed::STREAM => self.stream(a.into(), 1 + usize::from(b % 32), c.into()),
             deed::CUT => self.lanes[lane] = None,
             deed::LINK => {
-                let link = [Link::Up, Link::Lost, Link::Refused][usize::from(a) % 3];
+                let link =
+                    [SocketState::Up, SocketState::Lost, SocketState::Refused][usize::from(a) % 3];
                 self.notes[side].clear();
-                half!(self, side, |half| half.handle(Input::Link(link)));
+                self.handle(side, Input::Socket(link));
             }
             deed::CLOSE => self.close(side),
             lie => {
@@ -249,13 +257,16 @@ impl<W: Wire> Play<W> {
     fn close(&mut self, side: usize) {
         if !std::mem::replace(&mut self.is_closed[side], true) {
             half!(self, side, |half| half.close());
+            if half!(self, side, |half| half.common().is_stopping()) {
+                self.tick(side);
+            }
             if side == RECEIVER {
                 self.hosts.on_receiver_closed();
             }
         }
     }
 
-    /// Small messages in batches, without an upkeep, as a busy host sends them.
+    /// Small messages in batches, without a tick, as a busy host sends them.
     fn stream(&mut self, count: usize, batch: usize, size: u32) {
         for _ in 0..count.min(MOST_BUFFERS.saturating_sub(self.hosts.buffers())) / batch {
             (0..batch).for_each(|_| self.receive(&[(0, size)]));
@@ -297,26 +308,40 @@ impl<W: Wire> Play<W> {
         (0..self.lanes.len()).for_each(|lane| self.deliver(side, lane));
     }
 
-    fn upkeep(&mut self, side: usize) {
-        let notes = std::mem::take(&mut self.notes[side]);
+    fn handle(&mut self, side: usize, input: Input<<W::Sending as Lanes>::Lane>) {
+        half!(self, side, |half| half.handle(input, now()));
+    }
+
+    fn tick(&mut self, side: usize) {
+        for note in std::mem::take(&mut self.notes[side]) {
+            self.handle(side, Input::Note(note));
+        }
         let outputs = half!(self, side, |half| {
-            (notes.into_iter()).for_each(|note| half.handle(Input::Note(note)));
-            half.upkeep();
-            std::mem::take(&mut half.common().outputs)
+            half.tick(now());
+            std::mem::take(&mut half.common_mut().outputs)
         });
+        let mut has_stopped = false;
         for output in outputs {
             match output {
                 Output::Note(note) => self.notes[1 - side].extend(Note::decode(&note.encode())),
                 Output::Build(id) => self.build(id),
-                Output::Discard(_) | Output::Weights(_) => {}
+                Output::Stop(id, lane) => {
+                    drop(lane);
+                    self.handle(side, Input::Stopped(id, Ok(())));
+                    has_stopped = true;
+                }
+                Output::Weights(_) => {}
             }
+        }
+        if has_stopped {
+            self.tick(side);
         }
     }
 
     fn build(&mut self, id: LaneId) {
-        let (wire, [near, far]) = W::connect();
-        self.receiver.handle(Input::Built(id, far, String::new()));
-        self.sender.handle(Input::Built(id, near, String::new()));
+        let (wire, [near, far]) = W::connect(&self.devices, id);
+        self.handle(RECEIVER, Input::Built(id, far, String::new()));
+        self.handle(SENDER, Input::Built(id, near, String::new()));
         let records = Default::default();
         self.lanes[id.lane] = Some(Held { wire, records });
     }
@@ -325,13 +350,13 @@ impl<W: Wire> Play<W> {
     fn round(&mut self) {
         for side in [SENDER, RECEIVER] {
             self.hear(side);
-            self.upkeep(side);
+            self.tick(side);
             while self.test(side, 0) {}
         }
     }
 
     fn check(&mut self) {
-        self.hosts.check_memory(!W::Sending::COPIES);
+        self.hosts.check_memory(!W::IS_STREAM);
         for side in [SENDER, RECEIVER] {
             let failure = half!(self, side, |half| half.common().failure().cloned());
             if let Some(error) = failure.filter(|_| !self.hosts.were_lied_to) {

@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-use super::calls::{self, Sizes};
 use super::copy_of;
-use crate::connection::{Half, Receiver, Request, Sender};
 use crate::memory::{Buffer, Span};
-use crate::transport::{ReceiveLanes, SendLanes};
+use crate::proto::{Half, Receiver, Request, Sender};
+use crate::proto::{ReceiveLanes, SendLanes};
 
 pub const TAGS: usize = 3;
 const LARGEST: usize = 64 << 10;
@@ -98,7 +97,7 @@ impl Hosts {
         let nth = self.sent[tag].len();
         let source = Guarded::new(Label { tag, nth }, size);
         source.span.deliver(source.label.text(size));
-        if let Ok(Some(request)) = calls::send(half, source.buffer(0), tag as i32) {
+        if let Ok(Some(request)) = half.send(source.buffer(0), tag as i32) {
             self.sends.push((request, self.sources.len()));
             self.sources.push(source);
             self.sent[tag].push(size);
@@ -116,7 +115,7 @@ impl Hosts {
             self.targets.push(target);
             self.posted[tag] += 1;
         }
-        if let Ok(Some(request)) = calls::receive(half, &tagged) {
+        if let Ok(Some(request)) = half.receive(tagged.into_iter().map(Ok)) {
             self.receives.push((request, first));
         } else {
             self.targets.truncate(first);
@@ -183,8 +182,8 @@ fn test(
     half: &mut impl Half,
     open: &mut Vec<(Request, usize)>,
     which: usize,
-) -> Option<(usize, Sizes)> {
-    let (index, mut sizes) = (which.checked_rem(open.len())?, Sizes::new());
-    let is_finished = calls::test(half, open[index].0, &mut sizes).ok()?;
+) -> Option<(usize, Vec<u32>)> {
+    let (index, mut sizes) = (which.checked_rem(open.len())?, Vec::new());
+    let is_finished = half.test(open[index].0, |_, size| sizes.push(size)).ok()?;
     is_finished.then(|| (open.remove(index).1, sizes))
 }

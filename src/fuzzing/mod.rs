@@ -1,20 +1,17 @@
 //! The library's fuzz targets, which `testing/fuzz/README.md` describes. Those that need a
 //! module's private parts have their bodies in that module's own `fuzzing`.
 
-pub(crate) mod calls;
 pub(crate) mod connection;
 mod hosts;
 mod records;
 pub(crate) mod scripts;
 mod settings;
 
-use std::cell::Cell;
-
 use braid_fuzz::Target;
 
-use crate::clock::Nanos;
 use crate::memory::Span;
-use crate::transport::{FIRST_CREDIT, tcp, verbs};
+use crate::proto::FIRST_CREDIT;
+use crate::{tcp, verbs};
 
 pub const TARGETS: [Target; 5] = [
     records::RECORDS,
@@ -23,11 +20,6 @@ pub const TARGETS: [Target; 5] = [
     tcp::fuzzing::TCP,
     settings::SETTINGS,
 ];
-
-thread_local! {
-    /// What this thread's clock reads while it plays a script, so that a finding replays.
-    pub(crate) static VIRTUAL_TIME: Cell<Option<Nanos>> = const { Cell::new(None) };
-}
 
 /// A number near one at which behaviour changes, which a blind mutation would seldom hit.
 pub(crate) fn near_edge(edge: u8, offset: u8) -> u64 {

@@ -16,7 +16,7 @@ const UNDER_WAY: Steps = &[
     &[RECEIVE, 0, 0, 0, 2, 0, 1],
     &[RECEIVE, 0, 0, 2, 4, 9],
     &[RECEIVE, 0, 0, 0, 4, 9],
-    &[UPKEEP, 1],
+    &[TICK, 1],
     &[TRICKLE, 0, 0],
     &[SEND, 0, 0, 1, 2, 0],
     &[SEND, 0, 0, 2, 4, 9],
@@ -41,7 +41,7 @@ const TROUBLES: &[Steps] = &[
     // A false suspicion and count; a false fence, final count and goodbye.
     &[
         &[NOTE, 0, 0, 3, 0, 1],
-        &[UPKEEP, 0],
+        &[TICK, 0],
         &[NOTE, 0, 0, 5, 0, 1, 0, 2],
     ],
     &[

@@ -69,7 +69,7 @@ enum Identity {
 }
 
 impl Identity {
-    #[inline(always)]
+    #[inline]
     fn of(memory: Memory, address: u64, page: u64) -> Self {
         static UNKNOWN: AtomicU64 = AtomicU64::new(0);
         let known = match memory {
@@ -114,7 +114,8 @@ pub struct Cache {
 }
 
 pub struct Lease {
-    _pinned: Arc<Pinned>,
+    /// `None` once it is released.
+    pinned: Option<Arc<Pinned>>,
     key: u32,
 }
 
@@ -126,7 +127,7 @@ impl Lease {
             Use::Receive => pinned.region.remote_key(),
         };
         Self {
-            _pinned: pinned,
+            pinned: Some(pinned),
             key,
         }
     }
@@ -134,6 +135,27 @@ impl Lease {
     /// The local key for sending, the remote key for receiving.
     pub fn key(&self) -> u32 {
         self.key
+    }
+
+    /// The last lease of a region deregisters it.
+    #[inline]
+    pub fn release(mut self) -> Result<()> {
+        self.give_up()
+    }
+
+    #[inline]
+    fn give_up(&mut self) -> Result<()> {
+        match self.pinned.take().and_then(Arc::into_inner) {
+            Some(pinned) => pinned.cache.clone().unpin(pinned),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        self.give_up().unwrap_or_else(|why| why.report());
     }
 }
 
@@ -163,7 +185,7 @@ impl Cache {
 
     /// # Safety
     /// The range stays mapped while the lease lives, and the NIC may use it as `purpose` says.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn lease(
         self: &Arc<Self>,
         address: u64,
@@ -190,7 +212,6 @@ impl Cache {
 
     /// # Safety
     /// As for `lease`.
-    #[inline(never)]
     unsafe fn pin(
         self: &Arc<Self>,
         address: u64,
@@ -269,16 +290,26 @@ impl Cache {
             "cannot register {length} bytes at {address:#x} on {port}: {cause}{remedy}"
         )
     }
-}
 
-/// Unpinning is slow too, and comes after this, outside the lock.
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        let mut entries = self.cache.entries();
-        let first = entries.partition_point(|entry| entry.start < self.start);
-        let is_own = |entry: &Entry| std::ptr::eq(entry.pinned.as_ptr(), self);
-        if let Some(place) = entries[first..].iter().position(is_own) {
+    /// Unpinning is slow too, so it comes outside the lock.
+    fn unpin(&self, mut pinned: Pinned) -> Result<()> {
+        let mut entries = self.entries();
+        let first = entries.partition_point(|entry| entry.start < pinned.start);
+        let mut alike = entries[first..]
+            .iter()
+            .take_while(|entry| entry.start == pinned.start);
+        if let Some(place) = alike.position(|entry| entry.pinned.strong_count() == 0) {
             entries.remove(first + place);
         }
+        drop(entries);
+        pinned.region.deregister().map_err(|cause| {
+            error!(
+                System,
+                "cannot deregister the memory at {:#x} on {}: {cause}; the NIC can still reach it, \
+                 so do not use it again, and see the kernel's log",
+                pinned.start,
+                self.port.properties.name
+            )
+        })
     }
 }

@@ -5,7 +5,7 @@ pub mod gpu;
 mod regions;
 mod span;
 
-pub use cache::{Cache, Lease, Memory, Use};
+pub use cache::{Cache, Memory, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};
 

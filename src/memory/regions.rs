@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use arrayvec::ArrayVec;
 
-use super::{Lease, Span};
+use super::cache::Lease;
+use super::span::{Kind, Span};
 use crate::error::{Error, Result, error};
 use crate::limits::{MAX_MEMBERS, MAX_MESSAGE};
 
@@ -29,9 +30,9 @@ pub struct Buffer {
 pub struct Registered {
     start: u64,
     length: u64,
-    on_gpu: bool,
+    kind: Kind,
     keys: Keys,
-    _leases: ArrayVec<Lease, MAX_MEMBERS>,
+    leases: ArrayVec<Lease, MAX_MEMBERS>,
 }
 
 impl Registered {
@@ -49,10 +50,16 @@ impl Registered {
         Self {
             start,
             length,
-            on_gpu,
+            kind: if on_gpu { Kind::Gpu } else { Kind::Plain },
             keys,
-            _leases: leases,
+            leases,
         }
+    }
+
+    /// Waits for firmware. After an error a NIC may still reach the range.
+    #[inline]
+    pub fn release(self) -> Result<()> {
+        (self.leases.into_iter().map(Lease::release)).fold(Ok(()), Result::and)
     }
 }
 
@@ -62,6 +69,8 @@ impl Registered {
 pub struct Regions {
     slots: Vec<Slot>,
     free: Vec<u32>,
+    /// Other threads may write the host memory that is registered from now on.
+    pub are_shared: bool,
 }
 
 struct Slot {
@@ -71,10 +80,13 @@ struct Slot {
 }
 
 impl Regions {
-    #[inline(always)]
-    pub fn insert(&mut self, registered: Registered) -> RegionId {
+    #[inline]
+    pub fn insert(&mut self, mut registered: Registered) -> RegionId {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         const MARK: NonZeroU64 = NonZeroU64::new(1 << 62).unwrap();
+        if self.are_shared && registered.kind == Kind::Plain {
+            registered.kind = Kind::Shared;
+        }
         let index = self.free.pop().unwrap_or(self.slots.len() as u32);
         let serial = u64::from(SERIAL.fetch_add(1, Ordering::Relaxed) % (1 << 30));
         let id = RegionId(MARK | serial << 32 | u64::from(index));
@@ -89,7 +101,7 @@ impl Regions {
         id
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&self, id: u64) -> Option<&Registered> {
         let slot = self.slots.get(id as u32 as usize)?;
         (slot.id == id).then_some(&slot.registered)
@@ -108,35 +120,41 @@ impl Regions {
         Ok(std::mem::take(&mut slot.registered))
     }
 
-    /// A buffer that is not empty and is covered by its registration.
-    #[inline(always)]
-    pub fn find(&self, id: Option<RegionId>, address: u64, length: usize) -> Option<Buffer> {
-        let region = self.get(id.map_or(0, |id| id.0.get()))?;
-        let room = region
-            .length
-            .checked_sub(address.wrapping_sub(region.start))?;
-        (length.wrapping_sub(1) < MAX_MESSAGE && length as u64 <= room).then(|| Buffer {
-            // SAFETY: the range is within one that `Registered::new` was promised, and a
-            // connection stops its lanes before it gives up a region that a transfer uses.
-            span: unsafe { Span::new(address, length as u32) }.placed(region.on_gpu),
-            keys: region.keys,
-            region: id,
-        })
+    /// An empty buffer needs no registration.
+    ///
+    /// # Safety
+    /// The buffer is not used after its registration is released.
+    #[inline]
+    pub unsafe fn check(
+        &self,
+        id: Option<RegionId>,
+        address: u64,
+        length: usize,
+    ) -> Result<Buffer> {
+        let region = id.and_then(|id| self.get(id.0.get()));
+        let covers = |region: &&Registered| {
+            let room = region
+                .length
+                .checked_sub(address.wrapping_sub(region.start));
+            (1..=MAX_MESSAGE).contains(&length) && room.is_some_and(|room| length as u64 <= room)
+        };
+        match region.filter(covers) {
+            Some(region) => Ok(Buffer {
+                // SAFETY: the range is within one that `Registered::new` was promised.
+                span: unsafe { Span::placed(address, length as u32, region.kind) },
+                keys: region.keys,
+                region: id,
+            }),
+            None if id.is_some() && region.is_none() => Err(unknown_region()),
+            None if length == 0 => Ok(Buffer::default()),
+            None => Err(not_covered(region, address, length)),
+        }
     }
 
-    /// An empty buffer needs no registration.
-    #[inline(always)]
-    pub fn check(&self, id: Option<RegionId>, address: u64, length: usize) -> Result<Buffer> {
-        if let Some(buffer) = self.find(id, address, length) {
-            return Ok(buffer);
-        }
-        let registered = id
-            .map(|id| self.get(id.0.get()).ok_or_else(unknown_region))
-            .transpose()?;
-        match length {
-            0 => Ok(Buffer::default()),
-            _ => Err(not_covered(registered, address, length)),
-        }
+    /// Goes on after an error, and returns the first.
+    pub fn release(self) -> Result<()> {
+        let outcomes = self.slots.into_iter().map(|slot| slot.registered.release());
+        outcomes.fold(Ok(()), Result::and)
     }
 }
 

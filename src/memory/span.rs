@@ -1,15 +1,30 @@
 //! Ranges of memory that someone else owns.
 
-use std::sync::atomic::Ordering::Release;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 /// A range that stays valid while a transfer uses it. It is not a slice, because a NIC or a GPU
 /// may touch it at any time.
+///
+/// It has no lifetime, since a transfer outlasts the call that starts it. Instead, safe code cannot
+/// make one that is not empty: whoever makes one answers for how long it is used.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     address: u64,
     length: u32,
-    on_gpu: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// Nothing else writes it during a transfer.
+    #[default]
+    Plain,
+    /// Other threads may write it with atomics.
+    Shared,
+    /// Only a NIC may touch it.
+    Gpu,
 }
 
 impl Span {
@@ -21,19 +36,24 @@ impl Span {
         Self {
             address,
             length,
-            on_gpu: false,
+            kind: Kind::Plain,
+        }
+    }
+
+    /// # Safety
+    /// As for `new`. `kind` is true of the range.
+    #[inline]
+    pub unsafe fn placed(address: u64, length: u32, kind: Kind) -> Self {
+        Self {
+            address,
+            length,
+            kind,
         }
     }
 
     #[inline]
-    pub fn placed(self, on_gpu: bool) -> Self {
-        Self { on_gpu, ..self }
-    }
-
-    /// If so, only a NIC may touch it.
-    #[inline]
     pub fn is_on_gpu(self) -> bool {
-        self.on_gpu
+        self.kind == Kind::Gpu
     }
 
     #[inline]
@@ -86,9 +106,27 @@ impl Span {
     #[inline]
     pub fn fill_from(self, source: Self) -> usize {
         let count = source.length.min(self.length) as usize;
-        if count > 0 {
-            // SAFETY: both ranges are valid for `count` bytes, by `new`.
-            unsafe { std::ptr::copy(source.address as *const u8, self.address as *mut u8, count) };
+        let (from, to) = (source.address as *mut u8, self.address as *mut u8);
+        // SAFETY: both ranges are valid for `count` bytes, by `new`, and each word is aligned.
+        unsafe {
+            match source.kind {
+                _ if count == 0 => {}
+                Kind::Shared => {
+                    let mut at = 0;
+                    while at < count {
+                        if count - at >= 8 && from.add(at).addr().is_multiple_of(8) {
+                            let word = AtomicU64::from_ptr(from.add(at).cast()).load(Relaxed);
+                            to.add(at).cast::<u64>().write_unaligned(word);
+                            at += 8;
+                        } else {
+                            to.add(at)
+                                .write(AtomicU8::from_ptr(from.add(at)).load(Relaxed));
+                            at += 1;
+                        }
+                    }
+                }
+                _ => std::ptr::copy(from, to, count),
+            }
         }
         count
     }
@@ -133,22 +171,45 @@ impl Span {
     }
 }
 
-/// Zeroed pages of our own that lanes may read and write. They cost nothing until touched.
-pub struct Arena(memmap2::MmapRaw);
+/// Zeroed pages of our own that lanes may read and write. They cost nothing until touched, and last
+/// as long as any clone.
+#[derive(Clone)]
+pub struct Arena {
+    span: Span,
+    _pages: Arc<memmap2::MmapRaw>,
+}
 
 impl Arena {
     pub fn new(bytes: usize) -> std::io::Result<Self> {
-        Ok(Self(memmap2::MmapMut::map_anon(bytes)?.into()))
+        let pages = memmap2::MmapRaw::from(memmap2::MmapMut::map_anon(bytes)?);
+        let span = Span {
+            address: pages.as_mut_ptr() as u64,
+            length: pages.len() as u32,
+            kind: Kind::Plain,
+        };
+        let _pages = Arc::new(pages);
+        Ok(Self { span, _pages })
     }
 
-    /// The owner stops its lanes before it drops the arena.
+    pub fn address(&self) -> u64 {
+        self.span.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.span.length as usize
+    }
+
     #[inline]
-    pub fn span(&self) -> Span {
-        Span {
-            address: self.0.as_mut_ptr() as u64,
-            length: self.0.len() as u32,
-            on_gpu: false,
-        }
+    pub fn words(&self) -> &[AtomicU64] {
+        let (start, count) = (self.span.address as *const _, self.span.length as usize / 8);
+        // SAFETY: the pages are aligned and zeroed, and no span of them is in use meanwhile.
+        unsafe { std::slice::from_raw_parts(start, count) }
+    }
+
+    /// # Safety
+    /// Neither the span nor a part of it is used after the arena is dropped, or beside `words`.
+    pub unsafe fn span(&self) -> Span {
+        self.span
     }
 }
 
@@ -171,6 +232,24 @@ mod tests {
             let mut expected = [0; 64];
             expected[offset..][..count].copy_from_slice(&source[..count]);
             assert_eq!(memory, expected);
+        }
+    }
+
+    #[test]
+    fn shared_memory_is_copied_whole_at_any_alignment() {
+        let source = Vec::from_iter(1..=48u8);
+        for (offset, length) in
+            (0..8).flat_map(|offset| (0..40).map(move |length| (offset, length)))
+        {
+            let mut copy = [0u8; 40];
+            // SAFETY: both ranges lie within arrays that outlive the copy.
+            unsafe {
+                let from = Span::placed(source[offset..].as_ptr() as u64, length, Kind::Shared);
+                Span::new(copy.as_mut_ptr() as u64, 40).fill_from(from);
+            }
+            let (copied, rest) = copy.split_at(length as usize);
+            assert_eq!(copied, &source[offset..][..copied.len()]);
+            assert!(rest.iter().all(|&byte| byte == 0));
         }
     }
 

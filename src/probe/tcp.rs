@@ -13,7 +13,7 @@ use super::sink::{Sink, UNATTENDED_BYTES};
 use crate::device::Interface;
 use crate::error::{Doing, Result};
 use crate::locks::PerProcess;
-use crate::transport::tcp::Info;
+use crate::tcp::Info;
 
 /// More than a jumbo frame, and less than any first receive window.
 const FULL_BYTES: usize = 16 << 10;

@@ -13,7 +13,7 @@ use crate::device::Port;
 use crate::error::{Doing, Result};
 use crate::locks::PerProcess;
 use crate::memory::Arena;
-use crate::transport::verbs::{End, LaneAddress, Resources, Service, Shape, Wanted};
+use crate::verbs::{End, LaneAddress, Resources, Service, Shape, Wanted};
 
 const SMALL_WRITE: u32 = 8;
 /// The largest path MTU.
@@ -42,9 +42,16 @@ impl Greeting {
 
 /// Registered memory whose content nobody reads.
 struct Scratch {
-    // First, so that it is deregistered before it is unmapped.
     region: Region,
     arena: Arena,
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.region.deregister().is_err() {
+            std::mem::forget(self.arena.clone());
+        }
+    }
 }
 
 impl Scratch {
@@ -55,7 +62,7 @@ impl Scratch {
             access |= IBV_ACCESS_RELAXED_ORDERING;
         }
         // SAFETY: the memory outlives the region, and only NICs touch it.
-        let region = unsafe { Region::new(&port.domain, arena.span().address(), bytes, access) };
+        let region = unsafe { Region::new(&port.domain, arena.address(), bytes, access) };
         let name = &port.properties.name;
         let region = region.doing(format_args!("register {bytes} bytes on {name}"))?;
         Ok(Self { region, arena })
@@ -106,7 +113,7 @@ impl VerbsProber {
         let open = || {
             let smallest = Shape { lanes: 1, depth: 8 };
             Ok(Arc::new(Shared {
-                resources: Resources::new(std::slice::from_ref(port), smallest)?,
+                resources: Resources::create(std::slice::from_ref(port), smallest)?,
                 scratch: Scratch::new(port, 2 * FLOOD_WRITE as usize)?,
             }))
         };
@@ -151,7 +158,7 @@ impl Ends {
     fn greeting(&self) -> Greeting {
         let addresses: Vec<_> = self.ends.iter().flatten().map(|end| end.address).collect();
         let Scratch { region, arena } = &self.shared.scratch;
-        let sink = arena.span().address() + u64::from(FLOOD_WRITE);
+        let sink = arena.address() + u64::from(FLOOD_WRITE);
         Greeting {
             ends: addresses.as_bytes().to_vec(),
             sink: (sink, region.remote_key()),
@@ -191,7 +198,7 @@ impl Ends {
         };
         let Scratch { region, arena } = &self.shared.scratch;
         let mut from = ibv_sge {
-            addr: arena.span().address(),
+            addr: arena.address(),
             length,
             lkey: region.local_key(),
         };
@@ -212,14 +219,14 @@ impl Ends {
 
     /// Gives `hear` the flow and outcome of every waiting completion.
     fn poll(&self, mut hear: impl FnMut(usize, Step<()>)) -> Step<()> {
-        let mut batch = [ibv_wc::default(); 32];
+        let mut batch = Vec::with_capacity(32);
         loop {
             let polled = self.completions.poll(&mut batch);
-            let polled = polled.doing("poll for completions").map_err(untried)?;
-            if polled.is_empty() {
+            polled.doing("poll for completions").map_err(untried)?;
+            if batch.is_empty() {
                 return Ok(());
             }
-            for completion in polled {
+            for completion in batch.drain(..) {
                 let outcome = match completion.status {
                     IBV_WC_SUCCESS => Ok(()),
                     status => Err(Fate::Silent(format!(

@@ -61,7 +61,7 @@ impl Round {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn next(&mut self) -> usize {
         let lane = usize::from(self.turn);
         self.turn = self.successors[lane];
@@ -137,14 +137,13 @@ impl Adaptive {
     }
 
     /// The lane for a message that need not be timed.
-    #[inline(always)]
+    #[inline]
     pub fn place_untimed(
         &mut self,
         size: u32,
         is_busy: impl FnOnce(usize) -> bool,
     ) -> Option<usize> {
         if size >= RATE_SAMPLE_BYTES {
-            std::hint::cold_path();
             if !self.coast.takes(size) {
                 return None;
             }
@@ -160,7 +159,7 @@ impl Adaptive {
     }
 
     /// A message of this size has just been placed and queued.
-    #[inline(always)]
+    #[inline]
     pub fn consider_coasting(
         &mut self,
         size: u32,
@@ -181,19 +180,19 @@ impl Adaptive {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn may_cut(&self, size: u32) -> bool {
         size / 2 >= self.smallest_piece
     }
 
-    #[inline(always)]
+    #[inline]
     fn trial(&mut self, size: u32) -> &mut Trial {
         let class = (size / SMALLEST_PIECE).checked_ilog2().unwrap_or(0) / 2;
         &mut self.trials[(class as usize).min(SIZE_CLASSES - 1)]
     }
 
     /// The lane for a large message, if the outlook still holds and says that it goes whole.
-    #[inline(always)]
+    #[inline]
     pub fn place_steadily(
         &mut self,
         size: u32,
@@ -222,7 +221,7 @@ impl Adaptive {
     }
 
     /// Lanes that finish together leave a dip, which the host is about to fill.
-    #[inline(always)]
+    #[inline]
     fn stays_deep(&mut self, queued_bytes: u64, size: u32, lanes: u64, now: Nanos) -> bool {
         if is_deep(queued_bytes, size, lanes) {
             self.deep_until = now + REVIEW_PACE;
@@ -237,7 +236,7 @@ impl Adaptive {
     }
 
     /// Returns the lane for the whole message, or fills `cuts`.
-    #[inline(always)]
+    #[inline]
     pub fn place(
         &mut self,
         size: u32,
@@ -267,7 +266,6 @@ impl Adaptive {
         Some(self.quick.next())
     }
 
-    #[inline(never)]
     fn review(&mut self, meters: &[Meter], usable: LaneSet, now: Nanos) {
         let ready =
             |lane: usize| Forecast::of(lane, &meters[lane], self.nominal_nanos_per_byte, now).ready;
@@ -278,7 +276,6 @@ impl Adaptive {
         self.next_review = now + REVIEW_PACE * self.quick.count.div_ceil(CANDIDATES as u32) as u64;
     }
 
-    #[inline(never)]
     fn place_large(
         &mut self,
         size: u32,
@@ -406,7 +403,7 @@ impl Adaptive {
 }
 
 /// Enough whole messages keep equal lanes as busy as pieces would, for less.
-#[inline(always)]
+#[inline]
 fn is_deep(queued_bytes: u64, size: u32, lanes: u64) -> bool {
     2 * queued_bytes >= 3 * u64::from(size) * lanes
 }

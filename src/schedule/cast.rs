@@ -213,7 +213,6 @@ impl Cast {
         lane.known = Some((if sample < smallest { sample } else { smallest }, rtt));
     }
 
-    #[inline(never)]
     fn update_weights(&mut self, usable: LaneSet) {
         let mut best: Option<(f64, f64)> = None;
         for lane in usable.iter() {

@@ -25,12 +25,12 @@ pub struct Coast {
 }
 
 impl Coast {
-    #[inline(always)]
+    #[inline]
     pub fn is_on(&self) -> bool {
         self.largest > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_due(&self, load: &Load) -> bool {
         load.delivered_bytes >= self.not_before
     }
@@ -43,12 +43,12 @@ impl Coast {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn takes(&self, size: u32) -> bool {
         size <= self.largest && self.left > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn count(&mut self) {
         self.left -= 1;
     }

@@ -46,7 +46,7 @@ impl Meter {
     }
 
     /// `prompt` says that someone was waiting for the piece, so `now` is about when it arrived.
-    #[inline(always)]
+    #[inline]
     pub fn on_delivered(&mut self, length: u32, prompt: bool, now: Nanos) {
         let took = now.saturating_sub(self.serving_since);
         if prompt && self.started_idle && (self.quickest == 0 || took < self.quickest) {

@@ -54,6 +54,7 @@ enum Rule {
 
 pub struct Scheduler {
     rule: Rule,
+    /// The lanes that are up, as `set_lanes` last said.
     admitted: LaneSet,
     /// Those of them that are neither resting nor spare.
     usable: LaneSet,
@@ -98,7 +99,7 @@ impl Scheduler {
     }
 
     /// Time has passed, so even sparse small messages are timed.
-    pub fn on_upkeep(&mut self) {
+    pub fn on_tick(&mut self) {
         if let Rule::Adaptive(adaptive) = &mut self.rule {
             adaptive.time_next_round();
         }
@@ -115,7 +116,7 @@ impl Scheduler {
     }
 
     /// The lane for a message whose piece need not be timed.
-    #[inline(always)]
+    #[inline]
     pub fn place_untimed(
         &mut self,
         size: u32,
@@ -128,7 +129,7 @@ impl Scheduler {
     }
 
     /// Places a whole message on a lane that the transport favours, if the policy is free to.
-    #[inline(always)]
+    #[inline]
     pub fn place_on(
         &self,
         lane: Option<usize>,
@@ -149,7 +150,7 @@ impl Scheduler {
     }
 
     /// Lets the next large messages go untimed, if those of this size have been going steadily.
-    #[inline(always)]
+    #[inline]
     pub fn consider_coasting(&mut self, size: u32) {
         if let Rule::Adaptive(adaptive) = &mut self.rule {
             let is_calm = || self.rehash.as_ref().is_none_or(Rehash::is_calm);
@@ -158,7 +159,7 @@ impl Scheduler {
     }
 
     /// If so, it must be told of every queued piece, and then `end_coast`, before `place_timed`.
-    #[inline(always)]
+    #[inline]
     pub fn is_coasting(&self) -> bool {
         matches!(&self.rule, Rule::Adaptive(adaptive) if adaptive.coast.is_on())
     }
@@ -169,14 +170,9 @@ impl Scheduler {
         }
     }
 
-    #[inline(always)]
-    pub fn has_timed_pieces(&self) -> bool {
-        self.load.queued_pieces > 0
-    }
-
     /// For a message that `place_untimed` has turned down. Some lane must be usable.
     /// `receive` gives its route and group.
-    #[inline(always)]
+    #[inline]
     pub fn place_timed<'a>(
         &mut self,
         size: u32,
@@ -198,7 +194,6 @@ impl Scheduler {
         }
     }
 
-    #[inline(never)]
     fn decide(
         &mut self,
         route: &mut Route,
@@ -270,7 +265,7 @@ impl Scheduler {
 
     /// `prompt` says that the host was waiting for the piece, so `now` is about when it arrived.
     /// `posted` is when it left, if its placement was timed.
-    #[inline(always)]
+    #[inline]
     pub fn on_delivered(
         &mut self,
         lane: usize,

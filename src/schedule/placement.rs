@@ -18,7 +18,7 @@ pub enum Route {
 
 impl Route {
     /// Fills `cuts`, unless there is only one piece: then it returns that piece's lane.
-    #[inline(always)]
+    #[inline]
     pub(super) fn apply(
         self,
         size: u32,
@@ -43,17 +43,6 @@ pub struct Placement {
     pub timing: Timing,
     /// 0 if its pieces are not timed.
     pub now: Nanos,
-}
-
-impl Placement {
-    #[inline(always)]
-    pub fn untimed(lane: usize) -> Self {
-        Self {
-            whole_on: Some(lane),
-            timing: Timing::None,
-            now: 0,
-        }
-    }
 }
 
 /// What the scheduler is to be told of a piece.

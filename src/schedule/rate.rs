@@ -24,7 +24,7 @@ struct Sums {
 
 impl Sums {
     /// Whether a sample took more than `factor` times what these predict.
-    #[inline(always)]
+    #[inline]
     fn is_exceeded(self, sample: Self, factor: f64) -> bool {
         sample.busy * self.bytes > factor * sample.bytes * self.busy
     }
@@ -39,7 +39,7 @@ pub struct Rate {
 }
 
 impl Rate {
-    #[inline(always)]
+    #[inline]
     pub fn add(&mut self, length: u32, took: Nanos) {
         let sample = Sums {
             bytes: length.into(),

@@ -59,7 +59,7 @@ impl Trial {
     };
 
     /// Counts a message, if it is settled that it goes whole.
-    #[inline(always)]
+    #[inline]
     pub fn keeps_whole(&mut self) -> bool {
         let whole = !self.pays && self.left > 0;
         if whole {

@@ -55,8 +55,14 @@ impl Scheduler {
         self.usable
     }
 
+    /// Follows the lane table.
+    pub fn set_lanes(&mut self, up: LaneSet) {
+        (self.admitted.without(up).iter()).for_each(|lane| self.exclude(lane));
+        (up.without(self.admitted).iter()).for_each(|lane| self.admit(lane));
+    }
+
     /// A fresh lane, of which nothing is known, takes this place.
-    pub fn admit(&mut self, lane: usize) {
+    pub(super) fn admit(&mut self, lane: usize) {
         self.admitted.insert(lane);
         self.on_emptied(lane);
         self.meters[lane] = Meter::default();
@@ -81,7 +87,7 @@ impl Scheduler {
             .for_each(|rehash| rehash.on_fault(now));
     }
 
-    pub fn exclude(&mut self, lane: usize) {
+    pub(super) fn exclude(&mut self, lane: usize) {
         self.admitted.remove(lane);
         self.on_change(lane);
     }

@@ -23,7 +23,7 @@ const BUILD_TIME: Nanos = 2 * SECOND;
 const AFTER_FAILURE: Nanos = 300 * SECOND;
 const AFTER_UPSET: Nanos = 30 * SECOND;
 
-/// What an upkeep has seen of the lanes in use.
+/// What a tick has seen of the lanes in use.
 #[derive(Clone, Copy)]
 pub struct Look {
     /// None is down or resting.

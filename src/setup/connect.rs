@@ -4,23 +4,22 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::backstage::{Contacts, Facts};
+use super::acceptor::AcceptQueue;
 use super::build::{Offerer, StreamDialler, watched_streams};
 use super::channel::Channel;
-use super::connection::{Connection, Kind};
-use super::device::Device;
 use super::dial::Dial;
-use super::door::Invitation;
-use super::monitor::Ticket;
-use super::wire::{Frame, Greeting, Handle, Introduction, Purpose, VERSIONS};
+use super::opening::{Introduced, Opening};
+use super::wire::{Frame, Greeting, Handle, Introduction, Purpose};
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
-use crate::connection::Sender;
 use crate::error::{Error, Result, error};
+use crate::fork::Birth;
 use crate::limits::MAX_MEMBERS;
+use crate::proto::Sender;
+use crate::runtime::{Connection, Device, Facts, Kind, Subscription};
 use crate::schedule::Scheduler;
 use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::transport::verbs::{Resources, SendQueues, Shape};
+use crate::verbs::{Resources, Shape, VerbsLanes};
 
 /// How long a dial may go unanswered. The peer's host may take any time to accept.
 const FIRST_DIAL_TIME: Nanos = 60 * SECOND;
@@ -34,22 +33,23 @@ enum Stage {
     Pausing { until: Nanos },
     Dialling(Dial),
     Introducing(Channel),
-    Building(Connection),
+    Building(Opening),
     Over(Error),
 }
 
 /// A connection in the making. Dropping it abandons it.
 pub struct Connecting {
     device: Arc<Device>,
-    door: SocketAddr,
+    listener: SocketAddr,
     greeting: Greeting,
     hello: Introduction,
-    ticket: Arc<Ticket>,
-    invitation: Option<Invitation>,
+    monitor: Arc<Subscription>,
+    arrivals: Option<AcceptQueue>,
     stage: Stage,
     retries: u32,
     traffic_class: Option<u8>,
     most_lanes: usize,
+    birth: Birth,
 }
 
 impl Connecting {
@@ -64,58 +64,61 @@ impl Connecting {
         let most_lanes = lanes_per_member * device.members.len().max(peer_members);
         let lanes = device.wanted_lanes(peer_members).min(most_lanes);
         let shape = device.fit(Shape::ideal(lanes))?;
-        let ticket = Arc::new(Ticket::new()?);
-        let invitation = Invitation::new(device.interfaces(), Some(ticket.clone()))?;
-        let version = handle
-            .newest_version
-            .get()
-            .clamp(*VERSIONS.start(), *VERSIONS.end());
-        let mut hello = device.introduce(&invitation, shape, settings.failover);
+        let monitor = Arc::new(Subscription::new()?);
+        let arrivals = AcceptQueue::new(device.interfaces(), Some(monitor.clone()))?;
+        let mut hello = device.introduce(&arrivals, shape, settings.failover);
         hello.spare_lanes = (device.most_lanes(peer_members).min(most_lanes) - lanes) as u8;
         Ok(Self {
-            door: device.members[0].interface.scoped(handle.door.into()),
-            greeting: Greeting::new(version, handle.token, Purpose::Connect),
+            listener: device.members[0].interface.scoped(handle.listener.into()),
+            greeting: Greeting::new(handle.token, Purpose::Connect),
             hello,
-            ticket,
-            invitation: Some(invitation),
+            monitor,
+            arrivals: Some(arrivals),
             stage: Stage::Pausing { until: 0 },
             retries: 0,
             traffic_class,
             most_lanes,
             device,
+            birth: Birth::now(),
         })
     }
 
     /// Does what can be done now, and returns the send half once it is ready. The listener's host
     /// must be calling [`Listener::accept`](super::Listener::accept) too.
     pub fn poll(&mut self) -> Result<Option<Connection>> {
-        let done = || {
-            Stage::Over(error!(
-                InvalidUsage,
-                "this attempt to connect has already finished"
-            ))
-        };
+        if !self.advance()? {
+            return Ok(None);
+        }
+        let done = error!(InvalidUsage, "this attempt to connect has already finished");
+        Ok(
+            match std::mem::replace(&mut self.stage, Stage::Over(done)) {
+                Stage::Building(opening) => Some(opening.connection),
+                _ => None,
+            },
+        )
+    }
+
+    /// Returns whether the connection is ready.
+    fn advance(&mut self) -> Result<bool> {
+        // A forked child would dial with its parent's token.
+        self.birth.check("attempt to connect")?;
         loop {
             let stage = std::mem::replace(&mut self.stage, Stage::Pausing { until: 0 });
             let before = std::mem::discriminant(&stage);
-            self.stage = match stage {
-                Stage::Building(connection) => match connection.advance_setup() {
-                    Ok(true) => {
-                        self.stage = done();
-                        return Ok(Some(connection));
-                    }
-                    Ok(false) => Stage::Building(connection),
-                    Err(why) => Stage::Over(why),
-                },
-                stage => self.step(stage, clock::now()).unwrap_or_else(Stage::Over),
-            };
+            self.stage = self.step(stage, clock::now()).unwrap_or_else(Stage::Over);
+            if let Stage::Building(opening) = &self.stage {
+                match opening.advance() {
+                    Ok(is_ready) => return Ok(is_ready),
+                    Err(why) => self.stage = Stage::Over(why),
+                }
+            }
             match &self.stage {
                 Stage::Over(why) => {
                     // Or a peer that dials again would be let in, and wait for ever.
-                    self.invitation = None;
+                    self.arrivals = None;
                     return Err(why.clone());
                 }
-                stage if std::mem::discriminant(stage) == before => return Ok(None),
+                stage if std::mem::discriminant(stage) == before => return Ok(false),
                 _ => {}
             }
         }
@@ -124,26 +127,23 @@ impl Connecting {
     /// For an attempt that its owner may have forgotten: if the peer has given up, its sockets and
     /// queue pairs go, and the next `poll` says why. Returns whether it may still succeed.
     pub fn tend(&mut self) -> bool {
-        // A forked child would dial with its parent's token.
-        if !self.ticket.is_this_processes() {
+        let is_ready = self.advance();
+        // The peer may have accepted it, and closed it since.
+        if let (Ok(true), Stage::Building(opening)) = (&is_ready, &self.stage)
+            && let Err(why) = opening.connection.half().and_then(|half| half.check())
+        {
+            self.stage = Stage::Over(why);
             return false;
         }
-        let Ok(outcome) = self.poll() else {
-            return false;
-        };
-        if let Some(connection) = outcome {
-            // The peer may have accepted it, and closed it since.
-            let ended = connection.end().check();
-            self.stage = ended.map_or_else(Stage::Over, |()| Stage::Building(connection));
-        }
-        !matches!(self.stage, Stage::Over(_))
+        is_ready.is_ok()
     }
 
     fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
         let was_connected = matches!(stage, Stage::Introducing(_));
         let next = match stage {
             Stage::Pausing { until } if now >= until => {
-                Dial::start(self.door, self.greeting, now + FIRST_DIAL_TIME).map(Stage::Dialling)
+                Dial::start(self.listener, self.greeting, now + FIRST_DIAL_TIME)
+                    .map(Stage::Dialling)
             }
             Stage::Dialling(mut dial) => dial.advance(now).map(|greeted| {
                 if !greeted {
@@ -190,8 +190,8 @@ impl Connecting {
         }
         self.retries += 1;
         // A new token, so that a receiver which has welcomed the last hello learns that it is void.
-        let invitation = Invitation::new(self.device.interfaces(), Some(self.ticket.clone()))?;
-        self.hello.token = self.invitation.insert(invitation).token;
+        let arrivals = AcceptQueue::new(self.device.interfaces(), Some(self.monitor.clone()))?;
+        self.hello.token = self.arrivals.insert(arrivals).token;
         Ok(Stage::Pausing {
             until: now + u64::from(self.retries) * settings.dial_pause_millis * MILLISECOND,
         })
@@ -202,11 +202,11 @@ impl Connecting {
             Remote,
             "{} cannot connect to the peer at {}: {why}",
             self.device.name(),
-            self.door
+            self.listener
         )
     }
 
-    fn assemble(&mut self, welcome: &Introduction, mut channel: Channel) -> Result<Connection> {
+    fn assemble(&mut self, welcome: &Introduction, mut channel: Channel) -> Result<Opening> {
         let device = self.device.clone();
         let settings = &device.process.settings;
         let shape = Shape {
@@ -232,52 +232,54 @@ impl Connecting {
                 shape.lanes
             );
         }
-        let peer = device.peer(welcome, self.greeting.version.get());
+        let peer = device.peer(welcome);
         let plan = device.plan(&self.hello, welcome);
         let scheduler = Scheduler::new(settings, &device.lane_facts(&plan));
         let config = device.config(name, settings.failover, welcome.spare_lanes);
-        let invitation = self
-            .invitation
+        let arrivals = self
+            .arrivals
             .take()
             .ok_or_else(|| error!(Internal, "a second welcome"))?;
         let resources = (device.process.transport == Transport::Verbs)
-            .then(|| Resources::new(&device.ports(), shape));
+            .then(|| Resources::create(&device.ports(), shape));
         let resources = resources
             .transpose()
             .inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
         let lane_members: Vec<_> = plan.iter().map(|&[own, _]| own).collect();
+        let gauge = device.gauge(Direction::Send, welcome, &lane_members, shape.lanes);
         let facts = Facts {
             device: device.clone(),
-            gauge: device.gauge(Direction::Send, welcome, &lane_members, shape.lanes),
             lane_members,
             failover: settings.failover,
             flushes: None,
             label: 0.into(),
         };
-        let contacts = Contacts {
+        let introduced = Introduced {
             peer,
             channel,
-            invitation,
-            ticket: self.ticket.clone(),
+            arrivals,
+            monitor: self.monitor.clone(),
             facts,
+            gauge,
         };
 
         match resources {
             Some(resources) => {
-                let builder = Offerer::new(
+                let factory = Offerer::new(
                     resources.clone(),
                     settings.clone(),
                     self.traffic_class,
                     plan,
+                    &self.monitor,
                 );
-                let half = Sender::new(SendQueues::new(resources), scheduler, config)?;
-                contacts.open(half, builder, Kind::VerbsSend)
+                let half = Sender::new(VerbsLanes::on(resources), scheduler, config)?;
+                introduced.open(half, factory, Kind::VerbsSend)
             }
             None => {
-                let builder = StreamDialler::new(contacts.peer.clone(), plan, settings);
-                let streams = watched_streams(welcome.all_lanes(), &contacts.ticket)?;
+                let factory = StreamDialler::new(introduced.peer.clone(), plan, settings);
+                let streams = watched_streams(welcome.all_lanes(), &introduced.monitor)?;
                 let half = Sender::new(streams, scheduler, config)?;
-                contacts.open(half, builder, Kind::TcpSend)
+                introduced.open(half, factory, Kind::TcpSend)
             }
         }
     }
@@ -289,9 +291,9 @@ mod tests {
 
     use super::*;
     use crate::device::Interface;
+    use crate::runtime::{Member, Process};
     use crate::settings::Settings;
     use crate::setup::Listener;
-    use crate::setup::device::{Member, Process};
 
     fn attempt_on_loopback() -> (Connecting, Listener) {
         let settings = Arc::new(Settings::with(&[("NCCL_BRAID_TELEMETRY", "0")]).0);
@@ -331,6 +333,6 @@ mod tests {
         let (mut attempt, listener) = attempt_on_loopback();
         drop(listener);
         until("it fails", || !attempt.tend());
-        assert!(attempt.invitation.is_none());
+        assert!(attempt.arrivals.is_none());
     }
 }

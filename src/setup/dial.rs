@@ -1,4 +1,4 @@
-//! Opens a stream to a peer's door and greets it, without blocking.
+//! Opens a stream to a peer's listening socket and greets it, without blocking.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -18,11 +18,14 @@ pub struct Dial {
 }
 
 impl Dial {
-    pub fn start(door: SocketAddr, greeting: Greeting, deadline: Nanos) -> io::Result<Self> {
-        let socket =
-            socket2::Socket::new(Domain::for_address(door), Type::STREAM.nonblocking(), None)?;
+    pub fn start(listener: SocketAddr, greeting: Greeting, deadline: Nanos) -> io::Result<Self> {
+        let socket = socket2::Socket::new(
+            Domain::for_address(listener),
+            Type::STREAM.nonblocking(),
+            None,
+        )?;
         socket.set_tcp_nodelay(true)?;
-        match socket.connect(&door.into()) {
+        match socket.connect(&listener.into()) {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
             _ => Ok(Self {
                 stream: Socket::new(socket.into()),

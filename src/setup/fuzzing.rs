@@ -5,12 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use braid_fuzz::Target;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::wire::{Frame, Greeting, Handle, Introduction, LaneEnd, Purpose};
+use super::wire::{Frame, Greeting, Handle, Introduction, LaneOffer, Purpose};
 use crate::device::pair_members;
 use crate::fuzzing::assert_one_line;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
-use crate::transport::verbs::LaneAddress;
-use crate::transport::{CreditSet, LaneId, Note, Parting};
+use crate::proto::{CreditSet, LaneId, Note, Parting};
+use crate::verbs::LaneAddress;
 
 const ID: LaneId = LaneId { lane: 3, epoch: 2 };
 
@@ -31,8 +31,12 @@ pub const HANDLE: Target = Target {
         };
         assert!(input.starts_with(&read.to_bytes()) && input.starts_with(b"braid\r\n\0"));
         assert!(read.addresses().len() <= read.members.into());
-        let again = Handle::new(SocketAddr::from(read.door), &read.addresses(), read.token);
-        assert_eq!(again.door.as_bytes(), read.door.as_bytes());
+        let again = Handle::new(
+            SocketAddr::from(read.listener),
+            &read.addresses(),
+            read.token,
+        );
+        assert_eq!(again.listener.as_bytes(), read.listener.as_bytes());
         assert_eq!(again.addresses(), read.addresses());
         true
     },
@@ -41,7 +45,7 @@ pub const HANDLE: Target = Target {
 pub const GREETING: Target = Target {
     name: "greeting",
     seeds: || {
-        let greet = |purpose| Greeting::new(1, [7; 16], purpose).as_bytes().into();
+        let greet = |purpose| Greeting::new([7; 16], purpose).as_bytes().into();
         let purposes = [Purpose::Connect, Purpose::Relink, Purpose::Lane(ID)];
         purposes.map(greet).into()
     },
@@ -52,7 +56,8 @@ pub const GREETING: Target = Target {
             return false;
         };
         assert!((0..input.len()).all(|length| Greeting::may_begin(&input[..length])));
-        let again = Greeting::new(read.version.get(), read.token, purpose);
+        let mut again = Greeting::new(read.token, purpose);
+        again.version = read.version;
         assert_eq!(again.purpose(), Some(purpose));
         assert_eq!(again.as_bytes()[..11], input[..11]);
         true
@@ -66,7 +71,7 @@ pub const FRAMES: Target = Target {
         (hello.lanes, hello.spare_lanes, hello.depth) = (4, 12, 128.into());
         let mut largest = Introduction::new("node2/mlx5_0", &[members(); 2].concat());
         (largest.lanes, largest.spare_lanes) = (1, MAX_LANES as u8 - 1);
-        let end = LaneEnd::new(ID, 1, LaneAddress::new_zeroed());
+        let end = LaneOffer::new(ID, 1, LaneAddress::new_zeroed());
         let decline = Frame::Decline {
             id: ID,
             passing: true,

@@ -3,31 +3,31 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::backstage::{Contacts, Facts};
+use super::acceptor::AcceptQueue;
 use super::build::{Answerer, StreamTaker, watched_streams};
 use super::channel::Channel;
-use super::connection::{Connection, Kind};
-use super::device::Device;
-use super::door::Invitation;
-use super::monitor::{Ticket, Watched};
-use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSIONS};
+use super::opening::{Introduced, Opening};
+use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSION};
 use crate::clock::Nanos;
-use crate::connection::Receiver;
 use crate::error::{Result, error};
+use crate::fork::Birth;
+use crate::proto::Receiver;
+use crate::runtime::{Connection, Device, Facts, Kind, Subscription, Watched};
 use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::transport::verbs::{ReceiveQueues, Resources, Shape};
+use crate::verbs::{Resources, Shape, VerbsLanes};
 
 /// Accepts connections from the holders of its handle.
 pub struct Listener {
     device: Arc<Device>,
     /// Devices that may stand in if it is off the sender's subnet.
     alternatives: Vec<Arc<Device>>,
-    invitation: Invitation,
+    arrivals: AcceptQueue,
     /// Senders that have greeted us, each with its version, and not yet introduced themselves.
     callers: Vec<(u16, Channel)>,
-    building: Option<Connection>,
+    building: Option<Opening>,
     _alarm: Option<Arc<Alarm>>,
+    birth: Birth,
 }
 
 /// Tells an owner that sleeps of each sender that arrives.
@@ -47,25 +47,26 @@ impl Listener {
         waker: Option<Waker>,
     ) -> Result<(Self, Handle)> {
         let alarm = waker.map(|waker| Arc::new(Alarm(waker)));
-        let ticket = alarm.as_ref().map(|alarm| {
-            let ticket = Ticket::new()?;
-            ticket.start(Arc::<Alarm>::downgrade(alarm));
-            Ok(Arc::new(ticket))
+        let monitor = alarm.as_ref().map(|alarm| {
+            let monitor = Subscription::new()?;
+            monitor.start(Arc::<Alarm>::downgrade(alarm));
+            Ok(Arc::new(monitor))
         });
-        let invitation = Invitation::new(device.interfaces(), ticket.transpose()?)?;
-        let door = invitation
+        let arrivals = AcceptQueue::new(device.interfaces(), monitor.transpose()?)?;
+        let listener = arrivals
             .addresses()
             .next()
             .ok_or_else(|| error!(Internal, "a device without members"))?;
-        let handle = Handle::new(door, &device.addresses(), invitation.token);
+        let handle = Handle::new(listener, &device.addresses(), arrivals.token);
         Ok((
             Self {
                 device,
                 alternatives,
-                invitation,
+                arrivals,
                 callers: Vec::new(),
                 building: None,
                 _alarm: alarm,
+                birth: Birth::now(),
             },
             handle,
         ))
@@ -73,16 +74,17 @@ impl Listener {
 
     /// Does what can be done now, and returns a receive half once one is ready.
     pub fn accept(&mut self) -> Result<Option<Connection>> {
+        self.birth.check("listener")?;
         if self.building.is_none() {
             self.building = self.hear_callers()?;
         }
-        let Some(connection) = self.building.take() else {
+        let Some(opening) = self.building.take() else {
             return Ok(None);
         };
-        match connection.advance_setup() {
-            Ok(true) => return Ok(Some(connection)),
-            Ok(false) => self.building = Some(connection),
-            Err(why) if connection.end().has_heard_peer() => return Err(why),
+        match opening.advance() {
+            Ok(true) => return Ok(Some(opening.connection)),
+            Ok(false) => self.building = Some(opening),
+            Err(why) if opening.has_heard_peer() => return Err(why),
             // Our welcome may have been lost, in which case the sender dials again.
             Err(_) => {}
         }
@@ -94,9 +96,9 @@ impl Listener {
         self.building.is_some() || !self.callers.is_empty()
     }
 
-    fn hear_callers(&mut self) -> Result<Option<Connection>> {
-        self.invitation.hurry();
-        while let Some((greeting, stream)) = self.invitation.next_arrival() {
+    fn hear_callers(&mut self) -> Result<Option<Opening>> {
+        self.arrivals.acceptors.hurry();
+        while let Some((greeting, stream)) = self.arrivals.pop() {
             if greeting.purpose() == Some(Purpose::Connect) {
                 self.callers
                     .push((greeting.version.get(), Channel::new(stream)));
@@ -104,10 +106,10 @@ impl Listener {
         }
         for index in (0..self.callers.len()).rev() {
             let (version, channel) = &mut self.callers[index];
-            if !VERSIONS.contains(version) {
+            if *version != VERSION {
                 let why = error!(
                     InvalidUsage,
-                    "the sender speaks wire version {version} and the receiver, {}, {VERSIONS:?}; install one release of braid on both",
+                    "the sender speaks wire version {version} and the receiver, {}, version {VERSION}; all ranks of a job must run one release of braid",
                     self.device.name()
                 );
                 self.callers
@@ -120,8 +122,8 @@ impl Listener {
             match (channel.receive(&mut frames), frames.first()) {
                 (Ok(()), None) => {}
                 (Ok(()), Some(Frame::Hello(hello))) => {
-                    let (version, channel) = self.callers.remove(index);
-                    return self.welcome(hello, version, channel).map(Some);
+                    let (_, channel) = self.callers.remove(index);
+                    return self.welcome(hello, channel).map(Some);
                 }
                 // If it was the real sender, it dials again.
                 _ => drop(self.callers.remove(index)),
@@ -130,12 +132,7 @@ impl Listener {
         Ok(None)
     }
 
-    fn welcome(
-        &self,
-        hello: &Introduction,
-        version: u16,
-        mut channel: Channel,
-    ) -> Result<Connection> {
+    fn welcome(&self, hello: &Introduction, mut channel: Channel) -> Result<Opening> {
         let device = &self
             .device
             .clone()
@@ -146,20 +143,20 @@ impl Listener {
             let shape = agree(device, hello)?;
             let verbs = device.process.transport == Transport::Verbs;
             let resources = verbs
-                .then(|| Resources::new(&device.ports(), shape))
+                .then(|| Resources::create(&device.ports(), shape))
                 .transpose()?;
-            let ticket = Arc::new(Ticket::new()?);
+            let monitor = Arc::new(Subscription::new()?);
             Ok((
                 shape,
                 resources,
-                Invitation::new(device.interfaces(), Some(ticket.clone()))?,
-                ticket,
+                AcceptQueue::new(device.interfaces(), Some(monitor.clone()))?,
+                monitor,
             ))
         };
         let prepared: Result<_> = prepare();
-        let (shape, resources, invitation, ticket) =
+        let (shape, resources, arrivals, monitor) =
             prepared.inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
-        let mut welcome = device.introduce(&invitation, shape, failover);
+        let mut welcome = device.introduce(&arrivals, shape, failover);
         if resources.is_none() {
             welcome.spare_lanes = hello.spare_lanes;
         }
@@ -172,36 +169,42 @@ impl Listener {
         );
         let plan = device.plan(hello, &welcome);
         let lane_members: Vec<_> = plan.iter().map(|&[_, own]| own).collect();
+        let gauge = device.gauge(Direction::Receive, hello, &lane_members, shape.lanes);
         let facts = Facts {
             device: device.clone(),
-            gauge: device.gauge(Direction::Receive, hello, &lane_members, shape.lanes),
             lane_members,
             failover,
             flushes: resources.clone().filter(|_| !settings.skip_flush),
             label: 0.into(),
         };
-        let contacts = Contacts {
-            peer: device.peer(hello, version),
+        let introduced = Introduced {
+            peer: device.peer(hello),
             channel,
-            invitation,
-            ticket,
+            arrivals,
+            monitor,
             facts,
+            gauge,
         };
         match resources {
             Some(resources) => {
-                let builder = Answerer::new(resources.clone(), settings.clone(), shape.lanes);
-                contacts.open(
-                    Receiver::new(ReceiveQueues::new(resources), config)?,
-                    builder,
+                let factory = Answerer::new(
+                    resources.clone(),
+                    settings.clone(),
+                    shape.lanes,
+                    &introduced.monitor,
+                );
+                introduced.open(
+                    Receiver::new(VerbsLanes::on(resources), config),
+                    factory,
                     Kind::VerbsReceive,
                 )
             }
             None => {
                 let half = Receiver::new(
-                    watched_streams(welcome.all_lanes(), &contacts.ticket)?,
+                    watched_streams(welcome.all_lanes(), &introduced.monitor)?,
                     config,
-                )?;
-                contacts.open(half, StreamTaker::new(settings), Kind::TcpReceive)
+                );
+                introduced.open(half, StreamTaker::new(settings), Kind::TcpReceive)
             }
         }
     }

@@ -1,31 +1,21 @@
-//! Listening, connecting and accepting; and the thread that answers for idle connections.
+//! Listening, connecting and accepting, and the control plane that each half keeps afterwards.
 
-mod backstage;
+mod acceptor;
 mod build;
-mod calls;
 mod channel;
 mod connect;
-mod connection;
-mod device;
+mod control;
 mod dial;
-mod door;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
-mod inspect;
-mod link;
 mod listen;
-mod monitor;
 mod network;
-mod observe;
-mod port_events;
-mod turns;
+mod opening;
+mod socket;
+mod terms;
 mod wire;
 
-use crate::locks::lock;
-
 pub use connect::Connecting;
-pub use connection::{Connection, Transfer};
-pub use inspect::Status;
 pub use listen::Listener;
 pub use network::Network;
 pub use wire::Handle;

@@ -1,16 +1,17 @@
 //! Finds the process's devices, and fuses them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 
 use super::connect::Connecting;
-use super::device::{Device, Member, Process};
 use super::listen::Listener;
-use super::lock;
 use super::wire::Handle;
 use crate::device::{Properties, find_interfaces, find_ports};
 use crate::error::{Result, error};
+use crate::fork::Birth;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
+use crate::locks::Inherited;
+use crate::runtime::{Device, Member, Process};
 use crate::settings::{Settings, Transport};
 use crate::telemetry::host_name;
 
@@ -20,7 +21,8 @@ use crate::telemetry::host_name;
 pub struct Network {
     process: Arc<Process>,
     physical: usize,
-    devices: Mutex<Vec<Arc<Device>>>,
+    devices: Inherited<Vec<Arc<Device>>>,
+    birth: Birth,
 }
 
 impl Network {
@@ -51,7 +53,8 @@ impl Network {
         Ok(Self {
             process,
             physical: devices.len(),
-            devices: Mutex::new(devices),
+            devices: Inherited::new(devices),
+            birth: Birth::now(),
         })
     }
 
@@ -99,21 +102,23 @@ impl Network {
             ));
         }
         let fused = Device::new(self.process.clone(), members);
-        let mut all = lock(&self.devices);
+        let mut all = self.devices.lock();
         let known = all
             .iter()
             .position(|device| device.properties.members == fused.properties.members);
-        Ok(Some(known.unwrap_or_else(|| {
+        let number = known.unwrap_or(all.len());
+        if known.is_none() {
+            all.push(fused.clone());
+            drop(all);
             log::info!("fused {}", fused.properties.name);
-            all.push(fused);
-            all.len() - 1
-        })))
+        }
+        Ok(Some(number))
     }
 
     /// One device for each RDMA card, with its ports fused, for hosts that cannot ask for that.
     pub fn cards(&self) -> Result<Vec<usize>> {
         let mut cards: Vec<Vec<usize>> = Vec::new();
-        let all = lock(&self.devices)[..self.physical].to_vec();
+        let all = self.devices.lock()[..self.physical].to_vec();
         let card_of = |device: usize| {
             let Device {
                 properties,
@@ -146,12 +151,12 @@ impl Network {
 
     /// Waits for senders, which need the handle.
     pub fn listen(&self, device: usize) -> Result<(Listener, Handle)> {
-        Listener::new(self.device(device)?, self.alternatives(), None)
+        Listener::new(self.carrier(device)?, self.alternatives(), None)
     }
 
     /// As [`Self::listen`], for an owner that sleeps until `waker` says that a sender has arrived.
     pub(crate) fn listen_asleep(&self, device: usize, waker: Waker) -> Result<(Listener, Handle)> {
-        Listener::new(self.device(device)?, self.alternatives(), Some(waker))
+        Listener::new(self.carrier(device)?, self.alternatives(), Some(waker))
     }
 
     /// `traffic_class` serves both ends of a verbs connection, unless the settings give one.
@@ -173,7 +178,7 @@ impl Network {
         lanes: usize,
     ) -> Result<Connecting> {
         let device = self
-            .device(device)?
+            .carrier(device)?
             .or_nearer(&self.alternatives(), &handle.addresses());
         Connecting::new(device, handle, traffic_class, lanes)
     }
@@ -181,14 +186,22 @@ impl Network {
     /// The devices that may stand in for one on the wrong subnet.
     fn alternatives(&self) -> Vec<Arc<Device>> {
         if self.process.settings.route_by_subnet {
-            lock(&self.devices).clone()
+            self.devices.lock().clone()
         } else {
             Vec::new()
         }
     }
 
+    /// A forked child has no use of the devices that its parent opened, but may open sockets.
+    fn carrier(&self, index: usize) -> Result<Arc<Device>> {
+        if self.transport() == Transport::Verbs {
+            self.birth.check("RDMA device")?;
+        }
+        self.device(index)
+    }
+
     fn device(&self, index: usize) -> Result<Arc<Device>> {
-        let all = lock(&self.devices);
+        let all = self.devices.lock();
         all.get(index).cloned().ok_or_else(|| {
             error!(
                 InvalidArgument,

@@ -5,18 +5,19 @@ use std::panic::catch_unwind;
 use std::rc::Rc;
 
 use super::dice::Dice;
-use super::hosts::{Desk, Parcel, Receiving, Sending};
+use super::hosts::{Parcel, Receiving, Requests, Sending};
+use super::model::Model;
 use super::network::Fault;
 use super::plan::{Cue, Deed, Ending, OUTAGE_TIMEOUT, Plan, Trouble};
-use super::station::{Model, Simulation};
+use super::process::Simulation;
 use super::tcp::Streams;
 use super::verbs::QueuePairs;
 use super::world::{DAWN, Place, RECEIVER, SENDER, World};
 use super::{config, trace};
 use crate::clock::{Nanos, SECOND};
-use crate::connection::Half;
 use crate::error::{Error, ErrorKind};
 use crate::fuzzing::connection::calls_peer_a_liar;
+use crate::proto::Half;
 use crate::settings::Settings;
 
 const QUICK_SCHEDULES: u64 = 2000;
@@ -40,14 +41,14 @@ struct Play<M: Model> {
     has_long_trouble: bool,
 }
 
-/// Runs the same code on either station.
-macro_rules! station {
-    ($play:expr, $side:expr, |$station:ident| $body:expr) => {
+/// Runs the same code on either process.
+macro_rules! process {
+    ($play:expr, $side:expr, |$process:ident| $body:expr) => {
         if $side == SENDER {
-            let $station = &mut $play.simulation.senders[0];
+            let $process = &mut $play.simulation.senders[0];
             $body
         } else {
-            let $station = &mut $play.simulation.receivers[0];
+            let $process = &mut $play.simulation.receivers[0];
             $body
         }
     };
@@ -65,7 +66,7 @@ impl<M: Model> Play<M> {
         let mut world = World::new(dice.fork(), plan.fabric.clone());
         (world.polling, world.loans) = (plan.polling, Some(Default::default()));
         let [near, far] = [SENDER, RECEIVER]
-            .map(|side| Desk::new(plan.habits[side], dice.fork(), plan.lingers[side]));
+            .map(|side| Requests::new(plan.habits[side], dice.fork(), plan.lingers[side]));
         let hosts = (Sending::new(near, &receives), Receiving::new(far, receives));
         let settings = Settings::with(&plan.settings).0;
         let mut config = config(&settings, Default::default());
@@ -85,7 +86,7 @@ impl<M: Model> Play<M> {
 
     fn set_trouble(&mut self, trouble: Trouble, on: bool) {
         if let Trouble::Stopped(side) = trouble {
-            station!(self, side, |station| station.is_stopped = on);
+            process!(self, side, |process| process.is_stopped = on);
             let mut world = self.simulation.world.borrow_mut();
             world.stir_host(place(side));
             return world.stir_monitor(place(side));
@@ -121,8 +122,7 @@ impl<M: Model> Play<M> {
                     .for_each(|path| path.fault = fault(Fault::Silent));
                 cuts_socket = socket;
                 if port_event {
-                    world.node(place(SENDER)).port_changes += 1;
-                    world.stir_monitor(place(SENDER));
+                    world.port_event(place(SENDER));
                 }
             }
             Trouble::SocketCut => cuts_socket = true,
@@ -137,14 +137,18 @@ impl<M: Model> Play<M> {
     fn finish(&mut self, ending: Ending) {
         match ending {
             // That is no excuse for the peer to miss anything.
-            Ending::Close(side) if station!(self, side, |station| station.host.desk.is_done) => {
-                return station!(self, side, |station| station.close());
+            Ending::Close(side)
+                if process!(self, side, |process| process.host.requests.is_done) =>
+            {
+                return process!(self, side, |process| process.close());
             }
-            Ending::Close(side) => station!(self, side, |station| station.close()),
-            Ending::Kill(side) => station!(self, side, |station| station.kill()),
+            Ending::Close(side) => process!(self, side, |process| process.close()),
+            Ending::Kill(side) => process!(self, side, |process| process.kill()),
             Ending::Deregister(side) => {
-                station!(self, side, |station| station.host.desk.will_deregister =
-                    true);
+                process!(self, side, |process| process
+                    .host
+                    .requests
+                    .will_deregister = true);
                 self.simulation.world.borrow_mut().stir_host(place(side));
             }
             Ending::Blackout { socket } => {
@@ -160,8 +164,8 @@ impl<M: Model> Play<M> {
         let mut finished = 0;
         while !is_over(self) {
             let (sender, receiver) = (&self.simulation.senders[0], &self.simulation.receivers[0]);
-            let (now, received) = (self.simulation.now(), receiver.host.desk.finished);
-            let total = received + sender.host.desk.finished;
+            let (now, received) = (self.simulation.now(), receiver.host.requests.finished);
+            let total = received + sender.host.requests.finished;
             if std::mem::replace(&mut finished, total) != total {
                 self.last_change = now;
             }
@@ -183,7 +187,6 @@ impl<M: Model> Play<M> {
                 panic!("a hang: it never came to pass that {goal}");
             };
             self.last_change = self.simulation.now();
-            trace::set_time(self.last_change);
             log::info!("{deed:?}");
             match deed {
                 Deed::Begin(trouble) => self.set_trouble(trouble, true),
@@ -194,7 +197,7 @@ impl<M: Model> Play<M> {
     }
 
     fn failure(&mut self, side: usize) -> Option<(Error, Nanos)> {
-        station!(self, side, |station| station.failure.clone())
+        process!(self, side, |process| process.failure.clone())
     }
 
     fn is_fragile(&self) -> bool {
@@ -214,11 +217,11 @@ impl<M: Model> Play<M> {
         );
         // The receiver has all and has left, and nothing could carry its last counts.
         let goodbye_was_lost = side == SENDER
-            && self.simulation.receivers[0].host.desk.is_done
+            && self.simulation.receivers[0].host.requests.is_done
             && self.simulation.receivers[0].half.is_none()
             && self.has_long_trouble;
         let is_dark = matches!(self.plan.ending, Some(Ending::Blackout { .. }));
-        let peer_is_closed = station!(self, 1 - side, |station| station.is_closed);
+        let peer_is_closed = process!(self, 1 - side, |process| process.is_closed);
         let is_hasty = is_dark && !peer_is_closed && time < DAWN + OUTAGE_TIMEOUT;
         let has_cause = self.ended_at.is_some_and(|ended| ended <= time) && !is_hasty;
         assert!(
@@ -239,8 +242,8 @@ impl<M: Model> Play<M> {
         }
         self.run_until("both hosts were done or got an error", |play| {
             [SENDER, RECEIVER].into_iter().all(|side| {
-                station!(play, side, |station| station.is_closed
-                    || station.host.desk.is_done)
+                process!(play, side, |process| process.is_closed
+                    || process.host.requests.is_done)
             })
         });
         for side in [SENDER, RECEIVER] {
@@ -257,15 +260,15 @@ impl<M: Model> Play<M> {
         self.run_until("both halves finished", |play| {
             play.simulation.senders[0].half.is_none() && play.simulation.receivers[0].half.is_none()
         });
-        self.simulation.receivers[0].host.desk.check_abandoned();
+        self.simulation.receivers[0].host.requests.check_abandoned();
     }
 
     fn check_death_is_noticed(&mut self, survivor: usize) {
         self.run_until("the peer was killed", |play| play.ended_at.is_some());
         self.simulation.run_for(SECOND);
-        let knows = station!(self, survivor, |station| {
-            let half = station.half.as_mut();
-            half.is_none_or(|half| half.common().check().is_err())
+        let knows = process!(self, survivor, |process| {
+            let half = process.half.as_ref();
+            half.is_none_or(|half| half.lock().half.common().check().is_err())
         });
         assert!(knows, "a killed peer went unnoticed for a second");
     }
@@ -275,7 +278,7 @@ impl<M: Model> Play<M> {
         self.run_until("every lane was up again", |play| {
             play.agenda.is_empty()
                 && [SENDER, RECEIVER].into_iter().all(|side| {
-                    let lanes = station!(play, side, |station| station.lane_stats());
+                    let lanes = process!(play, side, |process| process.lane_stats());
                     play.is_fragile() || lanes.iter().all(|lane| lane.up)
                 })
         });
@@ -291,7 +294,6 @@ impl<M: Model> Play<M> {
 fn play(seed: u64) {
     let mut dice = Dice::new(seed);
     let (plan, receives) = Plan::draw(&mut dice);
-    trace::set_time(DAWN);
     log::info!("{} receives under {plan:?}", receives.len());
     match plan.streams {
         true => Play::<Streams>::new(plan, receives, dice).play(),

@@ -3,18 +3,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::calls::{self, Driver, Simulated};
 use super::config;
 use super::dice::Dice;
+use super::model::Model;
 use super::network::{Fabric, Path};
-use super::station::{Activity, Host, Model, Simulation};
+use super::process::{Activity, Host, Simulation};
 use super::world::{Polling, Shared, World};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
-use crate::connection::{Half, RebuildBudget, Receiver, Request, Sender};
 use crate::error::Result;
-use crate::fuzzing::calls::{self, Sizes};
 use crate::memory::{Buffer, Span};
+use crate::proto::{RebuildBudget, Receiver, Request, Sender};
 use crate::settings::Settings;
-use crate::transport::{COPY_LIMIT, Lanes};
+use crate::tcp::COPY_LIMIT;
 
 /// Calls as NCCL's proxy does: it posts before it tests, and tests only its oldest request.
 pub struct Pump {
@@ -40,20 +41,20 @@ impl Pump {
         }
     }
 
-    fn work<H: Half>(
+    fn work<H: Simulated>(
         &mut self,
-        half: &mut H,
+        half: &Driver<H>,
         now: Nanos,
-        post: impl Fn(&mut H, Buffer) -> Result<Option<Request>>,
+        post: impl Fn(&Driver<H>, Buffer) -> Result<Option<Request>>,
     ) -> Result<Activity> {
         let mut fruitless = 0;
-        while fruitless < 1 + usize::from(H::Lanes::COPIES) {
+        while fruitless < 1 + usize::from(H::Lanes::IS_STREAM) {
             if self.open.len() < self.in_flight
                 && let Some(request) = post(half, self.buffer)?
             {
                 self.open.push_back(request);
             } else if let Some(&oldest) = self.open.front()
-                && calls::test(half, oldest, &mut Sizes::new())?
+                && calls::test(half, oldest)?.is_some()
             {
                 self.open.pop_front();
                 let stall = now.saturating_sub(std::mem::replace(&mut self.last_finish, now));
@@ -67,14 +68,14 @@ impl Pump {
 }
 
 impl<M: Model> Host<Sender<M>> for Pump {
-    fn run(&mut self, half: &mut Sender<M>, world: &Shared) -> Result<Activity> {
+    fn run(&mut self, half: &Driver<Sender<M>>, world: &Shared) -> Result<Activity> {
         let now = world.borrow().now;
         self.work(half, now, |half, buffer| calls::send(half, buffer, 0))
     }
 }
 
 impl<M: Model> Host<Receiver<M>> for Pump {
-    fn run(&mut self, half: &mut Receiver<M>, world: &Shared) -> Result<Activity> {
+    fn run(&mut self, half: &Driver<Receiver<M>>, world: &Shared) -> Result<Activity> {
         let now = world.borrow().now;
         self.work(half, now, |half, buffer| {
             calls::receive(half, &[(buffer, 0)])
@@ -107,6 +108,8 @@ impl Load {
                 retry_time: 4295 * MILLISECOND,
                 socket_buffer: 1 << 20,
                 failing_builds: 0,
+                stop_time: 0,
+                apart_above: u32::MAX,
             },
             polling: Polling::STEADY,
             settings: &[],
@@ -127,7 +130,7 @@ impl Load {
 
     /// The connections belong to one process. It returns when they are set up.
     pub fn start<M: Model>(&self) -> Flood<M> {
-        assert!(!M::COPIES || self.size > COPY_LIMIT);
+        assert!(!M::IS_STREAM || self.size > COPY_LIMIT);
         let mut world = World::new(Dice::new(self.seed), self.fabric.clone());
         world.polling = self.polling;
         let fastest = self.fabric.paths.iter().map(|path| path.rate);

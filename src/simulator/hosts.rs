@@ -6,15 +6,16 @@ use std::num::NonZeroU64;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use super::calls::{self, Driver, Simulated, Sizes};
 use super::dice::Dice;
-use super::station::{Activity, Host, Model};
+use super::model::Model;
+use super::process::{Activity, Host};
 use super::world::{Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
-use crate::connection::{Half, Receiver, Request, Sender};
 use crate::error::Result;
-use crate::fuzzing::calls::{self, Sizes};
 use crate::fuzzing::copy_of;
 use crate::memory::{Buffer, RegionId, Span};
+use crate::proto::{Receiver, Request, Sender};
 
 pub const LARGEST: u32 = 96 << 10;
 const OFFSETS: usize = 1 << 16;
@@ -64,7 +65,7 @@ struct Open {
 }
 
 /// What both hosts keep.
-pub struct Desk {
+pub struct Requests {
     habits: Habits,
     dice: Dice,
     /// Reached only through spans.
@@ -82,7 +83,7 @@ pub struct Desk {
     has_deregistered: bool,
 }
 
-impl Desk {
+impl Requests {
     pub fn new(habits: Habits, dice: Dice, lingers: bool) -> Self {
         Self {
             habits,
@@ -150,15 +151,14 @@ impl Desk {
         self.open.len() < self.habits.in_flight && !self.has_deregistered
     }
 
-    fn test(&mut self, half: &mut impl Half) -> Result<Option<(Open, Sizes)>> {
+    fn test<H: Simulated>(&mut self, half: &Driver<H>) -> Result<Option<(Open, Sizes)>> {
         let count = self.open.len();
         let (first, tries) = match self.habits.tests_any && count > 0 {
             true => (self.dice.below(count), count.min(4)),
             false => (0, count.min(1)),
         };
         for index in (first..first + tries).map(|index| index % count) {
-            let mut sizes = Sizes::new();
-            if calls::test(half, self.open[index].request, &mut sizes)? {
+            if let Some(sizes) = calls::test(half, self.open[index].request)? {
                 self.finished += 1;
                 return Ok(self.open.remove(index).map(|open| (open, sizes)));
             }
@@ -167,16 +167,20 @@ impl Desk {
     }
 
     /// Repeats `call`, which says whether it got anywhere and whether it has posted everything.
-    fn work<H: Half>(
+    fn work<H: Simulated>(
         &mut self,
-        half: &mut H,
+        half: &Driver<H>,
         world: &Shared,
-        mut call: impl FnMut(&mut Self, &mut H) -> Result<(bool, bool)>,
+        mut call: impl FnMut(&mut Self, &Driver<H>) -> Result<(bool, bool)>,
     ) -> Result<Activity> {
         let now = world.borrow().now;
-        if std::mem::take(&mut self.will_deregister) {
+        if self.will_deregister {
             let region = RegionId(NonZeroU64::MIN);
-            half.release(region);
+            half.lock().half.release(region);
+            if half.lock().half.common().is_stopping() {
+                return Ok(Activity::Waiting);
+            }
+            self.will_deregister = false;
             self.abandon(&mut world.borrow_mut(), Some(region));
             (self.has_deregistered, self.lingers) = (true, false);
         }
@@ -202,54 +206,54 @@ impl Desk {
 
 /// Keeps each tag's messages in order, and the tags in none.
 pub struct Sending {
-    pub desk: Desk,
+    pub requests: Requests,
     unsent: Vec<VecDeque<Parcel>>,
 }
 
 impl Sending {
-    pub fn new(desk: Desk, receives: &[Vec<Parcel>]) -> Self {
+    pub fn new(requests: Requests, receives: &[Vec<Parcel>]) -> Self {
         let mut by_tag = BTreeMap::<_, VecDeque<_>>::new();
         for parcel in receives.iter().flatten() {
             by_tag.entry(parcel.tag).or_default().push_back(*parcel);
         }
         Self {
-            desk,
+            requests,
             unsent: by_tag.into_values().collect(),
         }
     }
 }
 
 impl<M: Model> Host<Sender<M>> for Sending {
-    fn run(&mut self, half: &mut Sender<M>, world: &Shared) -> Result<Activity> {
+    fn run(&mut self, half: &Driver<Sender<M>>, world: &Shared) -> Result<Activity> {
         let unsent = &mut self.unsent;
-        self.desk.work(half, world, |desk, half| {
+        self.requests.work(half, world, |requests, half| {
             let (tags, mut progress) = (unsent.len(), false);
-            let first = desk.dice.below(tags.max(1));
+            let first = requests.dice.below(tags.max(1));
             for tag in (first..first + tags).map(|tag| tag % tags) {
-                if progress || !desk.has_room() {
+                if progress || !requests.has_room() {
                     break;
                 }
                 let parcel = unsent[tag][0];
-                let (buffer, whole) = desk.lend(world, parcel, parcel.text(parcel.size));
+                let (buffer, whole) = requests.lend(world, parcel, parcel.text(parcel.size));
                 let outcome = calls::send(half, buffer, parcel.tag);
                 let Ok(Some(request)) = outcome else {
-                    desk.take_back(world, whole, 0);
+                    requests.take_back(world, whole, 0);
                     outcome?;
                     continue;
                 };
                 let buffers = vec![(parcel, whole)];
-                desk.open.push_back(Open { request, buffers });
+                requests.open.push_back(Open { request, buffers });
                 unsent[tag].pop_front();
                 progress = true;
             }
             unsent.retain(|parcels| !parcels.is_empty());
-            if (!progress || desk.dice.one_in(4))
-                && let Some((open, sizes)) = desk.test(half)?
+            if (!progress || requests.dice.one_in(4))
+                && let Some((open, sizes)) = requests.test(half)?
             {
                 let (parcel, whole) = open.buffers[0];
                 assert_eq!(sizes[..], [parcel.size.min(parcel.room)], "{parcel:?}");
-                if !desk.has_deregistered {
-                    desk.take_back(world, whole, parcel.size);
+                if !requests.has_deregistered {
+                    requests.take_back(world, whole, parcel.size);
                 }
                 progress = true;
             }
@@ -258,20 +262,20 @@ impl<M: Model> Host<Sender<M>> for Sending {
     }
 
     fn on_closed(&mut self, world: &mut World) {
-        self.desk.abandon(world, None);
+        self.requests.abandon(world, None);
     }
 }
 
 pub struct Receiving {
-    pub desk: Desk,
+    pub requests: Requests,
     receives: Rc<[Vec<Parcel>]>,
     posted: usize,
 }
 
 impl Receiving {
-    pub fn new(desk: Desk, receives: Rc<[Vec<Parcel>]>) -> Self {
+    pub fn new(requests: Requests, receives: Rc<[Vec<Parcel>]>) -> Self {
         Self {
-            desk,
+            requests,
             receives,
             posted: 0,
         }
@@ -287,38 +291,38 @@ fn check(parcel: Parcel, whole: Span, size: u32) {
 }
 
 impl<M: Model> Host<Receiver<M>> for Receiving {
-    fn run(&mut self, half: &mut Receiver<M>, world: &Shared) -> Result<Activity> {
+    fn run(&mut self, half: &Driver<Receiver<M>>, world: &Shared) -> Result<Activity> {
         let (receives, posted) = (&self.receives, &mut self.posted);
-        self.desk.work(half, world, |desk, half| {
+        self.requests.work(half, world, |requests, half| {
             let mut progress = false;
-            if let Some(parcels) = receives.get(*posted).filter(|_| desk.has_room()) {
+            if let Some(parcels) = receives.get(*posted).filter(|_| requests.has_room()) {
                 let (tagged, buffers): (Vec<_>, Vec<_>) = parcels
                     .iter()
                     .map(|&parcel| {
                         let blank = &BLANK[..parcel.room as usize];
-                        let (buffer, whole) = desk.lend(world, parcel, blank);
+                        let (buffer, whole) = requests.lend(world, parcel, blank);
                         ((buffer, parcel.tag), (parcel, whole))
                     })
                     .unzip();
                 let outcome = calls::receive(half, &tagged);
                 if let Ok(Some(request)) = outcome {
-                    desk.open.push_back(Open { request, buffers });
+                    requests.open.push_back(Open { request, buffers });
                     (*posted, progress) = (*posted + 1, true);
                 } else {
                     for (_, whole) in buffers {
-                        desk.take_back(world, whole, 0);
+                        requests.take_back(world, whole, 0);
                     }
                     outcome?;
                 }
             }
-            if (!progress || desk.dice.one_in(4))
-                && let Some((open, sizes)) = desk.test(half)?
+            if (!progress || requests.dice.one_in(4))
+                && let Some((open, sizes)) = requests.test(half)?
             {
                 assert_eq!(sizes.len(), open.buffers.len());
                 for ((parcel, whole), size) in open.buffers.into_iter().zip(sizes) {
                     check(parcel, whole, size);
-                    if !desk.has_deregistered {
-                        desk.take_back(world, whole, 0);
+                    if !requests.has_deregistered {
+                        requests.take_back(world, whole, 0);
                     }
                 }
                 progress = true;
@@ -328,6 +332,6 @@ impl<M: Model> Host<Receiver<M>> for Receiving {
     }
 
     fn on_closed(&mut self, world: &mut World) {
-        self.desk.abandon(world, None);
+        self.requests.abandon(world, None);
     }
 }

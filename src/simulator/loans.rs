@@ -24,6 +24,10 @@ impl Loans {
         self.open.remove(&address);
     }
 
+    pub fn start_of(&self, address: u64) -> Option<u64> {
+        Some(*self.open.range(..=address).next_back()?.0)
+    }
+
     pub fn serial(&self, address: u64, length: u32) -> Option<u32> {
         let (_, &(end, serial)) = self.open.range(..=address).next_back()?;
         (address + u64::from(length) <= end).then_some(serial)

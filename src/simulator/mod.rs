@@ -2,12 +2,14 @@
 //! clock. `testing/README.md` says how to run it.
 
 // The model.
-mod backstage;
+mod calls;
+mod control;
 mod dice;
 mod loans;
+mod model;
 mod network;
+mod process;
 mod socket;
-mod station;
 mod tcp;
 mod trace;
 mod verbs;
@@ -24,7 +26,7 @@ mod scenarios;
 
 use std::sync::Arc;
 
-use crate::connection::{Config, RebuildBudget};
+use crate::proto::{Config, RebuildBudget};
 use crate::settings::{Settings, Transport};
 
 fn config(settings: &Settings, rebuilds: Arc<RebuildBudget>) -> Config {

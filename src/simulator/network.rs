@@ -6,7 +6,9 @@ use std::rc::Rc;
 
 use super::world::{Place, RECEIVER, SENDER, Shared, World};
 use crate::clock::{Nanos, SECOND};
-use crate::transport::{Credit, LaneId, Message, Note};
+use crate::proto::{Credit, LaneId, Message, Note};
+use crate::tcp::Destination;
+use crate::verbs::model::{Context, Work};
 
 /// Retransmissions before a queue pair fails.
 const RETRY_COUNT: u32 = 7;
@@ -84,11 +86,29 @@ pub struct Fabric {
     pub socket_buffer: u32,
     /// One attempt in this many to build a lane fails. 0 is never.
     pub failing_builds: usize,
+    /// How long a queue pair goes on working once it is to be stopped.
+    pub stop_time: Nanos,
+    /// A longer write goes apart from its immediate, as under adaptive routing.
+    pub apart_above: u32,
 }
 
-/// A part of a piece.
+/// A part of an RDMA write.
+pub struct WritePart {
+    pub work: Work,
+    pub offset: u32,
+    pub length: u32,
+    pub bytes: OnceCell<Vec<u8>>,
+}
+
+impl WritePart {
+    pub fn is_last(&self) -> bool {
+        self.offset + self.length == self.work.length
+    }
+}
+
+/// A part of a piece on a stream.
 pub struct Chunk {
-    pub message: Message,
+    pub message: Message<Destination>,
     /// The piece's place in its message, and the chunk's in its piece.
     pub piece: (u32, u32),
     pub offset: u32,
@@ -96,9 +116,10 @@ pub struct Chunk {
 }
 
 pub enum Cargo {
+    Write(WritePart),
+    // The rest travel on streams.
     Chunk(Chunk),
     Credit(u32, Box<Credit>),
-    Grant(u32),
     Note(Note),
     Probe,
     Acknowledgements(Vec<(LaneId, u64)>),
@@ -109,8 +130,8 @@ pub struct Packet {
     pub cargo: Cargo,
     /// Only payload takes time.
     pub length: u32,
-    /// On verbs, the send queue's position if the packet ends a signalled request.
-    pub signal: Option<u32>,
+    /// On verbs, the id of the signalled request that the packet ends.
+    pub signal: Option<u64>,
 }
 
 /// What happens to one end of a wire.
@@ -128,6 +149,9 @@ pub struct Terminal {
     pub closed: bool,
     pub lingers: bool,
     pub was_reset: bool,
+    pub resets_on_close: bool,
+    /// `None` on a stream.
+    pub context: Option<Rc<Context>>,
     /// Packets from number `acknowledged` on, and their payload.
     pub unacknowledged: VecDeque<Rc<Packet>>,
     pub unacknowledged_bytes: u32,
@@ -183,12 +207,20 @@ impl World {
             true => self.dice.below(paths),
             false => id.lane % paths,
         };
+        let ends = [SENDER, RECEIVER].map(|side| Terminal {
+            context: self
+                .node(Place { connection, side })
+                .nic
+                .as_ref()
+                .map(Context::new),
+            ..Terminal::default()
+        });
         self.wires.push(Wire {
             connection,
             id,
             path,
             is_stream,
-            ends: Default::default(),
+            ends,
         });
         self.wires.len() - 1
     }
@@ -215,7 +247,7 @@ impl World {
         let end = self.end(wire, side);
         if std::mem::replace(&mut end.closed, true) || !is_stream {
             return;
-        } else if !end.unread.is_empty() {
+        } else if end.resets_on_close || !end.unread.is_empty() {
             return self.reset(wire, side);
         }
         end.lingers = true;
@@ -243,7 +275,8 @@ impl World {
         end.lingers = false;
         if !std::mem::replace(&mut end.closed, true) {
             end.was_reset = true;
-            self.report_failure(wire, side);
+            end.context.iter().for_each(|context| context.fail());
+            self.stir_host(self.wires[wire].place(side));
         }
     }
 
@@ -266,8 +299,8 @@ impl World {
             return;
         };
         (end.next_to_send, end.leaving) = (number + 1, Some((number, packet.clone())));
-        if !self.wires[wire].is_stream {
-            self.read_source(&packet);
+        if let Cargo::Write(part) = &packet.cargo {
+            self.read_source(wire, side, part);
         }
         let mut gone = self.path_of(wire).accept(side, packet.length, now);
         if let Some(funnel) = &mut self.fabric.funnel {
@@ -331,8 +364,8 @@ impl World {
                 end.unread_bytes += packet.length;
                 end.unread.push_back(packet.clone());
                 self.stir_host(self.wires[wire].place(side));
-            } else {
-                self.land(wire, side, &packet);
+            } else if let Cargo::Write(part) = &packet.cargo {
+                self.land(wire, side, part);
             }
         }
         if unanswered {
@@ -352,8 +385,9 @@ impl World {
             let packet = end.unacknowledged.pop_front().expect("it was sent");
             end.unacknowledged_bytes -= packet.length;
             (end.acknowledged, end.retries) = (end.acknowledged + 1, 0);
-            if packet.signal.is_some() {
-                self.report_sent(wire, side, &packet);
+            if let Some(id) = packet.signal {
+                self.context(wire, side).on_acknowledged(id);
+                self.stir_host(self.wires[wire].place(side));
             } else if self.wires[wire].is_stream && side != RECEIVER {
                 self.stir_host(self.wires[wire].place(side));
             }

@@ -247,6 +247,11 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
         },
         socket_buffer: dice.pick(&[4 << 10, 64 << 10, 1 << 20]),
         failing_builds: 0,
+        stop_time: match streams {
+            true => 0,
+            false => dice.pick(&[0, MILLISECOND, 4 * MILLISECOND, 100 * MILLISECOND]),
+        },
+        apart_above: dice.pick(&[8192, u32::MAX]),
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::world::{Place, RECEIVER, Thread, World};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
-use crate::connection::Link;
 use crate::limits::SOCKET_SILENCE;
-use crate::transport::{LaneId, Note};
+use crate::proto::SocketState;
+use crate::proto::{LaneId, Note};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Frame {
@@ -27,14 +27,14 @@ pub struct Socket {
     /// The sender's set-up is over.
     pub established: bool,
     pub gone: [bool; 2],
-    /// Streams that wait at the receiver's door.
+    /// Streams that wait at the receiver's listening socket.
     pub callers: Vec<usize>,
 }
 
 /// What one side finds on its socket.
 pub struct News {
     pub frames: Vec<Frame>,
-    pub link: Link,
+    pub link: SocketState,
     /// It is a new stream, so what was said on the last may have been lost.
     pub renewed: bool,
     pub timer: Option<Nanos>,
@@ -125,13 +125,13 @@ impl World {
         let count = queue.iter().take_while(|due| due.0 <= horizon).count();
         let frames = queue.drain(..count).map(|(_, frame)| frame).collect();
         let link = match socket.connected {
-            _ if peer_is_gone && reachable && queue.is_empty() => Link::Refused,
-            true => Link::Up,
-            false => Link::Lost,
+            _ if peer_is_gone && reachable && queue.is_empty() => SocketState::Refused,
+            true => SocketState::Up,
+            false => SocketState::Lost,
         };
         let timer = match (socket.cut_since, link) {
-            (Some(since), Link::Up) => Some(since + SOCKET_SILENCE),
-            (None, Link::Lost) => Some(socket.next_dial.max(now + MILLISECOND)),
+            (Some(since), SocketState::Up) => Some(since + SOCKET_SILENCE),
+            (None, SocketState::Lost) => Some(socket.next_dial.max(now + MILLISECOND)),
             (None, _) => queue.front().map(|&(time, _)| time),
             (Some(_), _) => None,
         };

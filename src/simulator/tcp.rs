@@ -4,19 +4,21 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 
+use super::model::Model;
 use super::network::{Cargo, Chunk, Fault, Lane, Packet};
-use super::station::Model;
-use super::verbs::announcement;
 use super::world::{Place, Shared, Thread, World};
-use crate::clock::{MICROSECOND, Nanos};
+use crate::clock::{self, MICROSECOND, Nanos};
 use crate::error::Result;
 use crate::fuzzing::copy_of;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
-use crate::transport::tcp::{PIECE_COST, SMALLEST_PIECE, SendStreams};
-use crate::transport::{
-    CREDIT_SPAN, Credit, Destination, Inbox, LaneFailure, LaneId, Lanes, Message, Note, Pulse,
-    ReceiveLanes, SendLanes, Target, WINDOW_BYTES, WINDOW_MESSAGES,
+use crate::proto::{
+    CREDIT_SPAN, Credit, LaneFailure, LaneId, Lanes, Ledger, MAX_COPIES, Message, Note, Pulse,
+    Receive, ReceiveLanes, SendLanes,
+};
+use crate::tcp::{
+    CopyLanes, Destination, EarlyMatcher, Header, Hold, PIECE_COST, SMALLEST_PIECE, SendStreams,
+    WINDOW_BYTES,
 };
 
 const CREDIT_DELAY: Nanos = 200 * MICROSECOND;
@@ -54,6 +56,9 @@ pub struct Streams {
     place: Place,
     streams: Vec<Option<Stream>>,
     tallies: Vec<Tally>,
+    hold: Hold,
+    /// The newest credit, if the sender can do without it for now.
+    unneeded: Option<u32>,
     debt: Debt,
     credits: BTreeMap<usize, (u32, Credit)>,
     notes: Vec<Note>,
@@ -61,11 +66,18 @@ pub struct Streams {
 }
 
 impl Model for Streams {
+    const IS_STREAM: bool = true;
     const CUTTING: (Nanos, u32) = (PIECE_COST, SMALLEST_PIECE);
 
-    fn new(world: Shared, place: Place, lanes: usize) -> Self {
+    fn lane(_: &World, end: Lane) -> Lane {
+        end
+    }
+
+    fn half(world: &Shared, place: Place, lanes: usize) -> Self {
         Self {
-            world,
+            world: world.clone(),
+            hold: Hold::new().unwrap(),
+            unneeded: None,
             place,
             streams: (0..lanes).map(|_| None).collect(),
             tallies: vec![Tally::default(); lanes],
@@ -99,7 +111,7 @@ impl Stream {
             if let Some(loans) = &world.loans {
                 let source = rest.message.source.part(rest.piece.0 + rest.offset, length);
                 let source = source.expect("a piece lies within its message");
-                if !rest.message.copied {
+                if rest.message.destination.copy.is_none() {
                     loans.claim(source.address(), length, rest.message.keys[0], "read");
                 }
                 chunk.bytes.get_or_init(|| copy_of(source));
@@ -119,18 +131,14 @@ impl Stream {
         world: &World,
         chunk: &Chunk,
         length: u32,
-        inbox: &mut dyn Inbox,
+        locate: impl FnOnce() -> Result<Span>,
     ) -> Result<bool> {
-        let (loans, (offset, whole)) = (world.loans.as_ref(), chunk.piece);
+        let (loans, whole) = (world.loans.as_ref(), chunk.piece.1);
         if chunk.offset == 0 {
-            self.landing = match chunk.message.destination {
-                Destination::Early(early) => (inbox.locate_early(early, whole)?, None),
-                Destination::Posted { .. } => {
-                    let span = inbox.locate(announcement(chunk), offset)?;
-                    let serial = loans.and_then(|loans| loans.serial(span.address(), whole));
-                    (span, Some(serial.unwrap_or(0)))
-                }
-            };
+            let span = locate()?;
+            let serial = loans.and_then(|loans| loans.serial(span.address(), whole));
+            let is_posted = chunk.message.destination.early.is_none();
+            self.landing = (span, is_posted.then_some(serial.unwrap_or(0)));
         }
         if let (Some(bytes), Some(loans)) = (chunk.bytes.get(), loans) {
             let target = self.landing.0.after(chunk.offset as usize);
@@ -155,7 +163,7 @@ impl Streams {
         stream.map(|stream| stream.queued.push(cargo)).is_some()
     }
 
-    fn advance(&mut self, mut inbox: Option<&mut dyn Inbox>) -> Result<()> {
+    fn advance(&mut self, mut ledger: Option<&mut Ledger>) -> Result<()> {
         let world = &mut *self.world.borrow_mut();
         for (lane, stream) in self.streams.iter_mut().enumerate() {
             let Some(stream) = stream.as_mut().filter(|stream| !stream.has_failed) else {
@@ -171,19 +179,16 @@ impl Streams {
                 world.transmit(wire, 1 - side);
                 match &packet.cargo {
                     Cargo::Chunk(chunk) => {
-                        let inbox = inbox.as_deref_mut().expect("a receiver sends no piece");
-                        if !stream.read_chunk(world, chunk, packet.length, inbox)? {
+                        let ledger = ledger.as_deref_mut().expect("a receiver sends no piece");
+                        let header = Header::of_piece(&chunk.message, chunk.piece.0, chunk.piece.1);
+                        let locate = || self.hold.locate(ledger, &header);
+                        if !stream.read_chunk(world, chunk, packet.length, locate)? {
                             continue;
                         }
-                        match chunk.message.destination {
-                            Destination::Early(early) => {
-                                inbox.arrived_early(lane, early, chunk.piece.1)?
-                            }
-                            _ => inbox.arrived(lane, announcement(chunk))?,
-                        }
+                        self.hold.on_arrived(ledger, lane, &header)?;
                         self.tallies[lane].arrived += 1;
                         self.debt.unacknowledged.insert(lane);
-                        self.debt.urgent |= !chunk.message.copied;
+                        self.debt.urgent |= header.is_awaited();
                         self.debt.frames += 1;
                         self.debt.bytes = self.debt.bytes.saturating_add(chunk.piece.1);
                     }
@@ -201,7 +206,7 @@ impl Streams {
                     }
                     Cargo::Note(note) => self.notes.push(*note),
                     Cargo::EndOfStream => has_ended = true,
-                    Cargo::Probe | Cargo::Grant(_) => {}
+                    Cargo::Probe | Cargo::Write(_) => {}
                 }
             }
             if has_ended {
@@ -220,11 +225,10 @@ impl Streams {
 impl Lanes for Streams {
     type Lane = Lane;
 
-    const COPIES: bool = true;
     const PATIENCE: Nanos = SendStreams::PATIENCE;
 
-    fn now(&self) -> Nanos {
-        self.world.borrow().now
+    fn now() -> Nanos {
+        clock::now()
     }
 
     fn count(&self) -> usize {
@@ -249,9 +253,12 @@ impl Lanes for Streams {
         self.streams[lane].take().map(|stream| stream.lane)
     }
 
-    fn stop(&mut self, lane: usize) {
-        if let Some(lane) = self.remove(lane) {
-            self.world.borrow_mut().reset(lane.wire, lane.side);
+    fn on_fence(&mut self, lane: usize) {
+        if let Some(Stream { lane, .. }) = &self.streams[lane] {
+            self.world
+                .borrow_mut()
+                .end(lane.wire, lane.side)
+                .resets_on_close = true;
         }
         (self.debt.unacknowledged, self.debt.urgent) = (LaneSet::all(self.count()), true);
     }
@@ -299,17 +306,24 @@ impl Lanes for Streams {
 }
 
 impl SendLanes for Streams {
+    type Destination = Destination;
+    type Matcher = EarlyMatcher;
+
+    const SLOW_POSTS: bool = true;
+
     fn credit(&self, number: u32, into: &mut Credit) -> bool {
         let slot = self.credits.get(&(number as usize % CREDIT_SPAN));
         let credit = slot.filter(|(held, _)| *held == number);
         credit.map(|(_, credit)| into.clone_from(credit)).is_some()
     }
 
-    fn fetch_credits(&mut self) {
-        self.advance(None).expect("only an inbox refuses anything");
-    }
-
-    fn post(&mut self, lane: usize, message: &Message, offset: u32, length: u32) -> bool {
+    fn post(
+        &mut self,
+        lane: usize,
+        message: &Message<Destination>,
+        offset: u32,
+        length: u32,
+    ) -> bool {
         let stream = self.streams[lane].as_mut();
         let Some(stream) = stream.filter(|stream| stream.writing.is_none()) else {
             return false;
@@ -324,35 +338,53 @@ impl SendLanes for Streams {
         true
     }
 
-    fn poll(&mut self, mut delivered: impl FnMut(usize, Nanos)) {
+    fn poll(&mut self, mut delivered: impl FnMut(usize)) {
         self.fetch_credits();
-        let now = self.now();
         for (lane, tally) in self.tallies.iter_mut().enumerate() {
             if self.streams[lane].is_some() {
-                (tally.reported..tally.arrived).for_each(|_| delivered(lane, now));
+                (tally.reported..tally.arrived).for_each(|_| delivered(lane));
                 tally.reported = tally.arrived;
             }
         }
     }
+}
 
-    fn is_flushed(&self) -> bool {
+impl CopyLanes for Streams {
+    fn fetch_credits(&mut self) {
+        self.advance(None)
+            .expect("only a receiver refuses anything");
+    }
+
+    fn gathered(&self) -> Option<u32> {
         let mut streams = self.streams.iter().flatten();
-        streams.all(|stream| stream.writing.is_none())
+        streams.all(|stream| stream.writing.is_none()).then_some(0)
     }
 }
 
 impl ReceiveLanes for Streams {
-    fn store_credit(&mut self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
-        let slot = number as usize % CREDIT_SPAN;
-        self.credits.insert(slot, (number, targets.collect()));
+    fn store_credit(&mut self, receive: &Receive) {
+        let slot = receive.credit as usize % CREDIT_SPAN;
+        self.credits
+            .insert(slot, (receive.credit, receive.targets().collect()));
     }
 
-    fn post_credit(&mut self, lane: usize, number: u32, urgent: bool) -> bool {
+    fn fill_newest(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let is_needed = self.hold.on_posted(ledger)?;
+        self.unneeded = (!is_needed).then(|| ledger.next_credit().wrapping_sub(1));
+        Ok(())
+    }
+
+    fn holds_messages(&self) -> bool {
+        !self.hold.is_empty()
+    }
+
+    fn post_credit(&mut self, lane: usize, number: u32) -> bool {
+        let urgent = self.unneeded.take() != Some(number);
         let (_, credit) = self.credits[&(number as usize % CREDIT_SPAN)].clone();
         if !self.queue(lane, Cargo::Credit(number, credit.into())) {
             return false;
         }
-        let now = self.now();
+        let now = clock::now();
         let (waiting_on, _) = self.debt.credits.get_or_insert((lane, now));
         let earlier = std::mem::replace(waiting_on, lane);
         if earlier != lane {
@@ -363,17 +395,18 @@ impl ReceiveLanes for Streams {
         true
     }
 
-    fn poll(&mut self, inbox: &mut impl Inbox) -> Result<()> {
-        self.advance(Some(inbox))
+    fn poll(&mut self, ledger: &mut Ledger) -> Result<()> {
+        self.advance(Some(ledger))
     }
 
-    fn reply(&mut self, lane: usize, all: bool) {
+    fn reply(&mut self, all: bool, choose: impl FnOnce() -> Option<usize>) {
+        let Some(lane) = choose() else { return };
         let debt = &self.debt;
         let deadline = debt.credits.map(|(_, since)| since + CREDIT_DELAY);
         let is_due = debt.urgent
-            || debt.frames >= WINDOW_MESSAGES / 2
+            || debt.frames >= MAX_COPIES / 2
             || debt.bytes >= WINDOW_BYTES / 4
-            || deadline.is_some_and(|deadline| self.now() >= deadline);
+            || deadline.is_some_and(|deadline| clock::now() >= deadline);
         if !all && !is_due {
             let mut world = self.world.borrow_mut();
             deadline.inspect(|&deadline| world.wake(self.place, Thread::Host, deadline));

@@ -1,13 +1,7 @@
 //! Prints the log of a replayed run, with the virtual time.
 
-use std::cell::Cell;
-
 use super::world::DAWN;
-use crate::clock::Nanos;
-
-thread_local! {
-    static NOW: Cell<Nanos> = const { Cell::new(DAWN) };
-}
+use crate::clock;
 
 struct Printer;
 
@@ -17,7 +11,7 @@ impl log::Log for Printer {
     }
 
     fn log(&self, record: &log::Record) {
-        let millis = (NOW.get() - DAWN) as f64 / 1e6;
+        let millis = clock::now().saturating_sub(DAWN) as f64 / 1e6;
         println!("{millis:12.3} ms  {}", record.args());
     }
 
@@ -28,8 +22,4 @@ pub fn start() {
     if log::set_logger(&Printer).is_ok() {
         log::set_max_level(log::LevelFilter::Trace);
     }
-}
-
-pub fn set_time(now: Nanos) {
-    NOW.set(now);
 }

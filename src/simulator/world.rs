@@ -8,9 +8,9 @@ use super::dice::Dice;
 use super::loans::Loans;
 use super::network::{Fabric, Signal, Wire};
 use super::socket::Socket;
-use super::verbs::Nic;
-use crate::clock::{MICROSECOND, Nanos, SECOND};
+use crate::clock::{MICROSECOND, Nanos, SECOND, VIRTUAL_TIME};
 pub use crate::fuzzing::connection::{RECEIVER, SENDER};
+use crate::verbs::model::ModelNic;
 
 /// A real clock never reads 0.
 pub const DAWN: Nanos = 1000 * SECOND;
@@ -63,8 +63,8 @@ impl Polling {
 /// What the world keeps for a half.
 #[derive(Default)]
 pub struct Node {
-    pub nic: Nic,
-    pub port_changes: u64,
+    /// `None` on TCP.
+    pub nic: Option<Rc<ModelNic>>,
     /// The monitor has more than a timer to wake for.
     pub signalled: bool,
     alarms: [Option<Nanos>; 2],
@@ -89,6 +89,7 @@ pub struct World {
 
 impl World {
     pub fn new(dice: Dice, fabric: Fabric) -> Self {
+        VIRTUAL_TIME.set(Some(DAWN));
         Self {
             now: DAWN,
             dice,
@@ -112,6 +113,17 @@ impl World {
 
     pub fn node(&mut self, place: Place) -> &mut Node {
         &mut self.nodes[place.connection][place.side]
+    }
+
+    fn set_time(&mut self, time: Nanos) {
+        self.now = time;
+        VIRTUAL_TIME.set(Some(time));
+    }
+
+    /// A port of the half's NIC has changed its state.
+    pub fn port_event(&mut self, place: Place) {
+        (self.node(place).nic.as_ref()).inspect(|nic| nic.port_changes.update(|count| count + 1));
+        self.stir_monitor(place);
     }
 
     fn schedule(&mut self, time: Nanos, event: Event) {
@@ -159,7 +171,7 @@ impl World {
     pub fn next_thread(&mut self, limit: Nanos) -> Option<(Place, Thread)> {
         while let Some(due) = self.agenda.first_entry().filter(|due| due.key().0 <= limit) {
             let ((time, _), event) = due.remove_entry();
-            self.now = time;
+            self.set_time(time);
             match event {
                 Event::Wire(wire, side, signal) => self.on_signal(wire, side, signal),
                 Event::Wake(place, thread) => {
@@ -174,7 +186,7 @@ impl World {
                 }
             }
         }
-        self.now = self.now.max(limit);
+        self.set_time(self.now.max(limit));
         None
     }
 }

@@ -38,7 +38,7 @@ impl Gauge {
     }
 
     /// `fill` returns whether there is a fault to tell of. If the telemetry thread is reading,
-    /// the copy is left to the next upkeep.
+    /// the copy is left to the next tick.
     pub fn update(&self, now: Nanos, fill: impl FnOnce(&mut Sample) -> bool) {
         let Ok(mut sample) = self.readout.sample.try_lock() else {
             return self.due.store(0, Ordering::Relaxed);

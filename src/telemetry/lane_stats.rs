@@ -3,8 +3,6 @@
 /// What one lane has carried, as its half of the connection sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-// Side by side, `bytes` and `pieces` would be added as one vector, which is slower.
-#[repr(C)]
 pub struct LaneStats {
     /// Payload bytes that the lane delivered.
     pub bytes: u64,

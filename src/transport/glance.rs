@@ -13,7 +13,7 @@ pub enum Glance<T> {
 
 impl<T> Glance<T> {
     /// Changes what was found.
-    #[inline(always)]
+    #[inline]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Glance<U> {
         match self {
             Self::Only(found) => Glance::Only(change(found)),

@@ -1,12 +1,12 @@
 //! The product's hand-over between host and monitor, under each interleaving and memory order that
 //! loom can find, with numbers for mail.
 
-#[path = "../../src/setup/turns/handover.rs"]
+#[path = "../../src/runtime/handover.rs"]
 mod handover;
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use handover::{Handover, Parties, STANDBY_PACE};
+use handover::{ControlPlane, Handover, Protocol, STANDBY_PACE, Wake};
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
@@ -112,113 +112,122 @@ struct Half {
     unsaid: Vec<u8>,
 }
 
-struct Model {
-    handover: Handover<Self>,
-    is_woken: AtomicBool,
-    /// All that the backstage has been given. Its lock guards this, so loom need not see this one.
-    said: std::sync::Mutex<Vec<u8>>,
-}
-
-impl Parties for Model {
-    type State = Half;
-    /// What the peer has sent.
-    type Backstage = Vec<u8>;
+impl Protocol for Half {
     type Input = u8;
     type Output = u8;
-    type Tether = std::sync::Arc<()>;
 
-    fn upkeep(&self, half: &mut Half, inputs: Vec<u8>, outputs: &mut Vec<u8>) -> Nanos {
+    fn tick(&mut self, inputs: Vec<u8>, outputs: &mut Vec<u8>) -> Nanos {
         for input in inputs {
-            half.heard.push(input);
-            half.unsaid.extend((input == NEWS).then_some(ANSWER));
+            self.heard.push(input);
+            self.unsaid.extend((input == NEWS).then_some(ANSWER));
         }
-        outputs.append(&mut half.unsaid);
+        outputs.append(&mut self.unsaid);
         LATER
     }
 
-    fn is_finished(half: &mut Half) -> bool {
-        half.heard.contains(&FAREWELL)
+    fn is_finished(&self) -> bool {
+        self.heard.contains(&FAREWELL)
     }
+}
 
-    fn exchange(&self, arrived: &mut Vec<u8>, outputs: Vec<u8>) -> Vec<u8> {
+/// The control plane's lock guards these, so loom need not see their own.
+type Numbers = std::sync::Arc<std::sync::Mutex<Vec<u8>>>;
+
+#[derive(Clone, Default)]
+struct Peer {
+    /// What it has sent, and all that it has been told.
+    arrived: Numbers,
+    said: Numbers,
+}
+
+impl ControlPlane<u8, u8> for Peer {
+    fn exchange(&mut self, outputs: Vec<u8>) -> Vec<u8> {
+        let mut arrived = std::mem::take(&mut *self.arrived.lock().unwrap());
         arrived.extend(outputs.contains(&GOODBYE).then_some(FAREWELL));
         self.said.lock().unwrap().extend(outputs);
-        std::mem::take(arrived)
+        arrived
     }
 
-    fn timer(_: &Vec<u8>) -> Nanos {
+    fn timer(&self) -> Nanos {
         LATER
     }
+}
 
+struct IsWoken(AtomicBool);
+
+impl Wake for IsWoken {
     fn wake_monitor(&self) {
-        self.is_woken.store(true, Release);
+        self.0.store(true, Release);
     }
 
     fn wake_host(&self) {}
+}
+
+struct Model {
+    handover: Handover<Half, Peer, IsWoken>,
+    peer: Peer,
 }
 
 impl Model {
     /// The monitor's one visit races with the host, which then never calls again. Afterwards the
     /// monitor makes only the visits that it was woken for, or meant to make soon.
     fn race(arrived: &[u8], signalled: bool, host: fn(&Self)) -> Arc<Self> {
-        let model = Arc::new(Self {
-            handover: Handover::new(Half::default(), Vec::new()),
-            is_woken: AtomicBool::new(false),
-            said: Default::default(),
-        });
-        assert_eq!(model.handover.attend(&model, true), Some(LATER));
-        *primitives::lock(&model.handover.backstage) = Some(arrived.to_vec());
+        let (peer, is_woken) = (Peer::default(), IsWoken(AtomicBool::new(false)));
+        let handover = Handover::new(Half::default(), Box::new(peer.clone()), is_woken);
+        let model = Arc::new(Self { handover, peer });
+        assert_eq!(model.handover.serve(), Some(LATER));
+        model.peer.arrived.lock().unwrap().extend(arrived);
 
         let hosts = model.clone();
         let host = thread::spawn(move || host(&hosts));
-        let mut next = model.handover.attend(&model, signalled);
+        let mut next = model.handover.attend(signalled);
         host.join().unwrap();
         for _ in 0..8 {
-            let signalled = model.is_woken.swap(false, Acquire);
+            let signalled = model.handover.threads.0.swap(false, Acquire);
             if !signalled && next.is_none_or(|next| next > now() + 2 * STANDBY_PACE) {
                 return model;
             }
-            next = model.handover.attend(&model, signalled);
+            next = model.handover.attend(signalled);
         }
         panic!("the monitor never comes to rest");
     }
 
     fn said(&self) -> Vec<u8> {
-        let mut said = self.said.lock().unwrap().clone();
+        let mut said = self.peer.said.lock().unwrap().clone();
         said.sort();
         said
     }
 
     /// As `test` on a healthy half.
     fn call(&self) {
-        if let Some(mut half) = self.handover.try_turn()
-            && self.handover.asks_for_upkeep()
+        if let Some(mut half) = self.handover.try_lock()
+            && self.handover.asks_for_tick()
         {
-            self.handover.host_upkeep(self, &mut half);
+            self.handover.host_tick(&mut half);
         }
     }
 
     /// As a call that fails, and has a goodbye to say.
     fn call_with_wish(&self) {
-        let mut half = self.handover.turn();
+        let mut half = self.handover.lock();
         half.unsaid.push(WISH);
-        self.handover.host_upkeep(self, &mut half);
+        self.handover.host_tick(&mut half);
     }
 }
 
 #[test]
-fn news_is_heard_and_answered_once_whoever_has_the_turn() {
+fn news_is_heard_and_answered_once_whoever_has_the_lock() {
     loom::model(|| {
         let model = Model::race(&[NEWS], true, Model::call);
-        assert_eq!(model.handover.turn().heard, [NEWS]);
+        assert_eq!(model.handover.lock().heard, [NEWS]);
         assert_eq!(model.said(), [ANSWER]);
     });
 }
 
 #[test]
-fn news_is_heard_after_a_call_that_does_no_upkeep() {
+fn news_is_heard_after_a_call_that_does_no_tick() {
     loom::model(|| {
-        let model = Model::race(&[NEWS], true, |model| drop(model.handover.try_turn()));
+        let model = Model::race(&[NEWS], true, |model| drop(model.handover.try_lock()));
         assert_eq!(model.said(), [ANSWER]);
     });
 }
@@ -241,13 +250,11 @@ fn a_closed_half_says_one_goodbye_and_is_let_go() {
     for signalled in [false, true] {
         loom::model(move || {
             let model = Model::race(&[], signalled, |model| {
-                model.handover.turn().unsaid.push(GOODBYE);
-                if model.handover.leave(model, TETHER.clone()) {
-                    model.wake_monitor();
-                }
+                model.handover.lock().unsaid.push(GOODBYE);
+                model.handover.leave(TETHER.clone());
             });
             assert_eq!(model.said(), [GOODBYE]);
-            assert!(primitives::lock(&model.handover.backstage).is_none());
+            assert_eq!(std::sync::Arc::strong_count(&model.peer.said), 1);
             assert_eq!(std::sync::Arc::strong_count(&TETHER), 1);
         });
     }

@@ -123,6 +123,18 @@ impl Context {
         Ok(attributes)
     }
 
+    /// Judges the outcome of destroying something. The kernel answers `EIO` to every call on a device
+    /// that has been removed, which holds nothing any more. A failed command can give `EIO` too.
+    pub(crate) fn check_release(&self, code: c_int) -> io::Result<()> {
+        let is_eio = |cause: &io::Error| cause.raw_os_error() == Some(libc::EIO);
+        match check(code) {
+            Err(cause) if is_eio(&cause) && self.attributes().is_err_and(|it| is_eio(&it)) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
     pub fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
         // Zeroed first: the exported function fills only the old, shorter struct.
         let mut attributes = ibv_port_attr::default();

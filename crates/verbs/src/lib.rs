@@ -9,4 +9,4 @@ pub mod sys;
 pub use context::{Context, Event, GidEntry, GidType, Listed, list_devices};
 pub use library::status_text;
 pub use memory::{Domain, Region};
-pub use queue::{CompletionQueue, Completions, EmptyReceives, Poller, QueuePair};
+pub use queue::{CompletionQueue, EmptyReceives, QueuePair};

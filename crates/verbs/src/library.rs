@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
+
+use once_cell::race::OnceBox;
 
 use crate::sys::*;
 
@@ -72,15 +73,14 @@ functions! {
 
 impl Library {
     pub fn get() -> io::Result<&'static Self> {
-        static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
+        // Unlike a `OnceLock`, it leaves a forked child nothing to wait for.
+        static LIBRARY: OnceBox<Result<Library, String>> = OnceBox::new();
         let opened = LIBRARY.get_or_init(|| {
-            let library =
-                Self::open().map_err(|error| match std::error::Error::source(&error) {
-                    Some(cause) => format!("cannot load {FILE}: {cause}"),
-                    None => format!("cannot load {FILE}: {error}"),
-                })?;
-            library.protect_forks();
-            Ok(library)
+            let library = Self::open().map_err(|error| match std::error::Error::source(&error) {
+                Some(cause) => format!("cannot load {FILE}: {cause}"),
+                None => format!("cannot load {FILE}: {error}"),
+            });
+            Box::new(library.inspect(Self::protect_forks))
         });
         opened
             .as_ref()

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Context;
+use crate::context::Context;
 use crate::library::{created, provided};
 use crate::sys::*;
 
@@ -57,6 +57,8 @@ impl Drop for Domain {
 pub struct Region {
     domain: Arc<Domain>,
     raw: NonNull<ibv_mr>,
+    keys: [u32; 2],
+    is_released: bool,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -68,7 +70,7 @@ impl Region {
     /// `access` holds `IBV_ACCESS_*` bits; optional ones are dropped where the library is too old.
     ///
     /// # Safety
-    /// The NIC may use the range as `access` allows until the region is dropped.
+    /// The NIC may use the range as `access` allows until the region has been deregistered.
     pub unsafe fn new(
         domain: &Arc<Domain>,
         address: u64,
@@ -87,10 +89,7 @@ impl Region {
                 _ => (library.ibv_reg_mr)(pd, start, length, required as i32),
             }
         })?;
-        Ok(Self {
-            domain: domain.clone(),
-            raw,
-        })
+        Ok(Self::own(domain, raw))
     }
 
     /// Registers `length` bytes from `offset` of a dma-buf, which requests then name from `address`
@@ -118,26 +117,45 @@ impl Region {
                 access as i32,
             )
         })?;
-        Ok(Self {
+        Ok(Self::own(domain, raw))
+    }
+
+    fn own(domain: &Arc<Domain>, raw: NonNull<ibv_mr>) -> Self {
+        // SAFETY: it has just been registered.
+        let ibv_mr { lkey, rkey, .. } = *unsafe { raw.as_ref() };
+        Self {
             domain: domain.clone(),
             raw,
-        })
+            keys: [lkey, rkey],
+            is_released: false,
+        }
     }
 
+    #[inline]
     pub fn local_key(&self) -> u32 {
-        // SAFETY: the region is registered.
-        unsafe { self.raw.as_ref().lkey }
+        self.keys[0]
     }
 
+    #[inline]
     pub fn remote_key(&self) -> u32 {
-        // SAFETY: the region is registered.
-        unsafe { self.raw.as_ref().rkey }
+        self.keys[1]
+    }
+
+    /// After an error the NIC may still use the range, and the region is leaked.
+    pub fn deregister(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.is_released, true) {
+            return Ok(());
+        }
+        let context = &self.domain.context;
+        // SAFETY: the region is registered, and this is its only owner.
+        let code = unsafe { (context.library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        (context.check_release(code)).inspect_err(|_| std::mem::forget(self.domain.clone()))
     }
 }
 
+/// For a region whose keys nobody was given. Any other is ended by `deregister`.
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: the region is registered, and this is its only owner.
-        unsafe { (self.domain.context.library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        let _ = self.deregister();
     }
 }

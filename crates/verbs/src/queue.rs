@@ -5,9 +5,10 @@ use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use crate::context::Context;
 use crate::library::{check, created, provided};
+use crate::memory::Domain;
 use crate::sys::*;
-use crate::{Context, Domain};
 
 pub struct CompletionQueue {
     raw: NonNull<ibv_cq>,
@@ -35,64 +36,33 @@ impl CompletionQueue {
         }))
     }
 
-    /// Fills the start of `into` and returns that part.
+    /// Adds as many completions as `into` has room for without growing.
     #[inline]
-    pub fn poll<'a, const N: usize>(&self, into: &'a mut [ibv_wc; N]) -> io::Result<&'a [ibv_wc]> {
-        // SAFETY: the queue is live and there is room for `N` entries.
-        let count = unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.as_mut_ptr()) };
-        into.get(..count as usize)
-            .ok_or_else(|| io::Error::from_raw_os_error(libc::EIO))
-    }
-}
-
-/// A completion queue, with all that a poll needs at hand.
-pub struct Poller {
-    raw: NonNull<ibv_cq>,
-    poll: PollCq,
-    _queue: Arc<CompletionQueue>,
-}
-
-// SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Poller {}
-// SAFETY: as above.
-unsafe impl Sync for Poller {}
-
-impl Poller {
-    pub fn new(queue: &Arc<CompletionQueue>) -> Self {
-        Self {
-            raw: queue.raw,
-            poll: queue.poll,
-            _queue: queue.clone(),
+    pub fn poll(&self, into: &mut Vec<ibv_wc>) -> io::Result<()> {
+        let room = into.spare_capacity_mut();
+        // SAFETY: the queue is live, and it writes no more entries than it is told to.
+        let count = unsafe {
+            (self.poll)(
+                self.raw.as_ptr(),
+                room.len() as i32,
+                room.as_mut_ptr().cast(),
+            )
+        };
+        if count < 0 {
+            return Err(broken(count));
         }
-    }
-
-    /// Fills the start of `into` and returns how many entries that is, or a negative number.
-    #[inline(always)]
-    pub fn poll<const N: usize>(&self, into: &mut Completions<N>) -> i32 {
-        // SAFETY: the queue is live and there is room for `N` entries.
-        unsafe { (self.poll)(self.raw.as_ptr(), N as i32, into.0.as_mut_ptr()) }
+        // SAFETY: so many have been written.
+        unsafe { into.set_len(into.len() + count as usize) };
+        Ok(())
     }
 }
 
-/// Room for a poll's entries.
-pub struct Completions<const N: usize>(Box<[ibv_wc; N]>);
-
-impl<const N: usize> Default for Completions<N> {
-    fn default() -> Self {
-        Self(Box::new(std::array::from_fn(|_| ibv_wc::default())))
-    }
+#[cold]
+fn broken(code: i32) -> io::Error {
+    io::Error::other(format!("the provider returned {code}"))
 }
 
-impl<const N: usize> Completions<N> {
-    /// The address is read afresh. Most polls find nothing, and keeping it in a register across
-    /// them would cost each a save and a restore.
-    #[inline(always)]
-    pub fn entries(&self) -> &[ibv_wc; N] {
-        // SAFETY: a box of a sized type is a pointer to it, and this one is borrowed.
-        unsafe { (&raw const self.0).cast::<&[ibv_wc; N]>().read_volatile() }
-    }
-}
-
+/// One that cannot be destroyed is leaked. The provider owns its memory, so that does no harm.
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs hold the queue, so none is left.
@@ -100,14 +70,14 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// Dropping it ends the NIC's use of all memory through it.
 pub struct QueuePair {
     raw: NonNull<ibv_qp>,
     post_send: PostSend,
     post_recv: PostRecv,
     granted: ibv_qp_cap,
     domain: Arc<Domain>,
-    _completions: Arc<CompletionQueue>,
+    completions: Arc<CompletionQueue>,
+    is_released: bool,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -140,7 +110,8 @@ impl QueuePair {
             post_recv,
             granted: init.cap,
             domain: domain.clone(),
-            _completions: completions.clone(),
+            completions: completions.clone(),
+            is_released: false,
         })
     }
 
@@ -162,7 +133,7 @@ impl QueuePair {
     }
 
     /// The provider's options for enhanced connection establishment, if it has any.
-    pub fn options(&self) -> Option<ibv_ece> {
+    pub fn ece(&self) -> Option<ibv_ece> {
         let query = self.domain.context.library.ibv_query_ece?;
         let mut options = ibv_ece::default();
         // SAFETY: the queue pair is live and the output is of the right type.
@@ -171,7 +142,7 @@ impl QueuePair {
     }
 
     /// Offers the peer's options, before the queue pair is made ready to receive.
-    pub fn set_options(&self, mut options: ibv_ece) -> io::Result<()> {
+    pub fn set_ece(&self, mut options: ibv_ece) -> io::Result<()> {
         let set = provided(self.domain.context.library.ibv_set_ece)?;
         // SAFETY: the queue pair is live and the argument is of the right type.
         check(unsafe { set(self.raw.as_ptr(), &mut options) })
@@ -181,7 +152,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// `chain` is a valid list, and the memory that it names stays valid until it completes or
-    /// the queue pair is dropped.
+    /// the queue pair is destroyed.
     #[inline]
     pub unsafe fn post_send(&self, chain: *mut ibv_send_wr) -> io::Result<()> {
         let mut refused = MaybeUninit::uninit();
@@ -190,11 +161,6 @@ impl QueuePair {
     }
 
     /// Posts `count` receives without buffers, which immediates use up.
-    pub fn post_empty_receives(&self, id: u64, count: usize) -> io::Result<()> {
-        self.post_receives(&mut EmptyReceives::new(id), count)
-    }
-
-    /// The same, from a list that is made once.
     pub fn post_receives(&self, list: &mut EmptyReceives, count: usize) -> io::Result<()> {
         list.chains(count).try_for_each(|chain| {
             let mut refused = MaybeUninit::uninit();
@@ -202,12 +168,33 @@ impl QueuePair {
             check(unsafe { (self.post_recv)(self.raw.as_ptr(), chain, refused.as_mut_ptr()) })
         })
     }
+
+    /// After an error it may go on working, and is leaked with what it uses.
+    pub fn destroy(mut self) -> io::Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.is_released, true) {
+            return Ok(());
+        }
+        let context = &self.domain.context;
+        // SAFETY: the queue pair is live, and this is its only owner.
+        let code = unsafe { (context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
+        context.check_release(code).inspect_err(|_| {
+            let mut failed = ibv_qp_attr::default();
+            failed.qp_state = IBV_QPS_ERR;
+            // It is the next best thing, but firmware that refused one command proves nothing by it.
+            let _ = self.modify(failed, IBV_QP_STATE);
+            std::mem::forget((self.domain.clone(), self.completions.clone()));
+        })
+    }
 }
 
+/// For a queue pair that has been given no memory. Any other is ended by `destroy`.
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // SAFETY: the queue pair is live, and this is its only owner.
-        unsafe { (self.domain.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
+        let _ = self.release();
     }
 }
 

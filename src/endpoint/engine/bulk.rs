@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 
 use super::operations::Slot;
-use crate::connection::Request;
 use crate::endpoint::Region;
 use crate::endpoint::pipe::Pipe;
 use crate::endpoint::region::Part;
 use crate::endpoint::wire::CHUNK_BYTES;
 use crate::error::{Error, Result, error};
-use crate::setup::Transfer;
+use crate::proto::Request;
+use crate::runtime::Transfer;
 
 /// Chunks in flight. A receiver posts further ahead, so that a sender does not wait for credits.
 const SENDS: usize = 32;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use zerocopy::IntoBytes;
 
-use crate::connection::Request;
 use crate::endpoint::Region;
 use crate::endpoint::pipe::Pipe;
 use crate::endpoint::wire::{Header, SLOT_BYTES};
 use crate::error::{Error, Result, error};
-use crate::setup::Transfer;
+use crate::proto::Request;
+use crate::runtime::Transfer;
 
 const SLOTS: usize = 32;
 

@@ -28,7 +28,7 @@ use super::{Access, Completion, Filter, Kind, Operation, Outcome, PeerContext, R
 use crate::clock::Nanos;
 use crate::error::{Error, Result, error};
 use crate::locks::lock;
-use crate::setup::Connection;
+use crate::runtime::Connection;
 
 /// While one link is awaited, the others are polled once in this many turns.
 const TURNS_PER_ROUND: u32 = 16;

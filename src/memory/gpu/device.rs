@@ -7,7 +7,7 @@ use super::choice::Runtime;
 use super::driver::Driver;
 use super::{cuda, hip, level_zero};
 use crate::error::{Result, error};
-use crate::fork;
+use crate::fork::Birth;
 
 /// An open GPU. Clones and its buffers share it, and any thread may use it. A forked child may
 /// only drop it and its buffers.
@@ -16,7 +16,7 @@ pub struct Gpu {
     driver: Arc<dyn Driver>,
     description: Arc<str>,
     /// The fork generation that opened it.
-    generation: u64,
+    birth: Birth,
 }
 
 impl Gpu {
@@ -31,13 +31,13 @@ impl Gpu {
         Ok(Self {
             driver,
             description,
-            generation: fork::generation(),
+            birth: Birth::now(),
         })
     }
 
     /// A runtime's threads are missing in a forked child, and may have held any of its locks.
     pub(super) fn is_inherited(&self) -> bool {
-        self.generation != fork::generation()
+        self.birth.is_inherited()
     }
 
     pub(super) fn driver(&self) -> Result<&dyn Driver> {
@@ -104,7 +104,7 @@ mod tests {
         let gpu = Gpu {
             driver: Arc::new(Untouchable),
             description: "GPU".into(),
-            generation: fork::generation().wrapping_sub(1),
+            birth: Birth::of_a_parent(),
         };
         let (driver, plain) = (
             Arc::downgrade(&gpu.driver),

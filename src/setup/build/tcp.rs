@@ -1,35 +1,35 @@
-//! A TCP lane is a stream from the sender to the receiver's door. Each has a new source port, and
+//! A TCP lane is a stream from the sender to the receiver's listening socket. Each has a new source port, and
 //! so perhaps a new path.
 
 use std::io;
 
 use socket2::SockRef;
 
-use super::{Builder, Site};
+use super::factory::{LaneFactory, Site};
 use crate::clock::Nanos;
-use crate::connection::Input;
 use crate::error::{Doing, Result, error};
 use crate::fork::Socket;
+use crate::proto::Input;
+use crate::proto::LaneId;
+use crate::runtime::Subscription;
 use crate::settings::Settings;
-use crate::setup::device::Plan;
 use crate::setup::dial::Dial;
-use crate::setup::link::{DIAL_TIME, Peer};
-use crate::setup::monitor::Ticket;
+use crate::setup::socket::{DIAL_TIME, Peer};
+use crate::setup::terms::Plan;
 use crate::setup::wire::Purpose;
-use crate::transport::LaneId;
-use crate::transport::tcp::{Crew, Half, Stream, Streams};
+use crate::tcp::{Role, Stream, Streams, WorkerPool};
 
 /// A half's streams, none of them built yet, whose alarm brings the monitor.
-pub fn watched_streams<H: Half>(lanes: usize, ticket: &Ticket) -> Result<Streams<H>> {
-    let streams = Streams::new(lanes).doing("make a timer")?;
-    ticket.watch(streams.alarm()).doing("watch a timer")?;
+pub fn watched_streams<H: Role>(lanes: usize, monitor: &Subscription) -> Result<Streams<H>> {
+    let streams = Streams::new(lanes).doing("make a timer and a window")?;
+    monitor.watch(streams.alarm()).doing("watch a timer")?;
     Ok(streams)
 }
 
 pub struct StreamTaker {
     receive_buffer: Option<usize>,
     send_buffer: Option<usize>,
-    crew: Crew,
+    workers: WorkerPool,
 }
 
 impl StreamTaker {
@@ -37,7 +37,7 @@ impl StreamTaker {
         Self {
             receive_buffer: settings.receive_buffer,
             send_buffer: settings.send_buffer,
-            crew: Crew::new(settings.socket_threads.unwrap_or(0)),
+            workers: WorkerPool::new(settings.socket_threads.unwrap_or(0)),
         }
     }
 
@@ -48,18 +48,26 @@ impl StreamTaker {
         self.send_buffer
             .map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
         let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
-        let hand = self.crew.hand(id.lane).unwrap_or_else(|cause| {
+        let worker = self.workers.handle(id.lane).unwrap_or_else(|cause| {
             log::warn!(
                 "{ends}: cannot start a worker for NCCL_SOCKET_NTHREADS: {cause}; the host's thread \
                  will move this lane's bytes"
             );
             None
         });
-        Ok(Input::Built(id, Stream::new(stream, hand), ends))
+        Ok(Input::Built(id, Stream::new(stream, worker), ends))
     }
 }
 
-impl Builder<Stream> for StreamTaker {
+impl LaneFactory for StreamTaker {
+    type Lane = Stream;
+
+    /// Closing it is enough, and waits for nothing.
+    fn stop(id: LaneId, stream: Stream, site: &mut Site<Stream>) {
+        drop(stream);
+        site.inputs.push(Input::Stopped(id, Ok(())));
+    }
+
     /// If it is dropped here, the sender sees it close.
     fn on_stream(&mut self, id: LaneId, stream: Socket, site: &mut Site<Stream>) {
         site.inputs.extend(self.finish(id, stream).ok());
@@ -84,18 +92,24 @@ impl StreamDialler {
     }
 
     fn failure(&self, id: LaneId, cause: io::Error) -> Input<Stream> {
-        let door = self.peer.doors[self.plan[id.lane][1]];
-        Input::BuildFailed(id, error!(System, "cannot connect to {door}: {cause}"))
+        let listener = self.peer.listeners[self.plan[id.lane][1]];
+        Input::BuildFailed(id, error!(System, "cannot connect to {listener}: {cause}"))
     }
 }
 
-impl Builder<Stream> for StreamDialler {
-    fn begin(&mut self, id: LaneId, site: &mut Site<Stream>) {
+impl LaneFactory for StreamDialler {
+    type Lane = Stream;
+
+    fn stop(id: LaneId, stream: Stream, site: &mut Site<Stream>) {
+        StreamTaker::stop(id, stream, site);
+    }
+
+    fn build(&mut self, id: LaneId, site: &mut Site<Stream>) {
         match self.peer.dial(
             self.plan[id.lane][1],
             Purpose::Lane(id),
             site.now + DIAL_TIME,
-            site.ticket,
+            site.monitor,
         ) {
             Ok(dial) => self.dials.push((id, dial)),
             Err(cause) => site.inputs.push(self.failure(id, cause)),
@@ -110,7 +124,7 @@ impl Builder<Stream> for StreamDialler {
                     continue;
                 }
                 Ok(true) => {
-                    site.ticket.forget(&dial.stream);
+                    site.monitor.forget(&dial.stream);
                     self.taker.finish(id, dial.stream)
                 }
                 Err(cause) => Err(cause),

@@ -1,18 +1,21 @@
-//! A verbs lane is an offer and an answer on the set-up socket.
+//! A verbs lane is an offer and an answer on the set-up socket. Builder threads do each step that
+//! waits for firmware or for a neighbour.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Builder, Site};
+use super::factory::{LaneFactory, Replies, Site};
+use crate::builders::BUILDS;
 use crate::clock::{MILLISECOND, Nanos};
-use crate::connection::Input;
-use crate::error::{Error, error};
+use crate::error::{Error, Result, error};
+use crate::proto::{Input, LaneId};
+use crate::runtime::Subscription;
 use crate::settings::Settings;
-use crate::setup::device::Plan;
-use crate::setup::wire::{Frame, LaneEnd};
-use crate::transport::LaneId;
-use crate::transport::verbs::{Lane, LaneAddress, Resources, Service};
+use crate::setup::terms::Plan;
+use crate::setup::wire::{Frame, LaneOffer};
+use crate::verbs::{LaneAddress, LaneEnd, Resources, Role, Service, VerbsLane};
 
 /// Why a lane could not be joined, and whether the settings say to try again.
 struct Setback {
@@ -20,38 +23,50 @@ struct Setback {
     passing: bool,
 }
 
-fn join(lane: &mut Lane, peer: &LaneAddress) -> Result<(), Setback> {
-    lane.join(peer).map_err(|cause| Setback {
+impl From<Error> for Setback {
+    fn from(why: Error) -> Self {
+        let passing = false;
+        Self { why, passing }
+    }
+}
+
+fn join(end: &mut LaneEnd, peer: &LaneAddress) -> std::result::Result<(), Setback> {
+    end.join(peer).map_err(|cause| Setback {
         // On RoCE, joining times out if the peer's address cannot be resolved.
-        passing: cause.kind() == io::ErrorKind::TimedOut || lane.port().settings.join_retries_all,
+        passing: cause.kind() == io::ErrorKind::TimedOut || end.port().settings.join_retries_all,
         why: error!(
             System,
             "cannot connect a queue pair on {} to {peer}: {cause}",
-            lane.port()
+            end.port()
         ),
     })
 }
 
-fn built(id: LaneId, lane: Lane, peer: &LaneAddress) -> Input<Lane> {
-    let own = lane.address();
-    if own.mtu_bytes() != peer.mtu_bytes() {
-        static WARNING: Once = Once::new();
-        WARNING.call_once(|| {
-            log::warn!(
-                "the MTUs of this end ({own}) and of a peer ({peer}) differ; using the smaller"
-            )
-        });
+fn built(id: LaneId, end: LaneEnd, peer: &LaneAddress) -> Result<Input<VerbsLane>> {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    let own = end.address();
+    if own.mtu_bytes() != peer.mtu_bytes() && !HAS_WARNED.swap(true, Ordering::Relaxed) {
+        log::warn!("the MTUs of this end ({own}) and of a peer ({peer}) differ; using the smaller");
     }
-    Input::Built(id, lane, format!("{own} to {peer}"))
+    Ok(Input::Built(
+        id,
+        end.into_lane(id, peer)?,
+        format!("{own} to {peer}"),
+    ))
+}
+
+fn stop(id: LaneId, lane: VerbsLane, site: &Site<VerbsLane>) {
+    let reply = site.replies.sender();
+    lane.stop(move |outcome| reply(Input::Stopped(id, outcome)));
 }
 
 /// An offer waits for its answer however long the peer's process takes.
 struct Offer {
+    id: LaneId,
     end: LaneEnd,
-    lane: Lane,
     setbacks: u32,
-    /// When to make it again.
-    again: Option<Nanos>,
+    /// When to make it, unless it is waiting for its answer.
+    due: Option<Nanos>,
 }
 
 pub struct Offerer {
@@ -59,7 +74,10 @@ pub struct Offerer {
     settings: Arc<Settings>,
     service: Service,
     plan: Plan,
+    /// By lane. One that a builder has is not here.
     offers: BTreeMap<usize, Offer>,
+    /// Offers that builders give back: new ones, and those that could not be joined.
+    returned: Replies<(Offer, Option<Setback>)>,
 }
 
 impl Offerer {
@@ -68,6 +86,7 @@ impl Offerer {
         settings: Arc<Settings>,
         traffic_class: Option<u8>,
         plan: Plan,
+        monitor: &Arc<Subscription>,
     ) -> Self {
         Self {
             resources,
@@ -75,135 +94,187 @@ impl Offerer {
             settings,
             plan,
             offers: BTreeMap::new(),
+            returned: Replies::new(monitor),
         }
     }
 
-    fn settle(
-        &mut self,
-        id: LaneId,
-        site: &mut Site<Lane>,
-        attempt: impl FnOnce(&mut Lane) -> Result<LaneAddress, Setback>,
-    ) {
-        let Some(mut offer) = self.offers.remove(&id.lane) else {
-            return;
-        };
-        if offer.end.id() == id && offer.again.is_none() {
-            match attempt(&mut offer.lane) {
-                Ok(peer) => return site.inputs.push(built(id, offer.lane, &peer)),
-                Err(Setback { passing: true, .. })
-                    if offer.setbacks < self.settings.join_retries =>
-                {
-                    offer.setbacks += 1;
-                    offer.again = Some(
-                        site.now
-                            + u64::from(offer.setbacks)
-                                * self.settings.join_pause_millis
-                                * MILLISECOND,
-                    );
-                }
-                Err(Setback { why, .. }) => return site.inputs.push(Input::BuildFailed(id, why)),
-            }
+    fn take_answered(&mut self, id: LaneId) -> Option<Offer> {
+        let offer = self.offers.get(&id.lane)?;
+        (offer.id == id && offer.due.is_none()).then(|| self.offers.remove(&id.lane))?
+    }
+
+    fn on_setback(&mut self, mut offer: Offer, setback: Setback, site: &mut Site<VerbsLane>) {
+        if !setback.passing || offer.setbacks >= self.settings.join_retries {
+            return site.inputs.push(Input::BuildFailed(offer.id, setback.why));
         }
-        self.offers.insert(id.lane, offer);
+        offer.setbacks += 1;
+        let pause = u64::from(offer.setbacks) * self.settings.join_pause_millis * MILLISECOND;
+        offer.due = Some(site.now + pause);
+        self.offers.insert(offer.id.lane, offer);
     }
 }
 
-impl Builder<Lane> for Offerer {
-    fn begin(&mut self, id: LaneId, site: &mut Site<Lane>) {
-        let [own, theirs] = self.plan[id.lane];
-        match Lane::for_sender(&self.resources, id, own, self.service) {
-            Ok(lane) => {
-                let end = LaneEnd::new(id, theirs, lane.address());
-                site.socket.queue(&Frame::Offer(end));
-                self.offers.insert(
-                    id.lane,
-                    Offer {
-                        end,
-                        lane,
-                        setbacks: 0,
-                        again: None,
-                    },
-                );
-            }
-            Err(why) => site.inputs.push(Input::BuildFailed(id, why)),
-        }
+impl LaneFactory for Offerer {
+    type Lane = VerbsLane;
+
+    fn build(&mut self, id: LaneId, site: &mut Site<VerbsLane>) {
+        let (resources, service, [member, _]) =
+            (self.resources.clone(), self.service, self.plan[id.lane]);
+        let (give_back, reply) = (self.returned.sender(), site.replies.sender());
+        BUILDS.run(
+            move || match LaneEnd::new(&resources, Role::Sender, member, service) {
+                Ok(end) => {
+                    let (setbacks, due) = (0, Some(0));
+                    give_back((
+                        Offer {
+                            id,
+                            end,
+                            setbacks,
+                            due,
+                        },
+                        None,
+                    ))
+                }
+                Err(why) => reply(Input::BuildFailed(id, why)),
+            },
+        );
     }
 
-    fn on_frame(&mut self, frame: Frame, site: &mut Site<Lane>) {
+    fn stop(id: LaneId, lane: VerbsLane, site: &mut Site<VerbsLane>) {
+        stop(id, lane, site);
+    }
+
+    fn on_frame(&mut self, frame: Frame, site: &mut Site<VerbsLane>) {
         match frame {
-            Frame::Answer(answer) => self.settle(answer.id(), site, |lane| {
-                join(lane, &answer.address).map(|()| answer.address)
-            }),
-            Frame::Decline { id, passing, why } => {
-                self.settle(id, site, |_| {
-                    Err(Setback {
-                        why: error!(Remote, "the peer says: {why}"),
-                        passing,
-                    })
+            Frame::Answer(answer) => {
+                let (id, peer) = (answer.id(), answer.address);
+                let Some(mut offer) = self.take_answered(id) else {
+                    return;
+                };
+                let (give_back, reply) = (self.returned.sender(), site.replies.sender());
+                BUILDS.run(move || match join(&mut offer.end, &peer) {
+                    Ok(()) => reply(
+                        built(id, offer.end, &peer)
+                            .unwrap_or_else(|why| Input::BuildFailed(id, why)),
+                    ),
+                    Err(setback) => give_back((offer, Some(setback))),
                 });
+            }
+            Frame::Decline { id, passing, why } => {
+                if let Some(offer) = self.take_answered(id) {
+                    let why = error!(Remote, "the peer says: {why}");
+                    self.on_setback(offer, Setback { why, passing }, site);
+                }
             }
             _ => {}
         }
     }
 
-    fn advance(&mut self, site: &mut Site<Lane>) -> Option<Nanos> {
-        for offer in self.offers.values_mut() {
-            if offer.again.take_if(|again| site.now >= *again).is_some() || site.socket.renewed {
-                site.socket.queue(&Frame::Offer(offer.end));
+    fn advance(&mut self, site: &mut Site<VerbsLane>) -> Option<Nanos> {
+        for (offer, setback) in self.returned.take() {
+            match setback {
+                Some(setback) => self.on_setback(offer, setback, site),
+                None => drop(self.offers.insert(offer.id.lane, offer)),
             }
         }
-        self.offers.values().filter_map(|offer| offer.again).min()
+        for Offer { id, end, due, .. } in self.offers.values_mut() {
+            if due.take_if(|due| site.now >= *due).is_some() || site.socket.renewed {
+                let offer = LaneOffer::new(*id, self.plan[id.lane][1], end.address());
+                site.socket.queue(&Frame::Offer(offer));
+            }
+        }
+        self.offers.values().filter_map(|offer| offer.due).min()
     }
 }
+
+/// What the receiver has done about one lane's offers.
+#[derive(Clone, Default)]
+struct Answers {
+    /// In case its offer is repeated.
+    latest: Option<LaneOffer>,
+    /// The newest offer that has not been taken up. A builder has at most one of each lane's.
+    waiting: Option<LaneOffer>,
+    is_building: bool,
+}
+
+type Answered = std::result::Result<(LaneOffer, Input<VerbsLane>), Setback>;
 
 pub struct Answerer {
     resources: Arc<Resources>,
     settings: Arc<Settings>,
-    /// Each lane's latest answer, in case its offer is repeated.
-    answers: Vec<Option<LaneEnd>>,
+    lanes: Vec<Answers>,
+    answered: Replies<(LaneId, Answered)>,
 }
 
 impl Answerer {
-    pub fn new(resources: Arc<Resources>, settings: Arc<Settings>, lanes: usize) -> Self {
+    pub fn new(
+        resources: Arc<Resources>,
+        settings: Arc<Settings>,
+        lanes: usize,
+        monitor: &Arc<Subscription>,
+    ) -> Self {
         Self {
             resources,
             settings,
-            answers: vec![None; lanes],
+            lanes: vec![Answers::default(); lanes],
+            answered: Replies::new(monitor),
         }
-    }
-
-    fn answer(&self, offer: &LaneEnd, site: &mut Site<Lane>) -> Result<LaneEnd, Setback> {
-        let (id, member) = (offer.id(), offer.for_member.get() as usize);
-        let lane = Lane::for_receiver(&self.resources, id, member, &self.settings, &offer.address);
-        let mut lane = lane.map_err(|why| Setback {
-            why,
-            passing: false,
-        })?;
-        join(&mut lane, &offer.address)?;
-        let answer = LaneEnd::new(id, 0, lane.address());
-        site.inputs.push(built(id, lane, &offer.address));
-        Ok(answer)
     }
 }
 
-impl Builder<Lane> for Answerer {
-    fn on_frame(&mut self, frame: Frame, site: &mut Site<Lane>) {
-        let Frame::Offer(offer) = frame else { return };
-        let id = offer.id();
-        let reply = match self.answers.get(id.lane) {
-            Some(Some(answer)) if answer.id() == id => Frame::Answer(*answer),
-            Some(latest) if latest.is_none_or(|answer| answer.id().epoch < id.epoch) => {
-                match self.answer(&offer, site) {
-                    Ok(answer) => Frame::Answer(*self.answers[id.lane].insert(answer)),
-                    Err(Setback { why, passing }) => Frame::Decline {
-                        id,
-                        passing,
-                        why: why.to_string(),
-                    },
+fn answer(resources: &Arc<Resources>, offer: &LaneOffer, service: Service) -> Answered {
+    let member = offer.for_member.get() as usize;
+    let mut end = LaneEnd::new(resources, Role::Receiver, member, service)?;
+    join(&mut end, &offer.address)?;
+    let answer = LaneOffer::new(offer.id(), 0, end.address());
+    Ok((answer, built(offer.id(), end, &offer.address)?))
+}
+
+impl LaneFactory for Answerer {
+    type Lane = VerbsLane;
+
+    fn stop(id: LaneId, lane: VerbsLane, site: &mut Site<VerbsLane>) {
+        stop(id, lane, site);
+    }
+
+    fn on_frame(&mut self, frame: Frame, _: &mut Site<VerbsLane>) {
+        if let Frame::Offer(offer) = frame
+            && let Some(Answers { waiting, .. }) = self.lanes.get_mut(offer.id().lane)
+            && waiting.is_none_or(|other| other.id().epoch < offer.id().epoch)
+        {
+            *waiting = Some(offer);
+        }
+    }
+
+    fn advance(&mut self, site: &mut Site<VerbsLane>) -> Option<Nanos> {
+        for (id, answered) in self.answered.take() {
+            let lane = &mut self.lanes[id.lane];
+            lane.is_building = false;
+            site.socket.queue(&match answered {
+                Ok((answer, built)) => {
+                    site.inputs.push(built);
+                    Frame::Answer(*lane.latest.insert(answer))
+                }
+                Err(Setback { why, passing }) => {
+                    let why = why.to_string();
+                    Frame::Decline { id, passing, why }
+                }
+            });
+        }
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.is_building) {
+            match (lane.waiting.take(), lane.latest) {
+                (None, _) => {}
+                (Some(offer), Some(answer)) if offer.id().epoch <= answer.id().epoch => {
+                    site.socket.queue(&Frame::Answer(answer))
+                }
+                (Some(offer), _) => {
+                    lane.is_building = true;
+                    let (resources, reply) = (self.resources.clone(), self.answered.sender());
+                    let service = Service::of_receiver(&self.settings, &offer.address);
+                    BUILDS.run(move || reply((offer.id(), answer(&resources, &offer, service))));
                 }
             }
-            _ => return,
-        };
-        site.socket.queue(&reply);
+        }
+        None
     }
 }

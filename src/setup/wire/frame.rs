@@ -3,21 +3,21 @@
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Introduction, prefix, printable};
-use crate::transport::verbs::LaneAddress;
-use crate::transport::{LaneId, Note};
+use super::introduction::{Introduction, printable};
+use crate::proto::{LaneId, Note};
+use crate::verbs::LaneAddress;
 
-/// One end of a verbs lane.
+/// One end of a verbs lane, as an offer or an answer describes it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct LaneEnd {
+pub struct LaneOffer {
     id: WireLaneId,
     /// The member of the other end's device that it is meant for.
     pub for_member: U32,
     pub address: LaneAddress,
 }
 
-impl LaneEnd {
+impl LaneOffer {
     pub fn new(id: LaneId, for_member: usize, address: LaneAddress) -> Self {
         Self {
             id: id.into(),
@@ -67,8 +67,8 @@ pub enum Frame {
     Unknown,
     /// Answers a stream that replaces the set-up socket.
     Adopted,
-    Offer(LaneEnd),
-    Answer(LaneEnd),
+    Offer(LaneOffer),
+    Answer(LaneOffer),
     /// The receiver cannot build this lane. If the cause is `passing`, the offer may be made again.
     Decline {
         id: LaneId,
@@ -129,8 +129,8 @@ impl Frame {
                 3 => Self::Refusal(printable(body)),
                 4 => Self::Unknown,
                 5 => Self::Adopted,
-                6 => Self::Offer(prefix(body)?),
-                7 => Self::Answer(prefix(body)?),
+                6 => Self::Offer(LaneOffer::read_from_bytes(body).ok()?),
+                7 => Self::Answer(LaneOffer::read_from_bytes(body).ok()?),
                 8 => {
                     let (id, rest) = WireLaneId::read_from_prefix(body).ok()?;
                     let (&passing, why) = rest.split_first()?;
@@ -141,11 +141,8 @@ impl Frame {
                     }
                 }
                 9 => Self::Established,
-                10 => match Note::decode(body) {
-                    Some(note) => Self::Note(note),
-                    None => continue,
-                },
-                _ => continue,
+                10 => Self::Note(Note::decode(body)?),
+                _ => return None,
             });
         }
         Some(())
@@ -157,23 +154,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_has_not_changed() {
-        assert_eq!(size_of::<LaneEnd>(), 72);
-        let mut wire = Vec::new();
-        Frame::Note(Note::Count(LaneId { lane: 3, epoch: 4 }, 9)).encode(&mut wire);
+    fn frames_wait_for_their_end_and_unknown_ones_are_refused() {
         assert_eq!(
-            wire[..20],
-            [80, 0, 10, 0, 5, 3, 0, 0, 4, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0]
+            Frame::decode_all(&mut &[1, 0, 99, 0, 42][..], &mut Vec::new()),
+            None
         );
-    }
-
-    #[test]
-    fn frames_wait_for_their_end_and_unknown_ones_are_skipped() {
-        let mut wire = vec![1, 0, 99, 0, 42];
+        let mut wire = Vec::new();
         Frame::Refusal("no\nroom".into()).encode(&mut wire);
         let (mut frames, mut short) = (Vec::new(), &wire[..wire.len() - 1]);
         assert_eq!(Frame::decode_all(&mut short, &mut frames), Some(()));
-        assert_eq!((frames.len(), short.len()), (0, wire.len() - 6));
+        assert_eq!((frames.len(), short.len()), (0, wire.len() - 1));
         assert_eq!(Frame::decode_all(&mut &wire[..], &mut frames), Some(()));
         assert!(matches!(&frames[..], [Frame::Refusal(why)] if why == "noroom"));
         assert_eq!(

@@ -6,9 +6,14 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
-use super::{Token, VERSIONS};
 use crate::error::{Result, error};
-use crate::transport::LaneId;
+use crate::proto::LaneId;
+
+/// Both ends must speak the same.
+pub const VERSION: u16 = 2;
+
+/// Whoever holds it may reach one listener or one half of a connection.
+pub type Token = [u8; 16];
 
 const MAGIC: [u8; 8] = *b"braid\r\n\0";
 
@@ -17,8 +22,8 @@ const MAGIC: [u8; 8] = *b"braid\r\n\0";
 #[repr(C)]
 pub struct Handle {
     magic: [u8; 8],
-    pub(in crate::setup) newest_version: U16,
-    pub(in crate::setup) door: WireAddress,
+    version: U16,
+    pub(in crate::setup) listener: WireAddress,
     pub(in crate::setup) members: u8,
     reserved: [u8; 3],
     pub(in crate::setup) token: Token,
@@ -32,12 +37,11 @@ impl Handle {
     /// The length of [`Self::to_bytes`].
     pub const BYTES: usize = 96;
 
-    pub(in crate::setup) fn new(door: SocketAddr, members: &[IpAddr], token: Token) -> Self {
-        let newest_version = (*VERSIONS.end()).into();
+    pub(in crate::setup) fn new(listener: SocketAddr, members: &[IpAddr], token: Token) -> Self {
         Self {
             magic: MAGIC,
-            newest_version,
-            door: door.into(),
+            version: VERSION.into(),
+            listener: listener.into(),
             members: members.len() as u8,
             addresses: all_to_wire(members),
             token,
@@ -91,7 +95,7 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    pub fn new(version: u16, token: Token, purpose: Purpose) -> Self {
+    pub fn new(token: Token, purpose: Purpose) -> Self {
         let (purpose, id) = match purpose {
             Purpose::Connect => (0, None),
             Purpose::Relink => (1, None),
@@ -100,7 +104,7 @@ impl Greeting {
         let (lane, epoch) = id.map_or((0, 0), |id| (id.lane as u8, id.epoch));
         Self {
             magic: MAGIC,
-            version: version.into(),
+            version: VERSION.into(),
             purpose,
             lane,
             epoch: epoch.into(),
@@ -135,19 +139,19 @@ mod tests {
 
     #[test]
     fn the_frozen_layouts_have_not_moved() {
-        let door: SocketAddr = "192.0.2.1:4660".parse().unwrap();
-        let handle = Handle::new(door, &[door.ip(); 2], [7; 16]).to_bytes();
-        assert_eq!(handle[..10], *b"braid\r\n\0\x01\0");
+        let listener: SocketAddr = "192.0.2.1:4660".parse().unwrap();
+        let handle = Handle::new(listener, &[listener.ip(); 2], [7; 16]).to_bytes();
+        assert_eq!(handle[..10], *b"braid\r\n\0\x02\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);
         assert_eq!(
-            SocketAddr::from(Handle::from_bytes(handle).unwrap().door),
-            door
+            SocketAddr::from(Handle::from_bytes(handle).unwrap().listener),
+            listener
         );
-        let greeting = Greeting::new(1, [7; 16], Purpose::Lane(LaneId { lane: 3, epoch: 4 }));
+        let greeting = Greeting::new([7; 16], Purpose::Lane(LaneId { lane: 3, epoch: 4 }));
         assert_eq!(
             greeting.as_bytes()[8..],
-            [&[1, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
+            [&[2, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
         );
     }
 

@@ -6,7 +6,7 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
-use super::{Token, prefix, printable};
+use super::handle::Token;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 
 /// What lanes are made of. Both ends must have the same.
@@ -41,10 +41,10 @@ pub struct Introduction {
     /// For streams to this end.
     pub token: Token,
     /// One for each member.
-    pub doors: [WireAddress; MAX_MEMBERS],
+    pub listeners: [WireAddress; MAX_MEMBERS],
     addresses: [WireIp; MAX_MEMBERS],
     name: [u8; 128],
-    /// More lanes that the sender may build later. The first release ends before it, which means 0.
+    /// More lanes that the sender may build later.
     pub spare_lanes: u8,
 }
 
@@ -78,7 +78,7 @@ impl Introduction {
     }
 
     pub(super) fn decode(body: &[u8]) -> Option<Self> {
-        prefix(&[body, &[0]].concat()).filter(Self::is_valid)
+        Self::read_from_bytes(body).ok().filter(Self::is_valid)
     }
 
     fn is_valid(&self) -> bool {
@@ -88,33 +88,24 @@ impl Introduction {
     }
 }
 
+/// A peer's text goes into our log, where it must stay on one line.
+pub(super) fn printable(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    text.chars().filter(|c| !c.is_control()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn version_1_has_not_changed() {
-        use std::mem::offset_of;
-
-        let offsets = [
-            offset_of!(Introduction, token),
-            offset_of!(Introduction, addresses),
-            offset_of!(Introduction, name),
-            offset_of!(Introduction, spare_lanes),
-        ];
-        assert_eq!(
-            (offsets, size_of::<Introduction>()),
-            ([6, 94, 158, 286], 287)
-        );
-    }
-
-    #[test]
-    fn an_introduction_of_the_first_release_has_no_spare_lanes() {
+    fn an_introduction_is_whole_and_within_the_limits() {
         let mut hello = Introduction::new("a", &[IpAddr::from([127, 0, 0, 1])]);
         (hello.lanes, hello.spare_lanes) = (4, 12);
         let lanes = |body: &[u8]| Introduction::decode(body).map(|hello| hello.all_lanes());
-        let decoded = [287, 286, 285].map(|length| lanes(&hello.as_bytes()[..length]));
-        assert_eq!(decoded, [Some(16), Some(4), None]);
+        let decoded =
+            [0, 1].map(|short| lanes(&hello.as_bytes()[..size_of::<Introduction>() - short]));
+        assert_eq!(decoded, [Some(16), None]);
         hello.spare_lanes = 125;
         assert_eq!(lanes(hello.as_bytes()), None);
     }

@@ -13,7 +13,7 @@ fn silence_each_path<M: Model>(report: &mut Report, name: &str, limits: [Nanos; 
     for (index, fault) in (0..8).zip(faults.into_iter().flat_map(|fault| [fault; 2])) {
         let mut load = Load::new(&[240.0; 4], SIZES[index / 2 % 2]);
         load.fabric.burst = 128 << 10;
-        if M::COPIES {
+        if M::IS_STREAM {
             load.fabric.retry_time = 200 * MILLISECOND;
         }
         // The first carries the credits.
@@ -54,8 +54,7 @@ fn a_port_event_shortens_the_stall() {
         flood.change_path(path, |path| path.fault = Fault::Silent);
         for side in [SENDER, RECEIVER] {
             let (connection, mut world) = (0, flood.simulation.world.borrow_mut());
-            world.node(Place { connection, side }).port_changes += 1;
-            world.stir_monitor(Place { connection, side });
+            world.port_event(Place { connection, side });
         }
         flood.rate(200 * MILLISECOND);
         let stall = flood.longest_stall() as f64 / 1e6;

@@ -5,11 +5,11 @@ mod hashing;
 mod sharing;
 
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
-use crate::connection::{Half, RebuildBudget};
+use crate::proto::{Half, RebuildBudget};
 use crate::simulator::dice::Dice;
 use crate::simulator::flood::{Flood, Load};
+use crate::simulator::model::Model;
 use crate::simulator::network::{Fault, Path};
-use crate::simulator::station::Model;
 use crate::simulator::tcp::Streams;
 use crate::simulator::verbs::QueuePairs;
 use crate::simulator::world::{Place, Polling, RECEIVER, SENDER};

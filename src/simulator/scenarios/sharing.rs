@@ -175,7 +175,8 @@ fn timed_share(flood: &mut Flood<QueuePairs>, duration: Nanos) -> f64 {
         flood.rate(duration);
         let sender = &mut flood.simulation.senders[0];
         let pieces: u64 = sender.lane_stats().iter().map(|lane| lane.pieces).sum();
-        let scheduler = sender.half.as_mut().unwrap().scheduler().unwrap();
+        let mut state = sender.half.as_ref().unwrap().lock();
+        let scheduler = state.half.scheduler().unwrap();
         let timed: u64 = (0..4).map(|lane| scheduler.totals(lane).pieces).sum();
         [timed as f64, pieces as f64]
     };

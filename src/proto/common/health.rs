@@ -1,0 +1,199 @@
+//! Which lanes are to be suspected, and when there is no more hope of any.
+
+use super::{Common, Health};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::error::{Error, Result, error};
+use crate::lane_set::LaneSet;
+use crate::limits::SOCKET_SILENCE;
+use crate::proto::events::SocketState;
+use crate::proto::lane_table::LaneState;
+use crate::proto::transport::{LaneFailure, Lanes};
+
+/// How long after a port event lanes get less patience.
+const ALERT: Nanos = 200 * MILLISECOND;
+
+/// Between probes of idle lanes while a lane or the set-up socket is down.
+const SWEEP: Nanos = SECOND;
+
+impl<L: Lanes> Common<L> {
+    /// Fails a working lane at the next tick, as its NIC might.
+    pub fn kill(&mut self, lane: usize) -> Result<()> {
+        self.check()?;
+        let (name, count) = (&self.config.name, self.table.in_use());
+        if lane >= count {
+            return Err(error!(
+                InvalidArgument,
+                "{name}: there is no lane {lane}, only {count} lanes"
+            ));
+        } else if !self.table.up().contains(lane) {
+            return Err(error!(InvalidUsage, "{name}: lane {lane} is already down"));
+        }
+        self.killed.insert(lane);
+        Ok(())
+    }
+
+    /// A half that has ended has no use for them.
+    pub(in crate::proto) fn take_failure(&mut self) -> Option<LaneFailure> {
+        if self.ended.is_some() {
+            while self.lanes.take_failure().is_some() {}
+            return None;
+        }
+        let Some(lane) = self.killed.iter().next() else {
+            return self.lanes.take_failure();
+        };
+        self.killed.remove(lane);
+        Some(LaneFailure {
+            lane,
+            evidence: "a drill killed it".into(),
+            fatal: false,
+        })
+    }
+
+    pub(in crate::proto) fn on_socket(&mut self, state: SocketState) {
+        if std::mem::replace(&mut self.socket, state) != state {
+            self.next_sweep = 0;
+        }
+    }
+
+    pub(super) fn patience(&self, now: Nanos) -> Nanos {
+        if now < self.alert_until {
+            L::PATIENCE / 4
+        } else {
+            L::PATIENCE
+        }
+    }
+
+    /// The lanes must have been polled since `now` was read. `leeway` is how much longer than
+    /// usual a lane may be silent.
+    pub(in crate::proto) fn examine(
+        &mut self,
+        now: Nanos,
+        leeway: impl Fn(usize, &LaneState) -> Nanos,
+    ) -> Health {
+        let changes = self.lanes.port_changes();
+        let port_event = std::mem::replace(&mut self.port_changes, changes) != changes;
+        if port_event {
+            (self.alert_until, self.next_sweep) = (now + ALERT, 0);
+        }
+        let all_up = self.table.up().len() == self.table.in_use();
+        // Idle lanes say nothing by themselves, and now it matters whether any of them works.
+        let in_doubt =
+            port_event || self.socket != SocketState::Up || !all_up || !self.overdue.is_empty();
+        if in_doubt && now >= self.next_sweep {
+            self.table
+                .up()
+                .iter()
+                .for_each(|lane| self.lanes.probe(lane, false));
+            self.next_sweep = now + SWEEP;
+        }
+
+        let patience = self.patience(now);
+        // If the peer has gone, what a lane carries no longer excuses its silence.
+        let excused = self.socket != SocketState::Refused;
+        let leeway = |lane| {
+            if excused {
+                leeway(lane, &self.table[lane]) / (L::PATIENCE / patience)
+            } else {
+                0
+            }
+        };
+        let findings = self
+            .watchdog
+            .check(&mut self.lanes, self.table.up(), now, patience, leeway);
+        if !findings.waiting.is_empty() {
+            self.wake_soon(now);
+        }
+        self.overdue = findings.overdue;
+        let outage = self.table.up().without(findings.overdue).is_empty();
+        self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
+
+        let mut suspects = findings.dead;
+        if let Some(lane) = findings.volunteer.filter(|_| all_up) {
+            suspects.insert(lane);
+        }
+        Health {
+            suspects: if self.config.failover {
+                suspects
+            } else {
+                LaneSet::EMPTY
+            },
+            waiting: findings.waiting,
+            outage,
+            port_event,
+        }
+    }
+
+    pub(in crate::proto) fn is_in_outage(&self) -> bool {
+        self.outage_since.is_some()
+    }
+
+    pub(in crate::proto) fn silence_evidence(&self, lane: usize, now: Nanos) -> String {
+        format!(
+            "nothing was acknowledged for {} ms",
+            self.watchdog.silent_for(lane, now) / MILLISECOND
+        )
+    }
+
+    /// The error, if no lane works and there is no more hope of one. A peer that merely does not
+    /// answer may be stopped in a debugger, so `failing`, a lane that lately could not be built, must
+    /// show that the paths are dead.
+    pub(in crate::proto) fn hopeless(
+        &mut self,
+        now: Nanos,
+        failing: Option<usize>,
+    ) -> Option<Error> {
+        let since = self.outage_since.as_mut()?;
+        // Without failover nothing is attempted, and only silence makes an outage.
+        let (attempts_fail, evidence) = match self.config.failover {
+            true => (
+                failing.is_some(),
+                failing.map_or("", |lane| &self.table[lane].evidence),
+            ),
+            false => (true, "nothing is acknowledged"),
+        };
+        if self.socket == SocketState::Up && !attempts_fail {
+            // Waiting for the peer is no outage, but the socket may be dead and not yet know it.
+            let doubt = SOCKET_SILENCE.min(self.config.outage_timeout / 2);
+            *since = now.saturating_sub(doubt).max(*since);
+        }
+        let lasted = now.saturating_sub(*since);
+        let (name, seconds) = (&self.config.name, lasted / SECOND);
+        match self.socket {
+            SocketState::Refused => Some(error!(
+                Remote,
+                "{name}: the peer has gone without a goodbye: its machine refuses the connection and \
+                 no lane answers; look in the peer's log for why it exited"
+            )),
+            _ if lasted < self.config.outage_timeout => None,
+            SocketState::Lost => Some(error!(
+                Remote,
+                "{name}: no lane has worked for {seconds} s and the peer's machine cannot be reached; \
+                 check that it is up and its links are, or raise NCCL_BRAID_OUTAGE_TIMEOUT"
+            )),
+            SocketState::Up => attempts_fail.then(|| {
+                error!(
+                    Remote,
+                    "{name}: no lane has worked for {seconds} s, though the peer answers on the set-up \
+                     socket; last: {evidence}; check both ports and the switches between, or raise \
+                     NCCL_BRAID_OUTAGE_TIMEOUT"
+                )
+            }),
+        }
+    }
+
+    /// The error for a lane's failure, unless another lane can take over.
+    pub(in crate::proto) fn unrecoverable(&self, failure: &LaneFailure) -> Option<Error> {
+        let (name, LaneFailure { lane, evidence, .. }) = (&self.config.name, failure);
+        if failure.fatal {
+            Some(error!(
+                Remote,
+                "{name}: lane {lane} failed: {evidence}; another lane would fail alike, so check that \
+                 no buffer was freed or deregistered while in use"
+            ))
+        } else {
+            let remedy = "with NCCL_BRAID_FAILOVER=1 another lane would take over";
+            (!self.config.failover)
+                .then(|| error!(Remote, "{name}: lane {lane} failed: {evidence}; {remedy}"))
+        }
+    }
+}

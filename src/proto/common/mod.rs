@@ -1,0 +1,219 @@
+//! What both halves do alike. This file times their ticks, speaks to the peer and moves lanes in and
+//! out; `health` judges the lanes, and `ending` ends the half.
+
+mod ending;
+mod health;
+
+use std::sync::Arc;
+
+use super::events::{Output, SocketState};
+use super::lane_table::{LaneTable, Phase};
+use super::note::{LaneId, Note, Parting};
+use super::retry::{RebuildBudget, Repeat};
+use super::silence::Watchdog;
+use super::transport::Lanes;
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::error::{Error, Result, error};
+use crate::lane_set::LaneSet;
+
+/// Between ticks of a half with nothing in flight.
+const IDLE_PACE: Nanos = 100 * MILLISECOND;
+
+/// A tick is never this late in a process that is running.
+const STOPPED: Nanos = SECOND;
+
+#[derive(Clone)]
+pub struct Config {
+    /// Both ends, for log lines.
+    pub name: String,
+    pub failover: bool,
+    /// So many of the last lanes are built only if the sender finds a use for them.
+    pub spare_lanes: usize,
+    pub outage_timeout: Nanos,
+    pub rebuilds: Arc<RebuildBudget>,
+}
+
+/// What a look at the lanes found.
+pub struct Health {
+    /// Lanes to fence.
+    pub suspects: LaneSet,
+    /// Lanes with something in flight.
+    pub waiting: LaneSet,
+    /// No lane is known to work.
+    pub outage: bool,
+    pub port_event: bool,
+}
+
+/// A goodbye that has not been answered.
+#[derive(Clone, Copy)]
+struct Goodbye {
+    parting: Parting,
+    repeat: Repeat,
+    deadline: Nanos,
+}
+
+pub struct Common<L: Lanes> {
+    pub lanes: L,
+    pub table: LaneTable,
+    pub outputs: Vec<Output<L::Lane>>,
+    /// Why nothing more can be started.
+    pub(super) ended: Option<Error>,
+    pub(super) config: Config,
+    pub(super) socket: SocketState,
+    /// Each `Stop` that no `Stopped` has answered.
+    stops: usize,
+    /// A lane could not be stopped, and may still touch memory.
+    stop_failure: Option<Error>,
+    watchdog: Watchdog,
+    /// The time by which the tick in progress wants the next.
+    next_tick: Nanos,
+    overdue: LaneSet,
+    /// Lanes that a drill has killed, and that no tick has heard of yet.
+    killed: LaneSet,
+    outage_since: Option<Nanos>,
+    port_changes: u64,
+    alert_until: Nanos,
+    next_sweep: Nanos,
+    note_lane: usize,
+    goodbye: Option<Goodbye>,
+    peer_has_left: bool,
+    /// A host, at either end, closed it before anything else ended it.
+    was_closed: bool,
+}
+
+impl<L: Lanes> Common<L> {
+    pub(super) fn new(lanes: L, config: Config) -> Self {
+        Self {
+            table: LaneTable::new(lanes.count(), config.spare_lanes),
+            outputs: Vec::new(),
+            ended: None,
+            config,
+            socket: SocketState::Up,
+            stops: 0,
+            stop_failure: None,
+            watchdog: Watchdog::new(lanes.count()),
+            next_tick: 0,
+            overdue: LaneSet::EMPTY,
+            killed: LaneSet::EMPTY,
+            outage_since: None,
+            port_changes: lanes.port_changes(),
+            alert_until: 0,
+            next_sweep: 0,
+            note_lane: 0,
+            goodbye: None,
+            peer_has_left: false,
+            was_closed: false,
+            lanes,
+        }
+    }
+
+    #[inline]
+    pub(super) fn needs_tick(&self) -> bool {
+        self.lanes.has_failures() || !self.outputs.is_empty()
+    }
+
+    pub(super) fn begin_tick(&mut self, now: Nanos) {
+        self.lanes.on_tick();
+        // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
+        let missed = now.saturating_sub(self.next_tick);
+        if missed > STOPPED {
+            self.outage_since = self.outage_since.map(|since| now.min(since + missed));
+            self.postpone_goodbye(missed, now);
+        }
+        self.next_tick = now + IDLE_PACE;
+    }
+
+    pub(super) fn wake_by(&mut self, time: Nanos) {
+        self.next_tick = self.next_tick.min(time);
+    }
+
+    /// For something that only polling will show.
+    pub(super) fn wake_soon(&mut self, now: Nanos) {
+        self.wake_by(now + (self.patience(now) / 8).min(10 * MILLISECOND));
+    }
+
+    pub(super) fn next_tick(&self) -> Nanos {
+        self.next_tick
+    }
+
+    /// Says a note on the set-up socket and on a lane, since either may have failed.
+    pub(super) fn say(&mut self, note: Note) {
+        self.outputs.push(Output::Note(note));
+        let about_fresh_lane = matches!(note, Note::Ready(_) | Note::Open(_));
+        if about_fresh_lane && self.socket == SocketState::Up {
+            return;
+        }
+        let up = self.table.up();
+        let healthy = up.without(self.overdue).next_from(self.note_lane);
+        if let Some(lane) = healthy.or(up.next_from(self.note_lane)) {
+            self.lanes.send_note(lane, &note);
+            self.note_lane = lane + 1;
+        }
+    }
+
+    /// Whether it is time to say again a note that awaits an answer.
+    pub(super) fn is_due(&mut self, repeat: &mut Repeat, now: Nanos) -> bool {
+        let is_due = repeat.is_due(now);
+        self.wake_by(repeat.due);
+        is_due
+    }
+
+    /// Says the note of a lane's phase, if it is time to.
+    pub(super) fn repeat(
+        &mut self,
+        lane: usize,
+        now: Nanos,
+        note: impl FnOnce(&L, LaneId) -> Note,
+    ) {
+        if self.table[lane].repeat.is_due(now) {
+            self.say(note(&self.lanes, self.table.id(lane)));
+        }
+        self.wake_by(self.table[lane].repeat.due);
+    }
+
+    pub(super) fn take_lane_notes(&mut self) -> Vec<Note> {
+        let mut notes = Vec::new();
+        self.lanes.take_notes(&mut notes);
+        notes
+    }
+
+    /// The lane has passed its probe.
+    pub(super) fn open(&mut self, lane: usize, now: Nanos) {
+        self.table.enter(lane, Phase::Up, now);
+        self.watchdog.admit(lane, now);
+        let state = &mut self.table[lane];
+        state.recoveries += u32::from(state.recoveries < state.fences);
+    }
+
+    pub(super) fn begin_fence(&mut self, lane: usize, now: Nanos) {
+        self.table.enter(lane, Phase::Stopping, now);
+        self.lanes.on_fence(lane);
+        self.stop(lane);
+    }
+
+    /// Stopping a queue pair waits for firmware, so it is left to the control plane.
+    pub(super) fn stop(&mut self, lane: usize) {
+        if let Some(removed) = self.lanes.remove(lane) {
+            (self.outputs).push(Output::Stop(self.table.id(lane), removed));
+            self.stops += 1;
+        }
+    }
+
+    /// Returns whether a fence can now go on.
+    pub(super) fn on_stopped(&mut self, id: LaneId, outcome: Result<()>) -> bool {
+        self.stops -= 1;
+        if let Err(why) = outcome {
+            let error = error!(
+                System,
+                "{}: lane {} cannot be stopped: {why}; the NIC may still use this connection's \
+                 buffers, so do not use them again, and see the kernel's log",
+                self.config.name,
+                id.lane
+            );
+            error.report();
+            self.stop_failure.get_or_insert(error.clone());
+            self.break_down(error);
+        }
+        self.table.phase_of(id) == Some(Phase::Stopping)
+    }
+}

@@ -1,0 +1,183 @@
+//! The state of each lane. It is kept nowhere else: the scheduler and telemetry follow this table.
+//!
+//! ```text
+//!            sender                               receiver
+//!   Down -> Building -> Probing    <-- Ready --   Probing
+//!                       Up         --- Open -->   Up
+//!                                  <- Suspect -   Suspected
+//!                       Stopping
+//!                       Fencing    --- Fence ->   Stopping
+//!                       Down       <-- Count --   Down
+//! ```
+//!
+//! A lane that has been up may have delivered pieces whose acknowledgement was lost, into buffers
+//! that now hold something else. So nothing on it is sent again until it has been *fenced*: both
+//! ends have stopped it, the sender first, and the receiver has counted what arrived. One that fails
+//! its probe has carried nothing, and goes straight back to `Down`.
+
+use std::ops::{Index, IndexMut};
+
+use super::note::LaneId;
+use super::retry::Repeat;
+use crate::clock::Nanos;
+use crate::lane_set::LaneSet;
+use crate::telemetry::LaneStats;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Down,
+    Building,
+    Probing,
+    Up,
+    /// Up, but slow. It gets no new piece, and is fenced as soon as it has none in flight.
+    Draining,
+    /// It carries no more credits, but its pieces still count: the sender could yet hear that they
+    /// arrived.
+    Suspected,
+    Stopping,
+    Fencing,
+}
+
+/// What only the sender keeps of a lane, since it leads.
+#[derive(Clone, Default)]
+pub struct Lead {
+    /// While it is down, when to build it. While it is probed, when to give up.
+    pub due: Nanos,
+    /// The receiver has said `Ready`.
+    pub is_ready: bool,
+    /// Attempts in a row that came to nothing.
+    pub failures: u32,
+    /// Replacements in a row that did not last.
+    pub flaps: u32,
+    /// Its last fence was for a fault, and not merely to find a better path.
+    pub is_faulty: bool,
+    /// The budget has already allowed its successor.
+    pub is_paid: bool,
+    pub warned: Option<Nanos>,
+    /// The epoch and the count that the receiver had when it ended.
+    pub final_count: Option<(u32, u64)>,
+}
+
+#[derive(Clone, Default)]
+pub struct LaneState {
+    /// 0 before the first.
+    epoch: u32,
+    phase: Phase,
+    since: Nanos,
+    /// For the note that this phase says until it is answered.
+    pub repeat: Repeat,
+    pub fences: u32,
+    pub recoveries: u32,
+    /// Words for its two ends.
+    pub ends: String,
+    /// Why it was last given up.
+    pub evidence: String,
+    pub lead: Lead,
+}
+
+impl LaneState {
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// When its phase began.
+    pub fn since(&self) -> Nanos {
+        self.since
+    }
+}
+
+pub struct LaneTable {
+    lanes: Box<[LaneState]>,
+    /// The lanes after so many are spare, and have never been built.
+    in_use: usize,
+    /// The lanes that are `Up` or `Draining`, for the data path.
+    up: LaneSet,
+}
+
+impl LaneTable {
+    pub fn new(lanes: usize, spare: usize) -> Self {
+        Self {
+            lanes: vec![LaneState::default(); lanes].into(),
+            in_use: lanes - spare,
+            up: LaneSet::EMPTY,
+        }
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.in_use
+    }
+
+    pub fn widen(&mut self, lanes: usize) {
+        self.in_use = self.in_use.max(lanes);
+    }
+
+    /// Those that are in use.
+    pub fn iter(&self) -> impl Iterator<Item = &LaneState> {
+        self.lanes[..self.in_use].iter()
+    }
+
+    #[inline]
+    pub fn up(&self) -> LaneSet {
+        self.up
+    }
+
+    pub fn in_phase(&self, phase: Phase) -> LaneSet {
+        let lanes = 0..self.in_use;
+        lanes.filter(|&lane| self[lane].phase == phase).collect()
+    }
+
+    pub fn id(&self, lane: usize) -> LaneId {
+        let epoch = self[lane].epoch;
+        LaneId { lane, epoch }
+    }
+
+    /// `None` unless that is the present life of a lane.
+    pub fn phase_of(&self, id: LaneId) -> Option<Phase> {
+        let state = self.lanes.get(id.lane)?;
+        (state.epoch == id.epoch).then_some(state.phase)
+    }
+
+    pub fn begin_life(&mut self, id: LaneId, phase: Phase, now: Nanos) {
+        self.widen(id.lane + 1);
+        self[id.lane].epoch = id.epoch;
+        self.enter(id.lane, phase, now);
+    }
+
+    pub fn enter(&mut self, lane: usize, phase: Phase, now: Nanos) {
+        let state = &mut self[lane];
+        (state.phase, state.repeat) = (phase, Repeat::default());
+        // Draining goes on with the time for which it has been up.
+        if phase != Phase::Draining {
+            state.since = now;
+        }
+        match phase {
+            Phase::Up | Phase::Draining => self.up.insert(lane),
+            _ => self.up.remove(lane),
+        }
+    }
+
+    /// Without what it has carried.
+    pub fn stats(&self, lane: usize) -> LaneStats {
+        LaneStats {
+            up: self.up.contains(lane),
+            fences: self[lane].fences,
+            recoveries: self[lane].recoveries,
+            ..LaneStats::default()
+        }
+    }
+}
+
+impl Index<usize> for LaneTable {
+    type Output = LaneState;
+
+    fn index(&self, lane: usize) -> &LaneState {
+        &self.lanes[lane]
+    }
+}
+
+impl IndexMut<usize> for LaneTable {
+    fn index_mut(&mut self, lane: usize) -> &mut LaneState {
+        &mut self.lanes[lane]
+    }
+}

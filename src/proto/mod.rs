@@ -1,0 +1,37 @@
+//! The protocol: the two halves of a connection, as state machines that do no I/O.
+//!
+//! A half reaches its lanes through the traits in [`transport`]. Whatever else it needs leaves as
+//! an [`Output`], and what comes of that returns as an [`Input`]. Timers run in [`Half::tick`].
+//!
+//! To follow a message, start at [`Sender::send`] and [`Receiver::receive`]. To follow a fence,
+//! start at [`lane_table`].
+
+mod common;
+mod events;
+mod half;
+mod lane_table;
+mod ledger;
+mod message;
+mod note;
+mod receive;
+mod requests;
+mod retry;
+mod send;
+mod silence;
+mod transport;
+
+pub use common::Config;
+pub use events::{Input, Output, SocketState};
+pub use half::{Half, LaneOf};
+pub use ledger::{Ledger, Receive};
+pub use message::{
+    Announcement, CREDIT_SPAN, Credit, FIRST_CREDIT, Group, MAX_COPIES, Message, Target, too_long,
+};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use note::{CreditSet, Parting};
+pub use note::{LaneId, NOTE_BYTES, Note};
+pub use receive::Receiver;
+pub use requests::Request;
+pub use retry::{RebuildBudget, backoff};
+pub use send::Sender;
+pub use transport::{LaneFailure, Lanes, Matcher, Pulse, ReceiveLanes, SendLanes};

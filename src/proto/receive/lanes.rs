@@ -1,0 +1,138 @@
+//! The receiver's part in each lane's life. It may ask for a fence, but the sender leads.
+
+use super::Receiver;
+use crate::clock::Nanos;
+use crate::error::{Error, Result};
+use crate::proto::lane_table::Phase;
+use crate::proto::note::{CreditSet, LaneId, Note};
+use crate::proto::transport::ReceiveLanes;
+
+impl<L: ReceiveLanes> Receiver<L> {
+    /// A lane that is not wanted has carried nothing, and is dropped.
+    pub(super) fn on_built(&mut self, id: LaneId, lane: L::Lane, now: Nanos) {
+        let table = &self.common.table;
+        // The sender moves on from a lane that was up only after it has our count.
+        let is_successor = id.lane < self.common.lanes.count()
+            && id.epoch > table.id(id.lane).epoch
+            && !matches!(table[id.lane].phase(), Phase::Up | Phase::Stopping);
+        if !is_successor || self.common.ended.is_some() {
+            return;
+        }
+        // Failures of the old life must not be taken for the new one's.
+        self.take_failures(now);
+        self.common.stop(id.lane);
+        self.common.table.begin_life(id, Phase::Probing, now);
+        let arrivals = &mut self.ledger.lanes[id.lane];
+        arrivals.earlier = arrivals.pieces;
+        self.common.lanes.install(id, lane);
+    }
+
+    pub(super) fn on_note(&mut self, note: Note, now: Nanos) {
+        let phase = note.subject().and_then(|id| self.common.table.phase_of(id));
+        match (note, phase) {
+            (Note::Goodbye(parting), _) => {
+                let error = self.common.on_goodbye(parting);
+                self.end_soon(error, now);
+            }
+            (Note::Farewell, _) => self.common.on_farewell(),
+            _ if self.common.ended.is_some() => {}
+            (Note::Open(id), Some(Phase::Probing)) => self.common.open(id.lane, now),
+            (Note::Fence(id, _), Some(Phase::Down)) => self.say_count(id.lane),
+            (Note::Fence(id, held), Some(Phase::Probing | Phase::Up | Phase::Suspected)) => {
+                self.on_fence(id.lane, held, now)
+            }
+            _ => {}
+        }
+    }
+
+    fn suspect(&mut self, lane: usize, now: Nanos) {
+        if matches!(self.common.table[lane].phase(), Phase::Probing | Phase::Up) {
+            self.common.table.enter(lane, Phase::Suspected, now);
+        }
+    }
+
+    /// The sender's end has stopped, so one more poll finds every piece that it can have heard of.
+    fn on_fence(&mut self, lane: usize, held: CreditSet, now: Nanos) {
+        self.suspect(lane, now);
+        self.poll();
+        if self.common.ended.is_none() {
+            self.credits.on_fence(lane, held);
+            self.common.begin_fence(lane, now);
+        }
+    }
+
+    /// Only now can no late write land, so only now may anything be sent again.
+    pub(super) fn on_stopped(&mut self, id: LaneId, outcome: Result<()>, now: Nanos) {
+        if self.common.on_stopped(id, outcome) {
+            self.common.table.enter(id.lane, Phase::Down, now);
+            self.common.table[id.lane].fences += 1;
+            self.credits.recover(id.lane, self.ledger.next_credit());
+            self.say_count(id.lane);
+        }
+    }
+
+    /// The pieces that have arrived in the lane's present life.
+    fn count(&self, lane: usize) -> u64 {
+        self.ledger.lanes[lane].pieces - self.ledger.lanes[lane].earlier
+    }
+
+    fn say_count(&mut self, lane: usize) {
+        let note = Note::Count(self.common.table.id(lane), self.count(lane));
+        self.common.say(note);
+    }
+
+    fn end_soon(&mut self, error: Error, now: Nanos) {
+        self.pending_end.get_or_insert((error, now + L::PATIENCE));
+    }
+
+    fn take_failures(&mut self, now: Nanos) {
+        while let Some(failure) = self.common.take_failure() {
+            let matters = failure.fatal || self.common.table[failure.lane].phase() == Phase::Up;
+            match self.common.unrecoverable(&failure).filter(|_| matters) {
+                Some(error) => self.end_soon(error, now),
+                None => self.suspect(failure.lane, now),
+            }
+        }
+    }
+
+    /// The lanes have been polled since `now` was read.
+    pub(super) fn tend_lanes(&mut self, now: Nanos) {
+        self.take_failures(now);
+        match &self.pending_end {
+            _ if self.common.ended.is_some() => {}
+            Some((error, deadline)) if now >= *deadline => {
+                self.common.break_down(error.clone());
+            }
+            Some((_, deadline)) => self.common.wake_by(*deadline),
+            None => self.watch(now),
+        }
+        if self.common.is_goodbye_due(now) {
+            for lane in 0..self.common.lanes.count() {
+                let note = Note::Final(self.common.table.id(lane), self.count(lane));
+                self.common.say(note);
+            }
+            self.common.say_goodbye();
+        }
+    }
+
+    fn watch(&mut self, now: Nanos) {
+        self.flush_credits(true);
+        let (up, next_credit) = (self.common.table.up(), self.ledger.next_credit());
+        (self.credits).review(&mut self.common.lanes, up, next_credit, now);
+        for lane in self.common.examine(now, |_, _| 0).suspects.iter() {
+            self.suspect(lane, now);
+        }
+        // Whether the paths are dead while the set-up socket works is for the sender to find.
+        if let Some(error) = self.common.hopeless(now, None) {
+            self.common.break_down(error);
+            return;
+        }
+        for lane in 0..self.common.table.in_use() {
+            match self.common.table[lane].phase() {
+                Phase::Probing => self.common.repeat(lane, now, |_, id| Note::Ready(id)),
+                Phase::Suspected => self.common.repeat(lane, now, |_, id| Note::Suspect(id)),
+                _ => {}
+            }
+        }
+    }
+}

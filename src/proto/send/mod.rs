@@ -1,0 +1,226 @@
+//! The send half. This file and `traffic` are its data path; `lanes` and `fence` look after its
+//! lanes.
+
+mod fence;
+mod lanes;
+mod queue;
+mod traffic;
+
+use traffic::{Send, Traffic};
+
+use super::common::{Common, Config};
+use super::events::{Input, Output};
+use super::half::Half;
+use super::lane_table::Phase;
+use super::note::{Note, Parting};
+use super::requests::Request;
+use super::retry::Repeat;
+use super::transport::{Matcher, SendLanes};
+use crate::clock::Nanos;
+use crate::error::Result;
+use crate::limits::MAX_REQUESTS;
+use crate::memory::{Buffer, RegionId};
+use crate::schedule::Scheduler;
+use crate::telemetry::{LaneStats, RoundTrips};
+
+/// Attempts to build a lane that came to nothing.
+#[derive(Clone, Copy)]
+struct FailedBuilds {
+    first: Nanos,
+    latest: Nanos,
+    /// The latest one's.
+    lane: usize,
+}
+
+pub struct Sender<L: SendLanes> {
+    common: Common<L>,
+    traffic: Traffic<L>,
+    /// The requests that the host holds.
+    held: usize,
+    /// Set-up is over.
+    is_established: bool,
+    failed_builds: Option<FailedBuilds>,
+    /// While the host has closed it and copies are undelivered: when to ask for acknowledgements.
+    closing: Option<Repeat>,
+}
+
+impl<L: SendLanes> Sender<L> {
+    /// Its first tick asks for the lanes.
+    pub fn new(lanes: L, mut scheduler: Scheduler, config: Config) -> Result<Self> {
+        scheduler.keep_spare(config.spare_lanes);
+        Ok(Self {
+            traffic: Traffic::new(lanes.count() - config.spare_lanes, scheduler, &config.name)?,
+            common: Common::new(lanes, config),
+            held: 0,
+            is_established: false,
+            failed_builds: None,
+            closing: None,
+        })
+    }
+
+    /// `None` means "not yet", and changes nothing.
+    #[inline]
+    pub fn send(&mut self, buffer: Buffer, tag: i32) -> Result<Option<Request>> {
+        self.common.check()?;
+        // Without copies the pool itself is the limit.
+        let is_full = L::Matcher::COPIES > 0 && self.held == MAX_REQUESTS;
+        if is_full || self.traffic.scheduler.usable().is_empty() {
+            return Ok(None);
+        }
+        let started = self.traffic.start(&mut self.common.lanes, buffer, tag);
+        let request = started.map_err(|error| self.common.break_down(error))?;
+        match request {
+            Some(_) => self.held += 1,
+            // Copies may be what takes up the room.
+            None if L::Matcher::COPIES > 0 && self.traffic.unattended > 0 => {
+                self.traffic.poll::<true>(&mut self.common.lanes)
+            }
+            None => {}
+        }
+        Ok(request)
+    }
+
+    /// A copy is done once it needs no more of the host's calls to leave.
+    #[inline]
+    fn is_done(&self, send: &Send<L::Destination>) -> bool {
+        send.undelivered == 0
+            || L::Matcher::is_copy(&send.message)
+                && self.common.ended.is_none()
+                && self.traffic.is_posted()
+                && (self.traffic.matcher).has_left(&self.common.lanes, &send.message)
+    }
+
+    /// Whether a lane may yet read the host's memory in `region`, or anywhere if it is `None`.
+    fn reads(&self, region: Option<RegionId>) -> bool {
+        self.traffic.sends.held().any(|send| {
+            send.undelivered != 0
+                && !L::Matcher::is_copy(&send.message)
+                && (region.is_none() || send.region == region)
+        })
+    }
+}
+
+impl<L: SendLanes> Half for Sender<L> {
+    type Lanes = L;
+
+    fn common(&self) -> &Common<L> {
+        &self.common
+    }
+
+    fn common_mut(&mut self) -> &mut Common<L> {
+        &mut self.common
+    }
+
+    #[inline]
+    fn test(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
+        if !self.is_done(self.traffic.sends.find(request)?) {
+            if self.common.ended.is_some() {
+                return self.common.check_once_stopped().map(|()| false);
+            }
+            self.traffic.poll::<true>(&mut self.common.lanes);
+        }
+        let send = &self.traffic.sends[request.slot()];
+        if !self.is_done(send) {
+            return Ok(false);
+        }
+        moved(0, send.message.source.len());
+        if L::Matcher::is_copy(&send.message) && send.undelivered != 0 {
+            self.traffic.sends.report(request);
+            self.traffic.unattended += 1;
+        } else {
+            self.traffic.sends.finish(request);
+        }
+        self.held -= 1;
+        self.common.lanes.expect_poll(self.held > 0);
+        Ok(true)
+    }
+
+    fn release(&mut self, region: RegionId) {
+        if self.common.ended.is_none() && self.reads(Some(region)) {
+            self.traffic.poll::<false>(&mut self.common.lanes);
+            if self.reads(Some(region)) {
+                self.common.fail(self.common.aborted(), Parting::Closed);
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        self.traffic.poll::<false>(&mut self.common.lanes);
+        if self.reads(None) {
+            self.common.fail(self.common.closed(), Parting::Closed);
+        }
+        self.closing = Some(Repeat::default());
+    }
+
+    fn owes_delivery(&self) -> bool {
+        let is_copy = |send: &Send<_>| L::Matcher::is_copy(&send.message);
+        self.common.ended.is_none() && self.traffic.any_undelivered(is_copy)
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        self.try_establish()
+    }
+
+    fn handle(&mut self, input: Input<L::Lane>, now: Nanos) {
+        match input {
+            Input::Note(note) => self.on_note(note, now),
+            Input::Socket(state) => self.common.on_socket(state),
+            Input::Built(id, lane, ends) => self.on_built(id, lane, ends, now),
+            Input::BuildFailed(id, why) => self.on_build_failed(id, &why, now),
+            Input::Stopped(id, outcome) => self.on_stopped(id, outcome, now),
+        }
+    }
+
+    fn tick(&mut self, now: Nanos) -> Nanos {
+        self.common.begin_tick(now);
+        self.traffic.poll::<false>(&mut self.common.lanes);
+        self.traffic.scheduler.on_tick();
+        for note in self.common.take_lane_notes() {
+            self.on_note(note, now);
+        }
+        if let Err(error) = self.traffic.matcher.on_tick(&self.common.lanes) {
+            self.common.break_down(error);
+        }
+        self.tend_lanes(now);
+        if let Some(repeat) = self
+            .closing
+            .as_mut()
+            .filter(|_| self.common.ended.is_none())
+        {
+            if !self.traffic.any_undelivered(|_| true) {
+                self.common.end(self.common.closed(), Parting::Closed);
+            } else if self.common.is_due(repeat, now) {
+                self.common.say(Note::Nudge);
+            }
+        }
+        if self.common.is_goodbye_due(now) {
+            self.common.say_goodbye();
+        }
+        let weights = (self.traffic.scheduler.cast()).and_then(|cast| cast.take_log_record());
+        self.common.outputs.extend(weights.map(Output::Weights));
+        self.common.next_tick()
+    }
+
+    #[inline]
+    fn needs_tick(&self) -> bool {
+        self.common.needs_tick() || self.traffic.scheduler.has_log_record()
+    }
+
+    fn lane_stats(&self, lane: usize) -> LaneStats {
+        let state = &self.common.table[lane];
+        let is_stranded =
+            matches!(state.phase(), Phase::Stopping | Phase::Fencing) && state.lead.is_faulty;
+        LaneStats {
+            stranded: is_stranded.then(|| self.traffic.pieces_on(lane) as u32),
+            ..self.traffic.stats(lane, self.common.table.stats(lane))
+        }
+    }
+
+    fn round_trips(&self, lane: usize) -> Option<&RoundTrips> {
+        Some(self.traffic.round_trips(lane))
+    }
+
+    fn scheduler(&mut self) -> Option<&mut Scheduler> {
+        Some(&mut self.traffic.scheduler)
+    }
+}

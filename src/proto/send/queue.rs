@@ -1,0 +1,124 @@
+//! One lane's pieces, in the order in which it delivers them.
+
+use crate::clock::Nanos;
+use crate::schedule::Timing;
+
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    pub send: u16,
+    pub offset: u32,
+    pub length: u32,
+    pub timing: Timing,
+    /// 0 unless it is timed.
+    pub queued_at: Nanos,
+}
+
+/// The counts run over one life of the lane, so they are also what a fence compares.
+pub struct Queue {
+    /// Its length is a power of two.
+    ring: Box<[Piece]>,
+    pub delivered: u64,
+    pub posted: u64,
+    /// Those beyond `posted` wait for room on the lane.
+    queued: u64,
+}
+
+impl Queue {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            ring: vec![Piece::default(); capacity.next_power_of_two()].into(),
+            delivered: 0,
+            posted: 0,
+            queued: 0,
+        }
+    }
+
+    #[inline]
+    fn place(&self, number: u64) -> usize {
+        number as usize & self.ring.len().wrapping_sub(1)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        (self.queued - self.delivered) as usize
+    }
+
+    /// There is room. Returns whether it is the next to be posted.
+    #[inline]
+    pub fn push(&mut self, piece: Piece) -> bool {
+        debug_assert!(self.len() < self.ring.len());
+        self.ring[self.place(self.queued)] = piece;
+        self.queued += 1;
+        self.queued == self.posted + 1
+    }
+
+    pub fn next_to_post(&self) -> Option<Piece> {
+        (self.posted < self.queued).then(|| self.ring[self.place(self.posted)])
+    }
+
+    /// Takes the oldest, which has arrived.
+    #[inline]
+    pub fn deliver(&mut self) -> Piece {
+        assert!(
+            self.delivered < self.posted,
+            "a lane delivers only what was posted"
+        );
+        self.delivered += 1;
+        self.ring[self.place(self.delivered - 1)]
+    }
+
+    /// Those that have not been delivered, oldest first.
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+        (self.delivered..self.queued).map(|number| self.ring[self.place(number)])
+    }
+
+    pub fn for_each_mut(&mut self, mut change: impl FnMut(&mut Piece)) {
+        for number in self.delivered..self.queued {
+            change(&mut self.ring[self.place(number)]);
+        }
+    }
+
+    pub fn reserve(&mut self, pieces: usize) {
+        while self.len() + pieces > self.ring.len() {
+            self.ring = self.ring.repeat(2).into();
+        }
+    }
+
+    /// Gives back what `reserve` added, if it is empty.
+    pub fn trim(&mut self, capacity: usize) {
+        if self.ring.len() > capacity.next_power_of_two() && self.len() == 0 {
+            self.ring = self.ring[..capacity.next_power_of_two()].into();
+        }
+    }
+
+    /// For the lane's next life.
+    pub fn clear(&mut self) {
+        (self.delivered, self.posted, self.queued) = (0, 0, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_keep_their_order_when_the_ring_grows_after_wrapping() {
+        let mut queue = Queue::new(4);
+        for send in 0..14 {
+            queue.reserve(1);
+            assert!(queue.push(Piece {
+                send,
+                ..Piece::default()
+            }));
+            queue.posted += 1;
+            if send < 3 {
+                assert_eq!(queue.deliver().send, send);
+            }
+        }
+        queue.trim(4);
+        assert!(queue.pieces().map(|piece| piece.send).eq(3..14));
+        (3..14).for_each(|_| _ = queue.deliver());
+        queue.trim(4);
+        assert_eq!((queue.ring.len(), queue.delivered), (4, 14));
+    }
+}

@@ -1,0 +1,138 @@
+//! Tells a dead lane from a slow one, long before its transport gives up on it.
+
+use super::transport::Lanes;
+use crate::clock::Nanos;
+use crate::lane_set::LaneSet;
+
+/// Idle lanes probed to show that a stalled one is alone in its trouble.
+const WITNESSES: usize = 3;
+
+/// With no witness, a lane gets this many times the usual patience: the whole port may be paused.
+const UNWITNESSED: Nanos = 8;
+
+#[derive(Clone, Copy, Default)]
+struct Stall {
+    since: Nanos,
+    probed: Option<Nanos>,
+    /// When another lane was first heard after that probe.
+    witnessed: Option<Nanos>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Watch {
+    heard: u64,
+    stall: Option<Stall>,
+    /// Its longest recent round trip, and when that was last its newest.
+    slowest: (Nanos, Nanos),
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// Lanes with something in flight.
+    pub waiting: LaneSet,
+    /// Lanes that have been silent for longer than they should.
+    pub overdue: LaneSet,
+    /// Those of them that stayed silent while another got through.
+    pub dead: LaneSet,
+    /// One of them, if all have been silent so long that a fresh lane is the only probe left.
+    pub volunteer: Option<usize>,
+}
+
+pub struct Watchdog {
+    lanes: Box<[Watch]>,
+    last_heard: Nanos,
+}
+
+impl Watchdog {
+    pub fn new(lanes: usize) -> Self {
+        Self {
+            lanes: vec![Watch::default(); lanes].into(),
+            last_heard: 0,
+        }
+    }
+
+    /// A fresh lane has passed its probe.
+    pub fn admit(&mut self, lane: usize, now: Nanos) {
+        self.lanes[lane] = Watch::default();
+        self.last_heard = now;
+    }
+
+    pub fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
+        self.lanes[lane]
+            .stall
+            .map_or(0, |stall| now.saturating_sub(stall.since))
+    }
+
+    /// `lanes` must have been polled since `now` was read. A lane is overdue after `patience` and
+    /// its own `leeway` for what it is carrying.
+    pub fn check(
+        &mut self,
+        lanes: &mut impl Lanes,
+        up: LaneSet,
+        now: Nanos,
+        patience: Nanos,
+        leeway: impl Fn(usize) -> Nanos,
+    ) -> Findings {
+        let mut stalled = LaneSet::EMPTY;
+        for lane in up.iter() {
+            let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
+            if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
+                (watch.stall, self.last_heard) = (None, now);
+            }
+            // One quick probe between two pauses does not show that the pauses are over.
+            if pulse.round_trip >= watch.slowest.0 || now > watch.slowest.1 + 2 * patience {
+                watch.slowest = (pulse.round_trip, now);
+            }
+            watch.stall = pulse.waiting.then(|| {
+                watch.stall.unwrap_or(Stall {
+                    since: now,
+                    ..Stall::default()
+                })
+            });
+            if pulse.waiting {
+                stalled.insert(lane);
+            }
+        }
+
+        let mut findings = Findings {
+            waiting: stalled,
+            ..Findings::default()
+        };
+        for lane in stalled.iter() {
+            let Watch {
+                stall: Some(stall),
+                slowest,
+                ..
+            } = &mut self.lanes[lane]
+            else {
+                continue;
+            };
+            let age = now.saturating_sub(stall.since);
+            let Some(probed) = stall.probed else {
+                if age >= patience / 4 {
+                    // The lane itself too: all that it waits for may be unsignalled.
+                    let witnesses = up.without(stalled).iter_from(lane).take(WITNESSES);
+                    witnesses
+                        .chain([lane])
+                        .for_each(|lane| lanes.probe(lane, false));
+                    stall.probed = Some(now);
+                }
+                continue;
+            };
+            if self.last_heard > probed {
+                stall.witnessed.get_or_insert(now);
+            }
+            let limit = patience + 4 * slowest.0.min(patience * 4) + leeway(lane);
+            if age < limit || now < probed + patience / 2 {
+                continue;
+            }
+            findings.overdue.insert(lane);
+            match stall.witnessed {
+                Some(witnessed) if now >= witnessed + patience / 2 => findings.dead.insert(lane),
+                None if age >= limit + UNWITNESSED * patience => findings.volunteer = Some(lane),
+                _ => {}
+            }
+        }
+        findings
+    }
+}

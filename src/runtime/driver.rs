@@ -1,0 +1,99 @@
+//! A half under its lock, and when a host that calls it does its ticks. The simulator runs this too.
+
+use super::handover::{ControlPlane, Handover, Protocol, Wake};
+use super::observe::observe;
+use crate::clock::{self, Nanos};
+use crate::error::Result;
+use crate::memory::Regions;
+use crate::proto::{Half, Input, LaneOf, Lanes, Output};
+use crate::telemetry::Gauge;
+use crate::verbs::Flusher;
+
+/// A waiting host reads the clock once in this many calls.
+const CALLS_PER_CLOCK: u32 = 64;
+
+pub struct State<H> {
+    pub half: H,
+    pub regions: Regions,
+    /// Made when GPU memory is first registered on a receive half.
+    pub flusher: Option<Box<Flusher>>,
+    /// `None` if telemetry is off.
+    gauge: Option<Gauge>,
+    /// Calls that said "not yet" since the clock was read.
+    fruitless: u32,
+    /// When a waiting host does the next tick.
+    pub due: Nanos,
+}
+
+impl<H> State<H> {
+    pub fn new(half: H, gauge: Option<Gauge>) -> Self {
+        Self {
+            half,
+            regions: Regions::default(),
+            flusher: None,
+            gauge,
+            fruitless: 0,
+            due: 0,
+        }
+    }
+}
+
+impl<H: Half> Protocol for State<H> {
+    type Input = Input<LaneOf<H>>;
+    type Output = Output<LaneOf<H>>;
+
+    fn tick(&mut self, inputs: Vec<Self::Input>, outputs: &mut Vec<Self::Output>) -> Nanos {
+        let now = clock::now();
+        (inputs.into_iter()).for_each(|input| self.half.handle(input, now));
+        let due = self.half.tick(now);
+        // A waiting host can afford to look for silence more often than the monitor wakes.
+        self.due = due.min(now + H::Lanes::PATIENCE / 16);
+        if let Some(gauge) = &self.gauge {
+            observe(gauge, &mut self.half, now);
+        }
+        outputs.append(&mut self.half.common_mut().outputs);
+        due
+    }
+
+    fn is_finished(&self) -> bool {
+        self.half.common().is_finished()
+    }
+}
+
+pub type Driver<H, C, W> = Handover<State<H>, C, W>;
+
+impl<H, C, W> Driver<H, C, W>
+where
+    H: Half,
+    C: ControlPlane<Input<LaneOf<H>>, Output<LaneOf<H>>> + ?Sized,
+    W: Wake,
+{
+    /// Every call on the data path. `None` means "not yet".
+    #[inline]
+    pub fn call<T>(
+        &self,
+        state: &mut State<H>,
+        body: impl FnOnce(&mut State<H>) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if self.asks_for_tick() || state.fruitless >= CALLS_PER_CLOCK {
+            self.tick_if_due(state);
+        }
+        // After an error the half may have a goodbye to say.
+        let outcome = body(state).inspect_err(|_| self.host_tick(state))?;
+        if outcome.is_none() {
+            state.fruitless += 1;
+        }
+        Ok(outcome)
+    }
+
+    /// Returns whether one was.
+    #[cold]
+    pub fn tick_if_due(&self, state: &mut State<H>) -> bool {
+        state.fruitless = 0;
+        let is_due = self.asks_for_tick() || state.half.needs_tick() || clock::now() >= state.due;
+        if is_due {
+            self.host_tick(state);
+        }
+        is_due
+    }
+}

@@ -1,0 +1,118 @@
+//! What the two halves do alike with their streams.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::frame::{self, Header};
+use super::holdback::Holdback;
+use super::set::StreamSet;
+use super::stream::Stream;
+use crate::clock::{self, MILLISECOND, Nanos};
+use crate::proto::{LaneFailure, LaneId, Lanes, NOTE_BYTES, Note, Pulse};
+
+/// The state that only a sender or only a receiver has.
+pub trait Role: Sized {
+    fn new(lanes: usize) -> io::Result<Self>;
+
+    fn on_install(&mut self, id: LaneId);
+
+    fn on_fence(&mut self) {}
+
+    fn on_tick(&mut self) {}
+}
+
+pub struct Streams<H> {
+    // First, so that workers let go of the half's memory before it is unmapped.
+    pub(super) set: StreamSet,
+    pub(super) half: H,
+}
+
+impl<H: Role> Streams<H> {
+    pub fn new(lanes: usize) -> io::Result<Self> {
+        Ok(Self {
+            set: StreamSet::new(lanes, Holdback::new()?),
+            half: H::new(lanes)?,
+        })
+    }
+
+    /// Whenever it becomes readable, the half is due a tick.
+    pub fn alarm(&self) -> BorrowedFd<'_> {
+        self.set.holdback.alarm()
+    }
+
+    /// What to wait on for anything to arrive or leave.
+    pub fn sockets(&self) -> &[libc::pollfd] {
+        self.set.sockets()
+    }
+}
+
+impl<H: Role> Lanes for Streams<H> {
+    type Lane = Stream;
+
+    /// Longer than the kernel's shortest retransmission timeout, so one lost packet is no fault.
+    const PATIENCE: Nanos = 260 * MILLISECOND;
+
+    #[inline]
+    fn now() -> Nanos {
+        clock::now()
+    }
+
+    fn count(&self) -> usize {
+        self.set.streams.len()
+    }
+
+    fn install(&mut self, id: LaneId, stream: Stream) {
+        self.set.install(id.lane, stream);
+        self.half.on_install(id);
+    }
+
+    /// Only our own calls and its worker touch the host's memory, so this already ends that.
+    fn remove(&mut self, lane: usize) -> Option<Stream> {
+        self.set.remove(lane)
+    }
+
+    /// It will be reset, or the kernel would go on offering its bytes to a dead path.
+    fn on_fence(&mut self, lane: usize) {
+        if let Some(stream) = &self.set.streams[lane] {
+            let _ = socket2::SockRef::from(&stream.fd()).set_linger(Some(Duration::ZERO));
+        }
+        self.half.on_fence();
+    }
+
+    fn probe(&mut self, lane: usize, _full: bool) {
+        if !self.set.blocked.contains(lane) {
+            self.set.send(lane, Header::new(frame::PROBE, 0), &[]);
+        }
+    }
+
+    fn pulse(&mut self, lane: usize) -> Pulse {
+        self.set.streams[lane]
+            .as_mut()
+            .map_or_else(Pulse::default, Stream::pulse)
+    }
+
+    fn send_note(&mut self, lane: usize, note: &Note) {
+        self.set
+            .send(lane, Header::new(frame::NOTE, NOTE_BYTES), &note.encode());
+    }
+
+    /// A tick must hear from every stream.
+    fn on_tick(&mut self) {
+        self.set.forget_focus();
+        self.half.on_tick();
+    }
+
+    fn take_notes(&mut self, into: &mut Vec<Note>) {
+        into.append(&mut self.set.notes);
+    }
+
+    #[inline]
+    fn has_failures(&self) -> bool {
+        !self.set.failures.is_empty()
+    }
+
+    fn take_failure(&mut self) -> Option<LaneFailure> {
+        self.set.failures.pop_front()
+    }
+}

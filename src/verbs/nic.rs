@@ -1,0 +1,69 @@
+//! What lanes need of a NIC. It is a trait so that the simulator and the fuzzer run the same lanes.
+
+use std::io;
+
+use braid_verbs::sys::{ibv_send_wr, ibv_wc};
+
+use super::control::Control;
+use crate::limits::MAX_LANES;
+
+pub const MIN_DEPTH: usize = 8;
+const MAX_DEPTH: usize = 512;
+
+/// How many lanes a connection has, and how deep each one's queues are. Both ends agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub lanes: usize,
+    /// A power of two.
+    pub depth: usize,
+}
+
+impl Shape {
+    /// Deep enough for a piece of every request, if they are spread over the lanes.
+    pub fn ideal(lanes: usize) -> Self {
+        Self {
+            lanes,
+            depth: (MAX_DEPTH / lanes).next_power_of_two().max(2 * MIN_DEPTH),
+        }
+    }
+
+    pub fn is_valid(self) -> bool {
+        (1..=MAX_LANES).contains(&self.lanes)
+            && (MIN_DEPTH..=MAX_DEPTH).contains(&self.depth)
+            && self.depth.is_power_of_two()
+    }
+}
+
+/// What the lanes of one half share.
+pub trait Nic {
+    type QueuePair: QueuePair;
+
+    fn shape(&self) -> Shape;
+
+    fn control(&self) -> &Control;
+
+    /// Takes every completion of every member.
+    fn poll(&mut self) -> io::Result<&[ibv_wc]>;
+
+    /// Changes when a port changes its state or address.
+    fn port_changes(&self) -> u64;
+
+    fn has_died(&self) -> bool {
+        false
+    }
+
+    /// A bit for each member whose port is down, if its lanes have another to go to.
+    fn members_to_leave(&self) -> u8 {
+        0
+    }
+}
+
+pub trait QueuePair {
+    /// # Safety
+    /// `chain` is a valid list. Control memory aside, what it names stays valid until it completes
+    /// or the queue pair has stopped.
+    unsafe fn post_send(&mut self, chain: *mut ibv_send_wr) -> io::Result<()>;
+
+    /// They have no buffers, and always the same id.
+    fn post_receives(&mut self, id: u64, count: usize) -> io::Result<()>;
+}

@@ -1,0 +1,77 @@
+//! The receive half's queue pairs.
+
+use braid_verbs::sys::IBV_WC_RECV_RDMA_WITH_IMM;
+
+use super::immediate;
+use super::lane::Purpose;
+use super::lanes::QueuePairs;
+use super::nic::Nic;
+use crate::error::{Result, error};
+use crate::proto::{Ledger, Receive, ReceiveLanes};
+
+impl<N: Nic> QueuePairs<N> {
+    /// Posts receives in place of those used, then tells the sender.
+    #[cold]
+    fn replenish(&mut self) {
+        for index in self.low.iter() {
+            let lane = self.lanes[index].as_deref_mut();
+            let Some(lane) = lane.filter(|lane| lane.is_working()) else {
+                self.low.remove(index);
+                continue;
+            };
+            if let Err(cause) = lane.replenish() {
+                self.failures.on_refusal(index, lane, cause);
+            }
+            let grant = self.control.store_grant(index, lane.epoch, lane.granted);
+            if self.post_control(index, Purpose::Control, grant, false) {
+                self.low.remove(index);
+            }
+        }
+    }
+}
+
+impl<N: Nic> ReceiveLanes for QueuePairs<N> {
+    #[inline]
+    fn store_credit(&mut self, receive: &Receive) {
+        self.control.store_credit(receive.credit, receive.targets());
+    }
+
+    #[inline]
+    fn post_credit(&mut self, lane: usize, number: u32) -> bool {
+        let credit = self.control.credit_transfer(number);
+        self.post_control(lane, Purpose::Control, credit, false)
+    }
+
+    #[inline]
+    fn poll(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let completions = self.nic.poll().unwrap_or_else(|cause| {
+            self.failures.on_broken_queue(cause);
+            &[]
+        });
+        for completion in completions {
+            let sorted = self
+                .failures
+                .sort(&mut self.lanes, completion, Purpose::Receive);
+            let Some((index, lane)) = sorted else {
+                continue;
+            };
+            let bits = u32::from_be(completion.imm_data);
+            if completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM || bits & immediate::RESERVED != 0 {
+                return Err(error!(Remote, "the peer sent something that is no piece"));
+            }
+            let length = match bits & immediate::APART {
+                0 => completion.byte_len,
+                _ => self.control.read_length(index, lane.immediates),
+            };
+            ledger.on_arrived(index, immediate::decode(bits, length))?;
+            lane.immediates = lane.immediates.wrapping_add(1);
+            if lane.immediates & lane.batch_mask == 0 {
+                self.low.insert(index);
+            }
+        }
+        if !self.low.is_empty() {
+            self.replenish();
+        }
+        Ok(())
+    }
+}

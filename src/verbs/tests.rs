@@ -1,0 +1,189 @@
+//! A send half over a NIC that does what a test tells it to, also what no NIC should.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::lane::Role;
+use super::model::{Context, ModelLanes, ModelNic};
+use super::nic::Shape;
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, VIRTUAL_TIME, now};
+use crate::error::error;
+use crate::memory::{Buffer, Span};
+use crate::proto::{
+    Config, FIRST_CREDIT, Half, Input, LaneId, Note, Output, Request, Sender, Target,
+};
+use crate::schedule::{LaneFacts, Scheduler};
+use crate::settings::Settings;
+
+/// With the ids of its signalled requests that have not been acknowledged.
+type Wire = (Rc<Context>, Rc<RefCell<VecDeque<u64>>>);
+
+struct Rig {
+    sender: Sender<ModelLanes>,
+    nic: Rc<ModelNic>,
+    wires: Vec<Wire>,
+    credit: u32,
+}
+
+impl Rig {
+    fn new(lanes: usize, spare_lanes: usize) -> Self {
+        VIRTUAL_TIME.set(Some(0));
+        let facts = LaneFacts {
+            megabits: vec![100_000; lanes + spare_lanes],
+            piece_cost: MICROSECOND,
+            smallest_piece: 0,
+            hashes_lanes: false,
+        };
+        let config = Config {
+            name: "scripted".into(),
+            failover: true,
+            spare_lanes,
+            outage_timeout: 300 * SECOND,
+            rebuilds: Default::default(),
+        };
+        let scheduler = Scheduler::new(&Settings::with(&[]).0, &facts);
+        let nic = ModelNic::new(Shape::ideal(lanes + spare_lanes));
+        let mut rig = Self {
+            sender: Sender::new(nic.lanes(), scheduler, config).unwrap(),
+            nic,
+            wires: Vec::new(),
+            credit: FIRST_CREDIT,
+        };
+        for id in rig.builds() {
+            let wire: Wire = (Context::new(&rig.nic), Rc::default());
+            let signals = wire.1.clone();
+            let transmit = move |work: super::model::Work| signals.borrow_mut().extend(work.signal);
+            let lane = wire.0.lane(id, Role::Sender, u32::MAX, transmit);
+            rig.sender.handle(Input::Built(id, lane, String::new()), 0);
+            rig.sender.handle(Input::Note(Note::Ready(id)), 0);
+            rig.wires.push(wire);
+        }
+        rig.acknowledge_one_each();
+        rig.tick();
+        assert!(rig.sender.is_ready().unwrap());
+        rig
+    }
+
+    fn tick(&mut self) -> Vec<Output<<ModelLanes as crate::proto::Lanes>::Lane>> {
+        self.sender.tick(now());
+        std::mem::take(&mut self.sender.common_mut().outputs)
+    }
+
+    fn builds(&mut self) -> Vec<LaneId> {
+        let build = |output| match output {
+            Output::Build(id) => Some(id),
+            _ => None,
+        };
+        self.tick().into_iter().filter_map(build).collect()
+    }
+
+    fn acknowledge_one_each(&self) {
+        for (context, signals) in &self.wires {
+            (signals.borrow_mut().pop_front()).inspect(|&id| context.on_acknowledged(id));
+        }
+    }
+
+    fn send(&mut self) -> Request {
+        let target = Target {
+            size: u32::MAX,
+            ..Target::default()
+        };
+        self.nic
+            .control
+            .store_credit(self.credit, [target].into_iter());
+        self.credit = self.credit.wrapping_add(1);
+        let buffer = Buffer {
+            // SAFETY: no wire here reads it.
+            span: unsafe { Span::new(1 << 20, 4096) },
+            ..Buffer::default()
+        };
+        self.sender.send(buffer, 0).unwrap().unwrap()
+    }
+
+    fn test(&mut self, request: Request) -> crate::Result<bool> {
+        self.sender.test(request, |_, _| {})
+    }
+}
+
+#[test]
+#[should_panic = "a lane delivers only what was posted"]
+fn a_piece_that_waits_for_room_is_never_taken_as_delivered() {
+    // Its grants run out, and the last piece waits.
+    let mut rig = Rig::new(1, 0);
+    for _ in 1..rig.nic.shape.depth {
+        let request = rig.send();
+        rig.acknowledge_one_each();
+        assert!(rig.test(request).unwrap());
+    }
+    let waiting = rig.send();
+    rig.wires[0].0.on_acknowledged(1 << 16);
+    let _ = rig.test(waiting);
+}
+
+#[test]
+fn a_fence_is_said_only_once_the_lane_has_stopped() {
+    let mut rig = Rig::new(1, 0);
+    let request = rig.send();
+    rig.wires[0].0.fail();
+    assert!(!rig.test(request).unwrap());
+    assert!(rig.sender.needs_tick());
+    let [Output::Stop(id, _)] = rig.tick()[..] else {
+        panic!("the lane is not stopped, or something is said first");
+    };
+    VIRTUAL_TIME.set(Some(SECOND));
+    assert!(rig.tick().is_empty());
+    rig.sender.handle(Input::Stopped(id, Ok(())), now());
+    assert!(matches!(rig.tick()[..], [Output::Note(Note::Fence(fenced, _))] if fenced == id));
+}
+
+#[test]
+fn an_error_gives_a_buffer_back_only_once_every_lane_has_stopped() {
+    let mut rig = Rig::new(2, 0);
+    let request = rig.send();
+    rig.sender
+        .common_mut()
+        .break_down(error!(Remote, "on purpose"));
+    for output in rig.tick() {
+        if let Output::Stop(id, _) = output {
+            assert!(!rig.test(request).unwrap());
+            rig.sender.handle(Input::Stopped(id, Ok(())), now());
+        }
+    }
+    assert_eq!(rig.test(request).unwrap_err().to_string(), "on purpose");
+}
+
+#[test]
+fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_seldom_tried() {
+    const STEP: Nanos = 10 * MILLISECOND;
+    let mut rig = Rig::new(2, 2);
+    let (mut requests, mut attempts) = (Vec::new(), Vec::new());
+    for step in 1..3000 {
+        (0..2).for_each(|lane| _ = rig.nic.control.store_grant(lane, 1, 1 << 20));
+        while requests.len() < 8 {
+            requests.push(rig.send());
+        }
+        VIRTUAL_TIME.set(Some(step * STEP));
+        // Probes are answered in passing.
+        for (context, signals) in &rig.wires {
+            while let Some(id) = signals.borrow_mut().pop_front() {
+                context.on_acknowledged(id);
+                if super::lane::RequestId(id).is_for(super::lane::Purpose::Piece) {
+                    break;
+                }
+            }
+        }
+        requests.retain(|&request| !rig.test(request).unwrap());
+        assert!(requests.len() < 8, "nothing finished in step {step}");
+        for id in rig.builds() {
+            let failed = Input::BuildFailed(id, error!(System, "no descriptor"));
+            rig.sender.handle(failed, now());
+            attempts.push((step * STEP, id.lane));
+        }
+    }
+    // The trial is given up within five seconds, and then each is tried every ten.
+    attempts.retain(|&(time, _)| time > 5 * SECOND);
+    let mut lanes: Vec<_> = attempts.iter().map(|&(_, lane)| lane).collect();
+    lanes.sort_unstable();
+    assert_eq!(lanes, [2, 2, 3, 3], "{attempts:?}");
+}
