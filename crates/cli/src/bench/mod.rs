@@ -8,14 +8,13 @@ mod plan;
 mod sweep;
 mod tally;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::time::SystemTime;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use braid::launch::{Launch, Meeting};
 
-use crate::job::Origin;
+use crate::job::{Greeting, Origin};
 use crate::measure::GpuChoice;
 use crate::ranks::Roster;
 use crate::results::{FORMAT, Results, VERSION, table};
@@ -66,7 +65,7 @@ fn conduct(
     let Field {
         options, roster, ..
     } = *field;
-    agree(roster, plan, options, memory)?;
+    greet(roster, plan, options, memory)?;
     let rounds = plan.rounds(roster.size)?;
     let outputs = match roster.is_root() {
         true => Outputs::check(options)?,
@@ -115,29 +114,13 @@ fn conduct(
     Ok(shown?)
 }
 
-/// The release that last changed what the ranks of a benchmark say to each other.
-const DIALECT: &str = "0.1.0";
-
-/// Ranks with different plans would take different steps.
-fn agree(
+fn greet(
     roster: &Roster,
     plan: &Plan,
     options: &Options,
     memory: &[Option<GpuChoice>; 2],
 ) -> Result<()> {
-    let mut hasher = DefaultHasher::new();
     let (plugins, on_gpu) = (options.plugin.len(), memory.iter().any(Option::is_some));
-    format!("{plan:?} {:?} {plugins} {on_gpu}", options.policy).hash(&mut hasher);
-    let all = roster.gather((DIALECT.to_owned(), hasher.finish()))?;
-    match all.iter().position(|one| *one != all[0]) {
-        Some(rank) if all[rank].0 != all[0].0 => {
-            bail!(
-                "rank {rank} runs the benchmark of braid {}, and rank 0 that of {}",
-                all[rank].0,
-                all[0].0
-            )
-        }
-        Some(rank) => bail!("rank {rank} was started with other flags than rank 0"),
-        None => Ok(()),
-    }
+    let flags = format!("{plan:?} {:?} {plugins} {on_gpu}", options.policy);
+    Greeting::check(&roster.gather(Greeting::new(flags))?)
 }

@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow};
 use braid::launch::Meeting;
 use clap::value_parser;
 
-use crate::job::{self, JobFlags};
+use crate::job::{self, Greeting, JobFlags, json};
 use crate::units::parse_duration;
 use finding::Severity;
 use report::{Report, Status};
@@ -88,7 +88,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }))
 }
 
-fn examine(options: &Options, meeting: Option<&mut Meeting>) -> Result<ExitCode> {
+fn examine(options: &Options, mut meeting: Option<&mut Meeting>) -> Result<ExitCode> {
+    if let Some(meeting) = &mut meeting {
+        // Rank 0's flags direct the probe, so the others' may differ.
+        let own = Greeting::new("doctor");
+        Greeting::check(&json::gather(meeting, &own, options.job.timeout)?)?;
+    }
     let (machine, own) = local::examine(options.host)?;
     let Some(meeting) = meeting else {
         return Ok(present(options, &[own], None)?.into());

@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 use braid::launch::Meeting;
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::greeting::RELEASE;
+
 /// Between a process and its child.
 pub fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
@@ -41,6 +43,6 @@ pub fn scatter<T: Serialize + DeserializeOwned>(
 
 fn parse<T: DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).with_context(|| {
-        format!("rank {rank} is running another command, or another version of braid")
+        format!("rank {rank} is running another command, or another release than braid {RELEASE}")
     })
 }

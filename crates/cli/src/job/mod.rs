@@ -1,5 +1,6 @@
 //! The ranks of a command: started by a launcher, or by the command itself on this machine.
 
+mod greeting;
 pub(crate) mod json;
 mod local;
 mod process;
@@ -11,6 +12,7 @@ use anyhow::{Result, bail};
 use braid::launch::{Launch, Meeting};
 use clap::value_parser;
 
+pub(crate) use greeting::Greeting;
 pub use local::report;
 pub(crate) use process::{Process, local_interface};
 

@@ -2,7 +2,7 @@
 //!
 //! They talk in lines of JSON over a socket pair, which the child gets as its standard input.
 //! Both ends are the same program. Under a launcher the replies also go on to rank 0, which has
-//! checked that all ranks are of its version.
+//! checked that all ranks are of its release.
 
 mod crew;
 mod on_endpoint;

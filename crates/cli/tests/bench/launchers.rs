@@ -3,7 +3,9 @@
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Child, Command, Output, Stdio};
+use std::time::Duration;
 
+use braid::launch::{Launch, Meeting};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
 
@@ -124,6 +126,26 @@ fn a_wrong_root_address_is_named() {
         ("--ranks 4", "has already started 2"),
     ] {
         assert_fails_saying(&launched(flags).unwrap(), words);
+    }
+}
+
+#[test]
+fn a_rank_of_another_release_is_refused_and_both_releases_are_named() {
+    let patience = Duration::from_secs(30);
+    let own = env!("CARGO_PKG_VERSION");
+    let words = format!("rank 1 runs braid 9.8.7, and rank 0 runs braid {own}");
+    for command in ["bench", "doctor"] {
+        let root = Root::reserve();
+        let address = root.address().to_string();
+        let mut command = isolated(BRAID, &format!("{command} --root {address}"));
+        let first = start(command.envs([("RANK", "0"), ("WORLD_SIZE", "2")]));
+        let mut meeting = Meeting::join(&Launch::new(1, 2, &address).unwrap(), patience).unwrap();
+        let greeted = meeting.gather(br#"["9.8.7", 0]"#, patience);
+        let told = greeted
+            .and_then(|_| meeting.gather(b"", patience))
+            .and_then(|_| meeting.scatter(&[], patience));
+        assert_says(&told.unwrap_err().to_string(), &words);
+        assert_fails_saying(&finish([first])[0], &words);
     }
 }
 
