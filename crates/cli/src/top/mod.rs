@@ -4,11 +4,12 @@ mod screen;
 pub(crate) mod source;
 pub(crate) mod view;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use braid::live::{Process, Reading};
 use screen::Screen;
 use source::{Source, warn_of};
 
@@ -52,12 +53,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut reading = options.source.read()?;
     let mut out = io::stdout().lock();
     if options.json {
-        let all = serde_json::json!({
-            "format": FORMAT,
-            "processes": reading.processes,
-            "problems": reading.problems,
-        });
-        writeln!(out, "{all:#}")?;
+        write_json(&reading, &mut out)?;
     } else if options.once || !out.is_terminal() {
         warn_of(&reading);
         for line in view::lines(&reading, options.lanes, None) {
@@ -74,4 +70,23 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Straight from the counters, since as a tree of JSON values they would take ten times the memory.
+fn write_json(reading: &Reading, out: impl Write) -> io::Result<()> {
+    #[derive(serde::Serialize)]
+    struct Document<'a> {
+        format: u32,
+        problems: &'a [String],
+        processes: &'a [Process],
+    }
+    let document = Document {
+        format: FORMAT,
+        problems: &reading.problems,
+        processes: &reading.processes,
+    };
+    let mut out = BufWriter::new(out);
+    serde_json::to_writer_pretty(&mut out, &document)?;
+    writeln!(out)?;
+    out.flush()
 }

@@ -11,6 +11,8 @@ use super::Host;
 use crate::doctor::finding::{Finding, Kind, Severity};
 
 const LARGEST_FILE: u64 = 1 << 20;
+/// A finding takes a hundred times the memory of a short line, and rank 0 gathers them all.
+const MAX_FINDINGS_PER_FILE: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Given {
@@ -81,6 +83,9 @@ impl Environment {
                 .last()
                 .unwrap_or_default();
             let mut complain = |summary: String| {
+                if findings.len() == MAX_FINDINGS_PER_FILE {
+                    return;
+                }
                 let remedy =
                     format!("Write the line as {meant}=VALUE, with no `export`, spaces or quotes.");
                 findings.push(Finding::new(
@@ -131,6 +136,15 @@ fn read(file: &Path) -> io::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_of_nothing_but_bad_lines_gives_few_findings() {
+        let mut environment = Environment(BTreeMap::new());
+        let text = " =\n".repeat(1000) + "A=1";
+        let findings = environment.load(Host::Nccl, Path::new("nccl.conf"), &text);
+        assert_eq!(findings.len(), MAX_FINDINGS_PER_FILE);
+        assert_eq!(environment.text("A"), Some("1"));
+    }
 
     fn loaded(host: Host, variables: &[(&str, &str)]) -> (Environment, Vec<Finding>) {
         let directory = tempfile::tempdir().unwrap();
