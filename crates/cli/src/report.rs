@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueHint;
 
 use crate::results::comparison::Comparison;
-use crate::results::{Destination, csv, load, page, table};
+use crate::results::footprint::ensure_room;
+use crate::results::{Destination, csv, load, page, starts_like_results, table};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -45,7 +46,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     if let Some(Destination::File(path)) = &destination {
         // As in `braid report --html a.json b.json`.
         ensure!(
-            load(path).is_err() && path.extension().is_none_or(|ending| ending != "json"),
+            !starts_like_results(path) && path.extension().is_none_or(|ending| ending != "json"),
             "--html names the page to write, and {} looks like a results file",
             path.display()
         );
@@ -64,6 +65,8 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     });
     let comparison = comparison.transpose()?;
     if let Some(destination) = destination {
+        let runs: Vec<_> = [&first].into_iter().chain(&second).collect();
+        ensure_room(page::footprint(&runs)).map_err(|error| anyhow!("the page {error}"))?;
         let page = comparison
             .as_ref()
             .map_or_else(|| page::of_run(&first), page::of_comparison);
@@ -72,7 +75,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     match comparison {
         _ if page_is_printed => {}
         Some(comparison) => comparison.write(out)?,
-        None if options.csv => out.write_all(&csv::render(&first)?)?,
+        None if options.csv => csv::write(&first, out)?,
         None => table::write(&first, out)?,
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! A results file that loads can be shown in every form.
 
+use std::io::Cursor;
 use std::sync::LazyLock;
 
 use super::{SAMPLES, assert_harmless_to_a_terminal};
@@ -7,15 +8,15 @@ use crate::results::comparison::Comparison;
 use crate::results::{Results, csv, page, parse, table};
 
 static SOUND: LazyLock<Results> =
-    LazyLock::new(|| parse(SAMPLES[0].to_string().as_bytes()).unwrap());
+    LazyLock::new(|| parse(Cursor::new(SAMPLES[0].to_string())).unwrap());
 
 /// Returns whether it loads.
 pub fn check(file: &[u8]) -> bool {
-    let Ok(results) = parse(file) else {
+    let Ok(results) = parse(Cursor::new(file)) else {
         return false;
     };
     let stored = serde_json::to_string(&results).unwrap();
-    parse(stored.as_bytes()).expect("what was loaded can be stored");
+    parse(Cursor::new(&stored)).expect("what was loaded can be stored");
 
     let (mut pages, mut tables) = (page::of_run(&results), Vec::new());
     table::write(&results, &mut tables).unwrap();

@@ -1,6 +1,6 @@
 //! Two runs side by side.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
@@ -43,12 +43,19 @@ pub struct Comparison<'a> {
 
 /// One size of two matching series.
 pub(super) struct Line<'a> {
-    pub label: String,
+    labels: [&'a str; 2],
     pub size: usize,
     rows: [&'a Row; 2],
 }
 
 impl Line<'_> {
+    pub fn label(&self) -> String {
+        match self.labels {
+            [a, b] if a == b => a.into(),
+            [a, b] => format!("{a} / {b}"),
+        }
+    }
+
     /// A's figure, B's, and B's divided by A's.
     pub fn figures(&self, quantity: &Quantity) -> ([String; 3], Option<f64>) {
         let [a, b] = self.rows.map(quantity.of);
@@ -65,25 +72,25 @@ impl<'a> Comparison<'a> {
     /// Series are matched by label. If none match, a run's only series meets each of the other's.
     pub fn new(runs: [&'a Results; 2], files: [String; 2]) -> Result<Self> {
         let [first, second] = runs.map(|run| &run.series);
-        let all = first
+        let by_label: HashMap<_, _> = second.iter().rev().map(|b| (&b.label, b)).collect();
+        let namesakes = first
             .iter()
-            .flat_map(|a| second.iter().map(move |b| (a, b)));
-        let mut matches: Vec<_> = all.clone().filter(|(a, b)| a.label == b.label).collect();
+            .filter_map(|a| Some((a, *by_label.get(&a.label)?)));
+        let mut matches: Vec<_> = namesakes.collect();
         if matches.is_empty() && (first.len() == 1 || second.len() == 1) {
+            let all = first
+                .iter()
+                .flat_map(|a| second.iter().map(move |b| (a, b)));
             matches = all.collect();
         }
         let both = printable(&files.join(" and "));
         ensure!(!matches.is_empty(), "{both} have no series in common");
         let mut lines = Vec::new();
         for (a, b) in matches {
-            let label = match () {
-                () if a.label == b.label => a.label.clone(),
-                () => format!("{} / {}", a.label, b.label),
-            };
             lines.extend(a.rows.iter().filter_map(|row| {
                 let at = b.rows.binary_search_by_key(&row.size, |row| row.size);
                 Some(Line {
-                    label: label.clone(),
+                    labels: [&a.label, &b.label],
                     size: row.size,
                     rows: [row, &b.rows[at.ok()?]],
                 })
@@ -139,7 +146,7 @@ impl<'a> Comparison<'a> {
         for difference in self.differences() {
             writeln!(out, "{}", printable(&difference))?;
         }
-        let widest = self.lines.iter().map(|line| line.label.len()).max();
+        let widest = self.lines.iter().map(|line| line.label().len()).max();
         let width = widest.unwrap_or(0).clamp(6, 60);
         let mut write = |size: &str, label: &str, cells: &dyn Fn(&Quantity) -> String| {
             let cells: String = self.quantities().map(cells).collect();
@@ -153,7 +160,7 @@ impl<'a> Comparison<'a> {
         for line in &self.lines {
             write(
                 &format_size(line.size),
-                &printable(&line.label),
+                &printable(&line.label()),
                 &|quantity| three(line.figures(quantity).0.each_ref().map(String::as_str)),
             )?;
         }

@@ -1,15 +1,23 @@
 //! Reading a results file, which may be old, new, damaged or something else.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tempfile::SpooledTempFile;
 
+use super::footprint::{Footprint, ensure_room};
 use super::{FORMAT, PairFigures, Results, Series, Timeline, VERSION, printable};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
+/// Beyond this, what comes from a pipe is kept in a temporary file.
+const MAX_PIPED_IN_MEMORY: usize = 16 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const FOREIGN: &str = "is not a results file of `braid bench --json`";
+const DAMAGED: &str = "is damaged";
 /// No real figure comes near, and the plots' arithmetic stays finite.
 const FIGURES: std::ops::RangeInclusive<f64> = 0.0..=1e15;
 
@@ -22,22 +30,65 @@ struct Heading {
 
 pub fn load(path: &Path) -> Result<Results> {
     let name = printable(&path.to_string_lossy());
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    parse(&bytes).map_err(|error| anyhow!("{name} {}", printable(&format!("{error:#}"))))
+    open_and_parse(path).map_err(|error| match error.downcast_ref::<io::Error>() {
+        Some(cause) => anyhow!("cannot read {name}: {cause}"),
+        None => anyhow!("{name} {}", printable(&format!("{error:#}"))),
+    })
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Results> {
-    const FOREIGN: &str = "is not a results file of `braid bench --json`";
-    const DAMAGED: &str = "is damaged";
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "is over 1 GiB");
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let bytes = bytes.trim_ascii_end();
-    ensure!(!bytes.is_empty(), "is empty");
-    ensure!(bytes.trim_ascii_start().starts_with(b"{"), FOREIGN);
-    let heading: Heading = serde_json::from_slice(bytes).context(DAMAGED)?;
+/// Whether the file opens as JSON does, and as no page does.
+pub fn starts_like_results(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| skip_to_object(&mut BufReader::new(file)).is_ok())
+}
+
+fn open_and_parse(path: &Path) -> Result<Results> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() {
+        check_size(metadata.len())?;
+        return parse(file);
+    }
+    // A pipe has no size, and cannot be read twice.
+    let mut copy = SpooledTempFile::new(MAX_PIPED_IN_MEMORY);
+    check_size(io::copy(&mut file.take(MAX_FILE_BYTES + 1), &mut copy)?)?;
+    copy.rewind()?;
+    parse(copy)
+}
+
+fn check_size(bytes: u64) -> Result<()> {
+    ensure!(bytes <= MAX_FILE_BYTES, "is over 1 GiB");
+    Ok(())
+}
+
+/// Passes over what an editor may have put first.
+fn skip_to_object(source: &mut impl BufRead) -> Result<()> {
+    if source.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
+        source.consume(BYTE_ORDER_MARK.len());
+    }
+    loop {
+        match source.fill_buf()?.first() {
+            None => bail!("is empty"),
+            Some(b'{') => return Ok(()),
+            Some(byte) if byte.is_ascii_whitespace() => source.consume(1),
+            Some(_) => bail!(FOREIGN),
+        }
+    }
+}
+
+/// The text is never held: it is read once for its footprint, once for its version, and once more.
+pub fn parse(source: impl Read + Seek) -> Result<Results> {
+    let mut source = BufReader::new(source);
+    skip_to_object(&mut source)?;
+    let start = source.stream_position()?;
+    let mut footprint = Footprint::default();
+    let length = match io::copy(&mut source.by_ref().take(MAX_FILE_BYTES), &mut footprint) {
+        Err(cause) if cause.kind() == ErrorKind::InvalidData => bail!("{DAMAGED}: {cause}"),
+        length => length?,
+    };
+    ensure_room(footprint.bytes())?;
+
+    let mut source = source.into_inner();
+    let heading: Heading = deserialize(&mut source, start, length)?;
     ensure!(heading.format.as_deref() == Some(FORMAT), FOREIGN);
     let version = heading.version.filter(|&version| version > 0);
     let version = version.context("it has no version").context(DAMAGED)?;
@@ -45,13 +96,25 @@ pub fn parse(bytes: &[u8]) -> Result<Results> {
         version <= VERSION,
         "has format version {version}, and this braid reads up to {VERSION}; use a newer braid"
     );
-    let results: Results = serde_json::from_slice(bytes).context(DAMAGED)?;
+    let results: Results = deserialize(&mut source, start, length)?;
     ensure!(!results.series.is_empty(), "{DAMAGED}: it has no series");
     for series in &results.series {
         check_series(series, results.setup.hosts.len())
             .with_context(|| format!("{DAMAGED}: in series '{}'", series.label))?;
     }
     Ok(results)
+}
+
+fn deserialize<T: DeserializeOwned>(
+    source: &mut (impl Read + Seek),
+    start: u64,
+    length: u64,
+) -> Result<T> {
+    source.seek(SeekFrom::Start(start))?;
+    match serde_json::from_reader(BufReader::new(source.take(length))) {
+        Err(cause) if cause.is_io() => Err(io::Error::from(cause).into()),
+        outcome => outcome.context(DAMAGED),
+    }
 }
 
 fn check_series(series: &Series, ranks: usize) -> Result<()> {
@@ -133,7 +196,7 @@ mod tests {
     #[test]
     fn nothing_of_version_1_is_lost_in_reading() {
         let stored: Value = serde_json::from_str(VERSION_1).unwrap();
-        let read = serde_json::to_value(parse(VERSION_1.as_bytes()).unwrap()).unwrap();
+        let read = serde_json::to_value(parse(io::Cursor::new(VERSION_1)).unwrap()).unwrap();
         for place in places(&stored, "", usize::MAX) {
             let is_leaf = |value: &&Value| !value.is_object() && !value.is_array();
             let leaves = [&stored, &read].map(|all| all.pointer(&place).filter(is_leaf));

@@ -4,6 +4,7 @@ mod browser;
 mod endings;
 mod files;
 mod help;
+mod large_files;
 mod launchers;
 mod modes;
 mod refusals;

@@ -159,7 +159,7 @@ pub fn ratios(comparison: &Comparison) -> Markup {
                 tbody {
                     @for line in &comparison.lines {
                         tr {
-                            td { (format_size(line.size)) } td.text { (line.label) }
+                            td { (format_size(line.size)) } td.text { (line.label()) }
                             @for quantity in &quantities {
                                 @let ([a, b, text], ratio) = line.figures(quantity);
                                 @let change = ratio.map_or(0.0, |ratio| ratio - 1.0);

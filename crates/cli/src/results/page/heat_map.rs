@@ -13,7 +13,7 @@ use crate::results::{self, PairFigures};
 use crate::units::{format_number, format_size};
 
 /// With more ranks than this, a cell stands for a block of pairs and shows the worst.
-const MAX_CELLS: usize = 64;
+pub const MAX_CELLS: usize = 64;
 const MAX_CELLS_WITH_FIGURES: usize = 10;
 const PAIRS_LISTED: usize = 5;
 const LEFT: f64 = 52.0;

@@ -3,6 +3,7 @@
 mod chart;
 mod curves;
 mod figures;
+mod footprint;
 mod heat_map;
 mod lanes;
 
@@ -10,6 +11,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::comparison::{Comparison, RUN_NAMES};
 use super::{Results, Series, Setup};
+pub use footprint::footprint;
 
 /// A series, under the name that it has on this page.
 struct Shown<'a> {
