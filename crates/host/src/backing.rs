@@ -20,7 +20,7 @@ pub(crate) enum Backing {
     },
 }
 
-// SAFETY: the memory holds plain bytes and is reached only through raw pointers.
+// SAFETY: the memory holds plain bytes, and `Buffer` locks each access to them.
 unsafe impl Send for Backing {}
 // SAFETY: as above.
 unsafe impl Sync for Backing {}

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::backing::Backing;
 
@@ -38,8 +38,9 @@ pub struct Mismatch {
 
 /// Zeroed, page-aligned memory. Clones share it.
 ///
-/// A NIC may write it at any time, so it is only ever copied in and out, never borrowed. Bytes
-/// that a transfer or another thread is writing have no defined value. Ranges out of bounds panic.
+/// Threads take turns: each read, write or check holds the buffer's lock. A NIC takes no lock, so
+/// the memory is only ever copied in and out, never borrowed, and bytes that a transfer is writing
+/// have no defined value. Ranges out of bounds panic.
 #[derive(Clone)]
 pub struct Buffer(Arc<Allocation>);
 
@@ -47,6 +48,8 @@ struct Allocation {
     address: usize,
     len: usize,
     backing: Backing,
+    /// Held for every access through [`Backing::view`].
+    access: Mutex<()>,
 }
 
 impl Buffer {
@@ -89,6 +92,7 @@ impl Buffer {
             address,
             len,
             backing,
+            access: Mutex::new(()),
         }))
     }
 
@@ -113,23 +117,23 @@ impl Buffer {
     }
 
     pub fn read(&self, range: impl RangeBounds<usize>) -> Vec<u8> {
-        let (start, len) = self.locate(range);
+        let (_guard, start, len) = self.lock(range);
         let mut bytes = vec![0; len];
-        // SAFETY: the range is in bounds.
+        // SAFETY: the range is in bounds, and locked.
         unsafe { start.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
         bytes
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        let (start, len) = self.locate(offset..offset + bytes.len());
-        // SAFETY: the range is in bounds.
+        let (_guard, start, len) = self.lock(offset..offset + bytes.len());
+        // SAFETY: the range is in bounds, and locked.
         unsafe { start.copy_from(bytes.as_ptr(), len) };
     }
 
     /// Sets every byte to one value, as for guard bytes.
     pub fn set(&self, range: impl RangeBounds<usize>, byte: u8) {
-        let (start, len) = self.locate(range);
-        // SAFETY: the range is in bounds.
+        let (_guard, start, len) = self.lock(range);
+        // SAFETY: the range is in bounds, and locked.
         unsafe { start.write_bytes(byte, len) };
     }
 
@@ -140,15 +144,15 @@ impl Buffer {
 
     /// Writes the pattern, beginning at the start of the range.
     pub fn fill(&self, range: impl RangeBounds<usize>, pattern: Pattern) {
-        let (start, len) = self.locate(range);
+        let (_guard, start, len) = self.lock(range);
         let mut words = pattern.words();
         let whole = len / WORD;
         for (index, word) in (0..whole).zip(&mut words) {
-            // SAFETY: the word is within the range.
+            // SAFETY: the word is within the locked range.
             unsafe { start.cast::<[u8; WORD]>().add(index).write(word) };
         }
         let last = words.next().unwrap_or_default();
-        // SAFETY: these are the range's last bytes.
+        // SAFETY: these are the locked range's last bytes.
         unsafe { start.add(whole * WORD).copy_from(last.as_ptr(), len % WORD) };
     }
 
@@ -162,14 +166,14 @@ impl Buffer {
         range: impl RangeBounds<usize>,
         words: impl Iterator<Item = [u8; WORD]>,
     ) -> Result<(), Mismatch> {
-        let (start, len) = self.locate(range);
+        let (_guard, start, len) = self.lock(range);
         for (at, word) in (0..len).step_by(WORD).zip(words) {
-            // SAFETY: the word is read only if all of it is within the range.
+            // SAFETY: the word is read only if all of it is within the locked range.
             if at + WORD <= len && unsafe { start.add(at).cast::<[u8; WORD]>().read() } == word {
                 continue;
             }
             for (offset, expected) in (at..len).zip(word) {
-                // SAFETY: the offset is within the range.
+                // SAFETY: the offset is within the locked range.
                 let found = unsafe { start.add(offset).read() };
                 if found != expected {
                     return Err(Mismatch {
@@ -187,9 +191,12 @@ impl Buffer {
         within(range, 0..self.len())
     }
 
-    fn locate(&self, range: impl RangeBounds<usize>) -> (*mut u8, usize) {
+    /// The range's start and length, which are this thread's for as long as the guard lives.
+    fn lock(&self, range: impl RangeBounds<usize>) -> (MutexGuard<'_, ()>, *mut u8, usize) {
         let range = self.resolve(range);
-        (self.0.backing.view().wrapping_add(range.start), range.len())
+        let start = self.0.backing.view().wrapping_add(range.start);
+        let guard = self.0.access.lock().unwrap_or_else(PoisonError::into_inner);
+        (guard, start, range.len())
     }
 }
 
@@ -214,6 +221,8 @@ pub(crate) fn within(range: impl RangeBounds<usize>, limits: Range<usize>) -> Ra
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
     use super::*;
 
     #[test]
@@ -249,6 +258,23 @@ mod tests {
             let shift = seed as usize * 128;
             assert!(buffer.check(shift..shift + 8, Pattern(0)).is_err());
         }
+    }
+
+    #[test]
+    fn a_thread_never_sees_half_of_another_threads_write() {
+        let buffer = Buffer::new(1 << 20);
+        let is_reading = AtomicBool::new(true);
+        let torn = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let bytes = (0..=255).cycle().take_while(|_| is_reading.load(Relaxed));
+                bytes.for_each(|byte| buffer.set(.., byte));
+            });
+            let copies = std::iter::repeat_with(|| buffer.read(..)).take(500);
+            let torn = copies.filter(|copy| copy.first() != copy.last()).count();
+            is_reading.store(false, Relaxed);
+            torn
+        });
+        assert_eq!(torn, 0);
     }
 
     #[test]
