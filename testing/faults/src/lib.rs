@@ -134,10 +134,3 @@ pub fn forget_host_settings(command: &mut Command) {
         }
     }
 }
-
-/// As JSON, which is how a [`Rank`] answers.
-pub fn write_line(mut to: impl std::io::Write, message: &impl Serialize) -> std::io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    to.write_all(&line)
-}

@@ -1,25 +1,18 @@
 //! The parent's handle on a rank.
 
-use std::io::{self, BufRead, BufReader};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
+use braid_process::{Child, Signal};
 use serde::de::DeserializeOwned;
 
-use crate::{Order, Status, Work, write_line};
+use crate::{Order, Status, Work};
 
 const REPLY_TIME: Duration = Duration::from_secs(60);
 
 /// Killed when dropped, and when the thread that started it ends.
-pub struct Rank {
-    process: Child,
-    socket: UnixStream,
-}
+pub struct Rank(Child);
 
 /// Starts the set-up. A rank's next status shows how it went.
 pub fn connect(sender: &Rank, receiver: &Rank, work: Work) -> Result<()> {
@@ -28,22 +21,11 @@ pub fn connect(sender: &Rank, receiver: &Rank, work: Work) -> Result<()> {
 }
 
 impl Rank {
-    /// The command must take orders from its standard input, as [`crate::serve`] does.
-    pub fn spawn(mut command: Command) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(REPLY_TIME))?;
-        command.stdin(OwnedFd::from(theirs));
-        // SAFETY: prctl is safe to call between fork and exec.
-        unsafe {
-            command.pre_exec(
-                || match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
-                    0 => Ok(()),
-                    _ => Err(io::Error::last_os_error()),
-                },
-            );
-        }
-        let process = command.spawn().context("starting a rank")?;
-        Ok(Self { process, socket })
+    /// The command must end up in [`crate::serve`].
+    pub fn spawn(command: Command) -> Result<Self> {
+        let child = Child::spawn(command).context("starting a rank")?;
+        child.channel().set_timeout(REPLY_TIME)?;
+        Ok(Self(child))
     }
 
     /// Lets it post this many messages in all; at first, none. With nothing to post or test, a rank
@@ -74,54 +56,27 @@ impl Rank {
     }
 
     pub fn kill(&self) {
-        self.signal(libc::SIGKILL);
+        self.0.signal(Signal::SIGKILL);
     }
 
     /// As a debugger would.
     pub fn set_stopped(&self, stopped: bool) {
-        self.signal(if stopped {
-            libc::SIGSTOP
+        self.0.signal(if stopped {
+            Signal::SIGSTOP
         } else {
-            libc::SIGCONT
+            Signal::SIGCONT
         });
     }
 
-    /// How a rank ended that has closed its socket.
-    pub(crate) fn reap(mut self) -> io::Result<ExitStatus> {
-        self.process.kill()?;
-        self.process.wait()
-    }
-
-    pub(crate) fn socket(&self) -> &UnixStream {
-        &self.socket
-    }
-
-    fn signal(&self, signal: libc::c_int) {
-        // SAFETY: no memory is involved, and the id is the child's until `drop` reaps it.
-        unsafe { libc::kill(self.process.id() as libc::pid_t, signal) };
-    }
-
-    pub fn tell(&self, order: impl Serialize) -> Result<()> {
-        write_line(&self.socket, &order).context("a rank has died")
+    fn tell(&self, order: Order) -> Result<()> {
+        self.0.channel().send(&order).context("a rank has died")
     }
 
     fn ask<T: DeserializeOwned>(&self, order: Order) -> Result<T> {
         self.tell(order)?;
-        self.hear()
-    }
-
-    /// The answer to the one order that awaits one.
-    pub fn hear<T: DeserializeOwned>(&self) -> Result<T> {
-        let mut line = String::new();
-        let read = BufReader::new(&self.socket).read_line(&mut line);
-        read.context("a rank does not answer")?;
-        serde_json::from_str(&line).context("a rank has died")
-    }
-}
-
-impl Drop for Rank {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        let answer = self.0.channel().receive();
+        answer
+            .context("a rank does not answer")?
+            .context("a rank has died")
     }
 }

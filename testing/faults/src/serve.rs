@@ -1,28 +1,26 @@
 //! A rank's process: it streams, and takes its parent's orders in between.
 
-use std::io::{self, BufRead};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use braid_host::{Handle, Plugin};
+use braid_process::Channel;
 
 use crate::stream::{Half, Stream};
-use crate::{Calls, Failure, Order, Status, Work, write_line};
+use crate::{Calls, Failure, Order, Status, Work};
 
 const SETUP_TIME: Duration = Duration::from_secs(50);
 
 /// Runs as a [`crate::Rank`] until it is killed.
 pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
-    let parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let orders = read_orders();
+    let parent = Channel::to_parent()?;
+    let orders = read_orders(parent.clone());
     let (work, half) = match orders.recv()? {
         Order::Listen(work) => {
             let (listener, Handle(handle)) = plugin.listen(device(plugin, work)?)?;
-            write_line(&parent, &handle.to_vec())?;
+            parent.send(&handle.to_vec())?;
             (work, listener.accept_within(SETUP_TIME).map(Half::Receive))
         }
         Order::Connect(work, handle) => {
@@ -64,22 +62,17 @@ pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
                 if let Some(open) = &stream {
                     open.describe(&mut status, calls.as_ref());
                 }
-                write_line(&parent, &status)?;
+                parent.send(&status)?;
             }
-            Some(Order::Timeline) => write_line(&parent, &timeline)?,
+            Some(Order::Timeline) => parent.send(&timeline)?,
             Some(Order::Listen(_) | Order::Connect(..)) => bail!("already connected"),
         }
     }
 }
 
-fn read_orders() -> Receiver<Order> {
+fn read_orders(parent: Channel) -> Receiver<Order> {
     let (sender, orders) = mpsc::channel();
-    thread::spawn(move || {
-        let lines = io::stdin().lock().lines();
-        lines
-            .map_while(|line| serde_json::from_str(&line.ok()?).ok())
-            .try_for_each(|order| sender.send(order))
-    });
+    thread::spawn(move || parent.messages().try_for_each(|order| sender.send(order)));
     orders
 }
 

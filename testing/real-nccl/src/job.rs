@@ -5,7 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use braid_faults::{Network, Rank};
+use braid_faults::Network;
+use braid_process::Child;
 use braid_soft_fabric::Fabric;
 use serde::de::DeserializeOwned;
 
@@ -14,12 +15,15 @@ use crate::shapes::Calls;
 use crate::site::{Site, Wires};
 use crate::{Failure, Log, Plan, Work};
 
+const REPLY_TIME: Duration = Duration::from_secs(60);
+const DEAD: &str = "a rank has died";
+
 /// Its processes are killed when it is dropped.
 ///
 /// Orders are for the newest communicator. An error from a rank holds its [`Failure`].
 pub struct Job {
     /// Those that live, by their numbers at the start.
-    processes: BTreeMap<usize, Rank>,
+    processes: BTreeMap<usize, Child>,
     ranks_in_each: usize,
     communicators: usize,
     rounds: usize,
@@ -31,8 +35,9 @@ impl Job {
         let site = Site::new(plan)?;
         let mut processes = BTreeMap::new();
         for (number, setup) in site.setups()?.iter().enumerate() {
-            let process = Rank::spawn(site.command(number)?)?;
-            process.tell(setup)?;
+            let process = Child::spawn(site.command(number)?).context("starting a rank")?;
+            process.channel().set_timeout(REPLY_TIME)?;
+            process.channel().send(setup).context(DEAD)?;
             processes.insert(number, process);
         }
         Ok(Self {
@@ -47,7 +52,7 @@ impl Job {
     /// Adds a communicator of all ranks that live.
     pub fn init(&mut self) -> Result<()> {
         let first = self.processes.values().next().context("no rank lives")?;
-        first.tell([Order::NewId])?;
+        first.channel().send(&[Order::NewId]).context(DEAD)?;
         let id: Vec<Vec<u8>> = self.judge(Self::hear(first, 1))?;
         let ranks = self.processes.len() * self.ranks_in_each;
         self.tell_each(|rank| Order::Init {
@@ -218,7 +223,9 @@ impl Job {
         let mut orders = (0..).map(order);
         for process in self.processes.values() {
             // A process that has died shows when it is to answer.
-            let _ = process.tell(Vec::from_iter(orders.by_ref().take(self.ranks_in_each)));
+            let _ = process
+                .channel()
+                .send(&Vec::from_iter(orders.by_ref().take(self.ranks_in_each)));
         }
     }
 
@@ -227,9 +234,15 @@ impl Job {
         self.processes.values().flat_map(hear).collect()
     }
 
-    fn hear(process: &Rank, ranks: usize) -> Vec<Answer> {
+    fn hear(process: &Child, ranks: usize) -> Vec<Answer> {
         let silence = |error: anyhow::Error| vec![Err(error.into()); ranks];
-        process.hear().unwrap_or_else(silence)
+        let answers = process
+            .channel()
+            .receive()
+            .context("a rank does not answer");
+        answers
+            .and_then(|answers| answers.context(DEAD))
+            .unwrap_or_else(silence)
     }
 
     /// A rank that is stuck may only be waiting for one with a better story.

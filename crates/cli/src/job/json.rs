@@ -1,7 +1,5 @@
-//! The values that the processes of one command send each other, as JSON.
+//! The values that launched ranks exchange through their meeting, as JSON.
 
-use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,13 +7,6 @@ use braid::launch::Meeting;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::greeting::RELEASE;
-
-/// Between a process and its child.
-pub fn write_line(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    socket.write_all(&line)
-}
 
 /// Each rank's value in order, at rank 0. The others get none.
 pub fn gather<T: Serialize + DeserializeOwned>(

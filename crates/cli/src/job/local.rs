@@ -1,18 +1,14 @@
 //! Local ranks as copies of the running command.
 
 use std::env;
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitCode};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use braid::launch::LocalLaunch;
+use braid_process::{Channel, Children, Event};
 
-use super::json::write_line;
-use super::{Failure, Process, local_interface, summarise};
+use super::{Failure, local_interface, summarise};
 use crate::text::complain;
 
 /// Set in each copy, which would otherwise start copies of its own.
@@ -27,10 +23,7 @@ pub(super) fn is_rank() -> bool {
 /// Tells the user of the error that ends this process. A local rank leaves that to its parent.
 #[doc(hidden)]
 pub fn report(error: &Error) {
-    let tell_parent = || {
-        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        write_line(&socket, &Failure::from(error))
-    };
+    let tell_parent = || Channel::to_parent()?.send(&Failure::from(error));
     if !(is_rank() && tell_parent().is_ok()) {
         complain(format_args!("error: {error:#}"));
     }
@@ -40,35 +33,33 @@ pub fn report(error: &Error) {
 pub(super) fn run_copies(ranks: usize, timeout: Duration) -> Result<ExitCode> {
     let launch = LocalLaunch::new(ranks)?;
     let program = env::current_exe().context("finding this program")?;
-    let (reporter, events) = mpsc::channel::<(usize, Option<Failure>)>();
-    let spawn = |rank| {
+    let mut running = Children::<Failure>::default();
+    for rank in 0..ranks {
         let mut command = Command::new(&program);
         command
             .args(env::args_os().skip(1))
             .envs(launch.environment(rank))
             .env(MARKER, "1")
             .env("NCCL_SOCKET_IFNAME", local_interface());
-        let reporter = reporter.clone();
-        Process::spawn(command, move |event| drop(reporter.send((rank, event))))
-            .map(Some)
-            .with_context(|| format!("starting rank {rank}"))
-    };
-    let mut running = (0..ranks).map(spawn).collect::<Result<Vec<_>>>()?;
+        running
+            .spawn(rank, command)
+            .with_context(|| format!("starting rank {rank}"))?;
+    }
 
     let (mut failures, mut highest) = (Vec::new(), 0);
     let mut deadline: Option<Instant> = None;
-    while let Some(straggler) = running.iter().position(Option::is_some) {
+    while let Some(straggler) = running.first() {
         let wait = deadline.map_or(Duration::MAX, |at| at - Instant::now());
-        let Ok((rank, event)) = events.recv_timeout(wait) else {
+        let Some((rank, event)) = running.receive(wait) else {
             ensure!(
                 !failures.is_empty(),
                 "rank {straggler} was still running {timeout:?} after another had finished"
             );
             break;
         };
-        if let Some(failure) = event {
+        if let Event::Message(failure) = event {
             failures.push((rank, failure));
-        } else if let Some(mut process) = running[rank].take() {
+        } else if let Some(process) = running.remove(rank) {
             let status = process.reap()?;
             let Some(code) = status.code() else {
                 bail!("rank {rank} died ({status})");

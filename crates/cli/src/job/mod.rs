@@ -1,9 +1,9 @@
 //! The ranks of a command: started by a launcher, or by the command itself on this machine.
 
 mod greeting;
+mod interface;
 pub(crate) mod json;
 mod local;
-mod process;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,8 +13,8 @@ use braid::launch::{Launch, Meeting};
 use clap::value_parser;
 
 pub(crate) use greeting::Greeting;
+pub(crate) use interface::local_interface;
 pub use local::report;
-pub(crate) use process::{Process, local_interface};
 
 use crate::units::parse_duration;
 

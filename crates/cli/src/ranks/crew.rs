@@ -7,15 +7,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::process::Command;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
+use braid_process::{Child, Children, Event};
 
 use super::roster::{Roster, TICK};
 use super::{Order, Reply};
-use crate::job::json::write_line;
-use crate::job::{Failure, Process, summarise};
+use crate::job::{Failure, summarise};
 use crate::text::name_ranks;
 
 /// After one rank reports an error, how long another has to turn out dead, and so the cause.
@@ -23,32 +22,26 @@ const DEATH_NOTICE: Duration = Duration::from_millis(200);
 /// How long a rank that has closed may take to tidy up and exit.
 const LEAVE: Duration = Duration::from_secs(3);
 
-/// A rank's number and its reply; `None` once it has gone.
-type Event = (usize, Option<Reply>);
-
 /// The children are killed when this is dropped, and when the thread that started them ends.
 pub(crate) struct Crew {
     pub(super) roster: Roster,
-    children: Vec<Process>,
-    events: Receiver<Event>,
+    children: Children<Reply>,
 }
 
 impl Crew {
     /// Each rank's `command` must end up in [`super::serve`].
     pub fn start(roster: &Roster, command: impl Fn(usize) -> Command) -> Result<Self> {
-        let (reporter, events) = mpsc::channel();
-        let spawn = |rank| {
-            let (mut command, reporter) = (command(rank), reporter.clone());
+        let mut children = Children::default();
+        for rank in roster.mine.clone() {
+            let mut command = command(rank);
             // Whatever a plugin prints must stay out of the results.
             command.stdout(io::stderr());
-            Process::spawn(command, move |reply| drop(reporter.send((rank, reply))))
-                .with_context(|| format!("starting rank {rank}"))
-        };
-        Ok(Self {
-            roster: roster.clone(),
-            children: roster.mine.clone().map(spawn).collect::<Result<_>>()?,
-            events,
-        })
+            children
+                .spawn(rank, command)
+                .with_context(|| format!("starting rank {rank}"))?;
+        }
+        let roster = roster.clone();
+        Ok(Self { roster, children })
     }
 
     /// Returns once every rank that has an order has answered, and fails once one of them has made
@@ -59,14 +52,18 @@ impl Crew {
     ) -> Result<Vec<Option<Reply>>> {
         // When each rank that owes an answer was last heard of.
         let mut owing = BTreeMap::new();
-        for (rank, child) in self.roster.mine.clone().zip(&self.children) {
+        for rank in self.roster.mine.clone() {
             if let Some(order) = order(rank) {
+                let child = self
+                    .children
+                    .get(rank)
+                    .with_context(|| format!("rank {rank} has died"))?;
                 // If the rank has gone, its last event says why.
-                let _ = write_line(&child.socket, &order);
+                let _ = child.channel().send(&order);
                 owing.insert(rank, Instant::now());
             }
         }
-        let mut replies: Vec<_> = self.children.iter().map(|_| None).collect();
+        let mut replies: Vec<_> = self.roster.mine.clone().map(|_| None).collect();
         let timeout = self.roster.timeout;
         loop {
             self.listen(&mut owing, &mut replies)?;
@@ -95,20 +92,22 @@ impl Crew {
     ) -> Result<()> {
         let end = Instant::now() + TICK;
         while !owing.is_empty()
-            && let Ok((rank, event)) = self.events.recv_timeout(end - Instant::now())
+            && let Some((rank, event)) = self.children.receive(end - Instant::now())
         {
             let reply = &mut replies[rank - self.roster.mine.start];
             match event {
-                Some(Reply::Progress) => {
+                Event::Message(Reply::Progress) => {
                     owing.entry(rank).and_modify(|at| *at = Instant::now());
                 }
-                Some(Reply::Failed(failure)) => return Err(self.cause(rank, failure, replies)),
-                Some(answer) => {
+                Event::Message(Reply::Failed(failure)) => {
+                    return Err(self.cause(rank, failure, replies));
+                }
+                Event::Message(answer) => {
                     *reply = Some(answer);
                     owing.remove(&rank);
                 }
-                None if matches!(reply, Some(Reply::Closed)) => {}
-                None => return Err(self.death(rank)),
+                Event::Gone if matches!(reply, Some(Reply::Closed)) => {}
+                Event::Gone => return Err(self.death(rank)),
             }
         }
         Ok(())
@@ -123,16 +122,16 @@ impl Crew {
         let closed = replies.filter(|(_, reply)| matches!(reply, Some(Reply::Closed)));
         excused.extend(closed.map(|(rank, _)| rank));
         let end = Instant::now() + DEATH_NOTICE;
-        while failures.len() < self.children.len()
-            && let Ok((rank, event)) = self.events.recv_timeout(end - Instant::now())
+        while failures.len() < self.roster.mine.len()
+            && let Some((rank, event)) = self.children.receive(end - Instant::now())
         {
             match event {
-                Some(Reply::Failed(failure)) => {
+                Event::Message(Reply::Failed(failure)) => {
                     failures.push((rank, failure));
                     excused.push(rank);
                 }
-                Some(Reply::Closed) => excused.push(rank),
-                None if !excused.contains(&rank) => return self.death(rank),
+                Event::Message(Reply::Closed) => excused.push(rank),
+                Event::Gone if !excused.contains(&rank) => return self.death(rank),
                 _ => {}
             }
         }
@@ -140,17 +139,17 @@ impl Crew {
     }
 
     fn death(&mut self, rank: usize) -> Error {
-        match self.children[rank - self.roster.mine.start].reap() {
-            Ok(status) => anyhow!("rank {rank} died ({status})"),
-            Err(error) => anyhow!("rank {rank} is lost: {error}"),
+        match self.children.remove(rank).map(Child::reap) {
+            Some(Ok(status)) => anyhow!("rank {rank} died ({status})"),
+            Some(Err(error)) => anyhow!("rank {rank} is lost: {error}"),
+            None => anyhow!("rank {rank} has died"),
         }
     }
 
     /// Closes the connections in good order.
     pub fn close(mut self) -> Result<()> {
         self.ask(|_| Some(Order::Close)).context("closing")?;
-        // The channel closes with the last child.
-        while self.events.recv_timeout(LEAVE).is_ok() {}
+        while self.children.receive(LEAVE).is_some() {}
         Ok(())
     }
 }

@@ -1,6 +1,5 @@
 //! Ranks as child processes: [`Pair`] is the parent's side of two, and [`serve`] the child's.
 //!
-//! They talk in lines of JSON over a socket pair, which the child gets as its standard input.
 //! Both ends are the same program. Under a launcher the replies also go on to rank 0, which has
 //! checked that all ranks are of its release.
 

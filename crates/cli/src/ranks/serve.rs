@@ -1,37 +1,28 @@
 //! A rank's process: it carries out its parent's orders.
 
-use std::io::{self, BufRead, BufReader};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::io;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use braid_host::{Plugin, log};
+use braid_process::Channel;
 
 use super::on_plugin::OnPlugin;
 use super::{Carrier, Introduction, Order, Reply, on_endpoint};
-use crate::job::json::write_line;
 use crate::measure;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// Runs as a rank of `braid bench` or of a [`super::Pair`], with the plugin that `load` gives.
 pub fn serve(load: impl FnOnce() -> Result<Plugin>) -> Result<()> {
-    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    socket
-        .local_addr()
-        .context("a rank is started by the benchmark, not by hand")?;
-    let mut parent = Parent {
-        orders: BufReader::new(socket.try_clone()?),
-        replies: Arc::new(Mutex::new(socket)),
-    };
+    let channel =
+        Channel::to_parent().context("a rank is started by the benchmark, not by hand")?;
+    let parent = Parent(channel.clone());
     let debug = std::env::var("NCCL_DEBUG").unwrap_or_default();
     let verbose = matches!(debug.trim().to_uppercase().as_str(), "INFO" | "TRACE");
 
-    let replies = parent.replies.clone();
-    thread::spawn(move || report_progress(&replies));
+    thread::spawn(move || report_progress(&channel));
     let opened = match parent.order()? {
         Order::Open { device } => {
             log::echo(if verbose { log::INFO } else { log::WARN });
@@ -58,34 +49,25 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>) -> Result<()> {
     }
 }
 
-struct Parent {
-    orders: BufReader<UnixStream>,
-    replies: Arc<Mutex<UnixStream>>,
-}
+struct Parent(Channel);
 
 impl Parent {
-    fn order(&mut self) -> Result<Order> {
-        let mut line = String::new();
-        self.orders.read_line(&mut line)?;
-        serde_json::from_str(&line).context("the parent process has gone")
+    fn order(&self) -> Result<Order> {
+        self.0.receive()?.context("the parent process has gone")
     }
 
     fn answer(&self, outcome: Result<Reply>) -> Result<()> {
         let answer = outcome.unwrap_or_else(|error| Reply::Failed((&error).into()));
-        Ok(reply(&self.replies, &answer)?)
+        Ok(self.0.send(&answer)?)
     }
 }
 
-fn reply(replies: &Mutex<UnixStream>, reply: &Reply) -> io::Result<()> {
-    write_line(&replies.lock().expect("writers do not panic"), reply)
-}
-
-fn report_progress(replies: &Mutex<UnixStream>) -> io::Result<()> {
+fn report_progress(parent: &Channel) -> io::Result<()> {
     loop {
         let before = measure::progress();
         thread::sleep(HEARTBEAT);
         if measure::progress() != before {
-            reply(replies, &Reply::Progress)?;
+            parent.send(&Reply::Progress)?;
         }
     }
 }

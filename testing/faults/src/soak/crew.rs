@@ -4,31 +4,25 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use braid_process::{Children, Event, Signal};
 use rand::RngExt;
 
 use super::books::Seat;
 use super::ground::Ground;
-use super::protocol::{Event, Order};
+use super::protocol::{Order, Report};
 use super::{Dice, Plan};
-use crate::{End, Rank, write_line};
+use crate::End;
 
 /// Even seats are on one machine and odd seats on the other.
 pub const SURVIVORS: [Seat; 2] = [0, 1];
 pub const MORTALS: [Seat; 2] = [2, 3];
 
-/// `None` says that the worker has gone.
-type Report = (Seat, Option<Event>);
-
 pub struct Crew<'a> {
     plan: &'a Plan,
-    workers: [Option<Rank>; 4],
-    mouth: mpsc::Sender<Report>,
-    reports: mpsc::Receiver<Report>,
+    workers: Children<Report>,
     journal: File,
 }
 
@@ -38,12 +32,9 @@ impl<'a> Crew<'a> {
         for seat in SURVIVORS.into_iter().chain(MORTALS) {
             File::create(log(plan, seat))?;
         }
-        let (mouth, reports) = mpsc::channel();
         Ok(Self {
             plan,
             workers: Default::default(),
-            mouth,
-            reports,
             journal: File::create(log(plan, "director"))?,
         })
     }
@@ -70,48 +61,51 @@ impl<'a> Crew<'a> {
         let log = File::options().append(true).open(log(self.plan, seat))?;
         command.stdout(log.try_clone()?).stderr(log);
 
-        let worker = Rank::spawn(command)?;
-        let (socket, mouth) = (worker.socket().try_clone()?, self.mouth.clone());
-        socket.set_read_timeout(None)?;
-        thread::spawn(move || {
-            let lines = BufReader::new(socket).lines();
-            let events = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
-            (events.map(Some).chain([None])).try_for_each(|event| mouth.send((seat, event)))
-        });
-        self.workers[seat] = Some(worker);
-        Ok(())
+        self.workers
+            .spawn(seat, command)
+            .context("starting a worker")
     }
 
     pub fn is_present(&self, seat: Seat) -> bool {
-        self.workers[seat].is_some()
+        self.workers.get(seat).is_some()
     }
 
     pub fn kill(&mut self, seat: Seat) {
         self.note(("killed", seat));
-        self.workers[seat] = None;
+        self.workers.remove(seat);
     }
 
     pub fn set_stopped(&self, seat: Seat, stopped: bool) {
         self.note(("stopped", seat, stopped));
-        (self.workers[seat].iter()).for_each(|worker| worker.set_stopped(stopped));
+        if let Some(worker) = self.workers.get(seat) {
+            worker.signal(if stopped {
+                Signal::SIGSTOP
+            } else {
+                Signal::SIGCONT
+            });
+        }
     }
 
     /// An order to a killed worker is dropped.
     pub fn tell(&self, seat: Seat, order: Order) -> Result<()> {
-        let Some(worker) = &self.workers[seat] else {
+        let Some(worker) = self.workers.get(seat) else {
             return Ok(());
         };
-        write_line(worker.socket(), &order).with_context(|| format!("worker {seat} has died"))
+        worker
+            .channel()
+            .send(&order)
+            .with_context(|| format!("worker {seat} has died"))
     }
 
-    pub fn hear(&mut self, patience: Duration) -> Result<Option<Report>> {
-        let report = self.reports.recv_timeout(patience).ok();
-        if let Some((seat, None)) = report
-            && let Some(worker) = self.workers[seat].take()
+    /// It fails if a worker has gone that was not killed.
+    pub fn hear(&mut self, patience: Duration) -> Result<Option<(Seat, Event<Report>)>> {
+        let event = self.workers.receive(patience);
+        if let Some((seat, Event::Gone)) = event
+            && let Some(worker) = self.workers.remove(seat)
         {
             bail!("worker {seat} has died: {}", worker.reap()?);
         }
-        Ok(report)
+        Ok(event)
     }
 
     /// The plugin catches a panic and goes on, so only its log tells.

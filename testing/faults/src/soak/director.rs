@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use braid_process::Event;
 use rand::seq::IteratorRandom;
 use rand::{RngExt, SeedableRng};
 
@@ -10,7 +11,7 @@ use super::books::{Books, Seat, Totals};
 use super::crew::{Crew, MORTALS, SURVIVORS};
 use super::flow::HANG;
 use super::ground::Ground;
-use super::protocol::{Event, Id, Instruction, Order, Terms};
+use super::protocol::{Id, Instruction, Order, Report, Terms};
 use super::usage::Usage;
 use super::weather::{Weather, spell};
 use super::{Dice, LARGEST, LIFELONG, Plan, Transport};
@@ -215,9 +216,9 @@ impl Director<'_> {
                 self.crew.set_stopped(seat, false);
             }
             match self.crew.hear(TICK)? {
-                Some((seat, Some(event))) => self.handle(seat, event)?,
+                Some((seat, Event::Message(report))) => self.handle(seat, report)?,
                 // All that it had to say has been heard.
-                Some((seat, None)) => {
+                Some((seat, Event::Gone)) => {
                     for (id, listener) in self.books.on_kill(seat)? {
                         self.instruct(id, &[listener], Instruction::StopListening)?;
                     }
@@ -229,20 +230,20 @@ impl Director<'_> {
         Ok(())
     }
 
-    fn handle(&mut self, seat: Seat, event: Event) -> Result<()> {
-        match event {
-            Event::NoDevice => {
+    fn handle(&mut self, seat: Seat, report: Report) -> Result<()> {
+        match report {
+            Report::NoDevice => {
                 ensure!(self.books.totals.troubles > 0, "the plugin has no device");
                 self.crew.kill(seat);
             }
-            Event::Listening(id, _) if self.books.is_excused(id) => {}
-            Event::Listening(id, handle) => {
+            Report::Listening(id, _) if self.books.is_excused(id) => {}
+            Report::Listening(id, handle) => {
                 let entry = self.books.open.get_mut(&id).context("a stray listener")?;
                 let sender = End::Sender as usize;
                 entry.is_live[sender] = true;
                 (self.crew).tell(entry.seats[sender], Order::Connect(entry.terms, handle))?;
             }
-            Event::Halted(id, rounds) => {
+            Report::Halted(id, rounds) => {
                 let entry = self.books.open.get_mut(&id).context("a stray half")?;
                 entry.halted_at.push(rounds);
                 if let ([first, second], seats) = (&entry.halted_at[..], entry.seats) {
@@ -250,12 +251,12 @@ impl Director<'_> {
                     self.instruct(id, &seats, Instruction::EndAfter(last_round))?;
                 }
             }
-            Event::Ended(id, outcome, carried) => {
+            Report::Ended(id, outcome, carried) => {
                 if let Some(listener) = self.books.on_end(id, seat, outcome, carried)? {
                     self.instruct(id, &[listener], Instruction::StopListening)?;
                 }
             }
-            Event::Measured(usage) => {
+            Report::Measured(usage) => {
                 self.measured[seat] = Some(match self.plan.transport {
                     Transport::Verbs => usage,
                     Transport::Tcp => usage.besides_streams(),

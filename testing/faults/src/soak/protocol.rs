@@ -44,7 +44,7 @@ pub enum Instruction {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Event {
+pub enum Report {
     /// It started while its link was down, and can do nothing.
     NoDevice,
     Listening(Id, Vec<u8>),

@@ -1,23 +1,22 @@
 //! A worker's process: threads that each drive many halves, as NCCL's proxies do.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use braid_host::{Handle, Listener, Plugin, log};
+use braid_process::Channel;
 
 use super::flow::{Flow, HANG};
-use super::protocol::{Carried, Event, Id, Instruction, Order, Outcome, Terms};
+use super::protocol::{Carried, Id, Instruction, Order, Outcome, Report, Terms};
 use super::shelf::Shelf;
 use super::usage::Usage;
+use crate::Failure;
 use crate::stream::Half;
-use crate::{Failure, write_line};
 
 const THREADS: usize = 3;
 const IDLE_NAP: Duration = Duration::from_millis(2);
@@ -26,7 +25,7 @@ struct Worker {
     plugin: Plugin,
     devices: Vec<i32>,
     shelf: Shelf,
-    director: Mutex<UnixStream>,
+    director: Channel,
     /// Lanes of open halves, as each thread counted them for the last measurement.
     lanes: [AtomicUsize; THREADS],
 }
@@ -48,9 +47,9 @@ struct Task {
 pub fn work(plugin: Plugin) -> Result<()> {
     log::echo(log::INFO);
     let mut devices = Vec::from_iter(0..plugin.devices()?);
-    let director = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let director = Channel::to_parent()?;
     if devices.is_empty() {
-        write_line(&director, &Event::NoDevice)?;
+        director.send(&Report::NoDevice)?;
         io::copy(&mut io::stdin(), &mut io::sink())?;
         return Ok(());
     }
@@ -61,7 +60,7 @@ pub fn work(plugin: Plugin) -> Result<()> {
         plugin,
         devices,
         shelf: Shelf::default(),
-        director: Mutex::new(director),
+        director: director.clone(),
         lanes: Default::default(),
     };
     thread::scope(|scope| {
@@ -75,10 +74,9 @@ pub fn work(plugin: Plugin) -> Result<()> {
             });
             orders
         });
-        for line in io::stdin().lock().lines() {
+        while let Some(order) = director.receive()? {
             // The logger keeps recent lines, which would pass for a leak.
             log::take();
-            let order = serde_json::from_str(&line?)?;
             match order {
                 Order::Listen(Terms { id, .. })
                 | Order::Connect(Terms { id, .. }, _)
@@ -86,7 +84,7 @@ pub fn work(plugin: Plugin) -> Result<()> {
                 Order::CheckResting => worker.shelf.check_resting()?,
                 Order::Measure => {
                     let lanes = worker.lanes.iter().map(|n| n.load(Ordering::Relaxed)).sum();
-                    worker.say(Event::Measured(Usage::own(worker.shelf.bytes(), lanes)?))?;
+                    worker.say(Report::Measured(Usage::own(worker.shelf.bytes(), lanes)?))?;
                     (threads.iter()).try_for_each(|thread| thread.send(Order::Measure))?;
                 }
             }
@@ -96,8 +94,8 @@ pub fn work(plugin: Plugin) -> Result<()> {
 }
 
 impl Worker {
-    fn say(&self, event: Event) -> Result<()> {
-        Ok(write_line(&*self.director.lock().unwrap(), &event)?)
+    fn say(&self, report: Report) -> Result<()> {
+        Ok(self.director.send(&report)?)
     }
 
     fn device(&self, terms: &Terms) -> i32 {
@@ -130,7 +128,7 @@ impl Worker {
         let (terms, stage) = match order {
             Order::Listen(terms) => {
                 let (listener, Handle(handle)) = self.plugin.listen(self.device(&terms))?;
-                self.say(Event::Listening(terms.id, handle.into()))?;
+                self.say(Report::Listening(terms.id, handle.into()))?;
                 (terms, Stage::Listening(listener))
             }
             Order::Connect(terms, handle) => {
@@ -168,7 +166,7 @@ impl Worker {
             }
             (Instruction::Halt, Stage::Flowing(flow)) => {
                 (flow.last_round, task.is_halted) = (flow.rounds, true);
-                self.say(Event::Halted(id, flow.rounds))?;
+                self.say(Report::Halted(id, flow.rounds))?;
             }
             (Instruction::EndAfter(rounds), Stage::Flowing(flow)) => {
                 (flow.last_round, task.is_halted) = (rounds, false);
@@ -222,6 +220,6 @@ impl Worker {
             _ => Carried::default(),
         };
         eprintln!("SOAK {:.3?} connection {id}: {outcome:?}", crate::now());
-        self.say(Event::Ended(id, outcome, carried))
+        self.say(Report::Ended(id, outcome, carried))
     }
 }

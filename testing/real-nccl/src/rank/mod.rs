@@ -7,13 +7,11 @@ mod library;
 mod recorder;
 mod worker;
 
-use std::io::{BufRead, BufReader};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::thread;
 
 use anyhow::{Context, Result};
 use braid_nccl_internals::Nccl;
+use braid_process::Channel;
 
 use crate::protocol::{Answer, Order, RankSetup, Setup};
 use library::Library;
@@ -21,12 +19,10 @@ use worker::Worker;
 
 /// Takes orders from the socket that is its standard input, until the job closes it.
 pub fn serve() -> Result<()> {
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let mut lines = BufReader::new(&socket).lines();
-    let setup: Setup = serde_json::from_str(&lines.next().context("no job")??)?;
+    let parent = Channel::to_parent()?;
+    let setup: Setup = parent.receive()?.context("no job")?;
     let mut workers = start(&setup)?;
-    for line in lines {
-        let orders: Vec<Order> = serde_json::from_str(&line?)?;
+    while let Some(orders) = parent.receive::<Vec<Order>>()? {
         let answers: Vec<Answer> = thread::scope(|scope| {
             let threads: Vec<_> = (workers.iter_mut().zip(orders))
                 .map(|(worker, order)| scope.spawn(|| worker.obey(order).map_err(Into::into)))
@@ -36,7 +32,7 @@ pub fn serve() -> Result<()> {
                 .map(|answer| answer.expect("a rank panicked"))
                 .collect()
         });
-        braid_faults::write_line(&socket, &answers)?;
+        parent.send(&answers)?;
     }
     Ok(())
 }
