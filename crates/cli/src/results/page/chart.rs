@@ -1,197 +1,164 @@
-//! Axes, and the frame around a plot.
+//! A plot, drawn by `plotters` in layers.
+//!
+//! Its SVG has no classes or tooltips, and its colours are fixed. So each layer is drawn apart, for
+//! the caller to put in a group that the style sheet colours for a light or a dark page.
 
-use maud::{Markup, html};
+use maud::{Markup, PreEscaped, html};
+use plotters::chart::MeshStyle;
+use plotters::coord::cartesian::Cartesian2d;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::units::{format_number, format_size};
+use super::axis::Axis;
 
-/// The classes `c0` onwards in the style sheet.
-pub const COLOURS: usize = 16;
-pub const WIDTH: f64 = 540.0;
-pub const HEIGHT: f64 = 290.0;
-pub const LEFT: f64 = 62.0;
-pub const RIGHT: f64 = WIDTH - 22.0;
-pub const TOP: f64 = 22.0;
-pub const BOTTOM: f64 = HEIGHT - 42.0;
+/// `plotters` rounds to whole units, so a unit is a tenth of a pixel, here and in the style sheet.
+pub const PIXEL: i32 = 10;
+const WIDTH: i32 = 540 * PIXEL;
+const TICK: i32 = 4 * PIXEL;
+/// The style sheet sets the font. This one only spaces the labels.
+const FONT: (&str, i32) = ("sans-serif", 14 * PIXEL);
 
-pub struct Axis {
-    title: &'static str,
-    logarithmic: bool,
-    ends: [f64; 2],
-    ticks: Vec<(f64, String)>,
+type Point = (f64, f64);
+type Context<'a> = ChartContext<'a, SVGBackend<'a>, Cartesian2d<&'a Axis, &'a Axis>>;
+type Mesh<'a, 'b> = MeshStyle<'a, 'b, &'a Axis, &'a Axis, SVGBackend<'a>>;
+type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+
+/// The room around the plotting area, and the area's height.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub left: i32,
+    pub right: i32,
+    pub top: i32,
+    pub bottom: i32,
+    pub height: i32,
+    pub x_labels: LabelAreaPosition,
 }
 
-impl Axis {
-    /// From 0 to a round number at or above `max`.
-    pub fn linear(title: &'static str, max: f64) -> Self {
-        let step = round_step(max);
-        Self::up_to(title, step * (max / step).ceil().max(1.0), step)
+impl Layout {
+    const GRAPH: Self = Self {
+        left: 62 * PIXEL,
+        right: 22 * PIXEL,
+        top: 22 * PIXEL,
+        bottom: 42 * PIXEL,
+        height: 226 * PIXEL,
+        x_labels: LabelAreaPosition::Bottom,
+    };
+
+    pub fn width(&self) -> i32 {
+        WIDTH - self.left - self.right
     }
 
-    /// From 0 to just `max`.
-    pub fn exact(title: &'static str, max: f64) -> Self {
-        Self::up_to(title, max.max(f64::MIN_POSITIVE), round_step(max))
+    fn whole_height(&self) -> i32 {
+        self.top + self.height + self.bottom
     }
-
-    fn up_to(title: &'static str, max: f64, step: f64) -> Self {
-        let ticks = (0..=(max / step + 1e-9) as u32).map(|nth| f64::from(nth) * step);
-        Self {
-            title,
-            logarithmic: false,
-            ends: [0.0, max],
-            ticks: ticks.map(|value| (value, plain(value))).collect(),
-        }
-    }
-
-    /// Between round numbers that hold all `values`.
-    pub fn logarithmic(title: &'static str, values: &[f64]) -> Self {
-        let [min, max] = extremes(values.iter().map(|value| value.max(1e-3)));
-        let leads: &[f64] = if max / min > 300.0 {
-            &[1.0]
-        } else {
-            &[1.0, 2.0, 5.0]
-        };
-        let round =
-            (-3..=16).flat_map(|power| leads.iter().map(move |lead| lead * 10f64.powi(power)));
-        let round: Vec<_> = round.collect();
-        let first = round
-            .partition_point(|&value| value <= min)
-            .saturating_sub(1);
-        let last = round.partition_point(|&value| value < max).max(first + 1);
-        let ticks = round[first..=last]
-            .iter()
-            .map(|&value| (value, plain(value)));
-        Self {
-            title,
-            logarithmic: true,
-            ends: [round[first], round[last]],
-            ticks: ticks.collect(),
-        }
-    }
-
-    pub fn sizes(sizes: impl Iterator<Item = usize>) -> Self {
-        let [min, max] = extremes(sizes.map(|size| size as f64));
-        let [low, high] = [min, max].map(|size| size.max(1.0));
-        let powers = low.log2().ceil() as u32..=high.log2() as u32;
-        let mut ticks: Vec<_> = powers.map(|power| 1 << power).collect();
-        if ticks.len() < 2 {
-            ticks = vec![min as usize, max as usize];
-            ticks.dedup();
-        }
-        let spaced = ticks.iter().step_by(ticks.len().div_ceil(7));
-        Self {
-            title: "message size",
-            logarithmic: true,
-            ends: if low < high {
-                [low, high]
-            } else {
-                [low / 2.0, high * 2.0]
-            },
-            ticks: spaced
-                .map(|&size| (size.max(1) as f64, format_size(size)))
-                .collect(),
-        }
-    }
-
-    fn fraction(&self, value: f64) -> f64 {
-        let [low, high] = self.ends;
-        let value = value.clamp(low, high);
-        match self.logarithmic {
-            true => (value / low).ln() / (high / low).ln(),
-            false => (value - low) / (high - low),
-        }
-    }
-}
-
-fn extremes(values: impl Iterator<Item = f64>) -> [f64; 2] {
-    let widen = |[min, max]: [f64; 2], [value, _]: [f64; 2]| [min.min(value), max.max(value)];
-    values
-        .map(|value| [value; 2])
-        .reduce(widen)
-        .unwrap_or([1.0; 2])
-}
-
-/// 1, 2 or 5 times a power of ten, which cuts `max` into at most six parts.
-fn round_step(max: f64) -> f64 {
-    let least = max.max(1e-6) / 6.0;
-    let power = 10f64.powf(least.log10().floor());
-    let mut steps = [1.0, 2.0, 5.0].into_iter().map(|lead| lead * power);
-    steps.find(|&step| step >= least).unwrap_or(10.0 * power)
-}
-
-/// A round number, without trailing zeros.
-fn plain(value: f64) -> String {
-    match value {
-        100.0.. => format_number(value),
-        _ => format!("{value:.7}")
-            .trim_end_matches('0')
-            .trim_end_matches('.')
-            .into(),
-    }
-}
-
-/// To a tenth of a pixel, which keeps the page small.
-pub fn pixel(position: f64) -> f64 {
-    (position * 10.0).round() / 10.0
-}
-
-/// The class that gives the nth series or lane its colour.
-pub fn colour(nth: usize) -> String {
-    format!("c{}", nth % COLOURS)
 }
 
 pub struct Chart {
     pub x: Axis,
     pub y: Axis,
+    pub layout: Layout,
 }
 
 impl Chart {
-    pub fn x(&self, value: f64) -> f64 {
-        pixel(LEFT + (RIGHT - LEFT) * self.x.fraction(value))
+    pub fn new(x: Axis, y: Axis) -> Self {
+        let layout = Layout::GRAPH;
+        Self { x, y, layout }
     }
 
-    pub fn y(&self, value: f64) -> f64 {
-        pixel(BOTTOM - (BOTTOM - TOP) * self.y.fraction(value))
-    }
-
-    pub fn points(&self, values: impl Iterator<Item = (f64, f64)>) -> String {
-        let points = values.map(|(x, y)| format!("{},{}", self.x(x), self.y(y)));
-        points.collect::<Vec<_>>().join(" ")
-    }
-
+    /// The whole picture: the axes, and then `plot`.
     pub fn frame(&self, name: &str, plot: Markup) -> Markup {
-        let (middle, centre) = ((TOP + BOTTOM) / 2.0, (LEFT + RIGHT) / 2.0);
+        let x_axis = self.mesh(|mesh| {
+            mesh.disable_mesh().disable_y_axis();
+        });
+        let y_axis = self.mesh(|mesh| {
+            mesh.disable_x_mesh()
+                .disable_x_axis()
+                .axis_style(TRANSPARENT);
+        });
+        let titles = self.mesh(|mesh| {
+            mesh.disable_mesh().disable_axes();
+            mesh.x_desc(self.x.title).y_desc(self.y.title);
+        });
         html! {
-            svg viewBox={"0 0 " (WIDTH) " " (HEIGHT)} role="img" aria-label=(name) {
-                @for (value, label) in &self.y.ticks {
-                    @let y = self.y(*value);
-                    line.grid x1=(LEFT) x2=(RIGHT) y1=(y) y2=(y) {}
-                    text.y-tick x=(LEFT - 7.0) y=(y) { (label) }
-                }
-                @for (value, label) in &self.x.ticks {
-                    @let x = self.x(*value);
-                    line.axis x1=(x) x2=(x) y1=(BOTTOM) y2=(BOTTOM + 4.0) {}
-                    text.x-tick x=(x) y=(BOTTOM + 17.0) { (label) }
-                }
-                line.axis x1=(LEFT) x2=(RIGHT) y1=(BOTTOM) y2=(BOTTOM) {}
-                text.axis-title x=(centre) y=(HEIGHT - 6.0) { (self.x.title) }
-                text.axis-title transform={"translate(11 " (middle) ") rotate(-90)"} { (self.y.title) }
-                (plot)
+            svg viewBox={"0 0 " (WIDTH) " " (self.layout.whole_height())} role="img" aria-label=(name) {
+                g.y-axis { (y_axis) } g.x-axis { (x_axis) } (titles) (plot)
             }
         }
     }
-}
 
-/// A titled plot with its legend.
-pub fn card(kind: &str, title: &str, detail: &str, plot: Markup, legend: Markup) -> Markup {
-    html! {
-        figure class={"card " (kind)} {
-            figcaption { h3 { (title) } p { (detail) } }
-            (plot)
-            ul.legend { (legend) }
-        }
+    pub fn line(&self, points: Vec<Point>) -> Markup {
+        self.layer(|chart| chart.plotting_area().draw(&PathElement::new(points, BLACK)))
     }
-}
 
-pub fn key(class: &str, label: &str) -> Markup {
-    html! { li { span class={"swatch " (class)} {} (label) } }
+    pub fn area(&self, outline: Vec<Point>) -> Markup {
+        self.layer(|chart| chart.plotting_area().draw(&Polygon::new(outline, BLACK)))
+    }
+
+    pub fn marker(&self, at: Point, radius: i32) -> Markup {
+        self.layer(|chart| {
+            chart
+                .plotting_area()
+                .draw(&Circle::new(at, radius, BLACK.filled()))
+        })
+    }
+
+    /// It stops `gap` short on the right and below.
+    pub fn rectangle(&self, corners: [Point; 2], gap: u32) -> Markup {
+        let mut rectangle = Rectangle::new(corners, BLACK.filled());
+        rectangle.set_margin(0, gap, 0, gap);
+        self.layer(|chart| chart.plotting_area().draw(&rectangle))
+    }
+
+    /// A line across the plotting area, which reaches `above` beyond its top.
+    pub fn rule(&self, x: f64, above: i32) -> Markup {
+        let line = PathElement::new([(0, -above), (0, self.layout.height)], BLACK);
+        let rule = EmptyElement::at((x, f64::MAX)) + line;
+        self.layer(|chart| chart.plotting_area().draw(&rule))
+    }
+
+    pub fn text(&self, text: String, at: Point, offset: (i32, i32), side: HPos) -> Markup {
+        let style = TextStyle::from(FONT).pos(Pos::new(side, VPos::Center));
+        self.layer(|chart| {
+            let text = EmptyElement::at(at) + Text::new(text, offset, style);
+            chart.plotting_area().draw(&text)
+        })
+    }
+
+    fn mesh(&self, choose: impl FnOnce(&mut Mesh)) -> Markup {
+        self.layer(|chart| {
+            let mut mesh = chart.configure_mesh();
+            mesh.label_style(FONT).set_all_tick_mark_size(TICK);
+            choose(&mut mesh);
+            mesh.draw()
+        })
+    }
+
+    /// The elements that `draw` makes, without the document around them.
+    fn layer(&self, draw: impl FnOnce(&mut Context) -> Drawn) -> Markup {
+        let Layout {
+            left,
+            right,
+            top,
+            bottom,
+            x_labels,
+            ..
+        } = self.layout;
+        let mut document = String::new();
+        {
+            let size = (WIDTH as u32, self.layout.whole_height() as u32);
+            let root = SVGBackend::with_string(&mut document, size).into_drawing_area();
+            let mut builder = ChartBuilder::on(&root);
+            builder.y_label_area_size(left).margin_right(right);
+            match x_labels {
+                LabelAreaPosition::Top => builder.top_x_label_area_size(top).margin_bottom(bottom),
+                _ => builder.x_label_area_size(bottom).margin_top(top),
+            };
+            let chart = builder.build_cartesian_2d(&self.x, &self.y);
+            let drawn = chart.and_then(|mut chart| draw(&mut chart));
+            drawn.expect("drawing into a string cannot fail");
+        }
+        // `plotters` escapes text, and puts each tag on a line of its own.
+        let elements = document.lines().skip(1).filter(|line| *line != "</svg>");
+        PreEscaped(elements.collect())
+    }
 }

@@ -3,7 +3,9 @@
 use maud::{Markup, html};
 
 use super::Shown;
-use super::chart::{Axis, Chart, card, colour, key};
+use super::axis::Axis;
+use super::card::{card, colour, key};
+use super::chart::{Chart, PIXEL};
 use crate::results::Row;
 use crate::units::{format_number, format_size};
 
@@ -59,10 +61,10 @@ impl Plot {
         if values.is_empty() {
             return html! {};
         }
-        let chart = Chart {
-            x: Axis::sizes(rows().map(|row| row.size)),
-            y: (self.axis)(self.unit, &values),
-        };
+        let chart = Chart::new(
+            Axis::sizes(rows().map(|row| row.size)),
+            (self.axis)(self.unit, &values),
+        );
         let plot = html! {
             @for (nth, shown) in all.iter().enumerate() {
                 g class=(colour(nth)) {
@@ -90,18 +92,20 @@ impl Plot {
             .filter_map(|row| Some((row.size, figure(row)?)))
             .collect();
         let x = |size: usize| size.max(1) as f64;
-        let line = chart.points(points.iter().map(|&(size, value)| (x(size), value)));
+        let line = points.iter().map(|&(size, value)| (x(size), value));
+        let radius = PIXEL * if dashed.is_some() { 2 } else { 3 };
         html! {
             @if !points.is_empty() {
                 g class=(if dashed.is_some() { "curve dashed" } else { "curve solid" }) {
-                    polyline points=(line) {}
+                    (chart.line(line.collect()))
                     @for &(size, value) in points.iter().filter(|_| points.len() <= MAX_MARKERS) {
-                        circle cx=(chart.x(x(size))) cy=(chart.y(value)) r=(if dashed.is_some() { 2 } else { 3 }) {
+                        g {
                             title {
                                 (shown.label) ", " (format_size(size)) ": "
                                 (format_number(value)) " " (self.unit)
                                 @if let Some(name) = dashed { " (" (name) ")" }
                             }
+                            (chart.marker((x(size), value), radius))
                         }
                     }
                 }

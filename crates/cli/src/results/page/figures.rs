@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::Shown;
-use super::chart::{COLOURS, colour};
+use super::card::{COLOURS, colour};
 use crate::results::comparison::Comparison;
 use crate::results::table::{by_size, columns, label_heading};
 use crate::results::{Results, Row, total};

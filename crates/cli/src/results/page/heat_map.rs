@@ -5,9 +5,13 @@
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
+use plotters::chart::LabelAreaPosition;
+use plotters::style::text_anchor::HPos;
 
 use super::Shown;
-use super::chart::{WIDTH, card, key, pixel};
+use super::axis::Axis;
+use super::card::{card, key};
+use super::chart::{Chart, Layout, PIXEL};
 use crate::results::words::figure;
 use crate::results::{self, PairFigures};
 use crate::units::{format_number, format_size};
@@ -16,8 +20,7 @@ use crate::units::{format_number, format_size};
 pub const MAX_CELLS: usize = 64;
 const MAX_CELLS_WITH_FIGURES: usize = 10;
 const PAIRS_LISTED: usize = 5;
-const LEFT: f64 = 52.0;
-const TOP: f64 = 38.0;
+const MAX_CELL_HEIGHT: i32 = 30 * PIXEL;
 
 /// Each class, the least speed that it stands for as a part of the median pair's, and its key.
 const GRADES: [(&str, f64, &str); 5] = [
@@ -110,31 +113,19 @@ impl Map {
                 cells.entry((column, row)).or_insert(rated);
             }
         }
-        let span = WIDTH - LEFT - 8.0;
-        let width = span / count as f64;
-        let height = width.min(30.0);
-        let gap = if count > 32 { 0.5 } else { 1.5 };
-        let x = |column: f64| pixel(LEFT + column * width);
-        let y = |row: f64| pixel(TOP + row * height);
+        let chart = grid(count, block);
+        let gap = if count > 32 { 5 } else { 15 };
         let plot = html! {
-            svg viewBox={"0 0 " (WIDTH) " " (y(count as f64) + 4.0)} role="img" aria-label=(self.title) {
-                rect.unmeasured x=(LEFT) y=(TOP) width=(span - gap) height=(pixel(height * count as f64 - gap)) {}
-                text.axis-title x=(x(count as f64 / 2.0)) y="12" { "to rank" }
-                text.axis-title transform={"translate(11 " (y(count as f64 / 2.0)) ") rotate(-90)"} { "from rank" }
-                @for nth in (0..count).step_by(count.div_ceil(16)) {
-                    text.x-tick x=(x(nth as f64 + 0.5)) y=(TOP - 7.0) { (nth * block) }
-                    text.y-tick x=(LEFT - 7.0) y=(y(nth as f64 + 0.5)) { (nth * block) }
-                }
-                @for (&(row, column), (pair, speed)) in &cells {
-                    @let (row, column) = (row as f64, column as f64);
-                    @let value = figure((self.figure)(pair));
-                    @let grade = GRADES.iter().find(|(_, least, _)| speed >= least).unwrap_or(&GRADES[0]);
-                    g class={"cell " (grade.0)} {
-                        title { "rank " (pair.from) " to rank " (pair.to) ": " (value) " " (self.unit) }
-                        rect x=(x(column)) y=(y(row)) width=(pixel(width - gap)) height=(pixel(height - gap)) {}
-                        @if count <= MAX_CELLS_WITH_FIGURES {
-                            text x=(x(column + 0.5)) y=(y(row + 0.5)) { (value) }
-                        }
+            g.unmeasured { (chart.rectangle([(0.0, 0.0), (count as f64, count as f64)], gap)) }
+            @for (&(row, column), (pair, speed)) in &cells {
+                @let (x, y) = (column as f64, row as f64);
+                @let value = figure((self.figure)(pair));
+                @let grade = GRADES.iter().find(|(_, least, _)| speed >= least).unwrap_or(&GRADES[0]);
+                g class={"cell " (grade.0)} {
+                    title { "rank " (pair.from) " to rank " (pair.to) ": " (value) " " (self.unit) }
+                    (chart.rectangle([(x, y), (x + 1.0, y + 1.0)], gap))
+                    @if count <= MAX_CELLS_WITH_FIGURES {
+                        (chart.text(value, (x + 0.5, y + 0.5), (0, 0), HPos::Center))
                     }
                 }
             }
@@ -152,6 +143,30 @@ impl Map {
             li { "Of the median speed:" }
             @for (class, _, label) in GRADES { (key(class, label)) }
         };
-        card("heat-map", self.title, &detail, plot, legend)
+        card(
+            "heat-map",
+            self.title,
+            &detail,
+            chart.frame(self.title, plot),
+            legend,
+        )
+    }
+}
+
+/// With `count` cells each way, and rank 0 at the top left.
+fn grid(count: usize, block: usize) -> Chart {
+    let mut layout = Layout {
+        left: 52 * PIXEL,
+        right: 8 * PIXEL,
+        top: 38 * PIXEL,
+        bottom: 4 * PIXEL,
+        height: 0,
+        x_labels: LabelAreaPosition::Top,
+    };
+    layout.height = layout.width().min(count as i32 * MAX_CELL_HEIGHT);
+    Chart {
+        x: Axis::ranks("to rank", count, block),
+        y: Axis::ranks("from rank", count, block).reversed(),
+        layout,
     }
 }

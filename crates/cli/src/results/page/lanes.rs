@@ -1,10 +1,18 @@
 //! One connection over time: each lane's share, and the bandwidth of all.
 
 use maud::{Markup, html};
+use plotters::style::text_anchor::HPos;
 
-use super::chart::{Axis, BOTTOM, COLOURS, Chart, RIGHT, TOP, card, colour, key, pixel};
+use super::axis::Axis;
+use super::card::{COLOURS, card, colour, key};
+use super::chart::{Chart, PIXEL};
 use crate::results::{Drill, Timeline, total};
 use crate::units::{format_number, format_size};
+
+/// Beyond any axis, and so at its end.
+const END: f64 = f64::MAX;
+/// How far above the plot its notes are.
+const NOTE_RISE: i32 = 10 * PIXEL;
 
 /// The time between two samples, in seconds.
 struct Step {
@@ -36,10 +44,7 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
     let last = &samples[samples.len() - 1];
     let (bytes, mean) = last.since(&samples[0]);
     let overall = percentages(&bytes);
-    let chart = |y| Chart {
-        x: Axis::exact("seconds", last.seconds),
-        y,
-    };
+    let chart = |y| Chart::new(Axis::exact("seconds", last.seconds), y);
 
     let shares = chart(Axis::linear("% of bytes", 100.0));
     // The killed lane goes at the bottom, where its share can be read off the axis.
@@ -54,8 +59,9 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
     let mut floor = vec![0.0; steps.len()];
     let bands = html! {
         @for &lane in &order {
-            polygon class={"band " (class(lane))} points=(band(&shares, &steps, lane, &mut floor)) {
+            g class={"band " (class(lane))} {
                 title { (name(lane)) }
+                (shares.area(band(&steps, lane, &mut floor)))
             }
         }
         (veil(&shares, timeline))
@@ -72,8 +78,8 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
     let ground = [(last.seconds, 0.0), (samples[0].seconds, 0.0)];
     let line = html! {
         g.curve.c0 {
-            polygon.under points=(speed.points(outline.iter().copied().chain(ground))) {}
-            polyline points=(speed.points(outline.iter().copied())) {}
+            g.under { (speed.area([&outline[..], &ground].concat())) }
+            (speed.line(outline))
         }
         (veil(&speed, timeline))
         (marks(&speed, drill))
@@ -103,40 +109,47 @@ fn stairs(steps: &[Step], heights: impl Iterator<Item = f64>) -> impl Iterator<I
 }
 
 /// Stacks a lane's share on `floor`, and returns its outline.
-fn band(chart: &Chart, steps: &[Step], lane: usize, floor: &mut [f64]) -> String {
+fn band(steps: &[Step], lane: usize, floor: &mut [f64]) -> Vec<(f64, f64)> {
     let mut outline: Vec<_> = stairs(steps, floor.iter().copied()).collect();
     outline.reverse();
     for (height, step) in floor.iter_mut().zip(steps) {
         *height += step.shares[lane];
     }
     outline.extend(stairs(steps, floor.iter().copied()));
-    chart.points(outline.into_iter())
+    outline
 }
 
 /// Fades the end of the flood, where idle lanes would look like dead ones.
 fn veil(chart: &Chart, timeline: &Timeline) -> Markup {
-    const LABEL_WIDTH: f64 = 24.0;
+    /// Of the axis. The word would not fit over less.
+    const LEAST_LABELLED: f64 = 0.05;
+    let length = timeline.samples[timeline.samples.len() - 1].seconds;
     html! {
-        @if let Some(from) = timeline.draining_seconds.map(|at| chart.x(at)) {
+        @if let Some(from) = timeline.draining_seconds {
             g.veil {
                 title { "Nothing more is posted, and the window drains" }
-                rect x=(from) y=(TOP - 1.0) width=(pixel(RIGHT + 1.0 - from)) height=(BOTTOM - TOP) {}
-                @if RIGHT - from > LABEL_WIDTH { text x=(RIGHT) y=(TOP - 6.0) { "draining" } }
+                (chart.rectangle([(from, END), (END, 0.0)], 0))
+                @if 1.0 - from / length > LEAST_LABELLED {
+                    (chart.text("draining".into(), (END, END), (0, -NOTE_RISE), HPos::Right))
+                }
             }
         }
     }
 }
 
 fn marks(chart: &Chart, drill: Option<&Drill>) -> Markup {
+    let mark = |at, note, gap, side| {
+        html! {
+            (chart.rule(at, NOTE_RISE + 4 * PIXEL))
+            (chart.text(note, (at, END), (gap, -NOTE_RISE), side))
+        }
+    };
     html! {
         @if let Some(drill) = drill {
-            @let killed = chart.x(drill.killed_seconds);
             g.mark {
-                line x1=(killed) x2=(killed) y1=(TOP - 14.0) y2=(BOTTOM) {}
-                text x=(pixel(killed - 5.0)) y=(TOP - 6.0) text-anchor="end" { "lane " (drill.lane) " killed" }
-                @if let Some(restored) = drill.restored_seconds.map(|at| chart.x(at)) {
-                    line x1=(restored) x2=(restored) y1=(TOP - 14.0) y2=(BOTTOM) {}
-                    text x=(pixel(restored + 5.0)) y=(TOP - 6.0) { "replaced" }
+                (mark(drill.killed_seconds, format!("lane {} killed", drill.lane), -5 * PIXEL, HPos::Right))
+                @if let Some(at) = drill.restored_seconds {
+                    (mark(at, "replaced".into(), 5 * PIXEL, HPos::Left))
                 }
             }
         }

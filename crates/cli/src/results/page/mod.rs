@@ -1,5 +1,7 @@
 //! Results as one HTML page. It has no script and fetches nothing, and `maud` escapes all text.
 
+mod axis;
+mod card;
 mod chart;
 mod curves;
 mod figures;
