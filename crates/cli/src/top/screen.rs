@@ -1,24 +1,34 @@
 //! The terminal, taken over until the user quits and then left as it was.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use crossterm::cursor::{Hide, MoveTo, Show};
+use crossterm::style::{Attribute, Print, SetAttribute};
+use crossterm::terminal::{
+    self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen,
+    LeaveAlternateScreen,
+};
+use crossterm::{execute, queue};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigSet, Signal, killpg, raise};
 use nix::sys::signalfd::SignalFd;
-use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
+use nix::unistd::getpgrp;
 
 use super::view::{Line, Tone};
 
-/// The other screen, with no cursor and no wrapping; and the way back.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
+/// `crossterm` has only the 256-colour forms, which not every console knows.
+const YELLOW: &str = "\x1b[33m";
+const RED: &str = "\x1b[31m";
+
+/// In raw mode Ctrl-C, Ctrl-D, Ctrl-\ and Ctrl-Z are keys like any other.
+const QUIT_KEYS: &[u8] = b"qQ\x03\x04\x1c";
+const SUSPEND_KEY: u8 = 0x1a;
 
 pub struct Screen {
-    /// `None` if there is no keyboard.
-    saved: Option<Termios>,
+    has_keyboard: bool,
     signals: SignalFd,
     has_colour: bool,
 }
@@ -29,7 +39,7 @@ impl Screen {
         let signals = SigSet::from_iter([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH]);
         signals.thread_block()?;
         let screen = Self {
-            saved: tcgetattr(io::stdin()).ok(),
+            has_keyboard: io::stdin().is_terminal(),
             signals: SignalFd::new(&signals)?,
             has_colour: std::env::var_os("NO_COLOR").is_none_or(|text| text.is_empty()),
         };
@@ -38,65 +48,60 @@ impl Screen {
     }
 
     fn enter(&self) -> io::Result<()> {
-        if let Some(mut modes) = self.saved.clone() {
-            modes
-                .local_flags
-                .remove(LocalFlags::ICANON | LocalFlags::ECHO);
-            tcsetattr(io::stdin(), SetArg::TCSANOW, &modes)?;
+        if self.has_keyboard {
+            terminal::enable_raw_mode()?;
         }
-        show(ENTER)
+        execute!(io::stdout(), EnterAlternateScreen, Hide, DisableLineWrap)
     }
 
     /// If it fails, the terminal has gone.
     fn leave(&self) {
-        let _ = show(LEAVE);
-        if let Some(modes) = &self.saved {
-            let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, modes);
-        }
+        let _ = execute!(io::stdout(), EnableLineWrap, Show, LeaveAlternateScreen);
+        let _ = terminal::disable_raw_mode();
     }
 
     /// Rows and columns.
-    fn size(&self) -> [usize; 2] {
-        let mut size = libc::winsize {
-            ws_row: 0,
-            ws_col: 0,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        };
-        // SAFETY: the request fills a `winsize`, or fails and leaves it.
-        unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
-        match [size.ws_row, size.ws_col] {
-            [0, _] | [_, 0] => [24, usize::MAX],
-            known => known.map(usize::from),
+    fn size(&self) -> [u16; 2] {
+        match terminal::window_size().map(|size| [size.rows, size.columns]) {
+            Err(_) | Ok([0, _] | [_, 0]) => [24, u16::MAX],
+            Ok(known) => known,
         }
     }
 
     pub fn rows(&self) -> usize {
-        self.size()[0]
+        self.size()[0].into()
     }
 
     pub fn draw(&mut self, lines: &[Line]) -> io::Result<()> {
         let [rows, columns] = self.size();
-        let paint = |line: &Line| {
-            let style = match line.tone {
-                Tone::Heading => "\x1b[7m",
-                Tone::Warning if self.has_colour => "\x1b[33m",
-                Tone::Alarm if self.has_colour => "\x1b[31m",
-                _ => "",
-            };
-            let text: String = line.text.chars().take(columns).collect();
-            format!("\x1b[K{style}{text}\x1b[m")
-        };
-        let lines: Vec<_> = lines.iter().take(rows).map(paint).collect();
-        show(&format!("\x1b[H{}\x1b[J", lines.join("\n")))
+        // Written at once, so that it does not flicker.
+        let mut frame = Vec::new();
+        for (row, line) in (0..rows).zip(lines) {
+            queue!(frame, MoveTo(0, row), Clear(ClearType::UntilNewLine))?;
+            match line.tone {
+                Tone::Heading => queue!(frame, SetAttribute(Attribute::Reverse))?,
+                Tone::Warning if self.has_colour => queue!(frame, Print(YELLOW))?,
+                Tone::Alarm if self.has_colour => queue!(frame, Print(RED))?,
+                _ => {}
+            }
+            let text: String = line.text.chars().take(columns.into()).collect();
+            queue!(frame, Print(text), SetAttribute(Attribute::Reset))?;
+        }
+        queue!(frame, Clear(ClearType::FromCursorDown))?;
+        let mut out = io::stdout().lock();
+        out.write_all(&frame)?;
+        out.flush()
     }
 
     /// Returns when it is time to draw again, or with `false` to quit.
+    ///
+    /// `crossterm`'s events would not do: they tell of no signal but a resize, and their reader
+    /// spins once the terminal has hung up.
     pub fn wait(&mut self, limit: Duration) -> io::Result<bool> {
         let keyboard = io::stdin();
         let mut sources =
             [self.signals.as_fd(), keyboard.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let count = 1 + usize::from(self.saved.is_some());
+        let count = 1 + usize::from(self.has_keyboard);
         let limit = PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX);
         match poll(&mut sources[..count], limit) {
             Ok(_) | Err(Errno::EINTR) => {}
@@ -116,7 +121,11 @@ impl Screen {
         } else if is_typed {
             let mut keys = [0; 64];
             let count = nix::unistd::read(&keyboard, &mut keys).unwrap_or(0);
-            return Ok(count > 0 && !keys.iter().any(|key| b"qQ\x04".contains(key)));
+            if keys.contains(&SUSPEND_KEY) {
+                // As the terminal would, so that a script around this stops too.
+                killpg(getpgrp(), Signal::SIGTSTP)?;
+            }
+            return Ok(count > 0 && !keys.iter().any(|key| QUIT_KEYS.contains(key)));
         }
         Ok(true)
     }
@@ -126,10 +135,4 @@ impl Drop for Screen {
     fn drop(&mut self) {
         self.leave();
     }
-}
-
-fn show(text: &str) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes())?;
-    out.flush()
 }

@@ -2,6 +2,7 @@
 
 mod jobs;
 mod sample;
+mod terminal;
 
 use std::io::Write;
 use std::path::Path;

@@ -1,24 +1,21 @@
 //! The commands on stored counters of format 1. Every later release must read them.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::os::fd::AsFd;
+use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::termios::tcgetattr;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
 use crate::{assert_promtool_accepts, braid, printed, sum};
 
-const SAMPLE: &str = include_str!("counters-1.json");
+pub const SAMPLE: &str = include_str!("counters-1.json");
 
 /// One folder for each text, written so late that its process seems to be running throughout.
-fn directory(texts: &[&str]) -> TempDir {
+pub fn directory(texts: &[&str]) -> TempDir {
     let root = tempdir().unwrap();
     for (number, text) in texts.iter().enumerate() {
         let folder = root.path().join(format!("braid-live-{number}-0badf00d"));
@@ -31,7 +28,7 @@ fn directory(texts: &[&str]) -> TempDir {
     root
 }
 
-fn reader(words: &str, root: &TempDir) -> Command {
+pub fn reader(words: &str, root: &TempDir) -> Command {
     let mut command = braid(words);
     command.args(["--all-hosts", "--dir"]).arg(root.path());
     command
@@ -137,33 +134,4 @@ fn the_collectors_file_is_replaced_whole_and_a_link_is_not() {
         );
     }
     assert_eq!(out.path().read_dir().unwrap().count(), 2);
-}
-
-#[test]
-fn on_a_terminal_top_draws_until_q_and_leaves_it_as_it_was() {
-    let root = directory(&[SAMPLE]);
-    let terminal = nix::pty::openpty(None, None).unwrap();
-    let modes = tcgetattr(&terminal.slave).unwrap();
-    let end = || terminal.slave.try_clone().unwrap();
-    let mut top = reader("top", &root)
-        .stdin(end())
-        .stdout(end())
-        .spawn()
-        .unwrap();
-    let mut user = File::from(terminal.master);
-    let mut shown = Vec::new();
-    let mut await_text = |user: &mut File, text: &str| {
-        while !shown.ends_with(text.as_bytes()) {
-            let mut screen = [PollFd::new(user.as_fd(), PollFlags::POLLIN)];
-            assert_eq!(poll(&mut screen, 30_000u16), Ok(1), "no {text:?}");
-            let mut byte = [0];
-            user.read_exact(&mut byte).unwrap();
-            shown.extend(byte);
-        }
-    };
-    await_text(&mut user, "\x1b[31mdown");
-    user.write_all(b"q").unwrap();
-    await_text(&mut user, "\x1b[?1049l");
-    assert!(top.wait().unwrap().success());
-    assert_eq!(tcgetattr(&terminal.slave).unwrap(), modes);
 }
