@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use parse_size::Config;
+
 /// The largest message that a host sends.
 pub const MAX_SIZE: usize = 1 << 30;
 const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -9,15 +11,10 @@ const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Reads `4096`, `64K`, `64 KiB`, `1m` or `1.5MB`. Every prefix is a power of 1024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let expected = "expected a size such as 4096, 64K, 64KiB or 1m";
+    // The library would round a part of a byte away, so it is given only the unit.
     let (number, unit) = split_unit(text).ok_or(expected)?;
-    let shift = match unit.as_str() {
-        "" | "b" => 0,
-        "k" | "kb" | "ki" | "kib" => 10,
-        "m" | "mb" | "mi" | "mib" => 20,
-        "g" | "gb" | "gi" | "gib" => 30,
-        _ => return Err(expected.into()),
-    };
-    let bytes = number * f64::from(1 << shift);
+    let unit = Config::new().with_binary().parse_size(format!("1{unit}"));
+    let bytes = number * unit.map_err(|_| expected)? as f64;
     if !(1.0..=MAX_SIZE as f64).contains(&bytes) {
         return Err("a message is from 1 B to 1 GiB".into());
     }
@@ -27,28 +24,31 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     Ok(bytes as usize)
 }
 
-/// Reads `250ms`, `2s`, `5m` or `1h`. A bare number is seconds.
+/// Reads `250ms`, `2s`, `5m`, `1h30m` or `2d`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let expected = "expected a time such as 250ms, 2s or 5m";
-    let (number, unit) = split_unit(text).ok_or(expected)?;
-    let seconds = match unit.as_str() {
-        "ms" => number / 1e3,
-        "" | "s" | "sec" => number,
-        "m" | "min" => number * 60.0,
-        "h" => number * 3600.0,
-        _ => return Err(expected.into()),
+    // To the library `M` is a month, and `.5s` or a fraction that does not come out even is wrong.
+    let (number, unit) = match split_unit(text) {
+        Some((number, unit)) if unit.is_empty() => (number, "1s".into()),
+        Some((number, unit)) => (number, format!("1{unit}")),
+        None => (1.0, text.to_ascii_lowercase()),
     };
+    let unit = humantime::parse_duration(&unit).map_err(|_| expected)?;
+    let seconds = number * unit.as_nanos() as f64 / 1e9;
     if !(1e-3..=MAX_DURATION.as_secs_f64()).contains(&seconds) {
         return Err("a time is from 1ms to 168h".into());
     }
     Ok(Duration::from_secs_f64(seconds))
 }
 
+/// `None` unless it is one number and at most one word.
 fn split_unit(text: &str) -> Option<(f64, String)> {
     let text = text.trim();
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let number = text[..text.len() - unit.len()].parse().ok()?;
-    Some((number, unit.trim().to_ascii_lowercase()))
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = text[number.len()..].to_ascii_lowercase();
+    let number = number.trim_end();
+    let is_plain = number.chars().all(|c| c.is_ascii_digit() || c == '.');
+    Some((number.parse().ok().filter(|_| is_plain)?, unit))
 }
 
 /// In the largest unit that keeps the number whole.
@@ -120,8 +120,35 @@ mod tests {
         for text in ["90", "90s", "90 S", "1.5m", "1.5min", "90000ms", "0.025h"] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
         }
-        for text in ["", "0", "-1s", "soon", "5 days", "169h", "nan"] {
+        for text in ["", "0", "-1s", "soon", "8 days", "169h", "nan"] {
             assert!(parse_duration(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn days_and_several_units_are_read() {
+        for text in ["2d", "2 days", "48H", "1d 23h60m"] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_hours(48)), "{text}");
+        }
+    }
+
+    #[test]
+    fn spellings_that_the_libraries_read_otherwise_keep_their_meaning() {
+        for text in ["512K", "512KB", ".5M", "512.k", "512\tKi"] {
+            assert_eq!(parse_size(text), Ok(512 << 10), "{text:?}");
+        }
+        for (text, milliseconds) in [
+            ("5M", 300_000),
+            (".5s", 500),
+            ("2.", 2000),
+            ("0.001h", 3600),
+            ("1MS", 1),
+        ] {
+            assert_eq!(
+                parse_duration(text),
+                Ok(Duration::from_millis(milliseconds)),
+                "{text}"
+            );
         }
     }
 
