@@ -9,10 +9,11 @@ pub fn complain(line: impl Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// Spells out control characters, so that a name cannot command a terminal.
+/// Spells out control characters, so that a name cannot command a terminal or reorder its line.
 pub fn printable(text: &str) -> String {
+    let reorders = |letter| matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let spell = |letter: char| match letter {
-        _ if letter.is_control() => letter.escape_default().to_string(),
+        _ if letter.is_control() || reorders(letter) => letter.escape_default().to_string(),
         _ => letter.to_string(),
     };
     text.chars().map(spell).collect()
@@ -68,6 +69,11 @@ pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_terminal_would_obey_is_spelled_out() {
+        assert_eq!(printable("é\x1b[J\u{202e}"), r"é\u{1b}[J\u{202e}");
+    }
 
     #[test]
     fn long_lists_and_runs_of_ranks_are_shortened() {

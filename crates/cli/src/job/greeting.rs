@@ -6,6 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::text::printable;
+
 pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 /// The release, and a digest that means something only within that release.
@@ -26,7 +28,7 @@ impl Greeting {
             bail!(
                 "rank {rank} runs braid {}, and rank 0 runs braid {RELEASE}; a job's ranks must \
                  run one release",
-                crate::text::printable(&all[rank].0)
+                printable(&all[rank].0)
             );
         }
         match all.iter().position(|one| one.1 != all[0].1) {

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 
 use super::words::figure;
-use super::{Results, Row, printable};
+use super::{Results, Row};
+use crate::text::printable;
 use crate::units::format_size;
 
 pub const RUN_NAMES: [&str; 2] = ["A", "B"];

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde::Serialize;
 
+use super::Results;
 use super::table::by_size;
-use super::{Results, printable};
+use crate::text::printable;
 
 #[derive(Serialize)]
 struct Line {

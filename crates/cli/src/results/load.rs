@@ -10,7 +10,8 @@ use serde::de::DeserializeOwned;
 use tempfile::SpooledTempFile;
 
 use super::footprint::{Footprint, ensure_room};
-use super::{FORMAT, PairFigures, Results, Series, Timeline, VERSION, printable};
+use super::{FORMAT, PairFigures, Results, Series, Timeline, VERSION};
+use crate::text::printable;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// Beyond this, what comes from a pipe is kept in a temporary file.

@@ -18,4 +18,3 @@ pub use format::{
 #[cfg(any(test, feature = "fuzzing"))]
 pub use load::parse;
 pub use load::{load, starts_like_results};
-pub use words::printable;

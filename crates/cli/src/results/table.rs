@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use super::words::{figure, shares};
-use super::{Drill, Results, Row, Series, printable};
+use super::{Drill, Results, Row, Series};
+use crate::text::printable;
 use crate::units::{format_number, format_size};
 
 pub(super) struct Column {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Drill, Results, Series, Setup, total};
-pub use crate::text::{counted, printable};
+use crate::text::counted;
 use crate::units::{format_number, format_size};
 
 /// With more lanes than this, the range of their shares stands for them.
