@@ -10,7 +10,7 @@ use crate::results::Row;
 use crate::units::{format_number, format_size};
 
 /// With more points than this, a curve has no markers.
-const MAX_MARKERS: usize = 64;
+pub const MAX_MARKERS: usize = 64;
 
 type Figure = fn(&Row) -> Option<f64>;
 
