@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use braid_faults::{End, Network};
 use braid_host::Plugin;
-use braid_real_nccl::{Build, Net, Plan};
+use braid_real_nccl::{Build, Net, Plan, parse_setting};
 use braid_soft_fabric::{Config, Fabric, LinkLayer, Placement};
 
 use crate::nccl;
@@ -59,89 +59,44 @@ impl Identity {
 /// Where the contenders are, and what is added to a row's settings.
 #[derive(Debug, clap::Args)]
 pub struct Setup {
-    /// braid's plugin library
-    #[arg(
-        long,
-        value_name = "PATH",
-        default_value = "build/lib/libnccl-net-braid.so"
-    )]
-    library: PathBuf,
-
-    /// The braid command, for puts, collectives and jobs
-    #[arg(long, value_name = "PATH", default_value = "build/bin/braid")]
-    pub command: PathBuf,
-
-    /// Holds the soft fabric as libibverbs.so.1 and libibverbs.so
-    #[arg(long, value_name = "DIR", default_value = "build/soft-fabric")]
-    soft_fabric: PathBuf,
-
-    /// Holds the stand-in GPU and nccl-job
-    #[arg(long, value_name = "DIR", default_value = "build/real-nccl")]
-    real_nccl: PathBuf,
-
-    /// Where ci/install-peers put NCCL
-    #[arg(long, value_name = "DIR", default_value = "build/peers")]
-    peers: PathBuf,
+    #[command(flatten)]
+    pub build: Build,
 
     /// A setting for braid's side, over the row's own; inherited NCCL_* settings are dropped
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse_setting)]
     settings: Vec<(String, String)>,
 }
 
-fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
-        .filter(|(name, _)| !name.is_empty())
-        .ok_or("expected NAME=VALUE")
-}
-
 impl Setup {
     /// Names the first file that a side needs and lacks.
     pub fn check(&self, row: &Row, side: Side) -> Result<()> {
-        let mut needs = Vec::from_iter(self.library(side.program(row)));
+        self.library(side.program(row))?;
         if row.measure.needs_command() {
-            needs.push((self.command.clone(), "make"));
+            self.build.braid_command()?;
         }
         if let Measure::Job(_) = row.measure {
-            needs.extend(self.library(row.peer.program));
-            needs.push((self.real_nccl.join("nccl-job"), "make real-nccl"));
+            self.library(row.peer.program)?;
+            self.build.nccl_job()?;
         }
         if !row.ground.is_tcp() {
             // Without it, both sides would quietly use the machine's real libibverbs.
-            needs.push((self.soft_fabric.join("libibverbs.so.1"), "make"));
-        }
-        for (path, remedy) in needs {
-            ensure!(
-                path.is_file(),
-                "there is no {}; run {remedy}",
-                path.display()
-            );
+            self.build.libibverbs()?;
         }
         Ok(())
     }
 
-    /// With the command that makes it.
-    fn library(&self, program: Program) -> Option<(PathBuf, &'static str)> {
+    fn library(&self, program: Program) -> Result<Option<PathBuf>> {
         match program {
-            Program::Nccl { version, .. } => {
-                let directory = self.peers.join(version).join("nvidia/nccl/lib");
-                Some((directory.join("libnccl.so.2"), "ci/install-peers"))
-            }
-            Program::Braid => Some((self.library.clone(), "make")),
-            Program::Other => None,
+            Program::Nccl { version, .. } => self.build.nccl(version).map(Some),
+            Program::Braid => self.build.braid_library().map(Some),
+            Program::Other => Ok(None),
         }
     }
 
     /// A job of the newest NCCL with no settings, which has yet to be given its ground.
     pub fn plain_job(&self) -> Plan {
         Plan {
-            build: Build {
-                plugin: self.library.clone(),
-                command: self.command.clone(),
-                soft_fabric: self.soft_fabric.clone(),
-                real_nccl: self.real_nccl.clone(),
-                peers: self.peers.clone(),
-            },
+            build: self.build.clone(),
             ..Plan::new(braid_real_nccl::NEWEST, braid_real_nccl::Ground::Loopback)
         }
     }
@@ -184,16 +139,16 @@ impl Setup {
         ];
         environment.extend(fixed.map(|(k, v)| (k.into(), v.into())));
         if let Some(fabric) = &fabric {
-            let directory = self.soft_fabric.canonicalize()?;
+            let directory = self.build.soft_fabric.canonicalize()?;
             // NCCL would otherwise prefer a real libibverbs.so to the stand-in's libibverbs.so.1.
-            let library = directory.join("libibverbs.so.1").into();
+            let library = self.build.libibverbs()?.into();
             environment.push(("NCCL_IBVERBS_LIB".into(), library));
             environment.extend(fabric.env(directory).map(|(k, v)| (k.into(), v)));
         }
         let settings = self.settings(row, side).into_iter();
         environment.extend(settings.map(|(k, v)| (k.into(), v.into())));
         let mut source = Vec::new();
-        if let Some((library, _)) = self.library(side.program(row)) {
+        if let Some(library) = self.library(side.program(row))? {
             source.push(library.canonicalize()?.into());
         }
         if let Program::Nccl { symbol, .. } = side.program(row) {

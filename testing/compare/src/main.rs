@@ -15,12 +15,12 @@ mod rows;
 mod timed;
 mod timeline;
 
+use std::env::consts::ARCH;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use braid_cli::ranks;
-use braid_faults::Network;
 use clap::Parser;
 
 use contender::Source;
@@ -90,14 +90,14 @@ fn compare(options: &Options) -> Result<()> {
         }
         return Ok(());
     }
-    rows.iter().try_for_each(|row| options.method.check(row))?;
+    let mut measurable = rows.iter().filter(|row| row.obstacle(ARCH).is_none());
+    measurable.try_for_each(|row| options.method.check(row))?;
 
     writeln!(out, "{}", report::heading())?;
     let (mut met, mut missed, mut failed) = (0, 0, 0);
     let mut rounds = Rounds::new(&options.method);
     for row in rows {
-        let obstacle = row.ground.has_namespaces().then(Network::obstacle);
-        if let Some(reason) = obstacle.flatten() {
+        if let Some(reason) = row.obstacle(ARCH) {
             writeln!(out, "{}  skipped: {reason}", report::describe(row))?;
             continue;
         }

@@ -244,7 +244,7 @@ impl<'a> Rounds<'a> {
         let is_peer = |peer: Peer| side == Side::Peer && row.peer.name == peer.name;
         let contender = self.method.setup.enter(row, side, round)?;
         let bench = Bench {
-            command: &self.method.setup.command,
+            command: &self.method.setup.build.command,
             contender: &contender,
             time,
         };

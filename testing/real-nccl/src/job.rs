@@ -30,8 +30,20 @@ pub struct Job {
     site: Site,
 }
 
+impl Plan {
+    /// Starts the ranks, and makes a communicator of them all.
+    pub fn start(&self) -> Result<Job> {
+        let mut job = Job::spawn(self)?;
+        job.init()?;
+        Ok(job)
+    }
+}
+
 impl Job {
-    pub(crate) fn spawn(plan: &Plan) -> Result<Self> {
+    /// Operations that are not timed, in which connections are made and buffers grow.
+    const WARM_UP: usize = 3;
+
+    fn spawn(plan: &Plan) -> Result<Self> {
         let site = Site::new(plan)?;
         let mut processes = BTreeMap::new();
         for (number, setup) in site.setups()?.iter().enumerate() {
@@ -119,12 +131,15 @@ impl Job {
         self.answers().into_iter().map(Result::err).collect()
     }
 
-    /// The bandwidth in MB/s of `count` operations, each waited for, after three to warm up.
+    pub fn warm_up(&mut self, work: Work) -> Result<()> {
+        (0..Self::WARM_UP).try_for_each(|_| self.run(work).map(drop))
+    }
+
+    /// The bandwidth in MB/s of `count` operations, each waited for, after a warm-up.
     pub fn bandwidth(&mut self, work: Work, count: usize) -> Result<f64> {
-        const WARM_UP: usize = 3;
-        let times = (0..WARM_UP + count).map(|_| self.run(work));
-        let times = times.collect::<Result<Vec<_>>>()?;
-        let seconds = times[WARM_UP..].iter().sum::<Duration>().as_secs_f64();
+        self.warm_up(work)?;
+        let times = (0..count).map(|_| self.run(work));
+        let seconds = times.sum::<Result<Duration>>()?.as_secs_f64();
         Ok((work.bytes * work.times * count) as f64 / seconds / 1e6)
     }
 

@@ -11,6 +11,7 @@
 //! job.end()?;
 //! ```
 
+mod artifacts;
 mod job;
 mod log;
 mod machine;
@@ -21,8 +22,9 @@ pub mod shapes;
 mod site;
 mod work;
 
+pub use artifacts::Build;
 pub use job::Job;
 pub use log::Log;
-pub use plan::{Build, Gpu, GpuDirect, Ground, NEWEST, Net, Plan};
+pub use plan::{Gpu, GpuDirect, Ground, NEWEST, Net, Plan, parse_setting};
 pub use protocol::Failure;
 pub use work::{Operation, Work};

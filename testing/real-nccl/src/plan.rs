@@ -1,12 +1,13 @@
 //! What a job runs on.
 
+use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use braid_soft_fabric::Config;
 
-use crate::Job;
+use crate::Build;
 
 /// The release that figures are taken with.
 pub const NEWEST: &str = "2.32.3";
@@ -29,7 +30,7 @@ pub struct Plan {
     pub patience: Duration,
     /// Whether NCCL does not tell its release, as when it is linked statically.
     pub hides_release: bool,
-    /// Whether [`Job::take_calls`] is to work, which slows every call.
+    /// Whether [`crate::Job::take_calls`] is to work, which slows every call.
     pub records: bool,
 }
 
@@ -39,6 +40,13 @@ pub enum Gpu {
     StandIn(String),
     /// All ranks share the machine's first GPU, under these libraries.
     Real { nccl: PathBuf, cudart: PathBuf },
+}
+
+impl Gpu {
+    /// Why the stand-in cannot run on this architecture, if it cannot.
+    pub fn stand_in_obstacle(architecture: &str) -> Option<String> {
+        (architecture != "x86_64").then(|| "the stand-in GPU needs x86-64".into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,44 +81,12 @@ impl Ground {
     }
 }
 
-/// Where things are that `make` has built or fetched.
-#[derive(Clone)]
-pub struct Build {
-    pub plugin: PathBuf,
-    /// `braid`.
-    pub command: PathBuf,
-    pub soft_fabric: PathBuf,
-    /// Holds the stand-in GPU and `nccl-job`.
-    pub real_nccl: PathBuf,
-    /// Holds a directory for each release of NCCL.
-    pub peers: PathBuf,
-}
-
-impl Build {
-    pub fn at(directory: &Path) -> Self {
-        Self {
-            plugin: directory.join("lib/libnccl-net-braid.so"),
-            command: directory.join("bin/braid"),
-            soft_fabric: directory.join("soft-fabric"),
-            real_nccl: directory.join("real-nccl"),
-            peers: directory.join("peers"),
-        }
-    }
-
-    pub fn nccl(&self, release: &str) -> Result<PathBuf> {
-        let library = self
-            .peers
-            .join(release)
-            .join("nvidia/nccl/lib/libnccl.so.2");
-        existing(&library, &format!("RELEASES={release} ci/install-peers"))
-    }
-}
-
-/// Its full path, or else an error that names the command which makes it.
-pub(crate) fn existing(file: &Path, remedy: &str) -> Result<PathBuf> {
-    let missing = || format!("there is no {}; run {remedy}", file.display());
-    let file = file.exists().then_some(file).with_context(missing)?;
-    Ok(std::path::absolute(file)?)
+/// Reads the value of `--set`.
+pub fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().to_owned(), value.to_owned()))
+        .filter(|(name, _)| !name.is_empty())
+        .ok_or("expected NAME=VALUE")
 }
 
 impl Plan {
@@ -178,8 +154,8 @@ impl Plan {
 
     /// Why this machine cannot run it, if it cannot.
     pub fn obstacle(&self) -> Option<String> {
-        if matches!(self.gpu, Gpu::StandIn(_)) && !cfg!(target_arch = "x86_64") {
-            return Some("the stand-in GPU needs x86-64".into());
+        if let (Gpu::StandIn(_), Some(obstacle)) = (&self.gpu, Gpu::stand_in_obstacle(ARCH)) {
+            return Some(obstacle);
         }
         let is_routed = matches!(self.ground, Ground::Routed(_) | Ground::TwoNetworks);
         let needs_root = is_routed || self.has_own_sysfs();
@@ -197,12 +173,5 @@ impl Plan {
             (Net::Own, Ground::Verbs(_)) => "IB",
             (Net::Own, _) => "Socket",
         }
-    }
-
-    /// Starts the ranks, and makes a communicator of them all.
-    pub fn start(&self) -> Result<Job> {
-        let mut job = Job::spawn(self)?;
-        job.init()?;
-        Ok(job)
     }
 }

@@ -10,7 +10,6 @@ use braid_soft_fabric::Fabric;
 use tempfile::TempDir;
 
 use crate::machine::{self, Nic};
-use crate::plan::existing;
 use crate::protocol::{RankSetup, Setup};
 use crate::{Gpu, GpuDirect, Ground, Log, Net, Plan};
 
@@ -108,7 +107,7 @@ impl Site {
         };
         match &self.plan.gpu {
             Gpu::StandIn(release) => {
-                let cudart = existing(&build.real_nccl.join("gpu/libcudart.so"), "make real-nccl")?;
+                let cudart = build.cudart()?;
                 let nccl = build.nccl(release)?;
                 let alone = |number| setup(cudart.clone(), vec![rank(number, nccl.clone())]);
                 Ok((0..*ranks).map(alone).collect())
@@ -128,14 +127,14 @@ impl Site {
 
     pub fn command(&self, process: usize) -> Result<Command> {
         let Plan { build, .. } = &self.plan;
-        let program = existing(&build.real_nccl.join("nccl-job"), "make real-nccl")?;
+        let program = build.nccl_job()?;
         let mut command = match self.plan.net {
             Net::Own => Command::new(program),
             // As the manual tells users to.
             Net::Braid => {
-                let mut braid = Command::new(existing(&build.command, "make")?);
+                let mut braid = Command::new(build.braid_command()?);
                 braid.args(["env", "--strict", "--by-name", "--library"]);
-                braid.arg(existing(&build.plugin, "make")?);
+                braid.arg(build.braid_library()?);
                 braid.arg("--").arg(program);
                 braid
             }
@@ -184,8 +183,7 @@ impl Site {
     fn connect(&self, process: usize, command: &mut Command) -> Result<Option<PathBuf>> {
         match &self.wires {
             Wires::Fabric(fabric) => {
-                let verbs = self.plan.build.soft_fabric.join("libibverbs.so.1");
-                let verbs = existing(&verbs, "make soft-fabric")?;
+                let verbs = self.plan.build.libibverbs()?;
                 command.env(braid_soft_fabric::FABRIC_VARIABLE, fabric.file());
                 command.env("NCCL_BRAID_TRANSPORT", "verbs");
                 // NCCL would otherwise prefer a real libibverbs.so.

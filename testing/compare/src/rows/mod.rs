@@ -2,7 +2,8 @@
 
 mod table;
 
-use braid_faults::End;
+use braid_faults::{End, Network};
+use braid_real_nccl::Gpu;
 
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
@@ -151,6 +152,18 @@ pub struct Row {
 }
 
 impl Row {
+    /// Why this machine cannot measure it, if it cannot.
+    pub fn obstacle(&self, architecture: &str) -> Option<String> {
+        let is_job = matches!(self.measure, Measure::Job(_));
+        let of_gpu = Gpu::stand_in_obstacle(architecture).filter(|_| is_job);
+        of_gpu.or_else(|| {
+            self.ground
+                .has_namespaces()
+                .then(Network::obstacle)
+                .flatten()
+        })
+    }
+
     /// Whether it is left out unless asked for.
     pub fn is_long(&self) -> bool {
         match self.measure {
@@ -212,6 +225,15 @@ mod tests {
     fn a_full_name_selects_one_row() {
         for row in ROWS {
             assert_eq!(names(&[row.name]), [row.name]);
+        }
+    }
+
+    #[test]
+    fn rows_under_real_nccl_are_skipped_where_the_stand_in_gpu_cannot_run() {
+        for row in ROWS.iter().filter(|row| !row.ground.has_namespaces()) {
+            assert_eq!(row.obstacle("x86_64"), None);
+            let is_skipped = row.obstacle("aarch64").is_some();
+            assert_eq!(is_skipped, row.name.starts_with("nccl-"), "{}", row.name);
         }
     }
 

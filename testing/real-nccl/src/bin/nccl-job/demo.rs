@@ -8,7 +8,6 @@ use braid_soft_fabric::Fault;
 use indicatif::{ProgressBar, ProgressStyle};
 
 const WORK: Work = Operation::Allreduce.of(8 << 20);
-const WARM_UP: usize = 3;
 const OPERATIONS: usize = 10;
 /// net_ib would retry for half a minute, and then end the job.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -55,13 +54,11 @@ pub fn show(mut plan: Plan) -> Result<()> {
 impl Scene {
     fn play(&self, plan: &Plan) -> Result<String> {
         let style = ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}")?;
-        let progress = ProgressBar::new((WARM_UP + OPERATIONS) as u64).with_style(style);
+        let progress = ProgressBar::new(OPERATIONS as u64).with_style(style);
         progress.set_message(format!("{}, over {}", self.title, plan.carrier()));
+        progress.tick();
         let mut job = plan.start()?;
-        for _ in 0..WARM_UP {
-            job.run(WORK)?;
-            progress.inc(1);
-        }
+        job.warm_up(WORK)?;
         let mut times = Vec::new();
         for number in 1..=OPERATIONS {
             match self.operate(&mut job, number) {

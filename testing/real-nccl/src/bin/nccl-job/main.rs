@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use braid_real_nccl::{Build, Gpu, Ground, NEWEST, Operation, Plan, Work};
+use braid_real_nccl::{Build, Gpu, Ground, NEWEST, Operation, Plan, Work, parse_setting};
 use clap::{Parser, ValueEnum};
 
 /// Runs jobs of real NCCL over braid and over NCCL's own transports, and checks every element
@@ -87,11 +87,6 @@ fn parse_work(text: &str) -> Result<Work> {
     let is_usable = (4..=1 << 30).contains(&bytes) && bytes.is_multiple_of(4);
     ensure!(is_usable, "a size is a multiple of 4 bytes, up to 1 GiB");
     Ok(operation.of(bytes as usize))
-}
-
-fn parse_setting(text: &str) -> Result<(String, String)> {
-    let (name, value) = text.split_once('=').context("expected NAME=VALUE")?;
-    Ok((name.trim().into(), value.into()))
 }
 
 fn main() -> ExitCode {
