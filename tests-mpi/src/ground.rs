@@ -2,7 +2,8 @@
 
 use braid_soft_fabric::{Config, LinkLayer, PathConfig};
 
-use crate::{Env, flag, host_file, option};
+use crate::Env;
+use crate::options::{flag, host_file, option};
 
 /// Describe the site's network, so they pass from the caller to the ranks on real devices.
 const SITE_SETTINGS: [&str; 8] = [

@@ -9,12 +9,12 @@ use braid_skip::{inapplicable, lacking};
 use braid_soft_fabric::{FABRIC_VARIABLE, Fabric};
 
 use crate::env::{DEVICES, NAMESPACE, TABLE};
-use crate::{Env, Ground, Rank, built, flag, host_file, library, option, scaled};
+use crate::options::{flag, host_file, option};
+use crate::rank::PASSED;
+use crate::{Env, Ground, Rank, built, library, scaled};
 
 /// Set in the ranks.
 const MARKER: &str = "BRAID_TEST_RANK";
-/// Counted, because a test filter that matches nothing also exits with 0.
-pub(crate) const PASSED: &str = "[rank passed]";
 
 const COMMON_OPTIONS: &str = "--allow-run-as-root --oversubscribe --bind-to none \
     --timeout 600 --mca pml ob1 --mca osc sm --mca coll basic,libnbc,self \

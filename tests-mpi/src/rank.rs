@@ -9,8 +9,10 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
-use crate::launch::PASSED;
 use crate::{Ground, Link, library, nccl, table, until, until_some};
+
+/// Counted, because a test filter that matches nothing also exits with 0.
+pub(crate) const PASSED: &str = "[rank passed]";
 
 /// The ends of [`Rank::link`].
 pub const RECEIVER: usize = 0;

@@ -12,41 +12,10 @@ use std::time::Duration;
 use braid_abi::Status;
 
 use crate::error::{check, written, written_int};
-use crate::plugin::on_table;
-use crate::{
-    Buffer, MAX_GROUP, Plugin, Region, Registrar, Request, Result, STALE, STALE_INT, Span, Table,
-    retry,
-};
-
-type Close = unsafe extern "C" fn(*mut c_void) -> Status;
-
-/// Closes a comm once it and all its regions are gone, which is NCCL's order.
-pub(crate) struct Owner {
-    pub(crate) plugin: Plugin,
-    pub(crate) raw: *mut c_void,
-    /// Unlike the pointer, never reused.
-    pub(crate) id: u64,
-    close: Close,
-}
-
-// SAFETY: only regMr and deregMr are reached through a shared owner, and they may run beside the
-// data path.
-unsafe impl Send for Owner {}
-// SAFETY: as above.
-unsafe impl Sync for Owner {}
-
-impl Owner {
-    fn release(&mut self) -> Result<()> {
-        // SAFETY: the comm is open, and this is its last use.
-        check("close", unsafe { (self.close)(self.raw) })
-    }
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        let _ = self.release();
-    }
-}
+use crate::ffi::{STALE, STALE_INT};
+use crate::owner::{Close, Owner};
+use crate::table::on_table;
+use crate::{Buffer, MAX_GROUP, Plugin, Region, Registrar, Request, Result, Span, Table, retry};
 
 /// What both halves can do. One thread drives it at a time; see [`Comm::registrar`] for others.
 pub struct Comm {

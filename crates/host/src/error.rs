@@ -96,7 +96,7 @@ pub(crate) fn written(
     output: &'static str,
     pointer: *mut c_void,
 ) -> Result<Option<*mut c_void>> {
-    if pointer == crate::STALE {
+    if pointer == crate::ffi::STALE {
         return Err(Error::Contract { call, output });
     }
     Ok((!pointer.is_null()).then_some(pointer))
@@ -105,7 +105,7 @@ pub(crate) fn written(
 /// Reads an integer output.
 #[inline]
 pub(crate) fn written_int(call: &'static str, output: &'static str, value: c_int) -> Result<c_int> {
-    if value == crate::STALE_INT {
+    if value == crate::ffi::STALE_INT {
         return Err(Error::Contract { call, output });
     }
     Ok(value)

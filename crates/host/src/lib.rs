@@ -36,26 +36,27 @@ mod backing;
 mod buffer;
 mod comm;
 mod error;
+mod ffi;
 mod inspect;
+mod lanes;
 pub mod log;
+mod owner;
 mod plugin;
 mod region;
 mod request;
 mod retry;
 mod setup;
+mod table;
 
 pub use braid_abi as abi;
 pub use buffer::{Buffer, Mismatch, Pattern};
 pub use comm::{Comm, RecvComm, SendComm};
 pub use error::{Code, Error, Result};
-pub use inspect::{Inspect, SchedParms};
-pub use plugin::{Plugin, Properties, Table};
+pub use inspect::Inspect;
+pub use lanes::SchedParms;
+pub use plugin::{Plugin, Properties};
 pub use region::{Region, Registrar, Registration, Span};
 pub use request::{MAX_GROUP, Request};
 pub use retry::retry;
 pub use setup::{Handle, Listener};
-
-/// What a pointer output holds before the call. It is not 1, which is a hint to newer tables.
-const STALE: *mut std::ffi::c_void = std::ptr::without_provenance_mut(0x5a5a_5a58);
-/// What an integer output holds before the call.
-const STALE_INT: std::ffi::c_int = -0x5a5a_5a5a;
+pub use table::Table;

@@ -67,7 +67,7 @@ unsafe extern "C" fn record(
 ) {
     // SAFETY: the format is a C string, and so is the argument of "%s".
     let text = unsafe {
-        match crate::plugin::text(format) {
+        match crate::ffi::text(format) {
             Some(format) if format == "%s" && !argument.is_null() => {
                 CStr::from_ptr(argument).to_string_lossy().into_owned()
             }

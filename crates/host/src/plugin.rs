@@ -1,7 +1,7 @@
 //! Loading and initialising a plugin, and listing its devices.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use braid_abi::inspect::KillLane;
@@ -9,25 +9,11 @@ use braid_abi::{v8, v12};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::error::{check, written_int};
+use crate::ffi::STALE_INT;
+use crate::ffi::{garbage, symbol, text};
 use crate::inspect::KILL_LANE;
-use crate::{Error, Inspect, Result, STALE_INT, log};
-
-#[derive(Clone, Copy)]
-pub enum Table {
-    V8(&'static v8::Table),
-    V12(&'static v12::Table),
-}
-
-/// Evaluates the same expression for whichever version a table has.
-macro_rules! on_table {
-    ($table:expr, $name:ident => $body:expr) => {
-        match $table {
-            $crate::Table::V8($name) => $body,
-            $crate::Table::V12($name) => $body,
-        }
-    };
-}
-pub(crate) use on_table;
+use crate::table::on_table;
+use crate::{Error, Inspect, Result, Table, log};
 
 /// An initialised plugin. It stays loaded and initialised until the process ends.
 #[derive(Clone, Copy)]
@@ -214,33 +200,4 @@ impl Plugin {
             })
         }
     }
-}
-
-/// # Safety
-/// Any bytes must be a valid `T`.
-unsafe fn garbage<T>() -> T {
-    let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: every byte is written, and the caller allows any.
-    unsafe {
-        value.as_mut_ptr().write_bytes(0xa5, 1);
-        value.assume_init()
-    }
-}
-
-/// # Safety
-/// `T` must be a pointer of the symbol's type, and the library is never closed.
-pub(crate) unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Option<T> {
-    // SAFETY: the caller names the type.
-    unsafe { library.get::<T>(name) }.ok().map(|symbol| *symbol)
-}
-
-/// # Safety
-/// `string` must be null or a C string.
-pub(crate) unsafe fn text(string: *const c_char) -> Option<String> {
-    if string.is_null() {
-        return None;
-    }
-    // SAFETY: as the caller promises.
-    let string = unsafe { CStr::from_ptr(string) };
-    Some(string.to_string_lossy().into_owned())
 }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use braid_abi::memory;
 
 use crate::backing::page_size;
-use crate::comm::Owner;
 use crate::error::check;
-use crate::plugin::on_table;
+use crate::owner::Owner;
+use crate::table::on_table;
 use crate::{Buffer, Error, Result};
 
 /// Registers memory with a comm, from any thread.

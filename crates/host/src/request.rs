@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::STALE_INT;
+use crate::ffi::STALE_INT;
 
 /// The most buffers in one grouped receive.
 pub const MAX_GROUP: usize = 8;

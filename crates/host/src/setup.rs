@@ -8,8 +8,9 @@ use std::time::Duration;
 use braid_abi::HANDLE_BYTES;
 
 use crate::error::{check, written};
-use crate::plugin::on_table;
-use crate::{Error, Plugin, RecvComm, Result, STALE, SendComm, Table, retry};
+use crate::ffi::STALE;
+use crate::table::on_table;
+use crate::{Error, Plugin, RecvComm, Result, SendComm, Table, retry};
 
 /// What the receiver hands to the sender. `connect` keeps its progress here between attempts.
 #[derive(Clone, Debug, PartialEq, Eq)]

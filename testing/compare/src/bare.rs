@@ -7,14 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use crate::rows::Settings;
+use crate::peer::{FOUR_STREAMS, POLLING, Settings};
 use crate::timed::{IN_FLIGHT, warm_up};
-
-/// Ways to write the loop. Which is quickest depends on the machine.
-pub const BLOCKING: (&str, &str) = ("calls", "blocking");
-pub const POLLING: (&str, &str) = ("calls", "polling");
-pub const ONE_STREAM: (&str, &str) = ("streams", "1");
-pub const FOUR_STREAMS: (&str, &str) = ("streams", "4");
 
 /// In MB/s. Each end cycles over as much memory as a rank does. Messages take the streams in turn.
 pub fn bandwidth(way: Settings, size: usize, time: Duration) -> Result<f64> {

@@ -1,6 +1,5 @@
 //! One connection streams, and its network is uneven or is broken meanwhile.
 
-use std::fmt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, sleep};
@@ -12,8 +11,8 @@ use braid_host::log;
 use braid_soft_fabric::{Fabric, Fault, Rate};
 
 use crate::contender::{Contender, Source};
-use crate::outcome::Summary;
-use crate::rows::Ground;
+use crate::ground::Ground;
+use crate::summary::{Shortfall, Summary};
 use crate::timeline::Timeline;
 
 /// Those that disturb one path take another in each round.
@@ -45,24 +44,6 @@ pub enum Trial {
     /// Lanes fenced on healthy paths, while a thread spins for each core.
     Fences,
 }
-
-/// Why a trial gave no figure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shortfall {
-    Never,
-    Fatal,
-}
-
-impl fmt::Display for Shortfall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Never => "never",
-            Self::Fatal => "fatal",
-        })
-    }
-}
-
-impl std::error::Error for Shortfall {}
 
 /// The child process.
 pub fn serve(source: &Source) -> Result<()> {

@@ -9,8 +9,8 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::disturbed::Shortfall;
-use crate::rows::Ground;
+use crate::ground::Ground;
+use crate::summary::Shortfall;
 
 /// Stands for a ground's paths where each round draws its own.
 pub const DRAWN: &str = "drawn";

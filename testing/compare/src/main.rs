@@ -4,6 +4,7 @@ mod bare;
 mod contender;
 mod counted;
 mod disturbed;
+mod ground;
 mod jobs;
 mod nccl;
 mod operations;
@@ -12,6 +13,8 @@ mod peer;
 mod report;
 mod rounds;
 mod rows;
+mod setup;
+mod summary;
 mod timed;
 mod timeline;
 

@@ -1,16 +1,7 @@
 //! From the rounds' figures to a row's.
 
-use crate::disturbed::Shortfall;
 use crate::rows::Row;
-
-/// How a side's rounds become one figure.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Summary {
-    Median,
-    Mean,
-    Largest,
-    Smallest,
-}
+use crate::summary::{Shortfall, Summary};
 
 /// One side's figures, in the order of the rounds.
 pub struct Samples {

@@ -4,9 +4,17 @@ use std::fmt;
 
 use braid_nccl_internals::SOCKET_TABLE;
 
-use crate::bare::{BLOCKING, FOUR_STREAMS, ONE_STREAM, POLLING};
-use crate::operations::ucx::OUTSTANDING;
-use crate::rows::Settings;
+/// Environment variables.
+pub type Settings = &'static [(&'static str, &'static str)];
+
+/// Ways to write the bare loop. Which is quickest depends on the machine.
+pub const BLOCKING: (&str, &str) = ("calls", "blocking");
+pub const POLLING: (&str, &str) = ("calls", "polling");
+pub const ONE_STREAM: (&str, &str) = ("streams", "1");
+pub const FOUR_STREAMS: (&str, &str) = ("streams", "4");
+
+/// UCX's puts in flight. With no limit, as by default, it is much slower.
+pub const OUTSTANDING: &str = "outstanding";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Program {

@@ -4,9 +4,10 @@ use braid_cli::units::{format_number, format_size};
 use braid_faults::End;
 
 use crate::counted::{Traffic, Workload};
+use crate::ground::Ground;
 use crate::jobs::Trial;
 use crate::outcome::{Estimate, Outcome};
-use crate::rows::{Figure, Ground, Measure, Row, Target};
+use crate::rows::{Figure, Measure, Row, Target};
 
 pub const LEGEND: &str = "\
 Figures are medians of rounds taken turn about, ± half the interquartile range. Paths are in MB/s.

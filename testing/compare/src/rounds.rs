@@ -8,13 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use braid_cli::units;
 
-use crate::contender::{Identity, Setup, Side};
 use crate::counted::{self, Counts, Traffic, Workload};
-use crate::disturbed::Shortfall;
+use crate::ground::Ground;
 use crate::operations::{Bench, OpenMpi, ucx};
-use crate::outcome::{Outcome, Samples, Summary};
+use crate::outcome::{Outcome, Samples};
 use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer, SOCKET, UCX};
-use crate::rows::{self, Figure, Ground, Measure, Row};
+use crate::rows::{self, Figure, Measure, Row};
+use crate::setup::{Identity, Setup, Side};
+use crate::summary::{Shortfall, Summary};
 use crate::{bare, jobs, timed};
 
 #[derive(clap::Args)]

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use braid_process::{Child, Signal};
 use serde::de::DeserializeOwned;
 
-use crate::{Order, Status, Work};
+use crate::protocol::Order;
+use crate::{Status, Work};
 
 const REPLY_TIME: Duration = Duration::from_secs(60);
 

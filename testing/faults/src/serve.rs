@@ -8,8 +8,9 @@ use anyhow::{Result, bail};
 use braid_host::{Handle, Plugin};
 use braid_process::Channel;
 
+use crate::protocol::Order;
 use crate::stream::{Half, Stream};
-use crate::{Calls, Failure, Order, Status, Work};
+use crate::{Calls, Failure, Status, Work};
 
 const SETUP_TIME: Duration = Duration::from_secs(50);
 

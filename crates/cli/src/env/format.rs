@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::{SEARCH_PATH, Variable};
+pub const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
+
+pub type Variable = (&'static str, String);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

@@ -14,7 +14,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::text::complain;
-use format::Format;
+use format::{Format, SEARCH_PATH, Variable};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -29,11 +29,8 @@ take no path, so it is the name `braid` if one of them is found installed. Every
 name, as long as LD_LIBRARY_PATH reaches the job.";
 
 const NAME: &str = "braid";
-const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 /// NCCL 2.27 and later pass over a longer item of `NCCL_NET_PLUGIN`.
 const LONGEST_PATH: usize = 254;
-
-type Variable = (&'static str, String);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {

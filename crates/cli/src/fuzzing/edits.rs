@@ -3,8 +3,8 @@
 use braid_fuzz::{Step, step};
 use serde_json::{Value, json};
 
-use super::BAIT;
-
+/// Text that would be markup or a new label if it were not escaped.
+const BAIT: &str = "\"'><zq\\";
 const TEXT: u8 = 0;
 const LONGEST_LIST: usize = 200;
 

@@ -3,7 +3,8 @@
 use std::io::Cursor;
 use std::sync::LazyLock;
 
-use super::{SAMPLES, assert_harmless_to_a_terminal};
+use super::samples::SAMPLES;
+use super::terminal::assert_harmless_to_a_terminal;
 use crate::results::comparison::Comparison;
 use crate::results::{Results, csv, page, parse, table};
 

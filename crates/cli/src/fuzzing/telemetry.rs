@@ -3,7 +3,7 @@
 use braid::live::{self, Query};
 use tempfile::TempDir;
 
-use super::assert_harmless_to_a_terminal;
+use super::terminal::assert_harmless_to_a_terminal;
 use crate::metrics::series;
 use crate::top::view;
 

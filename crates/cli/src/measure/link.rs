@@ -9,6 +9,7 @@ use braid_host::{Comm, Error, RecvComm, SendComm};
 use serde::{Deserialize, Serialize};
 
 use super::flow::{Inflow, Outflow, Slots};
+use super::timings::clock_mask;
 use super::watch::{Watch, gains};
 use super::{Amount, Flood, GpuMemory, Latency, Seen, Style, Timings, Watching, Work};
 
@@ -279,11 +280,6 @@ fn drive(
         end_pass(moved);
     }
     Ok(runs)
-}
-
-/// Reading the clock for each small message would be a noticeable part of its cost.
-pub(super) fn clock_mask(size: usize) -> u64 {
-    if size <= 4096 { 15 } else { 0 }
 }
 
 /// Returns the time of a whole round trip.

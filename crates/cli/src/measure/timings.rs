@@ -26,3 +26,8 @@ impl Timings {
         }
     }
 }
+
+/// Reading the clock for each small message would be a noticeable part of its cost.
+pub(super) fn clock_mask(size: usize) -> u64 {
+    if size <= 4096 { 15 } else { 0 }
+}

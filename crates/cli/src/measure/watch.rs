@@ -7,7 +7,7 @@ use braid_host::abi::inspect::LaneStats;
 use braid_host::{Comm, Error};
 use serde::{Deserialize, Serialize};
 
-use super::link::clock_mask;
+use super::timings::clock_mask;
 use super::{Amount, Work};
 use crate::results::Sample;
 

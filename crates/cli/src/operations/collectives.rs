@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use braid::endpoint::{Access, Atomic, Exposed, Key, Region};
 use braid::group::{Group, Reduction};
 
-use super::{FOR_EVER, Operations, await_all, is_enough};
+use super::{FOR_EVER, Operations, await_all};
 use crate::measure::{Amount, Latency, Operation, Timings, Work, end_pass};
 
 /// The ranks agree on whether to go on after each batch, which grows until it takes this long.
@@ -57,7 +57,7 @@ impl Operations {
             }
             count += batch;
             let votes = [
-                is_enough(amount, count, start),
+                amount.is_reached(count, start),
                 begun.elapsed() >= BATCH_TIME,
             ];
             let mut votes = votes.map(u32::from);

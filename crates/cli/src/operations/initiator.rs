@@ -8,7 +8,6 @@ use braid::endpoint::{self, Atomic, Context, Counter, Counts, Key, PeerContext, 
 use braid::{Memory, Status};
 use braid_host::Pattern;
 
-use super::is_enough;
 use super::target::{Slots, offset};
 use crate::measure::{
     Amount, Completion, Flood, Latency, Operation, Registering, Style, Timings, Work, end_pass,
@@ -90,7 +89,7 @@ impl<'a> Initiator<'a> {
 
     pub fn latency(&mut self, amount: Amount) -> Result<Latency> {
         let (first, mut timings, start) = (self.started, Timings::new()?, Instant::now());
-        while !is_enough(amount, self.started - first, start) {
+        while !amount.is_reached(self.started - first, start) {
             self.prepare()?;
             let begun = Instant::now();
             let operation = self.start()?;
@@ -116,7 +115,7 @@ impl<'a> Initiator<'a> {
         let (first, mut pending) = (self.started, VecDeque::new());
         loop {
             while (pending.len() as u64) < self.window
-                && !is_enough(amount, self.started - first, start)
+                && !amount.is_reached(self.started - first, start)
             {
                 self.prepare()?;
                 pending.push_back((self.started, self.start()?));
@@ -131,7 +130,7 @@ impl<'a> Initiator<'a> {
 
     fn by_counter(&mut self, amount: Amount, start: Instant) -> Result<()> {
         let first = self.started;
-        while !is_enough(amount, self.started - first, start) {
+        while !amount.is_reached(self.started - first, start) {
             let count = match amount {
                 Amount::Messages(wanted) => self.window.min(first + wanted - self.started),
                 Amount::Time(_) => self.window,

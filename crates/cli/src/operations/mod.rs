@@ -5,7 +5,7 @@ mod collectives;
 mod initiator;
 mod target;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use braid::Network;
@@ -160,11 +160,4 @@ fn await_all(job: &mut Job) -> Result<()> {
         end_pass(true);
     }
     Ok(())
-}
-
-fn is_enough(amount: Amount, count: u64, start: Instant) -> bool {
-    match amount {
-        Amount::Messages(wanted) => count >= wanted,
-        Amount::Time(time) => count > 0 && start.elapsed() >= time,
-    }
 }

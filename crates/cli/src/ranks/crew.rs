@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use braid_process::{Child, Children, Event};
 
+use super::protocol::{Order, Reply};
 use super::roster::{Roster, TICK};
-use super::{Order, Reply};
 use crate::job::{Failure, summarise};
 use crate::text::name_ranks;
 

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use braid::launch::Launch;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use super::serve::{Rank, introduce};
-use super::{Assignment, Introduction, Order, Reply};
+use super::protocol::{Assignment, Introduction, Order, Reply};
+use super::rank::{Rank, introduce};
 use crate::measure::Streams;
 use crate::operations::Operations;
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use braid_host::{Handle, Listener, Plugin, Properties};
 
-use super::serve::{Rank, introduce};
-use super::{Carrier, Introduction, Order, Reply};
+use super::Carrier;
+use super::protocol::{Introduction, Order, Reply};
+use super::rank::{Rank, introduce};
 use crate::measure::{GpuMemory, Link, Role};
 
 pub struct OnPlugin {

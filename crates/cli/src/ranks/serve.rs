@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail};
 use braid_host::{Plugin, log};
 use braid_process::Channel;
 
+use super::on_endpoint;
 use super::on_plugin::OnPlugin;
-use super::{Carrier, Introduction, Order, Reply, on_endpoint};
+use super::protocol::{Order, Reply};
 use crate::measure;
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -70,17 +71,4 @@ fn report_progress(parent: &Channel) -> io::Result<()> {
             parent.send(&Reply::Progress)?;
         }
     }
-}
-
-pub trait Rank {
-    fn obey(&mut self, order: Order) -> Result<Reply>;
-    fn close(self: Box<Self>) -> Result<()>;
-}
-
-pub fn introduce(carrier: Carrier, can_drill: bool) -> Result<Introduction> {
-    Ok(Introduction {
-        carrier,
-        host: nix::unistd::gethostname()?.to_string_lossy().into(),
-        can_drill,
-    })
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Assignment, Crew, Introduction, Order, Reply};
+use super::Crew;
+use super::protocol::{Assignment, Introduction, Order, Reply};
 use crate::measure::{
     Flood, GpuChoice, Latency, Operation, Role, Seen, Streams, Style, Watching, Work,
 };

@@ -11,7 +11,6 @@ pub mod table;
 mod words;
 
 pub use destination::Destination;
-use format::total;
 pub use format::{
     Drill, FORMAT, PairFigures, Results, Row, Sample, Series, Setup, Timeline, VERSION, median,
 };

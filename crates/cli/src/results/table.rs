@@ -212,7 +212,7 @@ fn write_phases(drill: &Drill, out: &mut impl Write) -> io::Result<()> {
                 _ => "replaced",
             },
             &format_number(rate),
-            &format!("{:.1}", 100.0 * own / super::total(&bytes).max(1.0)),
+            &format!("{:.1}", 100.0 * own / super::format::total(&bytes).max(1.0)),
             &shares(&bytes),
         ])?;
     }

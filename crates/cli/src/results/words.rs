@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Drill, Results, Series, Setup, total};
+use super::format::total;
+use super::{Drill, Results, Series, Setup};
 use crate::text::counted;
 use crate::units::{format_number, format_size};
 

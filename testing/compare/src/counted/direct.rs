@@ -8,7 +8,9 @@ use anyhow::{Result, ensure};
 use braid_host::abi::Status;
 use braid_host::{Buffer, Comm, Pattern, Plugin, Region, Table};
 
-use super::{ROUND_TRIP_NANOS, SMALL_MESSAGES, Tally, callgrind, clock};
+use super::connection::{ROUND_TRIP_NANOS, SMALL_MESSAGES, connect};
+use super::tally::Tally;
+use super::{callgrind, clock};
 
 type Test = unsafe extern "C" fn(*mut c_void, *mut c_int, *mut c_int) -> Status;
 
@@ -18,7 +20,7 @@ fn raw(comm: &Comm, region: &Region) -> [*mut c_void; 3] {
 }
 
 pub(super) fn count(plugin: &Plugin, size: usize) -> Result<Tally> {
-    let (sender, receiver) = super::connect(plugin)?;
+    let (sender, receiver) = connect(plugin)?;
     let source = sender.register(&Buffer::new(size))?;
     let target = receiver.register(&Buffer::new(size))?;
     let [from, data, key] = raw(&sender, &source);

@@ -8,7 +8,9 @@ use braid_host::{Buffer, Comm, MAX_GROUP, Pattern, Plugin, RecvComm, Region, Req
 use braid_soft_fabric::Fabric;
 use serde::{Deserialize, Serialize};
 
-use super::{ROUND_TRIP_NANOS, SMALL_MESSAGES, Tally, callgrind, clock};
+use super::connection::{ROUND_TRIP_NANOS, SMALL_MESSAGES, connect};
+use super::tally::Tally;
+use super::{callgrind, clock};
 
 /// Unsuccessful tests of each half. They last 2 ms, in which a waiting host does one upkeep.
 pub const IDLE_TESTS: u64 = 20_480;
@@ -52,7 +54,7 @@ struct Link {
 
 impl Link {
     fn new(plugin: &Plugin, traffic: Traffic) -> Result<Self> {
-        let (sender, receiver) = super::connect(plugin)?;
+        let (sender, receiver) = connect(plugin)?;
         let buffer = || Buffer::new(traffic.size * traffic.group);
         Ok(Self {
             source: sender.register(&buffer())?,

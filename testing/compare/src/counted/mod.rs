@@ -2,31 +2,27 @@
 
 mod callgrind;
 mod clock;
+mod connection;
 mod direct;
 mod exchange;
 mod registration;
+mod tally;
 
-use std::fmt;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::thread::yield_now;
 
 use anyhow::{Context, Result, bail, ensure};
-use braid_host::{Comm, Plugin, RecvComm, SendComm};
+use braid_host::Plugin;
 use serde::{Deserialize, Serialize};
 
 use crate::contender::Contender;
 use callgrind::Cost;
 pub use exchange::Traffic;
+use tally::Tally;
 
 const TIME_LIMIT_SECONDS: u32 = 300;
-
-/// One message at a time takes a round trip, of about 3 µs. At that pace these last 100 ms, a
-/// whole period of the slowest timer. They are also a multiple of every ring and batch in use.
-const SMALL_MESSAGES: u64 = 1 << 15;
-const ROUND_TRIP_NANOS: u64 = 100_000_000 / SMALL_MESSAGES + 1;
 
 /// What the counted process does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,25 +32,6 @@ pub enum Workload {
     Direct(usize),
     /// Registering and deregistering one of this many regions that are already registered.
     Registration(usize),
-}
-
-/// What the counted process did in its first section.
-#[derive(Default, Serialize, Deserialize)]
-struct Tally {
-    operations: u64,
-    /// Unsuccessful tests of a send, and of a receive.
-    unsuccessful: [u64; 2],
-    doorbells: u64,
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (operations, [sends, receives]) = (self.operations, self.unsuccessful);
-        write!(
-            f,
-            "{operations} operations, with {sends} unsuccessful tests of a send and {receives} of a receive"
-        )
-    }
 }
 
 /// Instructions.
@@ -147,37 +124,4 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>, workload: &str) -> Result<()
     }?;
     println!("{}", serde_json::to_string(&tally)?);
     Ok(())
-}
-
-/// Both halves of a connection, with every lane up.
-fn connect(plugin: &Plugin) -> Result<(SendComm, RecvComm)> {
-    let wait = || {
-        clock::advance(ROUND_TRIP_NANOS);
-        yield_now();
-    };
-    let (listener, mut handle) = plugin.listen(0)?;
-    let (mut sender, mut receiver) = (None, None);
-    let (sender, receiver) = loop {
-        match (sender, receiver) {
-            (Some(sender), Some(receiver)) => break (sender, receiver),
-            (early_sender, early_receiver) => {
-                sender = early_sender.map_or_else(|| plugin.connect(0, &mut handle), made)?;
-                receiver = early_receiver.map_or_else(|| listener.accept(), made)?;
-            }
-        }
-        wait();
-    };
-    listener.close()?;
-    let is_whole = |comm: &Comm| {
-        let lanes = comm.lane_stats().unwrap_or_default();
-        lanes.iter().all(|lane| lane.up != 0)
-    };
-    while !(is_whole(&sender) && is_whole(&receiver)) {
-        wait();
-    }
-    Ok((sender, receiver))
-}
-
-fn made<T>(half: T) -> braid_host::Result<Option<T>> {
-    Ok(Some(half))
 }

@@ -4,7 +4,9 @@ use anyhow::{Result, ensure};
 use braid_host::{Buffer, Plugin};
 use braid_soft_fabric::Fabric;
 
-use super::{Tally, callgrind};
+use super::callgrind;
+use super::connection::connect;
+use super::tally::Tally;
 
 const HITS: usize = 500;
 
@@ -14,7 +16,7 @@ const LENGTH: usize = 64;
 
 /// Each operation is a `regMr` and its `deregMr`. They are spread evenly over the regions.
 pub(super) fn count(plugin: &Plugin, regions: usize) -> Result<Tally> {
-    let (_sender, receiver) = super::connect(plugin)?;
+    let (_sender, receiver) = connect(plugin)?;
     let (registrar, fabric) = (receiver.registrar(), Fabric::attach()?);
     // SAFETY: the mapping is new, is never unmapped, and is used only through the buffer.
     let buffer = unsafe {

@@ -1,35 +1,22 @@
 //! Puts and collectives, measured by `braid bench` and held against other programs.
 
+mod collective;
 mod open_mpi;
+mod output;
 pub mod ucx;
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::contender::Contender;
 use crate::timed::IN_FLIGHT;
+pub use collective::Collective;
 pub use open_mpi::OpenMpi;
-
-/// Between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    Barrier,
-    /// The sum of one 8-byte number.
-    Allreduce,
-}
-
-impl Collective {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Barrier => "barrier",
-            Self::Allreduce => "allreduce",
-        }
-    }
-}
+use output::printed;
 
 /// `braid bench`, for one size.
 pub struct Bench<'a> {
@@ -68,20 +55,4 @@ impl Bench<'_> {
 
 fn only_size(size: usize) -> [String; 2] {
     ["min", "max"].map(|end| format!("--{end}-size={size}"))
-}
-
-/// The standard output of a command that succeeds.
-fn printed(mut command: Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command.stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("running {program}"))?;
-    let [out, complaint] =
-        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    let status = output.status;
-    ensure!(
-        status.success(),
-        "{program} failed ({status}): {}",
-        format!("{complaint}{out}").trim()
-    );
-    Ok(out.into_owned())
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use super::{Collective, printed};
+use super::Collective;
+use super::output::printed;
 use crate::timed::warm_up;
 
 #[rustfmt::skip]

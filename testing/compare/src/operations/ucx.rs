@@ -7,12 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::printed;
+use super::output::printed;
 use crate::contender::Contender;
-use crate::rows::Settings;
-
-/// Among a peer's settings, the puts in flight. With no limit, as by default, it is much slower.
-pub const OUTSTANDING: &str = "outstanding";
+use crate::peer::{OUTSTANDING, Settings};
 
 const PORT: u16 = 13337;
 const TIME_LIMIT_SECONDS: u32 = 60;

@@ -3,9 +3,10 @@
 use braid_faults::End;
 use braid_real_nccl::Operation;
 
-use super::{Figure, Ground, Measure, Row, Settings, Target};
+use super::{Figure, Measure, Row, Target};
 use crate::counted::{Traffic, Workload};
 use crate::disturbed::Trial;
+use crate::ground::Ground;
 use crate::jobs::{self, DRAWN};
 use crate::operations::Collective::{Allreduce, Barrier};
 use crate::peer::*;

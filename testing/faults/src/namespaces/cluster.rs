@@ -4,7 +4,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Namespace, Network, SUBNETS};
+use super::namespace::Namespace;
+use super::network::{Network, SUBNETS};
 
 const WIRE: &str = Network::INTERFACE;
 const MANAGEMENT: &str = "management";

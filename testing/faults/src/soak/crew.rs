@@ -10,10 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use braid_process::{Children, Event, Signal};
 use rand::RngExt;
 
+use super::Plan;
 use super::books::Seat;
 use super::ground::Ground;
+use super::plan::Dice;
 use super::protocol::{Order, Report};
-use super::{Dice, Plan};
 use crate::End;
 
 /// Even seats are on one machine and odd seats on the other.

@@ -11,10 +11,11 @@ use super::books::{Books, Seat, Totals};
 use super::crew::{Crew, MORTALS, SURVIVORS};
 use super::flow::HANG;
 use super::ground::Ground;
+use super::plan::{Dice, LARGEST, LIFELONG};
 use super::protocol::{Id, Instruction, Order, Report, Terms};
 use super::usage::Usage;
 use super::weather::{Weather, spell};
-use super::{Dice, LARGEST, LIFELONG, Plan, Transport};
+use super::{Plan, Transport};
 use crate::{ENDLESS, End};
 
 /// Connections besides the lifelong ones that are open at any time in a storm.

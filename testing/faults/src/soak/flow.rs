@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use braid_host::{Comm, Region, Request};
 use rand::{RngExt, SeedableRng};
 
-use super::Dice;
+use super::plan::Dice;
 use super::protocol::{Carried, Terms};
 use super::script::{Message, Script};
 use super::shelf::Shelf;

@@ -8,7 +8,8 @@ use anyhow::Result;
 use braid_soft_fabric::{Config, Fabric, Fault, LinkLayer, Placement, Rate};
 use rand::RngExt;
 
-use super::{Dice, Transport};
+use super::Transport;
+use super::plan::Dice;
 use crate::{End, Network, Treatment};
 
 const PATHS: usize = 4;

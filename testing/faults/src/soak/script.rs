@@ -5,7 +5,7 @@ use std::ops::Range;
 use braid_host::{MAX_GROUP, Pattern};
 use rand::{RngExt, SeedableRng};
 
-use super::Dice;
+use super::plan::Dice;
 use super::protocol::Terms;
 
 /// The memory of one half.

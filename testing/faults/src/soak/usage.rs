@@ -5,7 +5,7 @@ use std::{fmt, fs};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::LIFELONG;
+use super::plan::LIFELONG;
 
 const KIB: usize = 1 << 10;
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rand::RngExt;
 
-use super::Dice;
 use super::ground::{Ground, Trouble};
+use super::plan::Dice;
 
 /// From a blink that nothing notices to some seconds, each doubling as likely as the next.
 pub fn spell(dice: &mut Dice) -> Duration {

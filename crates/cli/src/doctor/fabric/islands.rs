@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use super::{Outcome, is_lost};
+use super::trial::{Outcome, is_lost};
 
 /// After this many trials between two islands have all been lost, more would only cost time.
 const LOST_TRIALS_FOR_A_WALL: usize = 16;

@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use braid::probe::{Fate, Flow, Medium, Pace};
 
+use super::sites::Site;
 use super::sweep::Sweep;
+use super::trial::{Limits, Outcome, Prober, is_lost, was_tried};
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
-use super::{Limits, Outcome, Prober, Site, is_lost, was_tried};
 use crate::doctor::finding::{Finding, Kind, Severity};
 use crate::text::{counted, list};
 

@@ -12,110 +12,20 @@ mod slowness;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod witness;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use braid::probe::{Counters, Fate, Flow, Pace, Speed};
+use braid::probe::{Counters, Fate};
 pub use sites::{Site, deal};
 
 use super::finding::{Finding, Kind, Severity};
 use crate::text::counted;
-
-/// Some flows from one site to another.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Trial {
-    pub from: usize,
-    pub to: usize,
-    /// `None` for a fresh one.
-    pub labels: Vec<Option<u32>>,
-}
-
-impl Trial {
-    fn fresh(from: usize, to: usize, flows: usize) -> Self {
-        let labels = vec![None; flows];
-        Self { from, to, labels }
-    }
-}
-
-pub trait Prober {
-    /// Runs the trials at the same time, and returns a flow for each label of each.
-    fn run(&mut self, trials: &[Trial], pace: Pace) -> Result<Vec<Vec<Flow>>>;
-
-    /// Since the probe began.
-    fn elapsed(&self) -> Duration;
-
-    fn show_progress(&mut self, _step: &'static str, _done: usize, _of: usize) {}
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// In each trial.
-    pub flows: usize,
-    pub time: Duration,
-}
-
-#[derive(Clone, Debug)]
-struct Outcome {
-    from: usize,
-    to: usize,
-    flows: Vec<Flow>,
-    /// Its lost flows have been lost twice.
-    is_confirmed: bool,
-}
-
-fn speed(flow: &Flow) -> Option<Speed> {
-    match flow.fate {
-        Fate::Passed(speed) => Some(speed),
-        _ => None,
-    }
-}
-
-fn is_lost(flow: &Flow) -> bool {
-    matches!(flow.fate, Fate::Silent(_) | Fate::OnlySmall)
-}
-
-fn was_tried(flow: &Flow) -> bool {
-    speed(flow).is_some() || is_lost(flow)
-}
-
-impl Outcome {
-    fn new(trial: &Trial, flows: Vec<Flow>) -> Self {
-        Self {
-            from: trial.from,
-            to: trial.to,
-            flows,
-            is_confirmed: false,
-        }
-    }
-
-    fn speeds(&self) -> impl Iterator<Item = Speed> {
-        self.flows.iter().filter_map(speed)
-    }
-
-    fn best_rate(&self) -> Option<f32> {
-        self.speeds().map(|speed| speed.rate).reduce(f32::max)
-    }
-
-    /// The trial that takes the same paths.
-    fn again(&self) -> Trial {
-        let label = |flow: &Flow| Some(flow.label).filter(|&label| label != 0);
-        Trial {
-            from: self.from,
-            to: self.to,
-            labels: self.flows.iter().map(label).collect(),
-        }
-    }
-}
-
-/// The value that `share` of them are below.
-fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> Option<f32> {
-    let mut values: Vec<_> = values.into_iter().collect();
-    let place = ((values.len() as f32 * share) as usize).min(values.len().checked_sub(1)?);
-    Some(*values.select_nth_unstable_by(place, f32::total_cmp).1)
-}
+pub use trial::{Limits, Prober, Trial};
+use trial::{Outcome, quantile, was_tried};
 
 #[derive(Clone, Debug)]
 pub struct Probe {

@@ -11,9 +11,10 @@ use std::time::Duration;
 use anyhow::Result;
 use braid::probe::{Flow, Medium, Pace, Speed};
 
+use super::sites::Site;
 use super::sweep::Sweep;
+use super::trial::{Limits, Outcome, Prober, Trial, quantile, speed};
 use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
-use super::{Limits, Outcome, Prober, Site, Trial, quantile, speed};
 use crate::doctor::finding::{Finding, Kind, Severity, format_rate};
 use crate::text::counted;
 

@@ -7,7 +7,8 @@ use braid::probe::Pace;
 
 use super::islands::Islands;
 use super::rounds::Rounds;
-use super::{Limits, Outcome, Prober, Site, Trial};
+use super::sites::Site;
+use super::trial::{Limits, Outcome, Prober, Trial};
 
 /// Of the time limit. The rest is for measuring again.
 const SHARE: f32 = 0.7;

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use braid::probe::{Flow, Pace, Speed};
+
 use super::super::devices::tests::healthy;
 use super::super::local::Rank;
 use super::rounds::Rounds;
+use super::trial::*;
 use super::*;
 
 const RAILS: usize = 8;

@@ -2,7 +2,8 @@
 
 use braid::probe::{Fate, Flow, Medium};
 
-use super::{Site, speed};
+use super::sites::Site;
+use super::trial::speed;
 use crate::doctor::finding::{Finding, FlowEnd, Witness, name_medium};
 
 const MOST_WITNESSES: usize = 4;

@@ -1,6 +1,7 @@
 //! What one rank finds out by itself.
 
 mod environment;
+mod host;
 mod plugin;
 mod spelling;
 
@@ -14,34 +15,11 @@ use serde::{Deserialize, Serialize};
 use super::finding::{Finding, Kind, Severity};
 use environment::Environment;
 pub use environment::Given;
+pub use host::Host;
 pub use plugin::Library;
 
 /// Settings that the host reads and that decide what becomes of braid.
 pub const HOST_SETTINGS: [&str; 3] = ["NCCL_NET_PLUGIN", "NCCL_NET", "NCCL_CROSS_NIC"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Host {
-    #[default]
-    Nccl,
-    Rccl,
-}
-
-impl Host {
-    /// As in the names of its files.
-    fn stem(self) -> &'static str {
-        match self {
-            Self::Nccl => "nccl",
-            Self::Rccl => "rccl",
-        }
-    }
-}
-
-impl std::fmt::Display for Host {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.stem().to_uppercase())
-    }
-}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rank {

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Environment, Host};
+use super::Host;
+use super::environment::Environment;
 use crate::doctor::finding::{Finding, Kind, Severity};
 use crate::env::{hosts, library};
 

@@ -2,10 +2,10 @@
 
 use maud::{Markup, html};
 
-use super::Shown;
 use super::axis::Axis;
 use super::card::{card, colour, key};
 use super::chart::{Chart, PIXEL};
+use super::shown::Shown;
 use crate::results::Row;
 use crate::units::{format_number, format_size};
 

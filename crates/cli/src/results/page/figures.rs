@@ -2,11 +2,12 @@
 
 use maud::{Markup, html};
 
-use super::Shown;
 use super::card::{COLOURS, colour};
+use super::shown::Shown;
 use crate::results::comparison::Comparison;
+use crate::results::format::total;
 use crate::results::table::{by_size, columns, label_heading};
-use crate::results::{Results, Row, total};
+use crate::results::{Results, Row};
 use crate::text::distinct;
 use crate::units::{format_number, format_size};
 

@@ -8,10 +8,10 @@ use maud::{Markup, html};
 use plotters::chart::LabelAreaPosition;
 use plotters::style::text_anchor::HPos;
 
-use super::Shown;
 use super::axis::Axis;
 use super::card::{card, key};
 use super::chart::{Chart, Layout, PIXEL};
+use super::shown::Shown;
 use crate::results::words::figure;
 use crate::results::{self, PairFigures};
 use crate::units::{format_number, format_size};

@@ -6,7 +6,8 @@ use plotters::style::text_anchor::HPos;
 use super::axis::Axis;
 use super::card::{COLOURS, card, colour, key};
 use super::chart::{Chart, PIXEL};
-use crate::results::{Drill, Timeline, total};
+use crate::results::format::total;
+use crate::results::{Drill, Timeline};
 use crate::units::{format_number, format_size};
 
 /// Beyond any axis, and so at its end.

@@ -8,28 +8,14 @@ mod figures;
 mod footprint;
 mod heat_map;
 mod lanes;
+mod shown;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::Results;
 use super::comparison::{Comparison, RUN_NAMES};
-use super::{Results, Series, Setup};
 pub use footprint::footprint;
-
-/// A series, under the name that it has on this page.
-struct Shown<'a> {
-    label: String,
-    setup: &'a Setup,
-    series: &'a Series,
-}
-
-fn shown<'a>(results: &'a Results, prefix: &str) -> Vec<Shown<'a>> {
-    let show = |series: &'a Series| Shown {
-        label: format!("{prefix}{}", series.label),
-        setup: &results.setup,
-        series,
-    };
-    results.series.iter().map(show).collect()
-}
+use shown::{Shown, shown};
 
 pub fn of_run(results: &Results) -> String {
     let all = shown(results, "");

@@ -1,21 +1,13 @@
 //! Two machines and a router between them, as network namespaces.
 //!
-//! The namespaces have no names and no link to the outside, and vanish with their last process or
-//! handle. The router deals new TCP streams to its paths in turn.
+//! The router deals new TCP streams to its paths in turn.
 
-mod cluster;
+use std::process::Command;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::thread;
+use anyhow::{Context, Result};
 
-use anyhow::{Context, Result, ensure};
-
+use super::namespace::Namespace;
 use crate::End;
-pub use cluster::{Cable, Cluster};
 
 /// What the router does with a path's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,59 +16,6 @@ pub enum Treatment {
     Drop,
     /// Streams can be opened, but are reset at their next packet.
     Reset,
-}
-
-struct Namespace(File);
-
-impl Namespace {
-    fn new() -> io::Result<Self> {
-        let create = || {
-            // SAFETY: no memory is involved, and only this short-lived thread moves.
-            match unsafe { libc::unshare(libc::CLONE_NEWNET) } {
-                0 => File::open("/proc/thread-self/ns/net").map(Self),
-                _ => Err(io::Error::last_os_error()),
-            }
-        };
-        thread::spawn(create).join().expect("it does not panic")
-    }
-
-    fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
-    }
-
-    fn enter(&self, command: &mut Command) -> io::Result<()> {
-        let namespace = self.0.try_clone()?;
-        // SAFETY: setns is safe to call between fork and exec.
-        unsafe {
-            command.pre_exec(move || {
-                match libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) {
-                    0 => Ok(()),
-                    _ => Err(io::Error::last_os_error()),
-                }
-            });
-        }
-        Ok(())
-    }
-
-    fn run(&self, script: &str) -> Result<String> {
-        let mut shell = Command::new("sh");
-        self.enter(shell.args(["-ec", script]).stdin(Stdio::null()))?;
-        let output = shell.output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{}", complaint.trim());
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-    }
-
-    /// Until the kernel has noticed the carrier, an interface does not count as running.
-    fn await_carrier(&self, interface: &str, present: bool) -> Result<()> {
-        let count = u8::from(present);
-        let script = format!(
-            "for _ in $(seq 500); do
-                 [ $(ip link show dev {interface} | grep -c 'state UP') = {count} ] && exit; sleep 0.01
-             done; echo 'the carrier of {interface} did not change' >&2; exit 1"
-        );
-        self.run(&script).map(drop)
-    }
 }
 
 pub struct Network {
@@ -88,7 +27,7 @@ pub struct Network {
 }
 
 /// Ranges reserved for documentation. A machine is `.2` and the router `.1`.
-const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
+pub(super) const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
 
 impl Network {
     /// Each machine's only interface.
