@@ -22,7 +22,7 @@ pub use env::{Env, Policy};
 pub use forked::Forked;
 pub use ground::Ground;
 pub use launch::{local_mpirun, on_ranks};
-pub use link::{BLANK, Link, Transfer};
+pub use link::{BLANK, MpiLink, Transfer};
 pub use options::{built, library, scaled, table, uses_dma_bufs};
 pub use rank::{RECEIVER, Rank, SENDER};
 pub use wait::{PATIENCE, until, until_some};

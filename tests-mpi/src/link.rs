@@ -16,13 +16,13 @@ enum Half {
     Receive(RecvComm),
 }
 
-pub struct Link {
+pub struct MpiLink {
     half: Half,
     /// Numbers the messages alike at both ends, giving each its own tag and pattern.
     next_message: Cell<u64>,
 }
 
-/// A posted message, for [`Link::finish`].
+/// A posted message, for [`MpiLink::finish`].
 #[must_use]
 pub struct Transfer {
     pub request: Request,
@@ -31,7 +31,7 @@ pub struct Transfer {
     pattern: Pattern,
 }
 
-impl From<SendComm> for Link {
+impl From<SendComm> for MpiLink {
     fn from(comm: SendComm) -> Self {
         Self {
             half: Half::Send(comm),
@@ -40,7 +40,7 @@ impl From<SendComm> for Link {
     }
 }
 
-impl From<RecvComm> for Link {
+impl From<RecvComm> for MpiLink {
     fn from(comm: RecvComm) -> Self {
         Self {
             half: Half::Receive(comm),
@@ -49,7 +49,7 @@ impl From<RecvComm> for Link {
     }
 }
 
-impl Deref for Link {
+impl Deref for MpiLink {
     type Target = Comm;
 
     fn deref(&self) -> &Comm {
@@ -60,7 +60,7 @@ impl Deref for Link {
     }
 }
 
-impl Link {
+impl MpiLink {
     /// Gives this connection patterns that no connection with another seed has.
     pub fn seeded(self, seed: u32) -> Self {
         self.next_message.set(u64::from(seed) << 32);

@@ -42,7 +42,7 @@ pub fn scaled<T>(full: T, small: T) -> T {
     }
 }
 
-/// Whether [`crate::Link::register`] makes dma-bufs in this rank.
+/// Whether [`crate::MpiLink::register`] makes dma-bufs in this rank.
 pub fn uses_dma_bufs() -> bool {
     flag("BRAID_TEST_DMA_BUF") && option("SOFT_FABRIC").is_some()
 }

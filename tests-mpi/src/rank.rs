@@ -9,7 +9,7 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
-use crate::{Ground, Link, library, nccl, table, until, until_some};
+use crate::{Ground, MpiLink, library, nccl, table, until, until_some};
 
 /// Counted, because a test filter that matches nothing also exits with 0.
 pub(crate) const PASSED: &str = "[rank passed]";
@@ -110,31 +110,31 @@ impl Rank {
     }
 
     /// A connection from [`SENDER`] to [`RECEIVER`].
-    pub fn link(&self) -> Link {
+    pub fn link(&self) -> MpiLink {
         self.connect(SENDER, RECEIVER).expect("a case of two ranks")
     }
 
     /// As [`Rank::link`], with each end on a device of its choice.
     #[track_caller]
-    pub fn link_on(&self, device: i32) -> Link {
+    pub fn link_on(&self, device: i32) -> MpiLink {
         self.try_link(self.plugin(), device).unwrap()
     }
 
     /// As [`Rank::link`], with each end on a plugin and device of its choice.
-    pub fn try_link(&self, plugin: Plugin, device: i32) -> braid_host::Result<Link> {
+    pub fn try_link(&self, plugin: Plugin, device: i32) -> braid_host::Result<MpiLink> {
         if self.index == RECEIVER {
             let (listener, handle) = plugin.listen(device)?;
             self.send_handle(SENDER, &handle);
-            until_some("accept", || listener.accept().transpose()).map(Link::from)
+            until_some("accept", || listener.accept().transpose()).map(MpiLink::from)
         } else {
             let mut handle = self.receive_handle(RECEIVER);
             let attempt = || plugin.connect(device, &mut handle).transpose();
-            until_some("connect", attempt).map(Link::from)
+            until_some("connect", attempt).map(MpiLink::from)
         }
     }
 
     /// This rank's half of a new connection, or `None` at once if it is neither end.
-    pub fn connect(&self, from: usize, to: usize) -> Option<Link> {
+    pub fn connect(&self, from: usize, to: usize) -> Option<MpiLink> {
         let plugin = self.plugin();
         if self.index == to {
             let (listener, handle) = plugin.listen(0).unwrap();
@@ -151,22 +151,24 @@ impl Rank {
     }
 
     /// As [`Rank::link`], with all the connections being set up at once.
-    pub fn links(&self, count: usize) -> Vec<Link> {
+    pub fn links(&self, count: usize) -> Vec<MpiLink> {
         let plugin = self.plugin();
-        let mut attempts: Vec<Box<dyn FnMut() -> Option<Link>>> = Vec::new();
+        let mut attempts: Vec<Box<dyn FnMut() -> Option<MpiLink>>> = Vec::new();
         for _ in 0..count {
             if self.index == RECEIVER {
                 let (listener, handle) = plugin.listen(0).unwrap();
                 self.send_handle(SENDER, &handle);
-                attempts.push(Box::new(move || listener.accept().unwrap().map(Link::from)));
+                attempts.push(Box::new(move || {
+                    listener.accept().unwrap().map(MpiLink::from)
+                }));
             } else {
                 let mut handle = self.receive_handle(RECEIVER);
                 attempts.push(Box::new(move || {
-                    plugin.connect(0, &mut handle).unwrap().map(Link::from)
+                    plugin.connect(0, &mut handle).unwrap().map(MpiLink::from)
                 }));
             }
         }
-        let mut links: Vec<Option<Link>> = attempts.iter().map(|_| None).collect();
+        let mut links: Vec<Option<MpiLink>> = attempts.iter().map(|_| None).collect();
         until("the connections", || {
             for (link, attempt) in links.iter_mut().zip(&mut attempts) {
                 *link = link.take().or_else(attempt);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use braid_cli::measure::{Amount, Link, Role, Work};
+use braid_cli::measure::{Amount, ConnectionPair, Role, Work};
 use braid_host::abi::{Status, v8};
 use braid_host::{Inspect, Plugin, Table};
 use braid_plugin::ncclNetPlugin_v8 as BRAID;
@@ -63,8 +63,11 @@ fn verdict(plugin: Plugin, fault: Fault) -> Result<u64, String> {
         check: true,
     };
     let (report, reports) = mpsc::channel();
-    let leader = thread::spawn(move || drop(Link::new(Role::Leader, out, returning).flood(&work)));
-    thread::spawn(move || report.send(Link::new(Role::Follower, back, incoming).flood(&work)));
+    let leader =
+        thread::spawn(move || drop(ConnectionPair::new(Role::Leader, out, returning).flood(&work)));
+    thread::spawn(move || {
+        report.send(ConnectionPair::new(Role::Follower, back, incoming).flood(&work))
+    });
     let outcome = reports.recv_timeout(PATIENCE).unwrap();
     let ended = || Ok(leader.is_finished().then_some(()));
     braid_host::retry("the sender", PATIENCE, ended).unwrap();

@@ -141,16 +141,13 @@ impl Round {
 }
 
 /// Two to eight paths, the fastest up to ten times the slowest.
-fn draw(dice: &mut ChaCha8Rng) -> (Vec<f64>, Work, usize) {
-    let paths = dice.random_range(2..=8);
-    let weights = Vec::from_iter((0..paths).map(|_| dice.random_range(1.0..10.0)));
+fn draw(rng: &mut ChaCha8Rng) -> (Vec<f64>, Work, usize) {
+    let paths = rng.random_range(2..=8);
+    let weights = Vec::from_iter((0..paths).map(|_| rng.random_range(1.0..10.0)));
     let scale = DRAWN_SUM / weights.iter().sum::<f64>();
     let rates = weights.iter().map(|weight| (weight * scale).round());
-    let operation = Operation::ALL.choose(dice).expect("there are some");
-    let (bytes, channels) = (
-        1 << dice.random_range(20..=23),
-        1 << dice.random_range(0..=4),
-    );
+    let operation = Operation::ALL.choose(rng).expect("there are some");
+    let (bytes, channels) = (1 << rng.random_range(20..=23), 1 << rng.random_range(0..=4));
     let work = operation.of((channels * LEAST_FOR_A_CHANNEL).max(bytes));
     (rates.collect(), work, channels)
 }

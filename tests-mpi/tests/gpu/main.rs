@@ -8,7 +8,7 @@ mod transfers;
 use std::ops::Range;
 
 use braid_host::{Buffer, Comm, Region};
-use braid_tests_mpi::{BLANK, Env, Ground, Link, Rank, on_ranks};
+use braid_tests_mpi::{BLANK, Env, Ground, MpiLink, Rank, on_ranks};
 
 fn on_one_device(env: Env, body: impl FnOnce(&Rank)) {
     on_ranks(2, Ground::SoftInfiniBand, env, body);
@@ -23,14 +23,14 @@ fn on_two_devices(body: impl FnOnce(&Rank)) {
     );
 }
 
-fn gpu_region(link: &Link, len: usize) -> Region {
+fn gpu_region(link: &MpiLink, len: usize) -> Region {
     let buffer = Buffer::dma_buf(len);
     buffer.set(.., BLANK);
     Comm::register(link, &buffer).unwrap()
 }
 
 /// At the receiver, flushes to the end and says whether that took a request.
-fn flush(link: &Link, region: &Region, range: Range<usize>) -> bool {
+fn flush(link: &MpiLink, region: &Region, range: Range<usize>) -> bool {
     let request = link
         .receiver()
         .and_then(|comm| comm.iflush(&[region.span(range)]).unwrap());

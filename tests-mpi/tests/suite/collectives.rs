@@ -16,14 +16,14 @@ const SLOT: usize = 512 * KIB;
 /// A connection with a ring of staging slots. Only its oldest request is tested, and nothing waits.
 struct Channel {
     region: Region,
-    link: Link,
+    link: MpiLink,
     open: VecDeque<Request>,
     posted: usize,
     finished: usize,
 }
 
 impl Channel {
-    fn new(link: Link) -> Self {
+    fn new(link: MpiLink) -> Self {
         Self {
             region: link.register(SLOTS * SLOT),
             link,
@@ -133,7 +133,7 @@ fn a_ring_allreduce_equals_mpis(#[values(Verbs, Tcp)] ground: Ground) {
         let mut links: Vec<_> = (0..RANKS)
             .filter_map(|from| rank.connect(from, (from + 1) % RANKS))
             .collect();
-        links.sort_by_key(Link::sends);
+        links.sort_by_key(MpiLink::sends);
         let mut next = Channel::new(links.pop().unwrap());
         let mut previous = Channel::new(links.pop().unwrap());
         let mut rng = fastrand::Rng::with_seed(rank.index as u64);

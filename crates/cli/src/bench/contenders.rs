@@ -10,7 +10,7 @@ use super::Options;
 use super::tally::Tally;
 use crate::job::local_interface;
 use crate::measure::Operation;
-use crate::ranks::{Crew, Roster};
+use crate::ranks::{Membership, RankProcesses};
 use crate::results::Series;
 use crate::text::distinct;
 
@@ -18,19 +18,19 @@ use crate::text::distinct;
 const BUILT_IN: &str = "built-in";
 
 pub struct Contender {
-    pub crew: Crew,
+    pub processes: RankProcesses,
     pub series: Series,
     /// One for each size.
     pub tallies: Vec<Tally>,
 }
 
-pub struct Field<'a> {
+pub struct Starter<'a> {
     pub options: &'a Options,
-    pub roster: &'a Roster,
+    pub membership: &'a Membership,
     pub launch: Option<&'a Launch>,
 }
 
-impl Field<'_> {
+impl Starter<'_> {
     /// Also returns each rank's host.
     pub fn start(&self) -> Result<(Vec<Contender>, Vec<String>)> {
         let options = self.options;
@@ -44,7 +44,9 @@ impl Field<'_> {
             for &policy in &policies {
                 let (mut contender, found) = self.start_one(library.as_deref(), policy)?;
                 // Only the root has heard what the plugin is called.
-                let is_braid = self.roster.announce(contender.series.plugin == "braid")?;
+                let is_braid = self
+                    .membership
+                    .broadcast(contender.series.plugin == "braid")?;
                 contender.series.policy = policy.filter(|_| is_braid).map(Into::into);
                 contender.series.label = label(&contender.series, &libraries);
                 contenders.push(contender);
@@ -57,7 +59,9 @@ impl Field<'_> {
         let plugins = contenders.iter().map(|one| &*one.series.plugin);
         let has_settings = !options.policy.is_empty() || options.lanes.is_some();
         ensure!(
-            !has_settings || !self.roster.is_root() || plugins.clone().any(|name| name == "braid"),
+            !has_settings
+                || !self.membership.is_root()
+                || plugins.clone().any(|name| name == "braid"),
             "--policy and --lanes are braid's settings, and this plugin is {}",
             plugins.collect::<Vec<_>>().join(", ")
         );
@@ -69,12 +73,12 @@ impl Field<'_> {
         library: Option<&Path>,
         policy: Option<&str>,
     ) -> Result<(Contender, Vec<String>)> {
-        let (options, size) = (self.options, self.roster.size);
+        let (options, size) = (self.options, self.membership.size);
         let on_endpoints = options.op != Operation::Send;
         let program = std::env::current_exe().context("finding this program")?;
         let local = (on_endpoints && self.launch.is_none()).then(|| LocalLaunch::new(size));
         let local = local.transpose()?;
-        let mut crew = Crew::start(self.roster, |rank| {
+        let mut processes = RankProcesses::start(self.membership, |rank| {
             let mut command = Command::new(&program);
             command
                 .args(["rank", "--"])
@@ -104,8 +108,8 @@ impl Field<'_> {
             options.device.0[on_machine % options.device.0.len()]
         };
         let introductions = match on_endpoints {
-            true => crew.join(device, options.job.root.as_deref(), options.job.timeout)?,
-            false => crew.open(device)?,
+            true => processes.join(device, options.job.root.as_deref(), options.job.timeout)?,
+            false => processes.open(device)?,
         };
 
         let mut series = Series {
@@ -129,7 +133,7 @@ impl Field<'_> {
             hosts.push(introduction.host);
         }
         let contender = Contender {
-            crew,
+            processes,
             series,
             tallies: Vec::new(),
         };

@@ -16,9 +16,9 @@ use braid::launch::{Launch, Meeting};
 
 use crate::job::{Greeting, Origin};
 use crate::measure::GpuChoice;
-use crate::ranks::Roster;
+use crate::ranks::Membership;
 use crate::results::{FORMAT, Results, VERSION, table};
-use contenders::{Contender, Field};
+use contenders::{Contender, Starter};
 pub use options::{EXAMPLES, Options};
 use outputs::Outputs;
 use plan::Plan;
@@ -32,42 +32,45 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let memory = options.memory.choices()?;
     let plan = Plan::new(options, &memory)?;
     let timeout = options.job.timeout;
-    let (roster, launch) = match options.job.origin()? {
+    let (membership, launch) = match options.job.origin()? {
         Origin::Local(ranks) => {
             let ranks = ranks.unwrap_or(DEFAULT_RANKS);
             if memory.iter().all(Option::is_none) {
                 plan.check_memory(ranks)?;
             }
-            (Roster::local(ranks, timeout), None)
+            (Membership::local(ranks, timeout), None)
         }
         Origin::Launched(launch) => {
             let meeting = Meeting::join(&launch, timeout)?;
-            (Roster::launched(meeting, timeout), Some(launch))
+            (Membership::launched(meeting, timeout), Some(launch))
         }
     };
-    let field = Field {
+    let starter = Starter {
         options,
-        roster: &roster,
+        membership: &membership,
         launch: launch.as_ref(),
     };
     // The others must hear the cause before they see this rank's connections break.
     let mut contenders = Vec::new();
-    conduct(&field, &plan, &memory, &mut contenders, out).inspect_err(|error| roster.abort(error))
+    measure_all(&starter, &plan, &memory, &mut contenders, out)
+        .inspect_err(|error| membership.abort(error))
 }
 
-fn conduct(
-    field: &Field,
+fn measure_all(
+    starter: &Starter,
     plan: &Plan,
     memory: &[Option<GpuChoice>; 2],
     contenders: &mut Vec<Contender>,
     out: &mut impl Write,
 ) -> Result<()> {
-    let Field {
-        options, roster, ..
-    } = *field;
-    greet(roster, plan, options, memory)?;
-    let rounds = plan.rounds(roster.size)?;
-    let outputs = match roster.is_root() {
+    let Starter {
+        options,
+        membership,
+        ..
+    } = *starter;
+    greet(membership, plan, options, memory)?;
+    let rounds = plan.rounds(membership.size)?;
+    let outputs = match membership.is_root() {
         true => Outputs::check(options)?,
         false => Outputs::default(),
     };
@@ -79,10 +82,10 @@ fn conduct(
         braid_version: env!("CARGO_PKG_VERSION").into(),
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         command: arguments.collect(),
-        setup: plan.setup(pairs, field.launch.map(Launch::launcher)),
+        setup: plan.setup(pairs, starter.launch.map(Launch::launcher)),
         series: Vec::new(),
     };
-    (*contenders, results.setup.hosts) = field.start()?;
+    (*contenders, results.setup.hosts) = starter.start()?;
     for contender in contenders.iter_mut() {
         results.series.push(std::mem::take(&mut contender.series));
         contender
@@ -90,14 +93,14 @@ fn conduct(
             .resize_with(plan.sizes.len(), Tally::default);
     }
 
-    let shows_table = roster.is_root() && !outputs.take_stdout();
+    let shows_table = membership.is_root() && !outputs.take_stdout();
     let steps = contenders.len() * (rounds.len() * plan.sizes.len() + plan.drill.iter().len());
     let mut sweep = Sweep {
         plan,
         memory,
         contenders,
         results: &mut results,
-        bar: progress_bar(steps, roster.is_root())?,
+        bar: progress_bar(steps, membership.is_root())?,
     };
     let mut screen = outputs.screen(&mut *out);
     if let Some(library) = options.default_plugin().filter(|_| shows_table) {
@@ -108,19 +111,21 @@ fn conduct(
     let ending = shows_table.then(|| table::end(&results, &mut screen));
     let shown = ending.unwrap_or(Ok(())).and(screen.finish());
     // What was measured is kept, whatever happens in closing.
-    let closed = contenders.drain(..).try_for_each(|one| one.crew.close());
+    let closed = contenders
+        .drain(..)
+        .try_for_each(|one| one.processes.close());
     outputs.write(&results, out)?;
     closed?;
     Ok(shown?)
 }
 
 fn greet(
-    roster: &Roster,
+    membership: &Membership,
     plan: &Plan,
     options: &Options,
     memory: &[Option<GpuChoice>; 2],
 ) -> Result<()> {
     let (plugins, on_gpu) = (options.plugin.len(), memory.iter().any(Option::is_some));
     let flags = format!("{plan:?} {:?} {plugins} {on_gpu}", options.policy);
-    Greeting::check(&roster.gather(Greeting::new(flags))?)
+    Greeting::check(&membership.gather(Greeting::new(flags))?)
 }

@@ -79,7 +79,7 @@ impl Sweep<'_> {
             }
             if nth + 1 < rounds.len() {
                 let mut all = self.contenders.iter_mut();
-                all.try_for_each(|contender| contender.crew.disconnect())?;
+                all.try_for_each(|contender| contender.processes.disconnect())?;
             }
         }
         let last = self.plan.sizes.len() - 1;
@@ -97,13 +97,13 @@ impl Sweep<'_> {
         if self.plan.operation != Operation::Send {
             return Ok(());
         }
-        for (Contender { crew, .. }, series) in
+        for (Contender { processes, .. }, series) in
             self.contenders.iter_mut().zip(&mut self.results.series)
         {
-            let lanes = crew.connect(pairs)?;
+            let lanes = processes.connect(pairs)?;
             series.lanes = series.lanes.or(lanes);
             if self.memory.iter().any(Option::is_some) {
-                let described = crew.use_memory(pairs, self.memory)?;
+                let described = processes.use_memory(pairs, self.memory)?;
                 let memory = &mut self.results.setup.memory;
                 *memory = memory.take().or(described);
             }
@@ -116,7 +116,7 @@ impl Sweep<'_> {
         let task = self.plan.drill_task(time);
         for (contender, series) in self.contenders.iter_mut().zip(&mut self.results.series) {
             // The plugin's warnings are part of the show, and must not run into the bar.
-            let flood = || contender.crew.flood(&[pair], task, Watching::Drill);
+            let flood = || contender.processes.flood(&[pair], task, Watching::Drill);
             if let Some((flood, seen)) = self.bar.suspend(flood)?.pop() {
                 series.drill = Some(tally::drill(pair, &flood, seen)?);
             }
@@ -127,7 +127,7 @@ impl Sweep<'_> {
 }
 
 fn measure(contender: &mut Contender, plan: &Plan, pairs: &[RankPair], step: usize) -> Result<()> {
-    let (crew, tally) = (&mut contender.crew, &mut contender.tallies[step]);
+    let (processes, tally) = (&mut contender.processes, &mut contender.tallies[step]);
     let task = plan.task(plan.sizes[step]);
     let during = |what| format!("measuring {what} at {}", format_size(task.work.size));
     if plan.flood {
@@ -135,7 +135,7 @@ fn measure(contender: &mut Contender, plan: &Plan, pairs: &[RankPair], step: usi
             true => Watching::Lanes,
             false => Watching::No,
         };
-        let floods = crew.flood(pairs, task, watching);
+        let floods = processes.flood(pairs, task, watching);
         for (&pair, (flood, seen)) in pairs
             .iter()
             .zip(floods.with_context(|| during("bandwidth"))?)
@@ -144,7 +144,7 @@ fn measure(contender: &mut Contender, plan: &Plan, pairs: &[RankPair], step: usi
         }
     }
     if plan.ping_pong {
-        let latencies = crew.ping_pong(pairs, task);
+        let latencies = processes.ping_pong(pairs, task);
         tally.add_latencies(latencies.with_context(|| during("latency"))?);
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! `braid doctor`: checks this machine and, with several ranks, every pair of their NICs.
 
-mod crew;
+mod coordinator;
 mod devices;
 mod differences;
 mod fabric;
@@ -98,18 +98,18 @@ fn examine(options: &Options, mut meeting: Option<&mut Meeting>) -> Result<ExitC
     let Some(meeting) = meeting else {
         return Ok(present(options, &[own], None)?.into());
     };
-    let mut crew = crew::Crew::new(meeting, &machine, options.job.timeout);
-    let Some(ranks) = crew.introduce(&own)? else {
-        return Ok(crew.follow()?.into());
+    let mut coordinator = coordinator::Coordinator::new(meeting, &machine, options.job.timeout);
+    let Some(ranks) = coordinator.gather_ranks(&own)? else {
+        return Ok(coordinator.follow()?.into());
     };
     let limits = fabric::Limits {
         flows: options.flows.into(),
         time: options.time_limit,
     };
-    let probe = (ranks.len() > 1).then(|| crew.probe(fabric::deal(&ranks), limits));
+    let probe = (ranks.len() > 1).then(|| coordinator.probe(fabric::deal(&ranks), limits));
     // Launchers end all ranks when one fails, so the others leave only once this is printed.
     let status = present(options, &ranks, probe.transpose()?)?;
-    crew.dismiss(status)?;
+    coordinator.finish(status)?;
     Ok(status.into())
 }
 

@@ -14,7 +14,7 @@ use crate::text::complain;
 /// Set in each copy, which would otherwise start copies of its own.
 const MARKER: &str = "BRAID_COMMAND_IS_RANK";
 /// After one rank has failed, how long the others have to show the cause.
-const NOTICE: Duration = Duration::from_millis(500);
+const FAILURE_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) fn is_rank() -> bool {
     env::var_os(MARKER).is_some()
@@ -66,7 +66,12 @@ pub(super) fn run_copies(ranks: usize, timeout: Duration) -> Result<ExitCode> {
             };
             highest = highest.max(code as u8);
         }
-        let limit = Instant::now() + if failures.is_empty() { timeout } else { NOTICE };
+        let limit = Instant::now()
+            + if failures.is_empty() {
+                timeout
+            } else {
+                FAILURE_GRACE
+            };
         deadline = Some(deadline.map_or(limit, |at| at.min(limit)));
     }
     ensure!(failures.is_empty(), summarise(&failures, ranks));

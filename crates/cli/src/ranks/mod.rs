@@ -3,19 +3,19 @@
 //! Both ends are the same program. Under a launcher the replies also go on to rank 0, which has
 //! checked that all ranks are of its release.
 
-mod crew;
+mod membership;
 mod on_endpoint;
 mod on_plugin;
 mod pair;
+mod processes;
 mod protocol;
 mod rank;
-mod roster;
 mod serve;
 mod steps;
 
-pub(crate) use crew::Crew;
+pub(crate) use membership::Membership;
 pub use pair::Pair;
+pub(crate) use processes::RankProcesses;
 pub use protocol::Carrier;
-pub(crate) use roster::Roster;
 pub use serve::serve;
 pub(crate) use steps::{RankPair, Task};

@@ -34,7 +34,7 @@ pub fn join(
 }
 
 impl Rank for Operations {
-    fn obey(&mut self, order: Order) -> Result<Reply> {
+    fn execute(&mut self, order: Order) -> Result<Reply> {
         Ok(match order {
             Order::Flood(part, _) => {
                 let Assignment { work, style, .. } = &part;

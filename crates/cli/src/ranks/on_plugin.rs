@@ -8,14 +8,14 @@ use braid_host::{Handle, Listener, Plugin, Properties};
 use super::Carrier;
 use super::protocol::{Introduction, Order, Reply};
 use super::rank::{Rank, introduce};
-use crate::measure::{GpuMemory, Link, Role};
+use crate::measure::{ConnectionPair, GpuMemory, Role};
 
 pub struct OnPlugin {
     plugin: Plugin,
     device: i32,
     properties: Properties,
     listener: Option<Listener>,
-    link: Option<Link>,
+    connections: Option<ConnectionPair>,
 }
 
 impl OnPlugin {
@@ -50,7 +50,7 @@ impl OnPlugin {
             device,
             properties,
             listener: None,
-            link: None,
+            connections: None,
         };
         Ok((Box::new(rank), introduce(carrier, plugin.can_kill_lanes())?))
     }
@@ -74,21 +74,23 @@ impl OnPlugin {
             }
         };
         let lanes = sender.lane_count().ok();
-        self.link = Some(Link::new(role, sender, receiver));
+        self.connections = Some(ConnectionPair::new(role, sender, receiver));
         Ok(Reply::Connected { lanes })
     }
 
-    fn link(&mut self) -> Result<&mut Link> {
-        self.link.as_mut().context("not connected")
+    fn connections(&mut self) -> Result<&mut ConnectionPair> {
+        self.connections.as_mut().context("not connected")
     }
 
     fn disconnect(&mut self) -> Result<()> {
-        self.link.take().map_or(Ok(()), Link::close)
+        self.connections
+            .take()
+            .map_or(Ok(()), ConnectionPair::close)
     }
 }
 
 impl Rank for OnPlugin {
-    fn obey(&mut self, order: Order) -> Result<Reply> {
+    fn execute(&mut self, order: Order) -> Result<Reply> {
         Ok(match order {
             Order::Listen => {
                 let (listener, Handle(handle)) = self.plugin.listen(self.device)?;
@@ -100,7 +102,7 @@ impl Rank for OnPlugin {
             Order::ConnectToSelf => {
                 let (sender, receiver) = self.plugin.pair(self.device, Duration::MAX)?;
                 let lanes = sender.lane_count().ok();
-                self.link = Some(Link::to_self(sender, receiver));
+                self.connections = Some(ConnectionPair::to_self(sender, receiver));
                 Reply::Connected { lanes }
             }
             Order::UseMemory(choice) => {
@@ -109,13 +111,17 @@ impl Rank for OnPlugin {
                 let description = memory
                     .as_ref()
                     .map_or("host memory".into(), GpuMemory::describe);
-                self.link()?.use_memory(memory);
+                self.connections()?.use_memory(memory);
                 Reply::UsingMemory(description)
             }
-            Order::Flood(part, watching) => {
-                Reply::Flooded(self.link()?.stream(&part.work, &part.style, watching)?)
+            Order::Flood(part, watching) => Reply::Flooded(self.connections()?.stream(
+                &part.work,
+                &part.style,
+                watching,
+            )?),
+            Order::PingPong(part) => {
+                Reply::Bounced(self.connections()?.bounce(&part.work, &part.style)?)
             }
-            Order::PingPong(part) => Reply::Bounced(self.link()?.bounce(&part.work, &part.style)?),
             Order::Disconnect => self.disconnect().map(|()| Reply::Disconnected)?,
             Order::Open { .. } | Order::Join { .. } | Order::Close => bail!("already open"),
         })

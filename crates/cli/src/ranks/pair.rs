@@ -1,11 +1,11 @@
-//! The simplest crew: two local ranks.
+//! Two local ranks, for a caller that measures one pair.
 
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Carrier, Crew, RankPair, Roster, Task};
+use super::{Carrier, Membership, RankPair, RankProcesses, Task};
 use crate::measure::{Flood, GpuChoice, Latency, Operation, Style, Watching, Work};
 
 const PAIR: &[RankPair] = &[RankPair { from: 0, to: 1 }];
@@ -13,7 +13,7 @@ const PAIR: &[RankPair] = &[RankPair { from: 0, to: 1 }];
 /// Two connected ranks on this machine. They are killed when this is dropped, and when the thread
 /// that started them ends for any reason.
 pub struct Pair {
-    crew: Crew,
+    processes: RankProcesses,
     carrier: Carrier,
 }
 
@@ -21,10 +21,10 @@ impl Pair {
     /// Each `command` must end up in [`super::serve`]. Any step fails once a rank has made no
     /// progress for `timeout`.
     pub fn start(command: impl Fn() -> Command, device: i32, timeout: Duration) -> Result<Self> {
-        let mut crew = Crew::start(&Roster::local(2, timeout), |_| command())?;
-        let mut carrier = crew.open(|_| device)?.remove(0).carrier;
-        carrier.lanes = crew.connect(PAIR)?;
-        Ok(Self { crew, carrier })
+        let mut processes = RankProcesses::start(&Membership::local(2, timeout), |_| command())?;
+        let mut carrier = processes.open(|_| device)?.remove(0).carrier;
+        carrier.lanes = processes.connect(PAIR)?;
+        Ok(Self { processes, carrier })
     }
 
     pub fn carrier(&self) -> &Carrier {
@@ -33,22 +33,26 @@ impl Pair {
 
     /// Moves each rank's messages out of host memory, and returns what each says of its own.
     pub fn use_memory(&mut self, choices: [Option<GpuChoice>; 2]) -> Result<[String; 2]> {
-        let descriptions = self.crew.use_memory(PAIR, &choices)?;
+        let descriptions = self.processes.use_memory(PAIR, &choices)?;
         descriptions.context("the ranks did not choose their memory")
     }
 
     /// Streams messages from rank 0 to rank 1.
     pub fn flood(&mut self, work: Work) -> Result<Flood> {
-        Ok(self.crew.flood(PAIR, task(work), Watching::No)?.remove(0).0)
+        Ok(self
+            .processes
+            .flood(PAIR, task(work), Watching::No)?
+            .remove(0)
+            .0)
     }
 
     pub fn ping_pong(&mut self, work: Work) -> Result<Latency> {
-        Ok(self.crew.ping_pong(PAIR, task(work))?[0])
+        Ok(self.processes.ping_pong(PAIR, task(work))?[0])
     }
 
     /// Closes the connections in good order.
     pub fn close(self) -> Result<()> {
-        self.crew.close()
+        self.processes.close()
     }
 }
 

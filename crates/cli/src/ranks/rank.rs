@@ -6,7 +6,7 @@ use super::Carrier;
 use super::protocol::{Introduction, Order, Reply};
 
 pub trait Rank {
-    fn obey(&mut self, order: Order) -> Result<Reply>;
+    fn execute(&mut self, order: Order) -> Result<Reply>;
     fn close(self: Box<Self>) -> Result<()>;
 }
 

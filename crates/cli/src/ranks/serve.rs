@@ -45,7 +45,7 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>) -> Result<()> {
         match parent.order()? {
             Order::Close => return parent.answer(rank.close().map(|()| Reply::Closed)),
             // Closing after an error would fail the peer too, and its error could hide this one.
-            order => parent.answer(rank.obey(order))?,
+            order => parent.answer(rank.execute(order))?,
         }
     }
 }

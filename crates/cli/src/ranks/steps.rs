@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Crew;
+use super::RankProcesses;
 use super::protocol::{Assignment, Introduction, Order, Reply};
 use crate::measure::{
     Flood, GpuChoice, Latency, Operation, Role, Seen, Streams, Style, Watching, Work,
@@ -53,7 +53,7 @@ impl Places {
     }
 }
 
-impl Crew {
+impl RankProcesses {
     /// Loads the plugin.
     pub fn open(&mut self, device: impl Fn(usize) -> i32) -> Result<Vec<Introduction>> {
         self.introduce(|rank| Order::Open {
@@ -96,7 +96,10 @@ impl Crew {
             _ => Vec::new(),
         };
         let handles = (0..listening.len()).map(handle_for).collect();
-        let (handles, first) = (self.roster.deal(handles)?, self.roster.mine.start);
+        let (handles, first) = (
+            self.membership.scatter(handles)?,
+            self.membership.mine.start,
+        );
         let connect = |rank| {
             Some(match places.of(rank)? {
                 (_, peer) if peer == rank => Order::ConnectToSelf,

@@ -40,7 +40,7 @@ pub struct Traffic {
     pub paced: bool,
 }
 
-struct Link {
+struct Exchange {
     source: Region,
     target: Region,
     sender: SendComm,
@@ -52,7 +52,7 @@ struct Link {
     unsent: usize,
 }
 
-impl Link {
+impl Exchange {
     fn new(plugin: &Plugin, traffic: Traffic) -> Result<Self> {
         let (sender, receiver) = connect(plugin)?;
         let buffer = || Buffer::new(traffic.size * traffic.group);
@@ -166,13 +166,13 @@ fn reap(half: &Comm, requests: &mut VecDeque<Request>, unsuccessful: &mut u64) -
     Ok(finished)
 }
 
-fn stream(links: &mut [Link], messages: u64) -> Result<Tally> {
+fn stream(exchanges: &mut [Exchange], messages: u64) -> Result<Tally> {
     let mut tally = Tally::default();
     while tally.operations < messages {
-        for link in links.iter_mut() {
-            link.post_receives()?;
-            link.post_sends()?;
-            link.finish(&mut tally)?;
+        for exchange in exchanges.iter_mut() {
+            exchange.post_receives()?;
+            exchange.post_sends()?;
+            exchange.finish(&mut tally)?;
         }
     }
     Ok(tally)
@@ -180,24 +180,24 @@ fn stream(links: &mut [Link], messages: u64) -> Result<Tally> {
 
 pub(super) fn count(plugin: &Plugin, traffic: Traffic) -> Result<Tally> {
     let fabric = Fabric::attach()?;
-    let links = (0..traffic.connections).map(|_| Link::new(plugin, traffic));
-    let mut links = links.collect::<Result<Vec<_>>>()?;
+    let exchanges = (0..traffic.connections).map(|_| Exchange::new(plugin, traffic));
+    let mut exchanges = exchanges.collect::<Result<Vec<_>>>()?;
     let messages = match traffic.paced {
         true => PACED_MESSAGES,
-        false => SMALL_MESSAGES.max(MESSAGES_PER_CONNECTION * links.len() as u64),
+        false => SMALL_MESSAGES.max(MESSAGES_PER_CONNECTION * exchanges.len() as u64),
     };
-    stream(&mut links, messages)?;
+    stream(&mut exchanges, messages)?;
 
-    for link in &links {
-        link.source.buffer().fill(.., Pattern(1));
+    for exchange in &exchanges {
+        exchange.source.buffer().fill(.., Pattern(1));
     }
     let (mut tally, before) = (Tally::default(), fabric.counters().doorbells);
-    callgrind::section(|| stream(&mut links, messages).map(|counted| tally = counted))?;
+    callgrind::section(|| stream(&mut exchanges, messages).map(|counted| tally = counted))?;
     tally.doorbells = fabric.counters().doorbells - before;
-    for link in &mut links {
-        link.drain()?;
-        link.target.buffer().check(.., Pattern(1))?;
+    for exchange in &mut exchanges {
+        exchange.drain()?;
+        exchange.target.buffer().check(.., Pattern(1))?;
     }
-    links[0].test_in_vain(&fabric)?;
+    exchanges[0].test_in_vain(&fabric)?;
     Ok(tally)
 }

@@ -69,7 +69,7 @@ fn allocations(work: impl FnOnce()) -> u64 {
     ALLOCATIONS.get() - before
 }
 
-struct Link {
+struct BothHalves {
     source: Region,
     target: Region,
     sender: SendComm,
@@ -78,7 +78,7 @@ struct Link {
     receives: Vec<Request>,
 }
 
-impl Link {
+impl BothHalves {
     fn new(plugin: &Plugin) -> Self {
         let (sender, receiver) = plugin.pair(0, PATIENCE).unwrap();
         let buffer = || Buffer::new(IN_FLIGHT * LARGEST);
@@ -145,18 +145,18 @@ fn run_case() {
     let seen = allocations(|| drop(plugin.listen(0).unwrap()));
     assert!(seen > 0, "the plugin's allocations are not being counted");
 
-    let mut link = Link::new(&plugin);
-    link.stream(STRETCH / 8);
-    link.source.buffer().fill(.., Pattern(1));
+    let mut halves = BothHalves::new(&plugin);
+    halves.stream(STRETCH / 8);
+    halves.source.buffer().fill(.., Pattern(1));
     let mut counts = Vec::new();
     while counts.last() != Some(&0) {
         assert!(
             counts.len() < ATTEMPTS,
             "allocations in each stretch: {counts:?}"
         );
-        counts.push(allocations(|| link.stream(STRETCH)));
+        counts.push(allocations(|| halves.stream(STRETCH)));
     }
-    link.target.buffer().check(.., Pattern(1)).unwrap();
+    halves.target.buffer().check(.., Pattern(1)).unwrap();
 }
 
 #[rstest]

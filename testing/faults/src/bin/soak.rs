@@ -26,7 +26,7 @@ struct Options {
     )]
     transport: Vec<Transport>,
 
-    /// Fixes the dice, but not the timing
+    /// Fixes the random choices, but not the timing
     #[arg(long)]
     seed: Option<u64>,
 

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use braid_host::{Comm, Region, Request};
 use rand::{RngExt, SeedableRng};
 
-use super::plan::Dice;
-use super::protocol::{Carried, Terms};
+use super::arenas::ArenaPool;
+use super::plan::SeededRng;
+use super::protocol::{Carried, Spec};
 use super::script::{Message, Script};
-use super::shelf::Shelf;
 use crate::End;
 use crate::stream::Half;
 
@@ -27,7 +27,7 @@ pub struct Flow {
     region: Region,
     half: Half,
     script: Script,
-    dice: Dice,
+    rng: SeededRng,
     /// Begun so far, and in all.
     pub rounds: u64,
     pub last_round: u64,
@@ -42,14 +42,14 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn new(half: Half, terms: &Terms, shelf: &Shelf) -> Result<Self> {
+    pub fn new(half: Half, spec: &Spec, arena_pool: &ArenaPool) -> Result<Self> {
         Ok(Self {
-            region: half.comm().register(&shelf.take(half.end())?)?,
-            script: Script::new(terms),
-            dice: Dice::seed_from_u64(terms.seed ^ (1 + half.end() as u64)),
+            region: half.comm().register(&arena_pool.take(half.end())?)?,
+            script: Script::new(spec),
+            rng: SeededRng::seed_from_u64(spec.seed ^ (1 + half.end() as u64)),
             half,
             rounds: 0,
-            last_round: terms.rounds,
+            last_round: spec.rounds,
             unposted: Vec::new(),
             open: VecDeque::new(),
             burst_left: 0,
@@ -84,7 +84,7 @@ impl Flow {
         }
         // The oldest, as NCCL does, and one other.
         if !self.open.is_empty() {
-            let other = self.dice.random_range(0..self.open.len());
+            let other = self.rng.random_range(0..self.open.len());
             moved |= !self.open[other].0.is_done() && self.test(other)?;
         }
         while !self.open.is_empty() && self.test(0)? {
@@ -125,8 +125,8 @@ impl Flow {
             self.burst_left = left;
             return;
         }
-        self.burst_left = 1 << self.dice.random_range(10..23);
-        let rest = (weight + self.burst_left) as f64 / PACE * self.dice.random_range(0.0..2.0);
+        self.burst_left = 1 << self.rng.random_range(10..23);
+        let rest = (weight + self.burst_left) as f64 / PACE * self.rng.random_range(0.0..2.0);
         self.rests_until = Instant::now() + Duration::from_secs_f64(rest);
     }
 
@@ -182,7 +182,7 @@ impl Flow {
     }
 
     /// Abandons whatever is open.
-    pub fn close(mut self, shelf: &Shelf) -> Result<Carried> {
+    pub fn close(mut self, arena_pool: &ArenaPool) -> Result<Carried> {
         let (arena, end) = (self.region.buffer().clone(), self.half.end());
         if end == End::Sender {
             let lanes = self.comm().lane_stats().unwrap_or_default();
@@ -195,7 +195,7 @@ impl Flow {
             arena.set(message.bytes.clone(), end.filler());
         }
         self.half.close()?;
-        shelf.put_back(end, arena);
+        arena_pool.put_back(end, arena);
         Ok(self.carried)
     }
 }

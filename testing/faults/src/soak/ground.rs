@@ -9,7 +9,7 @@ use braid_soft_fabric::{Config, Fabric, Fault, LinkLayer, Placement, Rate};
 use rand::RngExt;
 
 use super::Transport;
-use super::plan::Dice;
+use super::plan::SeededRng;
 use crate::{End, Network, Treatment};
 
 const PATHS: usize = 4;
@@ -25,9 +25,9 @@ pub enum Ground {
     Loopback,
 }
 
-/// Something that is wrong until it is mended.
+/// Something that is wrong until it is repaired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trouble {
+pub enum NetworkFault {
     DeadPath(usize),
     /// Lost acknowledgements on verbs; resets on TCP.
     HalfDeadPath(usize),
@@ -38,10 +38,10 @@ pub enum Trouble {
     Outage,
 }
 
-impl Trouble {
-    pub fn pick(dice: &mut Dice) -> Self {
-        let path = dice.random_range(0..PATHS);
-        match dice.random_range(0..16) {
+impl NetworkFault {
+    pub fn pick(rng: &mut SeededRng) -> Self {
+        let path = rng.random_range(0..PATHS);
+        match rng.random_range(0..16) {
             0..5 => Self::DeadPath(path),
             5..10 => Self::HalfDeadPath(path),
             10..12 => Self::Cut(path),
@@ -85,11 +85,11 @@ impl Ground {
         Ok(())
     }
 
-    /// Brings a trouble about, or mends it.
-    pub fn set(&self, trouble: Trouble, is_on: bool) -> Result<()> {
+    /// Brings a fault about, or repairs it.
+    pub fn set(&self, fault: NetworkFault, is_on: bool) -> Result<()> {
         match self {
-            Self::SoftFabric(fabric) => trouble_fabric(fabric, trouble, is_on),
-            Self::Namespaces(network) => trouble_network(network, trouble, is_on)?,
+            Self::SoftFabric(fabric) => set_on_fabric(fabric, fault, is_on),
+            Self::Namespaces(network) => set_on_network(network, fault, is_on)?,
             Self::Loopback => {}
         }
         Ok(())
@@ -104,37 +104,37 @@ impl Ground {
     }
 }
 
-fn trouble_fabric(fabric: &Fabric, trouble: Trouble, is_on: bool) {
+fn set_on_fabric(fabric: &Fabric, fault: NetworkFault, is_on: bool) {
     let set = |path, fault| fabric.set_fault(path, if is_on { fault } else { Fault::None });
-    match trouble {
-        Trouble::Cut(path) if is_on => fabric.cut_next_write(path, 1000),
-        Trouble::Cut(path) => {
+    match fault {
+        NetworkFault::Cut(path) if is_on => fabric.cut_next_write(path, 1000),
+        NetworkFault::Cut(path) => {
             // No write is this long, so a cut that has not yet struck never does.
             fabric.cut_next_write(path, u32::MAX);
             set(path, Fault::None);
         }
-        Trouble::DeadPath(path) => set(path, Fault::Silent),
-        Trouble::HalfDeadPath(path) => set(path, Fault::LoseAcks),
-        Trouble::SlowPath(path) => {
+        NetworkFault::DeadPath(path) => set(path, Fault::Silent),
+        NetworkFault::HalfDeadPath(path) => set(path, Fault::LoseAcks),
+        NetworkFault::SlowPath(path) => {
             let (rate, delay) = if is_on { (3.0, 2) } else { (PATH_RATE, 0) };
             fabric.set_rate(path, Rate::megabytes_per_second(rate));
             fabric.set_delay(path, Duration::from_millis(delay));
         }
-        Trouble::LinkDown(device) => fabric.set_port_up(device, !is_on),
-        Trouble::Outage => (0..PATHS).for_each(|path| set(path, Fault::Silent)),
+        NetworkFault::LinkDown(device) => fabric.set_port_up(device, !is_on),
+        NetworkFault::Outage => (0..PATHS).for_each(|path| set(path, Fault::Silent)),
     }
 }
 
-fn trouble_network(network: &Network, trouble: Trouble, is_on: bool) -> Result<()> {
+fn set_on_network(network: &Network, fault: NetworkFault, is_on: bool) -> Result<()> {
     let or_forward = |treatment| if is_on { treatment } else { Treatment::Forward };
     let machine = |number: usize| [End::Sender, End::Receiver][number % 2];
-    match trouble {
-        Trouble::Cut(number) if is_on => network.abort_streams(machine(number)),
-        Trouble::Cut(_) => Ok(()),
-        Trouble::DeadPath(path) => network.treat(path, or_forward(Treatment::Drop)),
-        Trouble::HalfDeadPath(path) => network.treat(path, or_forward(Treatment::Reset)),
-        Trouble::SlowPath(path) => network.set_rate(path, if is_on { 3.0 } else { PATH_RATE }),
-        Trouble::LinkDown(number) => network.set_link_up(machine(number), !is_on),
-        Trouble::Outage => network.treat_all(or_forward(Treatment::Drop)),
+    match fault {
+        NetworkFault::Cut(number) if is_on => network.abort_streams(machine(number)),
+        NetworkFault::Cut(_) => Ok(()),
+        NetworkFault::DeadPath(path) => network.treat(path, or_forward(Treatment::Drop)),
+        NetworkFault::HalfDeadPath(path) => network.treat(path, or_forward(Treatment::Reset)),
+        NetworkFault::SlowPath(path) => network.set_rate(path, if is_on { 3.0 } else { PATH_RATE }),
+        NetworkFault::LinkDown(number) => network.set_link_up(machine(number), !is_on),
+        NetworkFault::Outage => network.treat_all(or_forward(Treatment::Drop)),
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub(super) type Dice = rand_chacha::ChaCha8Rng;
+pub(super) type SeededRng = rand_chacha::ChaCha8Rng;
 
 /// Each connection has one of these as its longest message.
 pub(super) const LARGEST: [usize; 4] = [256, 16 << 10, 256 << 10, 2 << 20];

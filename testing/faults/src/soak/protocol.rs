@@ -10,7 +10,7 @@ pub type Id = u64;
 
 /// All that the two halves must agree on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Terms {
+pub struct Spec {
     pub id: Id,
     /// Fixes every size, tag and byte.
     pub seed: u64,
@@ -20,17 +20,17 @@ pub struct Terms {
     /// Counts round the worker's devices, of which the last is fused if there are several.
     pub device: usize,
     /// The end that closes with requests open, and after how many rounds.
-    pub walks_out: Option<(End, u64)>,
+    pub closes_early: Option<(End, u64)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    Listen(Terms),
-    Connect(Terms, Vec<u8>),
+    Listen(Spec),
+    Connect(Spec, Vec<u8>),
     Half(Id, Instruction),
     Measure,
     /// Of the buffers that no connection has. The next measurement follows it.
-    CheckResting,
+    CheckIdle,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ pub enum Report {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Outcome {
     Finished,
-    WalkedOut,
+    ClosedEarly,
     NeverConnected(String),
     Failed(Failure),
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use braid_host::{MAX_GROUP, Pattern};
 use rand::{RngExt, SeedableRng};
 
-use super::plan::Dice;
-use super::protocol::Terms;
+use super::plan::SeededRng;
+use super::protocol::Spec;
 
 /// The memory of one half.
 pub const ARENA: usize = 8 << 20;
@@ -31,16 +31,16 @@ impl Message {
 }
 
 pub struct Script {
-    dice: Dice,
+    rng: SeededRng,
     largest: usize,
     messages: usize,
 }
 
 impl Script {
-    pub fn new(terms: &Terms) -> Self {
+    pub fn new(spec: &Spec) -> Self {
         Self {
-            dice: Dice::seed_from_u64(terms.seed),
-            largest: terms.largest,
+            rng: SeededRng::seed_from_u64(spec.seed),
+            largest: spec.largest,
             messages: 0,
         }
     }
@@ -56,8 +56,8 @@ impl Script {
     }
 
     pub fn next_round(&mut self) -> Vec<Message> {
-        let count = match self.dice.random_ratio(1, 5) {
-            true => self.dice.random_range(1..=MAX_GROUP.min(self.window())),
+        let count = match self.rng.random_ratio(1, 5) {
+            true => self.rng.random_range(1..=MAX_GROUP.min(self.window())),
             false => 1,
         };
         (0..count).map(|tag| self.message(tag as i32)).collect()
@@ -66,17 +66,17 @@ impl Script {
     fn message(&mut self, tag: i32) -> Message {
         let slot = self.messages % self.slots() * self.largest;
         self.messages += 1;
-        let ceiling = self.largest >> self.dice.random_range(0..10);
-        let size = match self.dice.random_range(0..8) {
+        let ceiling = self.largest >> self.rng.random_range(0..10);
+        let size = match self.rng.random_range(0..8) {
             0 => ceiling,
-            1 => self.dice.random_range(0..=16),
-            _ => self.dice.random_range(0..=ceiling),
+            1 => self.rng.random_range(0..=16),
+            _ => self.rng.random_range(0..=ceiling),
         };
-        let start = slot + self.dice.random_range(0..=(self.largest - size).min(127));
-        let slack = self.dice.random_range(0..=200);
+        let start = slot + self.rng.random_range(0..=(self.largest - size).min(127));
+        let slack = self.rng.random_range(0..=200);
         Message {
             tag,
-            pattern: Pattern(self.dice.random()),
+            pattern: Pattern(self.rng.random()),
             bytes: start..start + size,
             room_end: (start + size + slack).min(slot + self.largest),
         }

@@ -11,9 +11,9 @@ use anyhow::{Result, ensure};
 use braid_host::{Handle, Listener, Plugin, log};
 use braid_process::Channel;
 
+use super::arenas::ArenaPool;
 use super::flow::{Flow, HANG};
-use super::protocol::{Carried, Id, Instruction, Order, Outcome, Report, Terms};
-use super::shelf::Shelf;
+use super::protocol::{Carried, Id, Instruction, Order, Outcome, Report, Spec};
 use super::usage::Usage;
 use crate::Failure;
 use crate::stream::Half;
@@ -24,7 +24,7 @@ const IDLE_NAP: Duration = Duration::from_millis(2);
 struct Worker {
     plugin: Plugin,
     devices: Vec<i32>,
-    shelf: Shelf,
+    arena_pool: ArenaPool,
     director: Channel,
     /// Lanes of open halves, as each thread counted them for the last measurement.
     lanes: [AtomicUsize; THREADS],
@@ -37,7 +37,7 @@ enum Stage {
 }
 
 struct Task {
-    terms: Terms,
+    spec: Spec,
     stage: Stage,
     began: Instant,
     is_halted: bool,
@@ -59,7 +59,7 @@ pub fn work(plugin: Plugin) -> Result<()> {
     let worker = &Worker {
         plugin,
         devices,
-        shelf: Shelf::default(),
+        arena_pool: ArenaPool::default(),
         director: director.clone(),
         lanes: Default::default(),
     };
@@ -78,13 +78,16 @@ pub fn work(plugin: Plugin) -> Result<()> {
             // The logger keeps recent lines, which would pass for a leak.
             log::take();
             match order {
-                Order::Listen(Terms { id, .. })
-                | Order::Connect(Terms { id, .. }, _)
+                Order::Listen(Spec { id, .. })
+                | Order::Connect(Spec { id, .. }, _)
                 | Order::Half(id, _) => threads[id as usize % THREADS].send(order)?,
-                Order::CheckResting => worker.shelf.check_resting()?,
+                Order::CheckIdle => worker.arena_pool.check_idle()?,
                 Order::Measure => {
                     let lanes = worker.lanes.iter().map(|n| n.load(Ordering::Relaxed)).sum();
-                    worker.say(Report::Measured(Usage::own(worker.shelf.bytes(), lanes)?))?;
+                    worker.say(Report::Measured(Usage::own(
+                        worker.arena_pool.bytes(),
+                        lanes,
+                    )?))?;
                     (threads.iter()).try_for_each(|thread| thread.send(Order::Measure))?;
                 }
             }
@@ -98,8 +101,8 @@ impl Worker {
         Ok(self.director.send(&report)?)
     }
 
-    fn device(&self, terms: &Terms) -> i32 {
-        self.devices[terms.device % self.devices.len()]
+    fn device(&self, spec: &Spec) -> i32 {
+        self.devices[spec.device % self.devices.len()]
     }
 
     fn drive(&self, index: usize, inbox: &mpsc::Receiver<Order>) -> Result<()> {
@@ -125,17 +128,17 @@ impl Worker {
     }
 
     fn obey(&self, order: Order, index: usize, tasks: &mut BTreeMap<Id, Task>) -> Result<()> {
-        let (terms, stage) = match order {
-            Order::Listen(terms) => {
-                let (listener, Handle(handle)) = self.plugin.listen(self.device(&terms))?;
-                self.say(Report::Listening(terms.id, handle.into()))?;
-                (terms, Stage::Listening(listener))
+        let (spec, stage) = match order {
+            Order::Listen(spec) => {
+                let (listener, Handle(handle)) = self.plugin.listen(self.device(&spec))?;
+                self.say(Report::Listening(spec.id, handle.into()))?;
+                (spec, Stage::Listening(listener))
             }
-            Order::Connect(terms, handle) => {
-                (terms, Stage::Connecting(Handle(handle[..].try_into()?)))
+            Order::Connect(spec, handle) => {
+                (spec, Stage::Connecting(Handle(handle[..].try_into()?)))
             }
             Order::Half(id, instruction) => return self.instruct(id, instruction, tasks),
-            Order::CheckResting => return Ok(()),
+            Order::CheckIdle => return Ok(()),
             Order::Measure => {
                 let lanes = tasks.values().filter_map(|task| match &task.stage {
                     Stage::Flowing(flow) => flow.comm().lane_count().ok(),
@@ -146,12 +149,12 @@ impl Worker {
             }
         };
         let task = Task {
-            terms,
+            spec,
             stage,
             began: Instant::now(),
             is_halted: false,
         };
-        tasks.insert(terms.id, task);
+        tasks.insert(spec.id, task);
         Ok(())
     }
 
@@ -187,14 +190,14 @@ impl Worker {
         let attempt = match &mut task.stage {
             Stage::Listening(listener) => listener.accept().map(|comm| comm.map(Half::Receive)),
             Stage::Connecting(handle) => {
-                let comm = self.plugin.connect(self.device(&task.terms), handle);
+                let comm = self.plugin.connect(self.device(&task.spec), handle);
                 comm.map(|comm| comm.map(Half::Send))
             }
             Stage::Flowing(flow) => {
                 *moved |= flow.advance()?;
-                let walks_out = |(end, after)| end == flow.end() && flow.rounds > after;
-                return Ok(if task.terms.walks_out.is_some_and(walks_out) {
-                    Some(Outcome::WalkedOut)
+                let closes_early = |(end, after)| end == flow.end() && flow.rounds > after;
+                return Ok(if task.spec.closes_early.is_some_and(closes_early) {
+                    Some(Outcome::ClosedEarly)
                 } else {
                     let is_over = !task.is_halted && flow.is_idle_after(flow.last_round);
                     is_over.then_some(Outcome::Finished)
@@ -203,7 +206,7 @@ impl Worker {
         };
         match attempt {
             Ok(Some(half)) => {
-                task.stage = Stage::Flowing(Flow::new(half, &task.terms, &self.shelf)?.into());
+                task.stage = Stage::Flowing(Flow::new(half, &task.spec, &self.arena_pool)?.into());
             }
             Ok(None) => ensure!(task.began.elapsed() < HANG, "a hang in set-up"),
             Err(error) if error.code() == Some(braid_host::Code::Remote) => {
@@ -216,7 +219,7 @@ impl Worker {
 
     fn end(&self, id: Id, outcome: Outcome, tasks: &mut BTreeMap<Id, Task>) -> Result<()> {
         let carried = match tasks.remove(&id).map(|task| task.stage) {
-            Some(Stage::Flowing(flow)) => flow.close(&self.shelf)?,
+            Some(Stage::Flowing(flow)) => flow.close(&self.arena_pool)?,
             _ => Carried::default(),
         };
         eprintln!("SOAK {:.3?} connection {id}: {outcome:?}", crate::now());

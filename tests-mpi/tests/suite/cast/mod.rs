@@ -70,7 +70,7 @@ impl State {
 /// A connection and its buffer. Both ranks make every call; only the sender's scheduler is touched.
 struct Probe {
     region: Region,
-    link: Link,
+    link: MpiLink,
 }
 
 impl Probe {
@@ -78,14 +78,14 @@ impl Probe {
         Self::on(rank.link(), bytes)
     }
 
-    fn on(link: Link, bytes: usize) -> Self {
+    fn on(link: MpiLink, bytes: usize) -> Self {
         Self {
             region: Self::unaligned(&link, bytes),
             link,
         }
     }
 
-    fn unaligned(link: &Link, bytes: usize) -> Region {
+    fn unaligned(link: &MpiLink, bytes: usize) -> Region {
         link.registrar()
             .register(&Buffer::new(Self::START + bytes), Self::START..)
             .unwrap()

@@ -21,7 +21,7 @@ fn queue_pairs(rank: &Rank) -> Vec<QueuePair> {
 }
 
 /// Checked messages, small and large.
-fn exercise(link: &Link) {
+fn exercise(link: &MpiLink) {
     let region = link.register(2 * MIB);
     for size in [0, 8, 9000, 256 * KIB] {
         link.batch(&region, 0, 8, size);
@@ -30,14 +30,14 @@ fn exercise(link: &Link) {
 
 /// Keeps checked traffic flowing until the sender's condition holds.
 #[track_caller]
-fn exercise_until(rank: &Rank, link: &Link, what: &str, mut condition: impl FnMut() -> bool) {
+fn exercise_until(rank: &Rank, link: &MpiLink, what: &str, mut condition: impl FnMut() -> bool) {
     until(what, || {
         exercise(link);
         rank.share(SENDER, link.sends() && condition())
     });
 }
 
-fn lanes_up(link: &Link) -> usize {
+fn lanes_up(link: &MpiLink) -> usize {
     let lanes = link.lane_stats().unwrap();
     lanes.iter().filter(|lane| lane.up == 1).count()
 }

@@ -81,7 +81,7 @@ fn a_thousand_cycles_fit_in_256_descriptors(#[values(SoftInfiniBand, Tcp)] groun
         for cycle in 0..1000 {
             if cycle % 2 == 0 {
                 let (sender, receiver) = plugin.pair(0, PATIENCE).unwrap();
-                let links = [Link::from(sender), Link::from(receiver)];
+                let links = [MpiLink::from(sender), MpiLink::from(receiver)];
                 drop(links.each_ref().map(|link| link.register(4096)));
                 continue;
             }
@@ -156,7 +156,7 @@ fn forked_workers_are_unharmed_and_hold_nothing_open(
     });
 }
 
-fn expect_the_peer_gone(link: &Link, region: &braid_host::Region) {
+fn expect_the_peer_gone(link: &MpiLink, region: &braid_host::Region) {
     let post = || match link.sender() {
         Some(sender) => sender.isend(region.span(..), 0),
         None => link.receiver().unwrap().irecv(region.span(..), 0),

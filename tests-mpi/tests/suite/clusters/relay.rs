@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-use braid_tests_mpi::{Ground::Tcp, KIB, Link, on_ranks, until_some};
+use braid_tests_mpi::{Ground::Tcp, KIB, MpiLink, on_ranks, until_some};
 
 use super::peers::{client, on_loopback, redirected};
 
@@ -27,7 +27,7 @@ fn messages_are_delivered_if_the_socket_goes_silent_as_connect_returns() {
             relay.accept().ok().map(|(stream, _)| stream)
         });
         outer.set_nonblocking(true).unwrap();
-        let sender = Link::from(until_some("connect", || {
+        let sender = MpiLink::from(until_some("connect", || {
             pass_on(&outer, &inner);
             assert!(listener.accept().unwrap().is_none());
             pass_on(&inner, &outer);
@@ -36,7 +36,7 @@ fn messages_are_delivered_if_the_socket_goes_silent_as_connect_returns() {
         sender.batch(&sender.register(KIB), 0, 8, 100);
         sender.close();
 
-        let receiver = Link::from(until_some("accept", || listener.accept().unwrap()));
+        let receiver = MpiLink::from(until_some("accept", || listener.accept().unwrap()));
         receiver.batch(&receiver.register(KIB), 0, 8, 100);
     });
 }

@@ -18,7 +18,7 @@ fn a_thousand_connections_share_one_monitor_thread(#[values(SoftInfiniBand, Tcp)
         let links = rank.links(1000);
         let regions: Vec<_> = links.iter().map(|link| link.register(40 * KIB)).collect();
         for (count, size) in [(4, 100), (1, 40 * KIB)] {
-            let start = |(link, region): (&Link, _)| link.start_batch(region, 0, count, size);
+            let start = |(link, region): (&MpiLink, _)| link.start_batch(region, 0, count, size);
             let waves: Vec<_> = links.iter().zip(&regions).map(start).collect();
             for (link, wave) in links.iter().zip(waves) {
                 link.finish_all(wave);
@@ -68,11 +68,11 @@ fn memory(rank: &Rank) -> [usize; 2] {
 }
 
 /// Both halves of a connection, after enough messages to have used every slot.
-fn used_connection(plugin: Plugin, buffers: &[Buffer; 2], set_up: &mut Vec<f64>) -> [Link; 2] {
+fn used_connection(plugin: Plugin, buffers: &[Buffer; 2], set_up: &mut Vec<f64>) -> [MpiLink; 2] {
     let start = Instant::now();
     let (sender, receiver) = plugin.pair(0, PATIENCE).unwrap();
     set_up.push(start.elapsed().as_secs_f64());
-    let links = [Link::from(receiver), Link::from(sender)];
+    let links = [MpiLink::from(receiver), MpiLink::from(sender)];
     let regions = [0, 1].map(|end| braid_host::Comm::register(&links[end], &buffers[end]).unwrap());
     for _ in 0..300 {
         let mut transfers = [0, 1].map(|end| links[end].start(&regions[end], 0..64));

@@ -12,7 +12,7 @@ use super::*;
 const READY_TO_SEND: u32 = 3;
 
 /// Checks this rank's queue pairs, has one replaced, and checks the new ones.
-fn check_with_replacements(rank: &Rank, link: &Link, check: impl Fn(&QueuePair)) {
+fn check_with_replacements(rank: &Rank, link: &MpiLink, check: impl Fn(&QueuePair)) {
     exercise(link);
     let first = rank.fabric().queue_pairs();
     assert_eq!(queue_pairs(rank).len(), 4);

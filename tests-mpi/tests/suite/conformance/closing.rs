@@ -43,7 +43,7 @@ pub fn closing_abandons_requests_in_flight(rank: &Rank, _: usize) {
 
 /// Finishes sends that the receiver has not tested, nor on TCP posted. `go` is what the sender does
 /// next, and where the receiver waits until it has.
-fn send_and_go(rank: &Rank, link: Link, go: impl FnOnce(Option<Link>)) {
+fn send_and_go(rank: &Rank, link: MpiLink, go: impl FnOnce(Option<MpiLink>)) {
     const SMALL: usize = 3000;
     let region = link.register(MIB);
     let small = || link.start_batch(&region, 0, 8, SMALL);
@@ -70,7 +70,7 @@ fn send_and_go(rank: &Rank, link: Link, go: impl FnOnce(Option<Link>)) {
 
 pub fn data_outlives_a_sender_that_closes(rank: &Rank, _: usize) {
     send_and_go(rank, rank.link(), |sender| {
-        sender.into_iter().for_each(Link::close);
+        sender.into_iter().for_each(MpiLink::close);
         rank.barrier();
     });
 }
@@ -102,7 +102,7 @@ fn a_sender_may_be_done_and_gone_before_accept_returns(
         let plugin = rank.plugin();
         if rank.index == SENDER {
             let mut handle = rank.receive_handle(RECEIVER);
-            let link = Link::from(until_some("connect", || {
+            let link = MpiLink::from(until_some("connect", || {
                 rank.barrier();
                 let comm = plugin.connect(0, &mut handle).unwrap();
                 rank.share(SENDER, comm.is_some());
@@ -129,7 +129,7 @@ fn a_sender_may_be_done_and_gone_before_accept_returns(
                 rank.barrier();
             }
             linger();
-            let link = Link::from(until_some("accept", || listener.accept().unwrap()));
+            let link = MpiLink::from(until_some("accept", || listener.accept().unwrap()));
             linger();
             link.batch(&link.register(KIB), 0, messages, 100);
         }

@@ -11,7 +11,7 @@ cases!([Adaptive]: threads_have_a_connection_each, a_hundred_connections_at_once
 
 fn threads_have_a_connection_each(rank: &Rank, _: usize) {
     let plugin = rank.plugin();
-    let exercise = |link: Link| {
+    let exercise = |link: MpiLink| {
         let region = link.register(MIB);
         for size in [0, 64, 9000, 100_000].repeat(scaled(5, 1)) {
             link.batch(&region, 1, 8, size);
@@ -28,13 +28,13 @@ fn threads_have_a_connection_each(rank: &Rank, _: usize) {
                 scope.spawn(move || {
                     let comm = until_some("accept", || listener.accept().unwrap());
                     listener.close().unwrap();
-                    exercise(Link::from(comm).seeded(seed));
+                    exercise(MpiLink::from(comm).seeded(seed));
                 });
             } else {
                 let mut handle = rank.receive_handle(RECEIVER);
                 scope.spawn(move || {
                     let comm = until_some("connect", || plugin.connect(0, &mut handle).unwrap());
-                    exercise(Link::from(comm).seeded(seed));
+                    exercise(MpiLink::from(comm).seeded(seed));
                 });
             }
         }
@@ -45,7 +45,7 @@ fn a_hundred_connections_at_once(rank: &Rank, lanes: usize) {
     let links = rank.links(scaled(100, (400 / lanes).min(20)));
     let regions: Vec<_> = links.iter().map(|link| link.register(320 * KIB)).collect();
     for (count, size) in [(8, 100), (4, 20_000), (1, 300_001)] {
-        let start = |(link, region): (&Link, _)| link.start_batch(region, 0, count, size);
+        let start = |(link, region): (&MpiLink, _)| link.start_batch(region, 0, count, size);
         let waves: Vec<_> = links.iter().zip(&regions).map(start).collect();
         for (link, wave) in links.iter().zip(waves) {
             link.finish_all(wave);
@@ -59,7 +59,7 @@ fn a_hundred_connections_at_once(rank: &Rank, lanes: usize) {
 /// Both halves in this process, on this thread.
 pub fn loop_back(plugin: Plugin) {
     let (sender, receiver) = plugin.pair(0, PATIENCE).unwrap();
-    let (sender, receiver) = (Link::from(sender), Link::from(receiver));
+    let (sender, receiver) = (MpiLink::from(sender), MpiLink::from(receiver));
     let (source, target) = (sender.register(MIB), receiver.register(MIB));
     for size in [0, 100, MIB] {
         let mut receive = receiver.start(&target, 0..size);

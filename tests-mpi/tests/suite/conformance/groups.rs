@@ -49,13 +49,13 @@ impl Member {
         self.start..self.start + self.size
     }
 
-    fn send(&self, link: &Link, region: &Region) -> Request {
+    fn send(&self, link: &MpiLink, region: &Region) -> Request {
         region.buffer().fill(self.message(), self.pattern);
         link.post(region, self.message(), self.tag)
     }
 }
 
-fn post_group(link: &Link, region: &Region, group: &[Member]) -> Request {
+fn post_group(link: &MpiLink, region: &Region, group: &[Member]) -> Request {
     let buffers = group.iter().map(|member| {
         let room = member.start..member.start + member.room;
         region.buffer().set(room.start..=room.end, BLANK);
@@ -68,7 +68,7 @@ fn post_group(link: &Link, region: &Region, group: &[Member]) -> Request {
     request.unwrap().expect("irecv gave no request")
 }
 
-fn check_group(link: &Link, region: &Region, group: &[Member], mut request: Request) {
+fn check_group(link: &MpiLink, region: &Region, group: &[Member], mut request: Request) {
     link.wait(&mut request);
     let sizes: Vec<_> = group.iter().map(|member| member.size as i32).collect();
     assert_eq!(request.sizes(), sizes, "{group:?}");

@@ -38,7 +38,7 @@ use std::thread;
 use std::time::Duration;
 
 use braid_host::{Code, Request};
-use braid_tests_mpi::{Link, until_some};
+use braid_tests_mpi::{MpiLink, until_some};
 
 /// Long enough for the monitor thread to visit an idle connection.
 pub fn linger() {
@@ -47,7 +47,7 @@ pub fn linger() {
 
 /// The error that the request must end in.
 #[track_caller]
-pub fn failure(link: &Link, request: &mut Request) -> Code {
+pub fn failure(link: &MpiLink, request: &mut Request) -> Code {
     let error = until_some("an error", || match link.test(request) {
         Ok(done) => {
             assert!(!done, "the request succeeded");

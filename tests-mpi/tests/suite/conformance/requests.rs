@@ -18,7 +18,7 @@ pub fn full_queues_and_long_streams(rank: &Rank, _: usize) {
     stream(&link);
 }
 
-fn fill_the_queue(rank: &Rank, link: &Link, size: usize) {
+fn fill_the_queue(rank: &Rank, link: &MpiLink, size: usize) {
     let region = link.register(MAX_REQUESTS * size);
     let mut transfers = link.start_batch(&region, 0, MAX_REQUESTS, size);
     if let Some(receiver) = link.receiver() {
@@ -33,7 +33,7 @@ fn fill_the_queue(rank: &Rank, link: &Link, size: usize) {
 }
 
 /// Enough messages to wrap every ring, tested as NCCL does: the oldest of a few.
-fn stream(link: &Link) {
+fn stream(link: &MpiLink) {
     const SLOT: usize = 300 * KIB;
     const DEPTH: usize = 8;
     let region = link.register(DEPTH * SLOT);

@@ -52,7 +52,7 @@ pub fn every_size_arrives_between_intact_guards(rank: &Rank, lanes: usize) {
 }
 
 /// Sends `size` bytes into a receive of `room`, and checks that no other byte changes.
-fn guarded(link: &Link, region: &Region, offset: usize, size: usize, room: usize) {
+fn guarded(link: &MpiLink, region: &Region, offset: usize, size: usize, room: usize) {
     let (buffer, pattern) = (region.buffer(), Pattern((size + room) as u64));
     let start = GUARD + offset;
     let (message, end) = (start..start + size, start + room + GUARD);

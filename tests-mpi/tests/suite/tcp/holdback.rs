@@ -8,7 +8,7 @@ use rstest::rstest;
 const DEPTH: usize = 8;
 
 /// Starts `count` messages, finishing the oldest whenever `DEPTH` are open. Returns the last of them.
-fn stream(link: &Link, region: &braid_host::Region, count: usize, size: usize) -> Vec<Transfer> {
+fn stream(link: &MpiLink, region: &braid_host::Region, count: usize, size: usize) -> Vec<Transfer> {
     let mut open = VecDeque::new();
     for number in 0..count {
         if open.len() == DEPTH {

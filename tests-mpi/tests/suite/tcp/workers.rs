@@ -93,7 +93,7 @@ fn they_do_the_copying_then_sleep_and_end_with_their_connection() {
 fn a_forked_child_has_its_own_and_leaves_its_parents_alone() {
     on_ranks(2, Tcp, with_workers(2, 2).policy(EvenSplit), |rank| {
         let (plugin, mut link) = (rank.plugin(), Some(rank.link()));
-        let exercise = |link: &Link| link.batch(&link.register(8 * MIB), 0, 8, MIB);
+        let exercise = |link: &MpiLink| link.batch(&link.register(8 * MIB), 0, 8, MIB);
         link.iter().for_each(exercise);
         rank.barrier();
         let child = Forked::start(|| {

@@ -11,7 +11,7 @@ use braid::probe::{Fate, Flow, Medium, Pace};
 use super::sites::Site;
 use super::sweep::Sweep;
 use super::trial::{Limits, Outcome, Prober, is_lost, was_tried};
-use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
+use super::witness::{ObservedFlow, common_ground, how_to_trace, ranks, with_witnesses};
 use crate::doctor::finding::{Finding, Kind, Severity};
 use crate::text::{counted, list};
 
@@ -86,7 +86,7 @@ pub fn diagnose(sites: &[Site], sweep: &Sweep) -> Vec<Finding> {
         .filter(|&site| sizes[site] > 1)
         .map(|site| sites[site].nic.medium)
         .collect();
-    let mut of_ports: BTreeMap<usize, Vec<Sighting>> = BTreeMap::new();
+    let mut of_ports: BTreeMap<usize, Vec<ObservedFlow>> = BTreeMap::new();
     let (mut of_islands, mut of_paths, mut of_everything) = (Vec::new(), Vec::new(), Vec::new());
     for &Outcome {
         from,
@@ -128,16 +128,16 @@ pub fn diagnose(sites: &[Site], sweep: &Sweep) -> Vec<Finding> {
 const MATCH_THE_MTU: &str =
     "A switch port has a smaller MTU than the NICs. Raise it, or lower theirs.";
 
-fn is_only_large_lost((.., flow): &Sighting) -> bool {
+fn is_only_large_lost((.., flow): &ObservedFlow) -> bool {
     flow.fate == Fate::OnlySmall
 }
 
 /// Mostly: some may have met a dead path too.
-fn are_only_large_lost(lost: &[Sighting]) -> bool {
+fn are_only_large_lost(lost: &[ObservedFlow]) -> bool {
     2 * lost.iter().filter(|lost| is_only_large_lost(lost)).count() > lost.len()
 }
 
-fn dead_port(sites: &[Site], site: usize, lost: &[Sighting]) -> Finding {
+fn dead_port(sites: &[Site], site: usize, lost: &[ObservedFlow]) -> Finding {
     let Site { name, nic, .. } = &sites[site];
     let (what, remedy) = match nic.medium {
         _ if are_only_large_lost(lost) => (
@@ -158,7 +158,7 @@ fn dead_port(sites: &[Site], site: usize, lost: &[Sighting]) -> Finding {
     with_witnesses(finding.blaming(name.clone()), sites, lost.iter().copied())
 }
 
-fn nothing_passes(sites: &[Site], lost: &[Sighting]) -> Option<Finding> {
+fn nothing_passes(sites: &[Site], lost: &[ObservedFlow]) -> Option<Finding> {
     let (what, remedy) = match sites[lost.first()?.0].nic.medium {
         _ if are_only_large_lost(lost) => ("only small packets pass", MATCH_THE_MTU),
         Medium::Tcp => (
@@ -195,7 +195,7 @@ fn nothing_passes(sites: &[Site], lost: &[Sighting]) -> Option<Finding> {
     ))
 }
 
-fn separate_islands(sites: &[Site], sweep: &Sweep, lost: &[Sighting]) -> Option<Finding> {
+fn separate_islands(sites: &[Site], sweep: &Sweep, lost: &[ObservedFlow]) -> Option<Finding> {
     let ends = lost.iter().flat_map(|&(from, to, _)| [from, to]);
     let mut islands: BTreeMap<_, Vec<&Site>> = ends
         .map(|site| (sweep.islands.of(site), Vec::new()))
@@ -253,7 +253,7 @@ fn separate_islands(sites: &[Site], sweep: &Sweep, lost: &[Sighting]) -> Option<
     Some(with_witnesses(finding, sites, lost.iter().copied()))
 }
 
-fn dead_paths(sites: &[Site], sweep: &Sweep, lost: &[Sighting]) -> Option<Finding> {
+fn dead_paths(sites: &[Site], sweep: &Sweep, lost: &[ObservedFlow]) -> Option<Finding> {
     let trace = how_to_trace(sites[lost.first()?.0].nic.medium);
     let within = sweep
         .outcomes

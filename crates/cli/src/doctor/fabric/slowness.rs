@@ -14,7 +14,7 @@ use braid::probe::{Flow, Medium, Pace, Speed};
 use super::sites::Site;
 use super::sweep::Sweep;
 use super::trial::{Limits, Outcome, Prober, Trial, quantile, speed};
-use super::witness::{Sighting, common_ground, how_to_trace, ranks, with_witnesses};
+use super::witness::{ObservedFlow, common_ground, how_to_trace, ranks, with_witnesses};
 use crate::doctor::finding::{Finding, Kind, Severity, format_rate};
 use crate::text::counted;
 
@@ -24,15 +24,15 @@ const PACE: Pace = Pace {
 };
 /// On one TCP stream, in bytes a second.
 const ANY_PROCESSOR_CARRIES: f32 = 125e6;
-/// In which a flow must be slow.
-const HEARINGS: usize = 3;
-/// In which a busy processor may leave that open.
-const MISTRIALS: usize = 2;
-/// Suspects come worst first, so after this many have been cleared the rest are let go.
-const ACQUITTALS: usize = 4;
+/// Runs in which a flow must be slow.
+const SLOW_RUNS: usize = 3;
+/// Runs in which a busy processor may leave that open.
+const INCONCLUSIVE_RUNS: usize = 2;
+/// Suspects come worst first, so after this many have been cleared the rest are skipped.
+const MAX_CLEARED: usize = 4;
 /// Enough to trace a path by.
 const SLOW_PAIRS: usize = 3;
-/// Beyond the time limit, only so many suspects are still heard.
+/// Beyond the time limit, only so many suspects are still retested.
 const FEWEST_SUSPECTS: usize = 2;
 
 /// NICs are compared only with those of their kind and link speed.
@@ -57,7 +57,7 @@ pub fn diagnose(
     let mut findings = Vec::new();
     for ((medium, _), mut outcomes) in classes {
         outcomes.sort_by_cached_key(|outcome| outcome.best_rate().map(f32::to_bits));
-        let mut court = Court {
+        let mut retest = Retest {
             sites,
             limits,
             prober,
@@ -65,36 +65,36 @@ pub fn diagnose(
             // Typical of the healthy, even if most pairs have a slow end.
             controls: &outcomes[outcomes.len() * 3 / 4..],
             controls_run: 0,
-            bar: 0.0,
-            heard: 0,
-            unheard: 0,
+            threshold: 0.0,
+            retested: 0,
+            skipped: 0,
         };
-        findings.extend(court.judge(&outcomes)?);
+        findings.extend(retest.diagnose(&outcomes)?);
     }
     Ok(findings)
 }
 
-struct Court<'a, P> {
+struct Retest<'a, P> {
     sites: &'a [Site],
     limits: Limits,
     prober: &'a mut P,
     medium: Medium,
     controls: &'a [&'a Outcome],
     controls_run: usize,
-    /// A flow whose ceiling is above this is not worth a hearing.
-    bar: f32,
-    heard: usize,
-    unheard: usize,
+    /// A flow whose ceiling is above this is not measured again.
+    threshold: f32,
+    retested: usize,
+    skipped: usize,
 }
 
 /// Flows that were found slow, and what the controls carried meanwhile.
-struct Conviction {
+struct Slow {
     flows: Vec<(usize, usize, Flow)>,
-    yardstick: f32,
+    control_rate: f32,
 }
 
-impl Conviction {
-    fn sightings(&self) -> impl Iterator<Item = Sighting<'_>> {
+impl Slow {
+    fn observed(&self) -> impl Iterator<Item = ObservedFlow<'_>> {
         self.flows.iter().map(|(from, to, flow)| (*from, *to, flow))
     }
 
@@ -105,38 +105,42 @@ impl Conviction {
     }
 }
 
+/// Which flows of a trial are thought to be slow.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Charge {
+enum Hypothesis {
     EveryFlow,
     AnyFlow,
 }
 
-/// What one flow did at each hearing in which it passed.
+/// What one flow did in each run in which it passed.
 #[derive(Clone, Default)]
 struct Record(Vec<Speed>);
 
 impl Record {
-    fn times_below(&self, bar: f32) -> usize {
-        self.0.iter().filter(|speed| speed.ceiling < bar).count()
+    fn times_below(&self, threshold: f32) -> usize {
+        self.0
+            .iter()
+            .filter(|speed| speed.ceiling < threshold)
+            .count()
     }
 
-    fn is_cleared(&self, bar: f32) -> bool {
-        self.0.iter().any(|speed| speed.rate >= bar)
-            || self.0.len() - self.times_below(bar) > MISTRIALS
+    fn is_cleared(&self, threshold: f32) -> bool {
+        self.0.iter().any(|speed| speed.rate >= threshold)
+            || self.0.len() - self.times_below(threshold) > INCONCLUSIVE_RUNS
     }
 
-    fn is_slow(&self, bar: f32) -> bool {
-        !self.is_cleared(bar) && self.times_below(bar) >= HEARINGS
+    fn is_slow(&self, threshold: f32) -> bool {
+        !self.is_cleared(threshold) && self.times_below(threshold) >= SLOW_RUNS
     }
 }
 
-impl Charge {
-    fn has_failed(self, records: &[Record], bar: f32) -> bool {
+impl Hypothesis {
+    fn is_refuted(self, records: &[Record], threshold: f32) -> bool {
         // A flow on a dead path has no say.
-        let mut heard = records.iter().filter(|record| !record.0.is_empty());
+        let mut passed = records.iter().filter(|record| !record.0.is_empty());
         match self {
-            Self::EveryFlow => heard.any(|record| record.is_cleared(bar)),
-            Self::AnyFlow => heard.all(|record| record.is_cleared(bar)),
+            Self::EveryFlow => passed.any(|record| record.is_cleared(threshold)),
+            Self::AnyFlow => passed.all(|record| record.is_cleared(threshold)),
         }
     }
 }
@@ -151,9 +155,9 @@ fn ceilings<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> impl Iterato
         .map(|speed| speed.ceiling)
 }
 
-impl<P: Prober> Court<'_, P> {
+impl<P: Prober> Retest<'_, P> {
     /// Below this a flow is slow, where others reach `usual`.
-    fn bar_for(&self, usual: f32) -> f32 {
+    fn threshold_for(&self, usual: f32) -> f32 {
         match self.medium {
             // One stream's rate also depends on where its threads happen to run.
             Medium::Tcp => ANY_PROCESSOR_CARRIES.min(usual / 2.0).max(usual / 4.0),
@@ -173,55 +177,59 @@ impl<P: Prober> Court<'_, P> {
     }
 
     fn has_time(&mut self) -> bool {
-        let has_time = self.heard < FEWEST_SUSPECTS || self.prober.elapsed() < self.limits.time;
-        self.heard += usize::from(has_time);
-        self.unheard += usize::from(!has_time);
+        let has_time = self.retested < FEWEST_SUSPECTS || self.prober.elapsed() < self.limits.time;
+        self.retested += usize::from(has_time);
+        self.skipped += usize::from(!has_time);
         self.prober.show_progress(
             "Measuring suspects alone",
-            self.heard,
-            self.heard + ACQUITTALS,
+            self.retested,
+            self.retested + MAX_CLEARED,
         );
         has_time
     }
 
     /// Runs the trials in turn, and takes the flows in one place of each for one flow.
-    fn hear(&mut self, trials: &[Trial], charge: Charge) -> Result<Option<Conviction>> {
+    fn measure_alone(&mut self, trials: &[Trial], hypothesis: Hypothesis) -> Result<Option<Slow>> {
         let mut records = vec![Record::default(); self.limits.flows];
-        let (mut runs, mut yardsticks) = (Vec::new(), Vec::new());
-        for trial in trials.iter().cycle().take(HEARINGS + MISTRIALS) {
+        let (mut runs, mut control_rates) = (Vec::new(), Vec::new());
+        for trial in trials.iter().cycle().take(SLOW_RUNS + INCONCLUSIVE_RUNS) {
             let run = self.run(trial)?;
             for (record, flow) in records.iter_mut().zip(&run.flows) {
                 record.0.extend(speed(flow));
             }
-            if charge.has_failed(&records, self.bar) {
+            if hypothesis.is_refuted(&records, self.threshold) {
                 return Ok(None);
             }
             runs.push(run);
-            yardsticks.push(self.run_control()?);
+            control_rates.push(self.run_control()?);
             if records
                 .iter()
-                .all(|record| record.is_cleared(self.bar) || record.is_slow(self.bar))
+                .all(|record| record.is_cleared(self.threshold) || record.is_slow(self.threshold))
             {
                 break;
             }
         }
-        let yardstick = quantile(yardsticks, 0.5).unwrap_or(0.0);
-        let bar = self.bar.min(self.bar_for(yardstick));
+        let control_rate = quantile(control_rates, 0.5).unwrap_or(0.0);
+        let threshold = self.threshold.min(self.threshold_for(control_rate));
         let mut flows = Vec::new();
         for run in runs.into_iter().rev().take(trials.len()) {
             let judged = run.flows.into_iter().zip(&records);
-            let slow = judged.filter(|(flow, record)| record.is_slow(bar) && speed(flow).is_some());
+            let slow =
+                judged.filter(|(flow, record)| record.is_slow(threshold) && speed(flow).is_some());
             flows.extend(slow.map(|(flow, _)| (run.from, run.to, flow)));
         }
-        let stands = !flows.is_empty() && !charge.has_failed(&records, bar);
-        Ok(stands.then_some(Conviction { flows, yardstick }))
+        let is_confirmed = !flows.is_empty() && !hypothesis.is_refuted(&records, threshold);
+        Ok(is_confirmed.then_some(Slow {
+            flows,
+            control_rate,
+        }))
     }
 
-    fn judge(&mut self, outcomes: &[&Outcome]) -> Result<Vec<Finding>> {
+    fn diagnose(&mut self, outcomes: &[&Outcome]) -> Result<Vec<Finding>> {
         let swept = self.controls[0].best_rate().unwrap_or(0.0);
         let usual = self.run_control()?.max(swept);
-        self.bar = self.bar_for(usual);
-        let ports = self.judge_ports(outcomes)?;
+        self.threshold = self.threshold_for(usual);
+        let ports = self.find_slow_ports(outcomes)?;
         let is_unexplained = |outcome: &&Outcome| {
             !ports.contains_key(&outcome.from) && !ports.contains_key(&outcome.to)
         };
@@ -230,11 +238,11 @@ impl<P: Prober> Court<'_, P> {
             .iter()
             .map(|(&site, ways)| self.slow_port(site, ways))
             .collect();
-        findings.extend(self.judge_paths(&rest)?);
-        if self.unheard > 0 {
+        findings.extend(self.find_slow_path(&rest)?);
+        if self.skipped > 0 {
             let summary = format!(
                 "the time ran out with {} not measured again",
-                counted(self.unheard, "slow suspect")
+                counted(self.skipped, "slow suspect")
             );
             findings.push(Finding::new(
                 Severity::Note,
@@ -247,10 +255,10 @@ impl<P: Prober> Court<'_, P> {
     }
 
     /// A port is slow if fresh flows are, even with the partners that it did best with.
-    fn judge_ports(
+    fn find_slow_ports(
         &mut self,
         outcomes: &[&Outcome],
-    ) -> Result<BTreeMap<usize, [Option<Conviction>; 2]>> {
+    ) -> Result<BTreeMap<usize, [Option<Slow>; 2]>> {
         let mut records: BTreeMap<(usize, Way), Vec<&Outcome>> = BTreeMap::new();
         for &outcome in outcomes {
             for (way, site) in [outcome.from, outcome.to].into_iter().enumerate() {
@@ -263,29 +271,29 @@ impl<P: Prober> Court<'_, P> {
             .filter(|(_, record)| record.len() > 1)
             .filter_map(|(&port, record)| {
                 let usual = quantile(ceilings(record.iter().copied()), 0.6)?;
-                (usual < self.bar).then_some((usual.to_bits(), port, record))
+                (usual < self.threshold).then_some((usual.to_bits(), port, record))
             });
         let mut suspects: Vec<_> = suspects.collect();
         suspects.sort_by_key(|&(usual, port, _)| (usual, port));
 
-        let (mut convicted, mut acquitted) = (BTreeMap::<_, [_; 2]>::new(), 0);
+        let (mut slow_ports, mut cleared) = (BTreeMap::<_, [_; 2]>::new(), 0);
         for (_, (site, way), record) in suspects {
-            if acquitted == ACQUITTALS || !self.has_time() {
+            if cleared == MAX_CLEARED || !self.has_time() {
                 continue;
             }
-            let best = record.iter().rev().take(HEARINGS);
+            let best = record.iter().rev().take(SLOW_RUNS);
             let trials: Vec<_> = best
                 .map(|best| Trial::fresh(best.from, best.to, self.limits.flows))
                 .collect();
-            match self.hear(&trials, Charge::EveryFlow)? {
-                Some(conviction) => convicted.entry(site).or_default()[way] = Some(conviction),
-                None => acquitted += 1,
+            match self.measure_alone(&trials, Hypothesis::EveryFlow)? {
+                Some(slow) => slow_ports.entry(site).or_default()[way] = Some(slow),
+                None => cleared += 1,
             }
         }
-        Ok(convicted)
+        Ok(slow_ports)
     }
 
-    fn slow_port(&self, site: usize, ways: &[Option<Conviction>; 2]) -> Finding {
+    fn slow_port(&self, site: usize, ways: &[Option<Slow>; 2]) -> Finding {
         let name = &self.sites[site].name;
         let said = ["sends", "receives"]
             .into_iter()
@@ -297,47 +305,47 @@ impl<P: Prober> Court<'_, P> {
                 ))
             });
         let said = said.collect::<Vec<_>>().join(" and ");
-        let yardstick = ways
+        let control_rate = ways
             .iter()
             .flatten()
-            .map(|way| way.yardstick)
+            .map(|way| way.control_rate)
             .fold(0.0, f32::max);
         let finding = Finding::new(
             Severity::Fault,
             Kind::SlowPort,
             format!(
                 "{name} is slow with every partner and flow: it {said}, where others reach {}",
-                format_rate(yardstick.into())
+                format_rate(control_rate.into())
             ),
             "If no job is using it: check its cable and transceiver, its switch port's errors and \
              pauses, and its PCIe link's width and speed (`lspci -vv`).",
         );
-        let sightings = ways.iter().flatten().flat_map(Conviction::sightings);
-        with_witnesses(finding.blaming(name.clone()), self.sites, sightings)
+        let observed = ways.iter().flatten().flat_map(Slow::observed);
+        with_witnesses(finding.blaming(name.clone()), self.sites, observed)
     }
 
-    fn judge_paths(&mut self, outcomes: &[&Outcome]) -> Result<Option<Finding>> {
+    fn find_slow_path(&mut self, outcomes: &[&Outcome]) -> Result<Option<Finding>> {
         let suspects = outcomes.iter().filter_map(|&outcome| {
             let lowest = ceilings([outcome]).reduce(f32::min)?;
-            (lowest < self.bar).then_some((lowest.to_bits(), outcome))
+            (lowest < self.threshold).then_some((lowest.to_bits(), outcome))
         });
         let mut suspects: Vec<_> = suspects.collect();
         suspects.sort_by_key(|&(lowest, _)| lowest);
 
-        let (mut convictions, mut acquitted) = (Vec::new(), 0);
+        let (mut slow_pairs, mut cleared) = (Vec::new(), 0);
         for (_, suspect) in suspects {
-            if acquitted == 2 * ACQUITTALS || convictions.len() == SLOW_PAIRS || !self.has_time() {
+            if cleared == 2 * MAX_CLEARED || slow_pairs.len() == SLOW_PAIRS || !self.has_time() {
                 break;
             }
-            match self.hear(&[suspect.again()], Charge::AnyFlow)? {
-                Some(conviction) => convictions.push(conviction),
-                None => acquitted += 1,
+            match self.measure_alone(&[suspect.again()], Hypothesis::AnyFlow)? {
+                Some(slow) => slow_pairs.push(slow),
+                None => cleared += 1,
             }
         }
-        let Some(first) = convictions.first() else {
+        let Some(first) = slow_pairs.first() else {
             return Ok(None);
         };
-        let confirmed: Vec<_> = convictions.iter().flat_map(Conviction::sightings).collect();
+        let confirmed: Vec<_> = slow_pairs.iter().flat_map(Slow::observed).collect();
         let speeds = confirmed.iter().filter_map(|(.., flow)| speed(flow));
         let as_slow = 1.25 * quantile(speeds.map(|speed| speed.ceiling), 0.5).unwrap_or(0.0);
         let swept = outcomes.iter().flat_map(|outcome| {
@@ -354,7 +362,7 @@ impl<P: Prober> Court<'_, P> {
         let summary = format!(
             "a path is slow: it carries {} where others carry {}. {number} of {} flows were as slow, {}",
             format_rate(first.rate().into()),
-            format_rate(first.yardstick.into()),
+            format_rate(first.control_rate.into()),
             ceilings(outcomes.iter().copied()).count(),
             common_ground(self.sites, &alike),
         );

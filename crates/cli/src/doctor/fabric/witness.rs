@@ -9,28 +9,28 @@ use crate::doctor::finding::{Finding, FlowEnd, Witness, name_medium};
 const MOST_WITNESSES: usize = 4;
 
 /// A flow with its sender and receiver.
-pub type Sighting<'a> = (usize, usize, &'a Flow);
+pub type ObservedFlow<'a> = (usize, usize, &'a Flow);
 
 pub fn with_witnesses<'a>(
     mut finding: Finding,
     sites: &[Site],
-    sightings: impl IntoIterator<Item = Sighting<'a>>,
+    observed: impl IntoIterator<Item = ObservedFlow<'a>>,
 ) -> Finding {
-    let mut sightings: Vec<_> = sightings.into_iter().collect();
+    let mut observed: Vec<_> = observed.into_iter().collect();
     // Different pairs say more than more flows of one.
-    let mut pairs = sightings.clone();
+    let mut pairs = observed.clone();
     pairs.dedup_by_key(|&mut (from, to, _)| (from, to));
     if pairs.len() > 1 {
-        sightings = pairs;
+        observed = pairs;
     }
-    let witnesses = sightings
+    let witnesses = observed
         .into_iter()
         .map(|sighting| witness(sites, sighting));
     finding.flows.extend(witnesses.take(MOST_WITNESSES));
     finding
 }
 
-fn witness(sites: &[Site], (from, to, flow): Sighting) -> Witness {
+fn witness(sites: &[Site], (from, to, flow): ObservedFlow) -> Witness {
     let end = |site: &Site, side: usize| FlowEnd {
         nic: site.name.clone(),
         address: site.nic.address,
@@ -54,12 +54,12 @@ fn witness(sites: &[Site], (from, to, flow): Sighting) -> Witness {
 }
 
 /// What bad flows have in common, as a sentence's end: one pair, one NIC, or nothing.
-pub fn common_ground(sites: &[Site], sightings: &[Sighting]) -> String {
-    let Some(&(from, to, _)) = sightings.first() else {
+pub fn common_ground(sites: &[Site], observed: &[ObservedFlow]) -> String {
+    let Some(&(from, to, _)) = observed.first() else {
         return String::new();
     };
     let is_in_all = |site: &usize| {
-        sightings
+        observed
             .iter()
             .all(|(from, to, _)| site == from || site == to)
     };
@@ -76,8 +76,8 @@ pub fn common_ground(sites: &[Site], sightings: &[Sighting]) -> String {
 }
 
 /// The ranks at their ends.
-pub fn ranks(sites: &[Site], sightings: &[Sighting]) -> Vec<usize> {
-    let ends = sightings.iter().flat_map(|&(from, to, _)| [from, to]);
+pub fn ranks(sites: &[Site], observed: &[ObservedFlow]) -> Vec<usize> {
+    let ends = observed.iter().flat_map(|&(from, to, _)| [from, to]);
     ends.map(|site| sites[site].name.rank).collect()
 }
 

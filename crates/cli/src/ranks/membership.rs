@@ -15,14 +15,14 @@ pub(super) const TICK: Duration = Duration::from_millis(250);
 
 /// Which ranks are this process's to direct, and how it reaches those that direct the others.
 #[derive(Clone)]
-pub(crate) struct Roster {
+pub(crate) struct Membership {
     pub size: usize,
     pub mine: Range<usize>,
     meeting: Option<Arc<Mutex<Meeting>>>,
     pub timeout: Duration,
 }
 
-impl Roster {
+impl Membership {
     pub fn local(size: usize, timeout: Duration) -> Self {
         Self {
             size,
@@ -54,12 +54,12 @@ impl Roster {
     }
 
     /// Returns the root's `verdict` everywhere.
-    pub fn announce(&self, verdict: bool) -> Result<bool> {
-        Ok(self.deal(vec![vec![verdict.into()]; self.size])?[0] == [1])
+    pub fn broadcast(&self, verdict: bool) -> Result<bool> {
+        Ok(self.scatter(vec![vec![verdict.into()]; self.size])?[0] == [1])
     }
 
     /// Given a part for every rank at the root, returns those of this process's ranks.
-    pub(super) fn deal(&self, parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn scatter(&self, parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         match &self.meeting {
             Some(meeting) => Ok(vec![lock(meeting).scatter(&parts, self.timeout)?]),
             None => Ok(parts),

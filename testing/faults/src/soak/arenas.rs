@@ -11,14 +11,14 @@ use super::script::ARENA;
 use crate::End;
 
 #[derive(Default)]
-pub struct Shelf {
-    resting: [Mutex<VecDeque<Buffer>>; 2],
+pub struct ArenaPool {
+    idle: [Mutex<VecDeque<Buffer>>; 2],
     arenas: AtomicUsize,
 }
 
-impl Shelf {
+impl ArenaPool {
     pub fn take(&self, end: End) -> Result<Buffer> {
-        let oldest = self.resting[end as usize].lock().unwrap().pop_front();
+        let oldest = self.idle[end as usize].lock().unwrap().pop_front();
         let Some(arena) = oldest else {
             self.arenas.fetch_add(1, Ordering::Relaxed);
             let arena = Buffer::new(ARENA);
@@ -29,12 +29,12 @@ impl Shelf {
         Ok(arena)
     }
 
-    pub fn check_resting(&self) -> Result<()> {
+    pub fn check_idle(&self) -> Result<()> {
         [End::Sender, End::Receiver]
             .into_iter()
             .try_for_each(|end| {
-                let resting = std::mem::take(&mut *self.resting[end as usize].lock().unwrap());
-                resting.into_iter().try_for_each(|arena| {
+                let idle = std::mem::take(&mut *self.idle[end as usize].lock().unwrap());
+                idle.into_iter().try_for_each(|arena| {
                     check(end, &arena)?;
                     self.put_back(end, arena);
                     Ok(())
@@ -44,10 +44,10 @@ impl Shelf {
 
     /// The arena must hold nothing but its filler.
     pub fn put_back(&self, end: End, arena: Buffer) {
-        self.resting[end as usize].lock().unwrap().push_back(arena);
+        self.idle[end as usize].lock().unwrap().push_back(arena);
     }
 
-    /// Of all arenas, resting or not. Every page is resident.
+    /// Of all arenas, idle or not. Every page is resident.
     pub fn bytes(&self) -> usize {
         self.arenas.load(Ordering::Relaxed) * ARENA
     }

@@ -11,27 +11,27 @@ use braid_process::{Children, Event, Signal};
 use rand::RngExt;
 
 use super::Plan;
-use super::books::Seat;
+use super::connections::Rank;
 use super::ground::Ground;
-use super::plan::Dice;
+use super::plan::SeededRng;
 use super::protocol::{Order, Report};
 use crate::End;
 
-/// Even seats are on one machine and odd seats on the other.
-pub const SURVIVORS: [Seat; 2] = [0, 1];
-pub const MORTALS: [Seat; 2] = [2, 3];
+/// Even ranks are on one machine and odd ranks on the other.
+pub const SURVIVORS: [Rank; 2] = [0, 1];
+pub const VICTIMS: [Rank; 2] = [2, 3];
 
-pub struct Crew<'a> {
+pub struct WorkerPool<'a> {
     plan: &'a Plan,
     workers: Children<Report>,
     journal: File,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> WorkerPool<'a> {
     pub fn new(plan: &'a Plan) -> Result<Self> {
         fs::create_dir_all(plan.build.join("soak"))?;
-        for seat in SURVIVORS.into_iter().chain(MORTALS) {
-            File::create(log(plan, seat))?;
+        for rank in SURVIVORS.into_iter().chain(VICTIMS) {
+            File::create(log(plan, rank))?;
         }
         Ok(Self {
             plan,
@@ -45,40 +45,40 @@ impl<'a> Crew<'a> {
         let _ = (&self.journal).write_all(line.as_bytes());
     }
 
-    pub fn hire(&mut self, seat: Seat, ground: &Ground, dice: &mut Dice) -> Result<()> {
+    pub fn spawn(&mut self, rank: Rank, ground: &Ground, rng: &mut SeededRng) -> Result<()> {
         let mut command = Command::new(&self.plan.worker[0]);
         command.args(&self.plan.worker[1..]);
         crate::forget_host_settings(&mut command);
-        let settings = settings(seat, dice);
-        self.note(("hired", seat, &settings));
+        let settings = settings(rank, rng);
+        self.note(("spawned", rank, &settings));
         command.env("NCCL_BRAID_TRANSPORT", self.plan.transport.to_string());
         command
             .env("NCCL_BRAID_OUTAGE_TIMEOUT", "60")
             .envs(settings);
         // Or the freed blocks that each thread keeps would count as allocated.
         command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
-        let machine = [End::Sender, End::Receiver][seat % 2];
+        let machine = [End::Sender, End::Receiver][rank % 2];
         ground.admit(machine, &self.plan.build, &mut command)?;
-        let log = File::options().append(true).open(log(self.plan, seat))?;
+        let log = File::options().append(true).open(log(self.plan, rank))?;
         command.stdout(log.try_clone()?).stderr(log);
 
         self.workers
-            .spawn(seat, command)
+            .spawn(rank, command)
             .context("starting a worker")
     }
 
-    pub fn is_present(&self, seat: Seat) -> bool {
-        self.workers.get(seat).is_some()
+    pub fn is_present(&self, rank: Rank) -> bool {
+        self.workers.get(rank).is_some()
     }
 
-    pub fn kill(&mut self, seat: Seat) {
-        self.note(("killed", seat));
-        self.workers.remove(seat);
+    pub fn kill(&mut self, rank: Rank) {
+        self.note(("killed", rank));
+        self.workers.remove(rank);
     }
 
-    pub fn set_stopped(&self, seat: Seat, stopped: bool) {
-        self.note(("stopped", seat, stopped));
-        if let Some(worker) = self.workers.get(seat) {
+    pub fn set_stopped(&self, rank: Rank, stopped: bool) {
+        self.note(("stopped", rank, stopped));
+        if let Some(worker) = self.workers.get(rank) {
             worker.signal(if stopped {
                 Signal::SIGSTOP
             } else {
@@ -88,34 +88,34 @@ impl<'a> Crew<'a> {
     }
 
     /// An order to a killed worker is dropped.
-    pub fn tell(&self, seat: Seat, order: Order) -> Result<()> {
-        let Some(worker) = self.workers.get(seat) else {
+    pub fn tell(&self, rank: Rank, order: Order) -> Result<()> {
+        let Some(worker) = self.workers.get(rank) else {
             return Ok(());
         };
         worker
             .channel()
             .send(&order)
-            .with_context(|| format!("worker {seat} has died"))
+            .with_context(|| format!("worker {rank} has died"))
     }
 
     /// It fails if a worker has gone that was not killed.
-    pub fn hear(&mut self, patience: Duration) -> Result<Option<(Seat, Event<Report>)>> {
+    pub fn receive(&mut self, patience: Duration) -> Result<Option<(Rank, Event<Report>)>> {
         let event = self.workers.receive(patience);
-        if let Some((seat, Event::Gone)) = event
-            && let Some(worker) = self.workers.remove(seat)
+        if let Some((rank, Event::Gone)) = event
+            && let Some(worker) = self.workers.remove(rank)
         {
-            bail!("worker {seat} has died: {}", worker.reap()?);
+            bail!("worker {rank} has died: {}", worker.reap()?);
         }
         Ok(event)
     }
 
     /// The plugin catches a panic and goes on, so only its log tells.
     pub fn check_logs(&self) -> Result<()> {
-        for seat in SURVIVORS.into_iter().chain(MORTALS) {
-            for line in BufReader::new(File::open(log(self.plan, seat))?).lines() {
+        for rank in SURVIVORS.into_iter().chain(VICTIMS) {
+            for line in BufReader::new(File::open(log(self.plan, rank))?).lines() {
                 let line = line?;
                 let is_bad = line.contains("internal error") || line.contains("panicked");
-                ensure!(!is_bad, "worker {seat} logged: {line}");
+                ensure!(!is_bad, "worker {rank} logged: {line}");
             }
         }
         Ok(())
@@ -126,10 +126,10 @@ fn log(plan: &Plan, whose: impl std::fmt::Display) -> PathBuf {
     (plan.build).join(format!("soak/{}-{whose}.log", plan.transport))
 }
 
-/// One survivor has the defaults, and each new mortal other settings.
-fn settings(seat: Seat, dice: &mut Dice) -> Vec<(&'static str, &'static str)> {
-    let mut pick = |values: &[&'static str]| values[dice.random_range(0..values.len())];
-    match seat {
+/// One survivor has the defaults, and each new victim other settings.
+fn settings(rank: Rank, rng: &mut SeededRng) -> Vec<(&'static str, &'static str)> {
+    let mut pick = |values: &[&'static str]| values[rng.random_range(0..values.len())];
+    match rank {
         0 => Vec::new(),
         1 => vec![("NCCL_BRAID_LANES", "6"), ("NCCL_SOCKET_NTHREADS", "2")],
         _ => vec![

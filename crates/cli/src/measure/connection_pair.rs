@@ -51,7 +51,7 @@ pub(crate) struct Streams {
 ///
 /// No call has a deadline: a plugin can hang inside a call too, so [`progress`] is watched from
 /// outside.
-pub struct Link {
+pub struct ConnectionPair {
     role: Role,
     /// The two halves are those of one connection.
     to_self: bool,
@@ -62,7 +62,7 @@ pub struct Link {
     runs: u64,
 }
 
-impl Link {
+impl ConnectionPair {
     pub fn new(role: Role, sender: SendComm, receiver: RecvComm) -> Self {
         Self {
             role,

@@ -12,27 +12,27 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use braid_process::{Child, Children, Event};
 
+use super::membership::{Membership, TICK};
 use super::protocol::{Order, Reply};
-use super::roster::{Roster, TICK};
 use crate::job::{Failure, summarise};
 use crate::text::name_ranks;
 
 /// After one rank reports an error, how long another has to turn out dead, and so the cause.
-const DEATH_NOTICE: Duration = Duration::from_millis(200);
+const DEATH_GRACE: Duration = Duration::from_millis(200);
 /// How long a rank that has closed may take to tidy up and exit.
-const LEAVE: Duration = Duration::from_secs(3);
+const EXIT_GRACE: Duration = Duration::from_secs(3);
 
 /// The children are killed when this is dropped, and when the thread that started them ends.
-pub(crate) struct Crew {
-    pub(super) roster: Roster,
+pub(crate) struct RankProcesses {
+    pub(super) membership: Membership,
     children: Children<Reply>,
 }
 
-impl Crew {
+impl RankProcesses {
     /// Each rank's `command` must end up in [`super::serve`].
-    pub fn start(roster: &Roster, command: impl Fn(usize) -> Command) -> Result<Self> {
+    pub fn start(membership: &Membership, command: impl Fn(usize) -> Command) -> Result<Self> {
         let mut children = Children::default();
-        for rank in roster.mine.clone() {
+        for rank in membership.mine.clone() {
             let mut command = command(rank);
             // Whatever a plugin prints must stay out of the results.
             command.stdout(io::stderr());
@@ -40,8 +40,11 @@ impl Crew {
                 .spawn(rank, command)
                 .with_context(|| format!("starting rank {rank}"))?;
         }
-        let roster = roster.clone();
-        Ok(Self { roster, children })
+        let membership = membership.clone();
+        Ok(Self {
+            membership,
+            children,
+        })
     }
 
     /// Returns once every rank that has an order has answered, and fails once one of them has made
@@ -51,8 +54,8 @@ impl Crew {
         order: impl Fn(usize) -> Option<Order>,
     ) -> Result<Vec<Option<Reply>>> {
         // When each rank that owes an answer was last heard of.
-        let mut owing = BTreeMap::new();
-        for rank in self.roster.mine.clone() {
+        let mut pending = BTreeMap::new();
+        for rank in self.membership.mine.clone() {
             if let Some(order) = order(rank) {
                 let child = self
                     .children
@@ -60,15 +63,18 @@ impl Crew {
                     .with_context(|| format!("rank {rank} has died"))?;
                 // If the rank has gone, its last event says why.
                 let _ = child.channel().send(&order);
-                owing.insert(rank, Instant::now());
+                pending.insert(rank, Instant::now());
             }
         }
-        let mut replies: Vec<_> = self.roster.mine.clone().map(|_| None).collect();
-        let timeout = self.roster.timeout;
+        let mut replies: Vec<_> = self.membership.mine.clone().map(|_| None).collect();
+        let timeout = self.membership.timeout;
         loop {
-            self.listen(&mut owing, &mut replies)?;
-            let silences = owing.iter().map(|(&rank, heard)| (rank, heard.elapsed()));
-            let silences = self.roster.gather(silences.collect::<Vec<_>>())?.concat();
+            self.listen(&mut pending, &mut replies)?;
+            let silences = pending.iter().map(|(&rank, heard)| (rank, heard.elapsed()));
+            let silences = self
+                .membership
+                .gather(silences.collect::<Vec<_>>())?
+                .concat();
             if silences.iter().any(|(_, silence)| *silence >= timeout) {
                 // A rank that hangs soon holds up its peer, and either may be found first.
                 let stuck = silences.iter().filter(|(_, time)| *time >= timeout / 2);
@@ -78,8 +84,13 @@ impl Crew {
                     name_ranks(&stuck)
                 );
             }
-            if self.roster.announce(silences.is_empty())? {
-                return Ok(self.roster.gather(replies)?.into_iter().flatten().collect());
+            if self.membership.broadcast(silences.is_empty())? {
+                return Ok(self
+                    .membership
+                    .gather(replies)?
+                    .into_iter()
+                    .flatten()
+                    .collect());
             }
         }
     }
@@ -87,24 +98,24 @@ impl Crew {
     /// For one tick at most.
     fn listen(
         &mut self,
-        owing: &mut BTreeMap<usize, Instant>,
+        pending: &mut BTreeMap<usize, Instant>,
         replies: &mut [Option<Reply>],
     ) -> Result<()> {
         let end = Instant::now() + TICK;
-        while !owing.is_empty()
+        while !pending.is_empty()
             && let Some((rank, event)) = self.children.receive(end - Instant::now())
         {
-            let reply = &mut replies[rank - self.roster.mine.start];
+            let reply = &mut replies[rank - self.membership.mine.start];
             match event {
                 Event::Message(Reply::Progress) => {
-                    owing.entry(rank).and_modify(|at| *at = Instant::now());
+                    pending.entry(rank).and_modify(|at| *at = Instant::now());
                 }
                 Event::Message(Reply::Failed(failure)) => {
                     return Err(self.cause(rank, failure, replies));
                 }
                 Event::Message(answer) => {
                     *reply = Some(answer);
-                    owing.remove(&rank);
+                    pending.remove(&rank);
                 }
                 Event::Gone if matches!(reply, Some(Reply::Closed)) => {}
                 Event::Gone => return Err(self.death(rank)),
@@ -117,25 +128,25 @@ impl Crew {
     fn cause(&mut self, rank: usize, failure: Failure, replies: &[Option<Reply>]) -> Error {
         let mut failures = vec![(rank, failure)];
         // A rank that has closed or failed may exit, which explains nothing.
-        let mut excused = vec![rank];
-        let replies = self.roster.mine.clone().zip(replies);
+        let mut expected_to_exit = vec![rank];
+        let replies = self.membership.mine.clone().zip(replies);
         let closed = replies.filter(|(_, reply)| matches!(reply, Some(Reply::Closed)));
-        excused.extend(closed.map(|(rank, _)| rank));
-        let end = Instant::now() + DEATH_NOTICE;
-        while failures.len() < self.roster.mine.len()
+        expected_to_exit.extend(closed.map(|(rank, _)| rank));
+        let end = Instant::now() + DEATH_GRACE;
+        while failures.len() < self.membership.mine.len()
             && let Some((rank, event)) = self.children.receive(end - Instant::now())
         {
             match event {
                 Event::Message(Reply::Failed(failure)) => {
                     failures.push((rank, failure));
-                    excused.push(rank);
+                    expected_to_exit.push(rank);
                 }
-                Event::Message(Reply::Closed) => excused.push(rank),
-                Event::Gone if !excused.contains(&rank) => return self.death(rank),
+                Event::Message(Reply::Closed) => expected_to_exit.push(rank),
+                Event::Gone if !expected_to_exit.contains(&rank) => return self.death(rank),
                 _ => {}
             }
         }
-        anyhow!(summarise(&failures, self.roster.size))
+        anyhow!(summarise(&failures, self.membership.size))
     }
 
     fn death(&mut self, rank: usize) -> Error {
@@ -149,7 +160,7 @@ impl Crew {
     /// Closes the connections in good order.
     pub fn close(mut self) -> Result<()> {
         self.ask(|_| Some(Order::Close)).context("closing")?;
-        while self.children.receive(LEAVE).is_some() {}
+        while self.children.receive(EXIT_GRACE).is_some() {}
         Ok(())
     }
 }

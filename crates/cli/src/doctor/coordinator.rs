@@ -58,7 +58,7 @@ enum Order {
     Leave(Status),
 }
 
-pub struct Crew<'a> {
+pub struct Coordinator<'a> {
     meeting: &'a mut Meeting,
     machine: &'a Machine,
     /// Of one step.
@@ -97,7 +97,7 @@ fn carry_out<'a>(
     })
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Coordinator<'a> {
     pub fn new(meeting: &'a mut Meeting, machine: &'a Machine, timeout: Duration) -> Self {
         Self {
             meeting,
@@ -109,13 +109,13 @@ impl<'a> Crew<'a> {
     }
 
     /// Only rank 0 gets them.
-    pub fn introduce(&mut self, own: &Rank) -> Result<Option<Vec<Rank>>> {
+    pub fn gather_ranks(&mut self, own: &Rank) -> Result<Option<Vec<Rank>>> {
         let ranks = json::gather(self.meeting, own, self.timeout)?;
         Ok((self.meeting.rank() == 0).then_some(ranks))
     }
 
     /// Only rank 0 has orders to give.
-    fn hand_out(&mut self, orders: &[Order]) -> Result<Order> {
+    fn scatter(&mut self, orders: &[Order]) -> Result<Order> {
         json::scatter(self.meeting, orders, self.timeout)
     }
 
@@ -158,18 +158,18 @@ impl<'a> Crew<'a> {
     /// The life of every rank but 0.
     pub fn follow(&mut self) -> Result<Status> {
         loop {
-            match self.hand_out(&[])? {
+            match self.scatter(&[])? {
                 Order::Work { tasks, afresh } => drop(self.work(tasks, afresh)?),
                 Order::Leave(status) => return Ok(status),
             }
         }
     }
 
-    pub fn dismiss(&mut self, status: Status) -> Result<()> {
+    pub fn finish(&mut self, status: Status) -> Result<()> {
         let orders: Vec<_> = (0..self.meeting.size())
             .map(|_| Order::Leave(status))
             .collect();
-        self.hand_out(&orders).map(drop)
+        self.scatter(&orders).map(drop)
     }
 
     /// Each task comes with its rank. What has already failed is passed on in its place.
@@ -191,7 +191,7 @@ impl<'a> Crew<'a> {
             .into_iter()
             .map(|tasks| Order::Work { tasks, afresh })
             .collect();
-        let Order::Work { tasks, .. } = self.hand_out(&orders)? else {
+        let Order::Work { tasks, .. } = self.scatter(&orders)? else {
             bail!("rank 0 was given another's order");
         };
         let mut replies: Vec<_> = self
@@ -225,14 +225,14 @@ impl<'a> Crew<'a> {
     pub fn probe(&mut self, sites: Vec<Site>, limits: Limits) -> Result<Probe> {
         let before = self.counters(&sites)?;
         let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")?;
-        let mut director = Director {
-            crew: self,
+        let mut prober = JobProber {
+            coordinator: self,
             sites: &sites,
             start: Instant::now(),
             bar: ProgressBar::no_length().with_style(style),
         };
-        let probe = fabric::probe(&sites, limits, &mut director);
-        director.bar.finish_and_clear();
+        let probe = fabric::probe(&sites, limits, &mut prober);
+        prober.bar.finish_and_clear();
         let probe = probe?;
         let after = self.counters(&sites)?;
         let counters = before
@@ -254,14 +254,14 @@ fn risen(before: &Counters, mut after: Counters) -> Counters {
     after
 }
 
-struct Director<'a, 'b> {
-    crew: &'a mut Crew<'b>,
+struct JobProber<'a, 'b> {
+    coordinator: &'a mut Coordinator<'b>,
     sites: &'a [Site],
     start: Instant,
     bar: ProgressBar,
 }
 
-impl Prober for Director<'_, '_> {
+impl Prober for JobProber<'_, '_> {
     fn run(&mut self, trials: &[Trial], pace: Pace) -> Result<Vec<Vec<Flow>>> {
         let out_of_step = || Fate::Untried("a rank answered out of turn".into());
         let greeting = |reply: Step<Reply>| match reply? {
@@ -276,7 +276,7 @@ impl Prober for Director<'_, '_> {
                 let (nic, labels) = (sites[*from].index, labels.clone());
                 Ok((sites[*from].name.rank, Task::Offer { trial, nic, labels }))
             });
-        let offers = self.crew.direct(offers.collect(), true)?;
+        let offers = self.coordinator.direct(offers.collect(), true)?;
         let answers = trials.iter().zip(offers).map(|(trial, offer)| {
             let (site, offer) = (&sites[trial.to], greeting(offer)?);
             Ok((
@@ -287,7 +287,7 @@ impl Prober for Director<'_, '_> {
                 },
             ))
         });
-        let answers = self.crew.direct(answers.collect(), false)?;
+        let answers = self.coordinator.direct(answers.collect(), false)?;
         let measures = answers.into_iter().enumerate().map(|(trial, answer)| {
             let (site, answer) = (&sites[trials[trial].from], greeting(answer)?);
             Ok((
@@ -299,7 +299,7 @@ impl Prober for Director<'_, '_> {
                 },
             ))
         });
-        let results = self.crew.direct(measures.collect(), false)?;
+        let results = self.coordinator.direct(measures.collect(), false)?;
         let flows = trials.iter().zip(results).map(|(trial, result)| {
             let fate = match result {
                 Ok(Reply::Flows(flows)) if flows.len() == trial.labels.len() => return flows,
