@@ -127,5 +127,5 @@ fn greet(
 ) -> Result<()> {
     let (plugins, on_gpu) = (options.plugin.len(), memory.iter().any(Option::is_some));
     let flags = format!("{plan:?} {:?} {plugins} {on_gpu}", options.policy);
-    Greeting::check(&membership.gather(Greeting::new(flags))?)
+    Greeting::check(&membership.gather(Greeting::of_bench(flags))?)
 }

@@ -90,8 +90,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 fn examine(options: &Options, mut meeting: Option<&mut Meeting>) -> Result<ExitCode> {
     if let Some(meeting) = &mut meeting {
-        // Rank 0's flags direct the probe, so the others' may differ.
-        let own = Greeting::new("doctor");
+        let own = Greeting::of_doctor();
         Greeting::check(&json::gather(meeting, &own, options.job.timeout)?)?;
     }
     let (machine, own) = local::examine(options.host)?;

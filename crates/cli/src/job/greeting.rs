@@ -10,16 +10,21 @@ use crate::text::printable;
 
 pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
-/// The release, and a digest that means something only within that release.
+/// The release, and the benchmark's digest of its flags, which holds only within that release.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Greeting(String, u64);
+pub(crate) struct Greeting(String, Option<u64>);
 
 impl Greeting {
     /// `flags` is whatever must be the same on every rank.
-    pub fn new(flags: impl Hash) -> Self {
+    pub fn of_bench(flags: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
         flags.hash(&mut hasher);
-        Self(RELEASE.into(), hasher.finish())
+        Self(RELEASE.into(), Some(hasher.finish()))
+    }
+
+    /// Rank 0's flags direct the probe, so the others' may differ.
+    pub fn of_doctor() -> Self {
+        Self(RELEASE.into(), None)
     }
 
     /// Given every rank's, in order.
@@ -32,6 +37,9 @@ impl Greeting {
             );
         }
         match all.iter().position(|one| one.1 != all[0].1) {
+            Some(rank) if all[rank].1.is_some() != all[0].1.is_some() => {
+                bail!("rank {rank} is running another command")
+            }
             Some(rank) => bail!("rank {rank} was started with other flags than rank 0"),
             None => Ok(()),
         }
