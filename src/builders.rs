@@ -5,25 +5,53 @@
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
 
 use crate::error::Result;
-use crate::locks::PerProcess;
+use crate::locks::{PerProcess, lock};
 use crate::threads;
 
 /// Makes and connects queue pairs. A dead neighbour keeps a thread for a second, hence so many.
-pub static BUILDS: Builders = Builders::new(32);
+static BUILDS: Builders = Builders::new(32);
 
 /// Destroys them. It is apart, so that no fence waits behind a dead neighbour. A NIC's firmware
 /// takes no more commands at once.
-pub static STOPS: Builders = Builders::new(16);
+static STOPS: Builders = Builders::new(16);
+
+type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Queue {
-    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    jobs: VecDeque<Job>,
     threads: usize,
 }
 
-pub struct Builders {
+impl Queue {
+    /// Returns whether the caller has to find it one more thread.
+    fn push(&mut self, job: Job, most_threads: usize) -> bool {
+        self.jobs.push_back(job);
+        let has_room = self.threads < most_threads;
+        self.threads += usize::from(has_room);
+        has_room
+    }
+
+    /// A thread that gets `None` has left.
+    fn pop(&mut self) -> Option<Job> {
+        let job = self.jobs.pop_front();
+        self.threads -= usize::from(job.is_none());
+        job
+    }
+}
+
+fn work(next: impl Fn() -> Option<Job>) {
+    while let Some(job) = next() {
+        if catch_unwind(AssertUnwindSafe(job)).is_err() {
+            log::warn!("internal error in a builder thread; a lane may never be replaced");
+        }
+    }
+}
+
+struct Builders {
     queue: PerProcess<Queue>,
     most_threads: usize,
 }
@@ -36,31 +64,26 @@ impl Builders {
         }
     }
 
-    pub fn run(&'static self, job: impl FnOnce() + Send + 'static) {
-        let mut queue = self.queue.lock();
-        queue.jobs.push_back(Box::new(job));
-        if queue.threads == self.most_threads {
-            return;
-        }
-        queue.threads += 1;
-        drop(queue);
-        if threads::spawn("braid builder", || self.work()).is_err() {
+    fn run(&'static self, job: impl FnOnce() + Send + 'static) {
+        let needs_thread = self.queue.lock().push(Box::new(job), self.most_threads);
+        let serve = || work(|| self.queue.lock().pop());
+        if needs_thread && threads::spawn("braid builder", serve).is_err() {
             // Late is better than never.
-            self.work();
+            serve();
         }
     }
+}
 
-    fn work(&self) {
-        loop {
-            let mut queue = self.queue.lock();
-            let Some(job) = queue.jobs.pop_front() else {
-                queue.threads -= 1;
-                return;
-            };
-            drop(queue);
-            if catch_unwind(AssertUnwindSafe(job)).is_err() {
-                log::warn!("internal error in a builder thread; a lane may never be replaced");
-            }
+/// Builds that run one after another, in order. One connection's lanes to one neighbour share a
+/// strand, so if that neighbour is dead they keep one thread between them.
+#[derive(Default)]
+pub struct Strand(Arc<Mutex<Queue>>);
+
+impl Strand {
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) {
+        let (needs_thread, queue) = (lock(&self.0).push(Box::new(job), 1), self.0.clone());
+        if needs_thread {
+            BUILDS.run(move || work(|| lock(&queue).pop()));
         }
     }
 }
@@ -114,7 +137,7 @@ impl<T: Destroy> DerefMut for Deferred<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::{Arc, Barrier, mpsc};
+    use std::sync::{Barrier, mpsc};
     use std::time::Duration;
 
     use super::*;
@@ -133,5 +156,20 @@ mod tests {
         for _ in 0..9 {
             assert!(ended.recv_timeout(Duration::from_secs(30)).unwrap() <= 3);
         }
+    }
+
+    #[test]
+    fn a_strand_keeps_its_order_and_holds_up_no_other() {
+        let (stuck, free) = (Strand::default(), Strand::default());
+        let ((release, gate), (done, ended)) = (mpsc::channel::<()>(), mpsc::channel());
+        stuck.run(move || _ = gate.recv());
+        for job in 1..100 {
+            let done = done.clone();
+            stuck.run(move || done.send(job).unwrap());
+        }
+        free.run(move || done.send(0).unwrap());
+        assert_eq!(ended.recv_timeout(Duration::from_secs(30)), Ok(0));
+        drop(release);
+        assert!(ended.iter().eq(1..100));
     }
 }

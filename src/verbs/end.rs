@@ -35,7 +35,7 @@ pub struct LaneAddress {
     lid: U16,
     mtu: u8,
     needs_global_route: u8,
-    pub(super) member: u8,
+    member: u8,
     traffic_class: u8,
     service_level: u8,
     /// Whether `ece` holds the vendor, options and mask of enhanced connection establishment.
@@ -46,6 +46,10 @@ pub struct LaneAddress {
 impl LaneAddress {
     pub fn mtu_bytes(&self) -> u32 {
         128 << u32::from(self.mtu).min(IBV_MTU_4096)
+    }
+
+    pub fn member(&self) -> usize {
+        self.member.into()
     }
 
     pub fn flow_label(&self) -> u32 {

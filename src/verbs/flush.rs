@@ -9,7 +9,7 @@ use braid_verbs::{CompletionQueue, status_text};
 
 use super::end::{End, Service, Wanted};
 use super::resources::Resources;
-use crate::builders::{BUILDS, Deferred, Destroy};
+use crate::builders::{Deferred, Destroy, Strand};
 use crate::error::{Doing, Error, Result, error};
 use crate::limits::{MAX_MEMBERS, MAX_REQUESTS};
 use crate::locks::lock;
@@ -44,7 +44,8 @@ enum Slot {
 impl Slot {
     fn build(resources: &Arc<Resources>, member: usize, is_needed: bool) -> Self {
         let (resources, (done, built)) = (resources.clone(), mpsc::channel());
-        BUILDS.run(move || drop(done.send(Loopback::new(&resources, member).map(Deferred::new))));
+        let make = move || Loopback::new(&resources, member).map(Deferred::new);
+        Strand::default().run(move || drop(done.send(make())));
         let built = Mutex::new(built);
         Self::Building { built, is_needed }
     }

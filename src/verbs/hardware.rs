@@ -103,7 +103,7 @@ struct Counted(End);
 
 impl Destroy for Counted {
     fn destroy(self) -> Result<()> {
-        let (resources, member) = (self.0.resources.clone(), usize::from(self.0.address.member));
+        let (resources, member) = (self.0.resources.clone(), self.0.address.member());
         let outcome = self.0.destroy();
         resources.members[member].on_lane_dropped();
         outcome
@@ -161,8 +161,8 @@ impl LaneEnd {
             (settings.adaptive_routing).unwrap_or(port.link_layer == LinkLayer::InfiniBand);
         let terms = Terms {
             depth: end.resources.shape.depth as u32,
-            member: end.address.member.into(),
-            peer_member: peer.member.into(),
+            member: end.address.member(),
+            peer_member: peer.member(),
             inline_limit: match settings.inline {
                 true => end.queue_pair.granted().max_inline_data.min(INLINE_BYTES),
                 false => 0,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::factory::{LaneFactory, Replies, Site};
-use crate::builders::BUILDS;
+use crate::builders::Strand;
 use crate::clock::{MILLISECOND, Nanos};
 use crate::error::{Error, Result, error};
 use crate::proto::{Input, LaneId};
@@ -60,6 +60,9 @@ fn stop(id: LaneId, lane: VerbsLane, site: &Site<VerbsLane>) {
     lane.stop(move |outcome| reply(Input::Stopped(id, outcome)));
 }
 
+/// By the two members that a lane joins: this end's, and the peer's.
+type Strands = BTreeMap<[usize; 2], Strand>;
+
 /// An offer waits for its answer however long the peer's process takes.
 struct Offer {
     id: LaneId,
@@ -69,6 +72,17 @@ struct Offer {
     due: Option<Nanos>,
 }
 
+impl Offer {
+    fn new(id: LaneId, end: LaneEnd) -> Self {
+        Self {
+            id,
+            end,
+            setbacks: 0,
+            due: Some(0),
+        }
+    }
+}
+
 pub struct Offerer {
     resources: Arc<Resources>,
     settings: Arc<Settings>,
@@ -76,6 +90,7 @@ pub struct Offerer {
     plan: Plan,
     /// By lane. One that a builder has is not here.
     offers: BTreeMap<usize, Offer>,
+    strands: Strands,
     /// Offers that builders give back: new ones, and those that could not be joined.
     returned: Replies<(Offer, Option<Setback>)>,
 }
@@ -94,6 +109,7 @@ impl Offerer {
             settings,
             plan,
             offers: BTreeMap::new(),
+            strands: Strands::new(),
             returned: Replies::new(monitor),
         }
     }
@@ -118,26 +134,14 @@ impl LaneFactory for Offerer {
     type Lane = VerbsLane;
 
     fn build(&mut self, id: LaneId, site: &mut Site<VerbsLane>) {
-        let (resources, service, [member, _]) =
+        let (resources, service, members) =
             (self.resources.clone(), self.service, self.plan[id.lane]);
         let (give_back, reply) = (self.returned.sender(), site.replies.sender());
-        BUILDS.run(
-            move || match LaneEnd::new(&resources, Role::Sender, member, service) {
-                Ok(end) => {
-                    let (setbacks, due) = (0, Some(0));
-                    give_back((
-                        Offer {
-                            id,
-                            end,
-                            setbacks,
-                            due,
-                        },
-                        None,
-                    ))
-                }
-                Err(why) => reply(Input::BuildFailed(id, why)),
-            },
-        );
+        let make = move || match LaneEnd::new(&resources, Role::Sender, members[0], service) {
+            Ok(end) => give_back((Offer::new(id, end), None)),
+            Err(why) => reply(Input::BuildFailed(id, why)),
+        };
+        self.strands.entry(members).or_default().run(make);
     }
 
     fn stop(id: LaneId, lane: VerbsLane, site: &mut Site<VerbsLane>) {
@@ -152,7 +156,8 @@ impl LaneFactory for Offerer {
                     return;
                 };
                 let (give_back, reply) = (self.returned.sender(), site.replies.sender());
-                BUILDS.run(move || match join(&mut offer.end, &peer) {
+                let strand = self.strands.entry(self.plan[id.lane]).or_default();
+                strand.run(move || match join(&mut offer.end, &peer) {
                     Ok(()) => reply(
                         built(id, offer.end, &peer)
                             .unwrap_or_else(|why| Input::BuildFailed(id, why)),
@@ -203,6 +208,7 @@ pub struct Answerer {
     resources: Arc<Resources>,
     settings: Arc<Settings>,
     lanes: Vec<Answers>,
+    strands: Strands,
     answered: Replies<(LaneId, Answered)>,
 }
 
@@ -217,6 +223,7 @@ impl Answerer {
             resources,
             settings,
             lanes: vec![Answers::default(); lanes],
+            strands: Strands::new(),
             answered: Replies::new(monitor),
         }
     }
@@ -271,7 +278,9 @@ impl LaneFactory for Answerer {
                     lane.is_building = true;
                     let (resources, reply) = (self.resources.clone(), self.answered.sender());
                     let service = Service::of_receiver(&self.settings, &offer.address);
-                    BUILDS.run(move || reply((offer.id(), answer(&resources, &offer, service))));
+                    let members = [offer.for_member.get() as usize, offer.address.member()];
+                    let strand = self.strands.entry(members).or_default();
+                    strand.run(move || reply((offer.id(), answer(&resources, &offer, service))));
                 }
             }
         }
