@@ -1,5 +1,8 @@
 //! `iflush` reads back through every NIC that may have written.
 
+use std::time::Duration;
+
+use braid_soft_fabric::thread_firmware_commands;
 use braid_tests_mpi::{Env, KIB};
 
 use crate::{flush, gpu_region, on_one_device, on_two_devices};
@@ -43,6 +46,20 @@ fn an_untested_flush_keeps_its_request_when_the_numbers_wrap() {
             link.wait(&mut old);
         }
         rank.barrier();
+    });
+}
+
+#[test]
+fn the_first_flush_does_not_wait_for_its_queue_pair() {
+    on_one_device(Env::default(), |rank| {
+        let (link, fabric) = (rank.link(), rank.fabric());
+        rank.arrange(|fabric| fabric.set_firmware_time(Duration::from_millis(50)));
+        let region = gpu_region(&link, KIB);
+        let before = thread_firmware_commands().unwrap();
+        assert_eq!(flush(&link, &region, 0..KIB), !link.sends());
+        assert_eq!(thread_firmware_commands(), Some(before));
+        rank.arrange(|fabric| fabric.set_firmware_time(Duration::ZERO));
+        assert_eq!(fabric.counters().reads, [1]);
     });
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use braid_host::abi::{v8, v12};
-use braid_host::{Code, Inspect, Plugin, Table};
+use braid_host::{Code, Comm, Inspect, Plugin, Table};
 use braid_tests_mpi::nccl::Communicator;
 use braid_tests_mpi::{Ground::*, *};
 use libloading::Library;
@@ -153,6 +153,26 @@ fn forked_workers_are_unharmed_and_hold_nothing_open(
             child.expect_success();
             rank.take_warnings();
         }
+    });
+}
+
+/// The monitor and the traffic take the connection's locks, so some forks find them held.
+#[rstest]
+fn a_forked_child_is_refused_its_parents_connection(#[values(SoftInfiniBand, Tcp)] ground: Ground) {
+    on_ranks(2, ground, Env::default(), |rank| {
+        let link = rank.link();
+        let region = link.register(MIB);
+        for _ in 0..20 {
+            let mut transfer = link.start(&region, 0..MIB);
+            let is_refused = |error: braid_host::Error| error.code() == Some(Code::InvalidUsage);
+            let child = Forked::start(|| {
+                link.test(&mut transfer.request).is_err_and(is_refused)
+                    && Comm::register(&link, region.buffer()).is_err_and(is_refused)
+            });
+            link.finish(transfer);
+            child.expect_success();
+        }
+        rank.barrier();
     });
 }
 
