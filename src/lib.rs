@@ -109,7 +109,9 @@ mod fork;
 mod lane_set;
 mod limits;
 mod locks;
+mod machine;
 mod random;
+mod text;
 mod threads;
 
 // Each of these uses only those above it.
@@ -124,6 +126,9 @@ mod memory;
 mod schedule;
 
 mod proto;
+
+#[cfg(any(test, feature = "fuzzing"))]
+mod harness;
 
 mod tcp;
 mod verbs;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use braid_fuzz::Target;
 
-use super::assert_one_line;
+use crate::harness::assert_one_line;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::schedule::{LaneFacts, Scheduler};
 use crate::settings::{Declaration, InEffect, Settings, Transport};

@@ -5,7 +5,7 @@ use braid_fuzz::Target;
 use super::Group;
 use super::wire::{MAX_NOTICE, News, Notice};
 use crate::error::error;
-use crate::fuzzing::assert_one_line;
+use crate::harness::assert_one_line;
 use crate::launch::MAX_RANKS;
 
 pub const NOTICE: Target = Target {

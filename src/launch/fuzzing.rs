@@ -11,7 +11,7 @@ use super::root::Root;
 use super::wire::{self, Channel, MAX_CONTROL_BODY, kind};
 use super::{Launch, MAX_RANKS, launchers};
 use crate::error::error;
-use crate::fuzzing::assert_one_line;
+use crate::harness::assert_one_line;
 
 pub const FRAMES: Target = Target {
     name: "meeting frames",

@@ -14,8 +14,8 @@ use super::counters::{interface_of, read_number};
 use super::{netdev, tcp, verbs};
 use crate::device::{self, Found, Interface, Port};
 use crate::error::Result;
+use crate::machine::{boot_id, host_name};
 use crate::settings::{Settings, Transport, UNUSED};
-use crate::telemetry::{boot_id, host_name};
 
 /// About what NCCL registers for one communicator.
 const TRIAL_REGISTRATION: usize = 128 << 20;

@@ -8,10 +8,11 @@ use arrayvec::ArrayVec;
 use super::port_events::PortEvents;
 use crate::device::{Interface, Port, Properties};
 use crate::error::{Result, error};
+use crate::machine::host_name;
 use crate::memory::{Cache, Memory, Registered, Use};
 use crate::proto::RebuildBudget;
 use crate::settings::{Policy, Settings, Transport};
-use crate::telemetry::{LaneWeights, WeightLog, host_name};
+use crate::telemetry::{LaneWeights, WeightLog};
 
 /// What all devices share.
 pub struct Process {

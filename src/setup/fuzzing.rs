@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::wire::{Frame, Greeting, Handle, Introduction, LaneOffer, Purpose};
 use crate::device::pair_members;
-use crate::fuzzing::assert_one_line;
+use crate::harness::assert_one_line;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::proto::{CreditSet, LaneId, Note, Parting};
 use crate::verbs::LaneAddress;

@@ -11,9 +11,9 @@ use crate::error::{Result, error};
 use crate::fork::Birth;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::locks::Inherited;
+use crate::machine::host_name;
 use crate::runtime::{Device, Member, Process};
 use crate::settings::{Settings, Transport};
-use crate::telemetry::host_name;
 
 /// The devices that this process can use. Settings are read from the environment when it is opened.
 ///

@@ -16,7 +16,7 @@ use super::world::{DAWN, Place, RECEIVER, SENDER, World};
 use super::{config, trace};
 use crate::clock::{Nanos, SECOND};
 use crate::error::{Error, ErrorKind};
-use crate::fuzzing::connection::calls_peer_a_liar;
+use crate::harness::connection::calls_peer_a_liar;
 use crate::proto::Half;
 use crate::settings::Settings;
 

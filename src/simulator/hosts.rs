@@ -13,7 +13,7 @@ use super::process::{Activity, Host};
 use super::world::{Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
 use crate::error::Result;
-use crate::fuzzing::copy_of;
+use crate::harness::copy_of;
 use crate::memory::{Buffer, RegionId, Span};
 use crate::proto::{Receiver, Request, Sender};
 

@@ -9,7 +9,7 @@ use super::network::{Cargo, Chunk, Fault, Lane, Packet};
 use super::world::{Place, Shared, Thread, World};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::error::Result;
-use crate::fuzzing::copy_of;
+use crate::harness::copy_of;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
 use crate::proto::{

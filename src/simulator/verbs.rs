@@ -8,7 +8,7 @@ use super::model::Model;
 use super::network::{Cargo, Lane, Packet, WritePart};
 use super::world::{Place, SENDER, Shared, World};
 use crate::clock::{MICROSECOND, Nanos};
-use crate::fuzzing::copy_of;
+use crate::harness::copy_of;
 use crate::limits::CUT_ALIGNMENT;
 use crate::memory::Span;
 use crate::verbs::model::{CONTROL_KEY, Context, ModelLanes, ModelNic, Work};

@@ -9,7 +9,7 @@ use super::loans::Loans;
 use super::network::{Fabric, Signal, Wire};
 use super::socket::Socket;
 use crate::clock::{MICROSECOND, Nanos, SECOND, VIRTUAL_TIME};
-pub use crate::fuzzing::connection::{RECEIVER, SENDER};
+pub use crate::harness::connection::{RECEIVER, SENDER};
 use crate::verbs::model::ModelNic;
 
 /// A real clock never reads 0.

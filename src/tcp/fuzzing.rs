@@ -15,9 +15,9 @@ use super::receive::ReceiveStreams;
 use super::send::SendStreams;
 use super::stream::Stream;
 use crate::fork::Socket;
-use crate::fuzzing::connection::{Wire, play};
-use crate::fuzzing::near_edge;
-use crate::fuzzing::scripts::seeds;
+use crate::harness::connection::{Wire, play};
+use crate::harness::near_edge;
+use crate::harness::scripts::seeds;
 use crate::memory::Span;
 use crate::proto::LaneId;
 

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::live::Event;
-use super::live::snapshot::printable;
 use crate::clock::{self, Nanos};
+use crate::text::printable;
 
 /// So many are in each snapshot.
 const LATEST: usize = 16;

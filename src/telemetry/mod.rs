@@ -25,7 +25,6 @@ mod window;
 
 pub use gauge::Gauge;
 pub use lane_stats::LaneStats;
-pub use origin::{boot_id, host_name};
 pub use round_trips::RoundTrips;
 pub use sample::{Sample, Work, set_text};
 pub use weight_log::{LaneWeights, WeightLog};

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use super::live::Origin;
-use super::live::snapshot::printable;
+use crate::machine::host_name;
 use crate::settings::launcher::Environment;
+use crate::text::printable;
 
 const LONGEST_LABEL: usize = 128;
 
@@ -18,15 +19,6 @@ pub fn of_this_process(job: Option<&str>) -> Origin {
         &host_name(),
         Environment::OWN,
     )
-}
-
-pub fn host_name() -> String {
-    nix::unistd::gethostname().map_or("unknown".into(), |name| name.to_string_lossy().into_owned())
-}
-
-pub fn boot_id() -> String {
-    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
-    id.unwrap_or_default().trim().into()
 }
 
 fn describe(job: Option<&str>, program: &str, host: &str, environment: Environment) -> Origin {

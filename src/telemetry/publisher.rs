@@ -177,7 +177,7 @@ impl Outputs {
             store_has_failed,
         } = self;
         if ledger.origin.boot.is_empty() {
-            ledger.origin.boot = origin::boot_id();
+            ledger.origin.boot = crate::machine::boot_id();
         }
         arrivals
             .into_iter()

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::events::Events;
-use super::live::snapshot::printable;
 use super::live::{Connection, Counters, Lane, LaneState};
 use super::sample::{LaneSample, Readout};
 use super::window::Window;
 use crate::clock::{Nanos, SECOND};
 use crate::locks::lock;
+use crate::text::printable;
 
 /// A lane that is being built, or moved to another path, is not down unless that takes this long.
 const GRACE: Nanos = SECOND;

@@ -25,7 +25,11 @@ pub struct WeightLog {
 
 impl WeightLog {
     pub fn create(directory: &Path) -> Result<Self> {
-        let name = format!("cast_log_{}_{}", super::host_name(), std::process::id());
+        let name = format!(
+            "cast_log_{}_{}",
+            crate::machine::host_name(),
+            std::process::id()
+        );
         let path = directory.join(name);
         // Its name can be foreseen, and its directory may be everyone's.
         let mut options = File::options();

@@ -3,8 +3,9 @@
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::introduction::{Introduction, printable};
+use super::introduction::Introduction;
 use crate::proto::{LaneId, Note};
+use crate::text::printable;
 use crate::verbs::LaneAddress;
 
 /// One end of a verbs lane, as an offer or an answer describes it.
@@ -122,11 +123,12 @@ impl Frame {
                 break;
             };
             *bytes = rest;
+            let text = |bytes| printable(&String::from_utf8_lossy(bytes));
             let introduction = || Introduction::decode(body);
             into.push(match kind.get() {
                 1 => Self::Hello(introduction()?),
                 2 => Self::Welcome(introduction()?),
-                3 => Self::Refusal(printable(body)),
+                3 => Self::Refusal(text(body)),
                 4 => Self::Unknown,
                 5 => Self::Adopted,
                 6 => Self::Offer(LaneOffer::read_from_bytes(body).ok()?),
@@ -137,7 +139,7 @@ impl Frame {
                     Self::Decline {
                         id: id.into(),
                         passing: passing != 0,
-                        why: printable(why),
+                        why: text(why),
                     }
                 }
                 9 => Self::Established,

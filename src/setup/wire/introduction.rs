@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
 use super::handle::Token;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
+use crate::text::printable;
 
 /// What lanes are made of. Both ends must have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +71,7 @@ impl Introduction {
 
     /// The end's host and device.
     pub fn name(&self) -> String {
-        printable(&self.name)
+        printable(String::from_utf8_lossy(&self.name).trim_end_matches('\0'))
     }
 
     pub fn all_lanes(&self) -> usize {
@@ -86,12 +87,6 @@ impl Introduction {
             && self.lanes > 0
             && self.all_lanes() <= MAX_LANES
     }
-}
-
-/// A peer's text goes into our log, where it must stay on one line.
-pub(super) fn printable(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    text.chars().filter(|c| !c.is_control()).collect()
 }
 
 #[cfg(test)]

@@ -18,13 +18,14 @@ pub use snapshot::{
     Connection, Counters, Direction, Ends, Event, Lane, LaneState, LinkLane, LinkTotals, Origin,
     Recent, Snapshot,
 };
-use snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES, printable};
+use snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES};
 
 use super::folder::{self, COUNTERS, Folder, STALE, id_in};
 use super::memfd;
-use super::origin::boot_id;
 use crate::error::{Doing, Result};
+use crate::machine::{boot_id, host_name};
 use crate::settings::Settings;
+use crate::text::printable;
 
 const LARGEST_FILE: u64 = 4 << 20;
 const MAX_PROCESSES: usize = 1024;
@@ -95,7 +96,7 @@ pub fn read(query: &Query) -> Result<Reading> {
         reading: Reading::default(),
         seen: HashSet::new(),
         boot: boot_id(),
-        host: super::host_name(),
+        host: host_name(),
     };
     if query.directories.is_empty() {
         for (id, file) in memfd::all() {

@@ -1,5 +1,6 @@
 //! What a process publishes, as JSON. Within a format, fields may be added but never changed.
 
+use crate::text::printable;
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// The version of the snapshot and of the event log.
@@ -8,8 +9,6 @@ pub(crate) const FORMAT: u32 = 1;
 /// Lanes that a snapshot lists one by one, and that its links may have between them.
 pub(crate) const MAX_LISTED_LANES: usize = 512;
 pub(crate) const MAX_LINK_LANES: usize = 256;
-
-const LONGEST_TEXT: usize = 600;
 
 /// One process's counters at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -215,19 +214,6 @@ impl Lane {
     pub fn badness(&self) -> impl Ord + use<> {
         (self.state, self.counters.failovers, self.recent.rtt_p99_ns)
     }
-}
-
-/// Bounded, on one line, and with nothing that a terminal would obey.
-pub(crate) fn printable(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let shown = |c: char| {
-        if c.is_control() || reorders(c) {
-            '?'
-        } else {
-            c
-        }
-    };
-    text.chars().take(LONGEST_TEXT).map(shown).collect()
 }
 
 /// Anyone may have written the file.

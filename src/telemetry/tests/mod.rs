@@ -16,7 +16,7 @@ fn ledger() -> Ledger {
     Ledger::new(Origin {
         job: "4711".into(),
         rank: Some(3),
-        host: super::host_name(),
+        host: crate::machine::host_name(),
         ..Origin::default()
     })
 }

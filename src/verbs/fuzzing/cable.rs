@@ -8,8 +8,8 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::memory::{DEPTH, bytes_of, control};
-use crate::fuzzing::connection::{RECEIVER, SENDER, Wire};
-use crate::fuzzing::{copy_of, near_edge};
+use crate::harness::connection::{RECEIVER, SENDER, Wire};
+use crate::harness::{copy_of, near_edge};
 use crate::memory::Span;
 use crate::proto::{LaneId, Lanes, Target};
 use crate::verbs::immediate;

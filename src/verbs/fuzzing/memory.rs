@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use braid_fuzz::{Step, Target, step};
 
-use crate::fuzzing::copy_of;
+use crate::harness::copy_of;
 use crate::limits::{MAX_GROUP, MAX_REQUESTS};
 use crate::memory::Span;
 use crate::proto::{self, Credit, FIRST_CREDIT, LaneId, Note};

@@ -5,8 +5,8 @@ mod memory;
 
 use braid_fuzz::Target;
 
-use crate::fuzzing::connection::play;
-use crate::fuzzing::scripts::seeds;
+use crate::harness::connection::play;
+use crate::harness::scripts::seeds;
 
 pub use memory::CONTROL;
 

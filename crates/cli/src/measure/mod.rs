@@ -1,5 +1,6 @@
 //! The measurements, as each of two ranks carries them out.
 
+mod carrier;
 mod connection_pair;
 mod flow;
 mod memory;
@@ -8,6 +9,7 @@ mod timings;
 mod watch;
 mod work;
 
+pub use carrier::Carrier;
 pub use connection_pair::{ConnectionPair, Role, progress};
 pub use memory::{GpuChoice, GpuMemory};
 pub(crate) use work::SLOT_ALIGN;

@@ -13,8 +13,7 @@ use braid::endpoint::{Context, Endpoint, Key, PeerContext};
 use braid::group::{Group, Job};
 use braid::launch::{Launch, Meeting};
 
-use crate::measure::{Amount, Flood, Latency, Operation, Style, Work, end_pass};
-use crate::ranks::Carrier;
+use crate::measure::{Amount, Carrier, Flood, Latency, Operation, Style, Work, end_pass};
 use initiator::Initiator;
 use target::Target;
 

@@ -16,6 +16,5 @@ mod steps;
 pub(crate) use membership::Membership;
 pub use pair::Pair;
 pub(crate) use processes::RankProcesses;
-pub use protocol::Carrier;
 pub use serve::serve;
 pub(crate) use steps::{RankPair, Task};

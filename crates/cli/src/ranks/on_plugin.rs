@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use braid_host::{Handle, Listener, Plugin, Properties};
 
-use super::Carrier;
 use super::protocol::{Introduction, Order, Reply};
 use super::rank::{Rank, introduce};
-use crate::measure::{ConnectionPair, GpuMemory, Role};
+use crate::measure::{Carrier, ConnectionPair, GpuMemory, Role};
 
 pub struct OnPlugin {
     plugin: Plugin,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Carrier, Membership, RankPair, RankProcesses, Task};
-use crate::measure::{Flood, GpuChoice, Latency, Operation, Style, Watching, Work};
+use super::{Membership, RankPair, RankProcesses, Task};
+use crate::measure::{Carrier, Flood, GpuChoice, Latency, Operation, Style, Watching, Work};
 
 const PAIR: &[RankPair] = &[RankPair { from: 0, to: 1 }];
 

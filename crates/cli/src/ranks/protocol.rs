@@ -5,18 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Failure;
-use crate::measure::{GpuChoice, Latency, Operation, Role, Streams, Style, Watching, Work};
-
-/// What carries the messages.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Carrier {
-    /// The name in the plugin's table.
-    pub plugin: String,
-    pub device: String,
-    /// Known only for braid.
-    pub transport: Option<String>,
-    pub lanes: Option<i32>,
-}
+use crate::measure::{
+    Carrier, GpuChoice, Latency, Operation, Role, Streams, Style, Watching, Work,
+};
 
 /// What a rank says of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]

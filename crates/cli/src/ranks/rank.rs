@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::Carrier;
 use super::protocol::{Introduction, Order, Reply};
+use crate::measure::Carrier;
 
 pub trait Rank {
     fn execute(&mut self, order: Order) -> Result<Reply>;
