@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::locks::{PerProcess, lock};
 use crate::threads;
 
@@ -68,14 +68,21 @@ impl Builders {
         let needs_thread = self.queue.lock().push(Box::new(job), self.most_threads);
         let serve = || work(|| self.queue.lock().pop());
         if needs_thread && threads::spawn("braid builder", serve).is_err() {
-            // Late is better than never.
-            serve();
+            let mut queue = self.queue.lock();
+            if queue.threads > 1 {
+                queue.threads -= 1;
+            } else {
+                // With no builder to leave it to, late is better than never.
+                drop(queue);
+                serve();
+            }
         }
     }
 }
 
 /// Builds that run one after another, in order. One connection's lanes to one neighbour share a
-/// strand, so if that neighbour is dead they keep one thread between them.
+/// strand, so if that neighbour is dead they keep one thread between them. Dropping it cancels
+/// those that have not begun.
 #[derive(Default)]
 pub struct Strand(Arc<Mutex<Queue>>);
 
@@ -85,6 +92,12 @@ impl Strand {
         if needs_thread {
             BUILDS.run(move || work(|| lock(&queue).pop()));
         }
+    }
+}
+
+impl Drop for Strand {
+    fn drop(&mut self) {
+        let _cancelled = std::mem::take(&mut lock(&self.0).jobs);
     }
 }
 
@@ -109,7 +122,10 @@ impl<T: Destroy> Deferred<T> {
 
     fn hand_over(&mut self, done: impl FnOnce(Result<()>) + Send + 'static) {
         if let Some(value) = self.0.take() {
-            STOPS.run(move || done(value.destroy()));
+            // A host may be waiting for the answer.
+            let destroy = || catch_unwind(AssertUnwindSafe(|| value.destroy()));
+            let lost = |_| Err(error!(Internal, "internal error in a builder thread"));
+            STOPS.run(move || done(destroy().unwrap_or_else(lost)));
         }
     }
 }

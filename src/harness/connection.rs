@@ -257,7 +257,7 @@ impl<W: Wire> Play<W> {
     fn close(&mut self, side: usize) {
         if !std::mem::replace(&mut self.is_closed[side], true) {
             half!(self, side, |half| half.close());
-            if half!(self, side, |half| half.common().is_stopping()) {
+            if half!(self, side, |half| half.holds(None)) {
                 self.tick(side);
             }
             if side == RECEIVER {

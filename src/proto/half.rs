@@ -23,8 +23,16 @@ pub trait Half {
     /// index and the bytes of each of its buffers. An error comes only once the lanes have stopped.
     fn test(&mut self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool>;
 
-    /// Ends the connection if a transfer still uses the region. Lanes may touch the region for as
-    /// long as [`Common::is_stopping`].
+    /// Whether a lane has yet to read or write a request's buffer in `region`, or anywhere if it is
+    /// `None`.
+    fn uses(&self, region: Option<RegionId>) -> bool;
+
+    /// After `release` or `close`, whether the host must wait before it reuses that memory.
+    fn holds(&self, region: Option<RegionId>) -> bool {
+        self.common().is_stopping() && self.uses(region)
+    }
+
+    /// Ends the connection if a transfer still uses the region.
     fn release(&mut self, region: RegionId);
 
     /// As `release`, for all of the host's memory. Ticks go on until the half is finished.

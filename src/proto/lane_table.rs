@@ -14,6 +14,9 @@
 //! that now hold something else. So nothing on it is sent again until it has been *fenced*: both
 //! ends have stopped it, the sender first, and the receiver has counted what arrived. One that fails
 //! its probe has carried nothing, and goes straight back to `Down`.
+//!
+//! To stop a lane, a half takes it out of its transport and emits `Output::Stop`. The control plane
+//! closes the stream or has a builder destroy the queue pair, and answers `Input::Stopped`.
 
 use std::ops::{Index, IndexMut};
 

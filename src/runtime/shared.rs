@@ -66,10 +66,10 @@ pub trait SharedHalf: Half<Lanes: Lanes<Lane: Send>> + Send + Sync + 'static {}
 
 impl<H: Half<Lanes: Lanes<Lane: Send>> + Send + Sync + 'static> SharedHalf for H {}
 
-type Control<H> = dyn ControlPlane<Input<LaneOf<H>>, Output<LaneOf<H>>> + Send;
+type AnyControlPlane<H> = dyn ControlPlane<Input<LaneOf<H>>, Output<LaneOf<H>>> + Send;
 
 pub struct Shared<H: SharedHalf> {
-    pub(super) driver: Driver<H, Control<H>, Threads>,
+    pub(super) driver: Driver<H, AnyControlPlane<H>, Threads>,
     facts: Arc<Facts>,
 }
 
@@ -77,7 +77,7 @@ impl<H: SharedHalf> Shared<H> {
     pub fn new(
         half: H,
         gauge: Option<Gauge>,
-        control: Box<Control<H>>,
+        control: Box<AnyControlPlane<H>>,
         monitor: Arc<Subscription>,
         facts: Arc<Facts>,
     ) -> Arc<Self> {
@@ -90,17 +90,21 @@ impl<H: SharedHalf> Shared<H> {
         Arc::new(Self { driver, facts })
     }
 
-    /// For a host that is about to reuse the buffers of unfinished requests.
-    fn wait_for_stops(&self) -> Result<()> {
-        let is_stopping = || self.driver.lock().half.common().is_stopping();
-        while is_stopping() {
+    /// For a host that is about to reuse the buffers in `region`, or all of them.
+    fn wait_for_stops(&self, region: Option<RegionId>) -> Result<()> {
+        let is_held = || self.driver.lock().half.holds(region);
+        while is_held() {
             self.driver.serve();
-            if is_stopping() {
+            if is_held() {
                 std::thread::sleep(STOP_PACE);
             }
         }
         self.driver.threads.wake_monitor();
-        self.driver.lock().half.common().check_stops()
+        let half = &self.driver.lock().half;
+        (half.common().check_stops()).or_else(|why| match half.uses(region) {
+            true => Err(why),
+            false => Ok(()),
+        })
     }
 }
 
@@ -203,7 +207,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
         let has_ended = state.half.common().check().is_err();
         drop(state);
         let stopped = if has_ended {
-            self.wait_for_stops()
+            self.wait_for_stops(Some(region))
         } else {
             Ok(())
         };
@@ -248,7 +252,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
         state.flusher = None;
         let regions = std::mem::take(&mut state.regions);
         drop(state);
-        let outcome = self.wait_for_stops().and(regions.release());
+        let outcome = self.wait_for_stops(None).and(regions.release());
         self.driver.leave(self.clone());
         outcome
     }

@@ -33,7 +33,7 @@ impl Progress {
     }
 }
 
-pub struct Control<F: LaneFactory> {
+pub struct SetupPlane<F: LaneFactory> {
     socket: SetupSocket,
     factory: F,
     arrivals: AcceptQueue,
@@ -49,7 +49,7 @@ pub struct Control<F: LaneFactory> {
     _port_events: Vec<Arc<PortEvents>>,
 }
 
-impl<F: LaneFactory> Control<F> {
+impl<F: LaneFactory> SetupPlane<F> {
     pub fn new(
         socket: SetupSocket,
         factory: F,
@@ -74,7 +74,7 @@ impl<F: LaneFactory> Control<F> {
     }
 }
 
-impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for Control<F> {
+impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlane<F> {
     fn exchange(&mut self, outputs: Vec<Output<F::Lane>>) -> Vec<Input<F::Lane>> {
         let (mut inputs, progress) = (self.replies.take(), &mut *lock(&self.progress));
         let mut site = Site {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::acceptor::{AcceptQueue, Acceptors};
 use super::build::LaneFactory;
 use super::channel::Channel;
-use super::control::{Control, Progress};
+use super::control::{Progress, SetupPlane};
 use super::socket::{Peer, SetupSocket};
 use crate::error::{Doing, Result, error};
 use crate::locks::lock;
@@ -43,7 +43,7 @@ impl Introduced {
         let (facts, progress) = (Arc::new(self.facts), Arc::default());
         let socket = SetupSocket::new(self.peer, self.channel, &monitor);
         let acceptors = arrivals.acceptors.clone();
-        let control = Control::new(
+        let control = SetupPlane::new(
             socket.doing("watch the set-up socket")?,
             factory,
             arrivals,

@@ -177,7 +177,7 @@ impl Requests {
         if self.will_deregister {
             let region = RegionId(NonZeroU64::MIN);
             half.lock().half.release(region);
-            if half.lock().half.common().is_stopping() {
+            if half.lock().half.holds(Some(region)) {
                 return Ok(Activity::Waiting);
             }
             self.will_deregister = false;

@@ -150,7 +150,7 @@ impl<H: Simulated, T: Host<H>> Process<H, T> {
     }
 
     fn finish_closing(&mut self) {
-        let has_stopped = |half: &&Driver<H>| !half.lock().half.common().is_stopping();
+        let has_stopped = |half: &&Driver<H>| !half.lock().half.holds(None);
         if let Some(half) = self.half.as_ref().filter(has_stopped)
             && std::mem::take(&mut self.is_closing)
         {

@@ -116,7 +116,8 @@ impl<L: CopyLanes> Matcher<L> for EarlyMatcher {
         let may_copy = size <= COPY_LIMIT && !may_be_cut(size);
         let mut taken = self.take(tag);
         if taken.is_none() {
-            if !may_copy {
+            // Only credits free a window that is full of early messages.
+            if !may_copy || !self.window.has_room(size) {
                 lanes.fetch_credits();
             }
             self.absorb(lanes)?;

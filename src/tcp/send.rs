@@ -248,16 +248,17 @@ impl CopyLanes for SendStreams {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read;
+    use std::io::{Read, Write};
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
     use nix::poll::{PollFd, PollFlags, poll};
+    use zerocopy::IntoBytes;
 
     use super::*;
     use crate::fork::Socket;
     use crate::memory::Arena;
-    use crate::proto::Lanes;
+    use crate::proto::{FIRST_CREDIT, Lanes, Matcher};
     use crate::tcp::frame::HEADER_BYTES;
 
     /// Two lanes, with their far ends.
@@ -312,6 +313,31 @@ mod tests {
         streams.poll(|_| {});
         expect(&peers[1], 3, 64);
         assert!(!socket::poll(&mut streams.sockets().to_vec()));
+    }
+
+    #[test]
+    fn a_send_that_finds_the_window_full_looks_for_credits() {
+        let memory = Arena::new(COPY_LIMIT as usize).unwrap();
+        let (mut streams, [mut peer, _other]) = connected();
+        let mut matcher = <EarlyMatcher as Matcher<SendStreams>>::new("test").unwrap();
+        let mut send = |streams: &mut SendStreams| {
+            let mut message = Message {
+                // SAFETY: it is only copied.
+                source: unsafe { memory.span() }.prefix(COPY_LIMIT),
+                ..Message::default()
+            };
+            let is_taken = matcher.claim(streams, &mut message, 0, |_| false).unwrap();
+            Matcher::<SendStreams>::on_copy_delivered(&mut matcher, &message);
+            is_taken
+        };
+        while send(&mut streams) {}
+
+        let mut header = Header::new(frame::CREDIT, 8);
+        header.credit = FIRST_CREDIT.into();
+        let credit = [header.as_bytes(), [COPY_LIMIT, 0].as_bytes()].concat();
+        peer.write_all(&credit).unwrap();
+        while !socket::poll(&mut streams.sockets().to_vec()) {}
+        assert!(send(&mut streams));
     }
 
     #[test]

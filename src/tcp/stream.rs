@@ -19,7 +19,7 @@ use crate::proto::Pulse;
 const SHORT_READ_AHEAD: usize = 256;
 
 /// Reads of one stream in one call, so that the others get their turn.
-const READS_PER_TURN: usize = 2;
+const READS_PER_CALL: usize = 2;
 
 /// What a stream's frames are given to. An error means that the peer has broken the protocol.
 pub(super) trait Sink {
@@ -172,7 +172,7 @@ impl Stream {
             self.parse(lane, &[], sink).map_err(ReadError::Protocol)?;
             has_read = true;
         }
-        for _ in 0..READS_PER_TURN {
+        for _ in 0..READS_PER_CALL {
             self.check_landing(sink).map_err(ReadError::Protocol)?;
             let direct = self.landing.map_or_else(Span::default, |(_, rest)| rest);
             let ahead = match self.expects_long {

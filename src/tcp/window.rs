@@ -45,6 +45,10 @@ impl Window {
         })
     }
 
+    pub fn has_room(&self, size: u32) -> bool {
+        self.position(size).is_some()
+    }
+
     /// Where a message would begin, if there is room. None wraps round the end.
     fn position(&self, size: u32) -> Option<u64> {
         let (size, capacity) = (u64::from(size), u64::from(WINDOW_BYTES));

@@ -26,13 +26,13 @@ const RECORDS: usize = GRANTS + MAX_LANES;
 
 /// Some bytes to copy from our control memory to the peer's.
 #[derive(Clone, Copy)]
-pub struct Transfer {
+pub struct Record {
     pub from: u32,
     pub to: u32,
     pub length: u32,
 }
 
-impl Transfer {
+impl Record {
     pub const EMPTY: Self = Self {
         from: 0,
         to: 0,
@@ -53,7 +53,7 @@ impl Transfer {
 
 /// A clone is the same memory.
 #[derive(Clone)]
-pub struct Control {
+pub struct ControlMemory {
     arena: Arena,
     depth: usize,
     /// A mailbox for notes about each lane, and one for the rest.
@@ -62,7 +62,7 @@ pub struct Control {
     outbox: usize,
 }
 
-impl Control {
+impl ControlMemory {
     /// `depth` is a power of two.
     pub fn new(lanes: usize, depth: usize) -> std::io::Result<Self> {
         let mailboxes = lanes + 1;
@@ -100,9 +100,9 @@ impl Control {
     }
 
     /// `granted` counts all receives ever posted on this life of the lane.
-    pub fn store_grant(&self, lane: usize, epoch: u32, granted: u32) -> Transfer {
+    pub fn store_grant(&self, lane: usize, epoch: u32, granted: u32) -> Record {
         store(&self.words()[GRANTS + lane], grant_word(epoch, granted));
-        Transfer::mirror(GRANTS + lane, 1)
+        Record::mirror(GRANTS + lane, 1)
     }
 
     pub fn read_grant(&self, lane: usize, epoch: u32) -> Option<u32> {
@@ -117,10 +117,10 @@ impl Control {
     }
 
     #[inline]
-    pub fn store_length(&self, lane: usize, piece: u32, length: u32) -> Transfer {
+    pub fn store_length(&self, lane: usize, piece: u32, length: u32) -> Record {
         let at = self.record_at(lane, piece);
         store(&self.words()[at], length.into());
-        Transfer::mirror(at, 1)
+        Record::mirror(at, 1)
     }
 
     /// Needs no check: the completion that says to read it comes after the write.
@@ -131,7 +131,7 @@ impl Control {
     }
 
     /// `serial` tells a repeated note from one that has been read.
-    pub fn store_note(&self, note: &Note, serial: u64) -> Transfer {
+    pub fn store_note(&self, note: &Note, serial: u64) -> Record {
         let mailbox = note.subject().map_or(0, |id| id.lane + 1) * NOTE_WORDS;
         let body: [[u8; WORD]; NOTE_WORDS - 2] = zerocopy::transmute!(note.encode());
         let cells = &self.words()[self.outbox + mailbox..][..NOTE_WORDS];
@@ -145,9 +145,9 @@ impl Control {
         }
         store(&cells[0], hash);
         let from = ((self.outbox + mailbox) * WORD) as u32;
-        Transfer {
+        Record {
             from,
-            ..Transfer::mirror(self.inbox + mailbox, NOTE_WORDS)
+            ..Record::mirror(self.inbox + mailbox, NOTE_WORDS)
         }
     }
 
@@ -210,10 +210,10 @@ impl Control {
 
     /// Of a credit that has been stored.
     #[inline]
-    pub fn credit_transfer(&self, number: u32) -> Transfer {
+    pub fn credit_record(&self, number: u32) -> Record {
         let count = (load(self.credit_slot(number).0) >> 32) as usize;
         let words = CREDIT_HEADER_WORDS + count.min(MAX_GROUP) * TARGET_WORDS;
-        Transfer::mirror(Self::credit_at(number), words)
+        Record::mirror(Self::credit_at(number), words)
     }
 
     /// `into` may be written even if the credit is not there.
@@ -284,17 +284,17 @@ mod tests {
     use super::*;
     use crate::proto::LaneId;
 
-    /// Copies the first `words` words of a transfer, as a NIC part of the way through would.
-    fn deliver(from: &Control, to: &Control, transfer: Transfer, words: usize) {
-        let source = &from.words()[transfer.from as usize / WORD..];
-        let target = &to.words()[transfer.to as usize / WORD..];
-        for index in 0..words.min(transfer.length as usize / WORD) {
+    /// Copies the first `words` words of a record, as a NIC part of the way through would.
+    fn deliver(from: &ControlMemory, to: &ControlMemory, record: Record, words: usize) {
+        let source = &from.words()[record.from as usize / WORD..];
+        let target = &to.words()[record.to as usize / WORD..];
+        for index in 0..words.min(record.length as usize / WORD) {
             store(&target[index], load(&source[index]));
         }
     }
 
-    fn pair_of_halves() -> [Control; 2] {
-        [(); 2].map(|()| Control::new(4, 16).unwrap())
+    fn pair_of_halves() -> [ControlMemory; 2] {
+        [(); 2].map(|()| ControlMemory::new(4, 16).unwrap())
     }
 
     #[test]
@@ -310,15 +310,15 @@ mod tests {
                 keys: [number + 1; 4],
             };
             receiver.store_credit(number, std::iter::repeat_n(target, count));
-            let transfer = receiver.credit_transfer(number);
-            for words in 0..transfer.length as usize / WORD {
-                deliver(&receiver, &sender, transfer, words);
+            let record = receiver.credit_record(number);
+            for words in 0..record.length as usize / WORD {
+                deliver(&receiver, &sender, record, words);
                 assert!(
                     !sender.read_credit(number, &mut read),
                     "after {words} words"
                 );
             }
-            deliver(&receiver, &sender, transfer, usize::MAX);
+            deliver(&receiver, &sender, record, usize::MAX);
             assert!(sender.read_credit(number, &mut read));
             assert_eq!(read[..], vec![target; count]);
             assert!(!sender.read_credit(number + 256, &mut read));

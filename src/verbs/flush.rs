@@ -34,6 +34,7 @@ impl Destroy for Loopback {
 /// A member's loopback, from when a builder is asked for it.
 enum Slot {
     Building {
+        _strand: Strand,
         built: Mutex<mpsc::Receiver<Result<Deferred<Loopback>>>>,
         /// A flush is what asked. Otherwise the member may be down and never be needed.
         is_needed: bool,
@@ -45,14 +46,22 @@ impl Slot {
     fn build(resources: &Arc<Resources>, member: usize, is_needed: bool) -> Self {
         let (resources, (done, built)) = (resources.clone(), mpsc::channel());
         let make = move || Loopback::new(&resources, member).map(Deferred::new);
-        Strand::default().run(move || drop(done.send(make())));
+        let _strand = Strand::default();
+        _strand.run(move || drop(done.send(make())));
         let built = Mutex::new(built);
-        Self::Building { built, is_needed }
+        Self::Building {
+            _strand,
+            built,
+            is_needed,
+        }
     }
 
     /// For a flush. `None` means "not yet".
     fn need(&mut self, resources: &Arc<Resources>, member: usize) -> Result<Option<&mut Loopback>> {
-        if let Self::Building { built, is_needed } = self {
+        if let Self::Building {
+            built, is_needed, ..
+        } = self
+        {
             let outcome = lock(built).try_recv();
             match outcome {
                 Ok(Ok(loopback)) => *self = Self::Built(loopback),

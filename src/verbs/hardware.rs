@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, EmptyReceives};
 
-use super::control::Control;
+use super::control::ControlMemory;
 use super::end::{End, INLINE_BYTES, LaneAddress, Service, Wanted};
 use super::lane::{Lane, Role, Terms};
 use super::lanes::QueuePairs;
@@ -58,7 +58,7 @@ impl Nic for Hardware {
         self.resources.shape
     }
 
-    fn control(&self) -> &Control {
+    fn control(&self) -> &ControlMemory {
         &self.resources.control
     }
 

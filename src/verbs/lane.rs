@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use braid_verbs::sys::*;
 
-use super::control::Transfer;
+use super::control::Record;
 use super::nic::QueuePair;
 use crate::clock::Nanos;
 use crate::proto::LaneId;
@@ -91,15 +91,15 @@ pub(super) struct Write {
 
 /// Work requests are large and mostly zero, so they are made once and only their few fields change.
 #[derive(Default)]
-struct Request {
+struct WorkRequest {
     work: ibv_send_wr,
     source: ibv_sge,
 }
 
 // SAFETY: its pointers are set before each post, and lead only to what is being posted.
-unsafe impl Send for Request {}
+unsafe impl Send for WorkRequest {}
 // SAFETY: nothing is read through a shared reference.
-unsafe impl Sync for Request {}
+unsafe impl Sync for WorkRequest {}
 
 pub struct Lane<Q> {
     pub(super) queue_pair: Q,
@@ -107,7 +107,7 @@ pub struct Lane<Q> {
     pub(super) epoch: u32,
     /// The lane and epoch bits of its requests' ids.
     id_bits: u32,
-    requests: [Request; 2],
+    requests: [WorkRequest; 2],
     /// Send requests that may be outstanding; 0 once it has failed.
     capacity: u32,
     pub(super) posted: u32,
@@ -161,12 +161,12 @@ impl<Q: QueuePair> Lane<Q> {
     }
 
     #[inline]
-    pub(super) fn control_write(&self, transfer: Transfer, purpose: Purpose) -> Write {
+    pub(super) fn control_write(&self, record: Record, purpose: Purpose) -> Write {
         let ((own, lkey), (peers, key)) = (self.terms.control, self.terms.peer_control);
-        let (addr, length) = (own + u64::from(transfer.from), transfer.length);
+        let (addr, length) = (own + u64::from(record.from), record.length);
         Write {
             source: ibv_sge { addr, length, lkey },
-            target: peers.wrapping_add(transfer.to.into()),
+            target: peers.wrapping_add(record.to.into()),
             key,
             may_inline: true,
             immediate: None,

@@ -6,7 +6,7 @@ use std::io;
 use braid_verbs::status_text;
 use braid_verbs::sys::*;
 
-use super::control::{Control, Transfer};
+use super::control::{ControlMemory, Record};
 use super::lane::{Lane, Purpose, RequestId, Write};
 use super::nic::{Nic, QueuePair};
 use crate::clock::{self, MILLISECOND, Nanos};
@@ -17,7 +17,7 @@ use crate::proto::{LaneFailure, LaneId, Lanes, Note, Pulse};
 pub struct QueuePairs<N: Nic> {
     pub(super) lanes: Box<[Option<Box<Lane<N::QueuePair>>>]>,
     pub(super) nic: N,
-    pub(super) control: Control,
+    pub(super) control: ControlMemory,
     pub(super) failures: Failures,
     /// A receiver's lanes that have used up enough receives to be worth a doorbell.
     pub(super) low: LaneSet,
@@ -127,7 +127,7 @@ impl<N: Nic> QueuePairs<N> {
         &mut self,
         index: usize,
         purpose: Purpose,
-        transfer: Transfer,
+        record: Record,
         is_signalled: bool,
     ) -> bool {
         // Credits leave a slot, so that a lane full of them can still be probed.
@@ -138,7 +138,7 @@ impl<N: Nic> QueuePairs<N> {
         let write = Write {
             // Only a completion frees slots, so now and then one is asked for.
             is_signalled: is_signalled || lane.posted & lane.batch_mask == 0,
-            ..lane.control_write(transfer, purpose)
+            ..lane.control_write(record, purpose)
         };
         if let Err(cause) = lane.post([write]) {
             self.failures.on_refusal(index, lane, cause);
@@ -170,13 +170,13 @@ impl<N: Nic> Lanes for QueuePairs<N> {
     }
 
     fn probe(&mut self, index: usize, full: bool) {
-        let transfer = match full {
-            true => Transfer::FULL_PROBE,
-            false => Transfer::EMPTY,
+        let record = match full {
+            true => Record::FULL_PROBE,
+            false => Record::EMPTY,
         };
         let now = clock::now();
         if (self.lanes[index].as_ref()).is_some_and(|lane| lane.probed_at.is_none())
-            && self.post_control(index, Purpose::Probe, transfer, true)
+            && self.post_control(index, Purpose::Probe, record, true)
             && let Some(lane) = &mut self.lanes[index]
         {
             lane.probed_at = Some(now);
@@ -193,8 +193,8 @@ impl<N: Nic> Lanes for QueuePairs<N> {
 
     fn send_note(&mut self, lane: usize, note: &Note) {
         self.notes_sent += 1;
-        let transfer = self.control.store_note(note, self.notes_sent);
-        self.post_control(lane, Purpose::Control, transfer, true);
+        let record = self.control.store_note(note, self.notes_sent);
+        self.post_control(lane, Purpose::Control, record, true);
     }
 
     fn take_notes(&mut self, into: &mut Vec<Note>) {

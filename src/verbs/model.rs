@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use braid_verbs::sys::*;
 
-use super::control::Control;
+use super::control::ControlMemory;
 use super::lane::{Lane, Role, Terms};
 use super::lanes::QueuePairs;
 use super::nic::{Nic, QueuePair, Shape};
@@ -31,7 +31,7 @@ pub struct Work {
 /// One half's.
 pub struct ModelNic {
     pub(super) shape: Shape,
-    pub(super) control: Control,
+    pub(super) control: ControlMemory,
     completions: RefCell<Vec<ibv_wc>>,
     pub port_changes: Cell<u64>,
 }
@@ -54,7 +54,7 @@ impl ModelNic {
     pub fn new(shape: Shape) -> Rc<Self> {
         Rc::new(Self {
             shape,
-            control: Control::new(shape.lanes, shape.depth).unwrap(),
+            control: ControlMemory::new(shape.lanes, shape.depth).unwrap(),
             completions: RefCell::default(),
             port_changes: Cell::new(0),
         })
@@ -159,7 +159,7 @@ impl Nic for Polled {
         self.0.shape
     }
 
-    fn control(&self) -> &Control {
+    fn control(&self) -> &ControlMemory {
         &self.0.control
     }
 

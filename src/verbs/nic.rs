@@ -4,7 +4,7 @@ use std::io;
 
 use braid_verbs::sys::{ibv_send_wr, ibv_wc};
 
-use super::control::Control;
+use super::control::ControlMemory;
 use crate::limits::MAX_LANES;
 
 pub const MIN_DEPTH: usize = 8;
@@ -40,7 +40,7 @@ pub trait Nic {
 
     fn shape(&self) -> Shape;
 
-    fn control(&self) -> &Control;
+    fn control(&self) -> &ControlMemory;
 
     /// Takes every completion of every member.
     fn poll(&mut self) -> io::Result<&[ibv_wc]>;

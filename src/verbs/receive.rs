@@ -38,7 +38,7 @@ impl<N: Nic> ReceiveLanes for QueuePairs<N> {
 
     #[inline]
     fn post_credit(&mut self, lane: usize, number: u32) -> bool {
-        let credit = self.control.credit_transfer(number);
+        let credit = self.control.credit_record(number);
         self.post_control(lane, Purpose::Control, credit, false)
     }
 

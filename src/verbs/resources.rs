@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, Region};
 
-use super::control::Control;
+use super::control::ControlMemory;
 use super::nic::{MIN_DEPTH, Shape};
 use crate::builders::{Deferred, Destroy};
 use crate::device::Port;
@@ -83,7 +83,7 @@ impl Member {
 /// What a NIC holds for a half, apart from its queue pairs.
 pub struct Held {
     pub(super) members: Vec<Member>,
-    pub(super) control: Control,
+    pub(super) control: ControlMemory,
     pub(super) shape: Shape,
 }
 
@@ -113,7 +113,7 @@ impl Resources {
     pub fn create(ports: &[Arc<Port>], shape: Shape) -> Result<Arc<Self>> {
         let mut held = Self::new(Held {
             members: Vec::new(),
-            control: Control::new(shape.lanes, shape.depth).doing("map control memory")?,
+            control: ControlMemory::new(shape.lanes, shape.depth).doing("map control memory")?,
             shape,
         });
         let (address, length) = (held.control.address(), held.control.len());

@@ -31,7 +31,7 @@ impl<L: Lanes> Common<L> {
     }
 
     /// Whether it has ended, and a lane may still touch the buffers of unfinished requests.
-    pub fn is_stopping(&self) -> bool {
+    pub(in crate::proto) fn is_stopping(&self) -> bool {
         self.ended.is_some() && self.stops > 0
     }
 

@@ -118,17 +118,21 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
         Ok(true)
     }
 
+    fn uses(&self, region: Option<RegionId>) -> bool {
+        self.ledger.awaits(region)
+    }
+
     fn release(&mut self, region: RegionId) {
-        if self.common.ended.is_none() && self.ledger.awaits(Some(region)) {
+        if self.common.ended.is_none() && self.uses(Some(region)) {
             self.poll();
-            if self.ledger.awaits(Some(region)) {
+            if self.uses(Some(region)) {
                 self.abort(self.common.aborted());
             }
         }
     }
 
     fn close(&mut self) {
-        if self.ledger.awaits(None) {
+        if self.uses(None) {
             self.abort(self.common.closed());
         } else {
             self.common.end(self.common.closed(), Parting::Closed);

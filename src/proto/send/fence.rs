@@ -1,4 +1,4 @@
-//! The sender's part in a fence, in order from suspicion to resend.
+//! The sender's part in a fence, in order. `lanes` finds the suspect, and `traffic` resends.
 
 use super::Sender;
 use crate::clock::{MILLISECOND, Nanos, SECOND};

@@ -54,7 +54,7 @@ impl<L: SendLanes> Sender<L> {
         Ok(self.is_established)
     }
 
-    /// Follows every change to the lanes that are up.
+    /// After a lane has come up or been fenced. The scheduler itself retires one that drains.
     pub(super) fn update_scheduler(&mut self) {
         let up = self.common.table.in_phase(Phase::Up);
         self.traffic.scheduler.set_lanes(up);

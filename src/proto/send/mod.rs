@@ -33,6 +33,7 @@ struct FailedBuilds {
 }
 
 pub struct Sender<L: SendLanes> {
+    /// First, so that TCP's workers let go of the window before `traffic` unmaps it.
     common: Common<L>,
     traffic: Traffic<L>,
     /// The requests that the host holds.
@@ -89,15 +90,6 @@ impl<L: SendLanes> Sender<L> {
                 && self.traffic.is_posted()
                 && (self.traffic.matcher).has_left(&self.common.lanes, &send.message)
     }
-
-    /// Whether a lane may yet read the host's memory in `region`, or anywhere if it is `None`.
-    fn reads(&self, region: Option<RegionId>) -> bool {
-        self.traffic.sends.held().any(|send| {
-            send.undelivered != 0
-                && !L::Matcher::is_copy(&send.message)
-                && (region.is_none() || send.region == region)
-        })
-    }
 }
 
 impl<L: SendLanes> Half for Sender<L> {
@@ -135,10 +127,18 @@ impl<L: SendLanes> Half for Sender<L> {
         Ok(true)
     }
 
+    fn uses(&self, region: Option<RegionId>) -> bool {
+        self.traffic.sends.held().any(|send| {
+            send.undelivered != 0
+                && !L::Matcher::is_copy(&send.message)
+                && (region.is_none() || send.region == region)
+        })
+    }
+
     fn release(&mut self, region: RegionId) {
-        if self.common.ended.is_none() && self.reads(Some(region)) {
+        if self.common.ended.is_none() && self.uses(Some(region)) {
             self.traffic.poll::<false>(&mut self.common.lanes);
-            if self.reads(Some(region)) {
+            if self.uses(Some(region)) {
                 self.common.fail(self.common.aborted(), Parting::Closed);
             }
         }
@@ -146,7 +146,7 @@ impl<L: SendLanes> Half for Sender<L> {
 
     fn close(&mut self) {
         self.traffic.poll::<false>(&mut self.common.lanes);
-        if self.reads(None) {
+        if self.uses(None) {
             self.common.fail(self.common.closed(), Parting::Closed);
         }
         self.closing = Some(Repeat::default());

@@ -175,11 +175,11 @@ impl Wire for Cable {
         };
         let (liar, count) = (control(), 1 + usize::from(buffer % 8));
         liar.store_credit(credit as u32, std::iter::repeat_n(target, count));
-        let transfer = liar.credit_transfer(credit as u32);
+        let record = liar.credit_record(credit as u32);
         Packet::write(
-            (transfer.to.into(), CONTROL_KEY),
+            (record.to.into(), CONTROL_KEY),
             None,
-            &bytes_of(&liar, transfer),
+            &bytes_of(&liar, record),
         )
     }
 }

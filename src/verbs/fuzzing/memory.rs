@@ -8,7 +8,7 @@ use crate::harness::copy_of;
 use crate::limits::{MAX_GROUP, MAX_REQUESTS};
 use crate::memory::Span;
 use crate::proto::{self, Credit, FIRST_CREDIT, LaneId, Note};
-use crate::verbs::control::{Control, Transfer, mix};
+use crate::verbs::control::{ControlMemory, Record, mix};
 use crate::verbs::immediate::{self, APART, RESERVED};
 
 pub const CONTROL: Target = Target {
@@ -33,19 +33,19 @@ pub const CONTROL: Target = Target {
 const LANES: usize = 4;
 pub const DEPTH: usize = 16;
 
-pub fn control() -> Control {
-    Control::new(LANES, DEPTH).unwrap()
+pub fn control() -> ControlMemory {
+    ControlMemory::new(LANES, DEPTH).unwrap()
 }
 
-fn span_of(control: &Control, offset: u32, length: u32) -> Span {
+fn span_of(control: &ControlMemory, offset: u32, length: u32) -> Span {
     // SAFETY: each caller copies at once.
     let span = unsafe { control.span() }.part(offset, length);
-    span.expect("a transfer lies within control memory")
+    span.expect("a record lies within control memory")
 }
 
 /// What the NIC would send.
-pub fn bytes_of(control: &Control, transfer: Transfer) -> Vec<u8> {
-    copy_of(span_of(control, transfer.from, transfer.length))
+pub fn bytes_of(control: &ControlMemory, record: Record) -> Vec<u8> {
+    copy_of(span_of(control, record.from, record.length))
 }
 
 const WHOLE: u8 = 0;
@@ -63,8 +63,8 @@ struct Arrival {
 
 /// With all that has ever been written, for nothing else may be read.
 struct Pair {
-    writer: Control,
-    reader: Control,
+    writer: ControlMemory,
+    reader: ControlMemory,
     credits: HashMap<u32, Vec<Credit>>,
     grants: Vec<(usize, u32, u32)>,
     notes: Vec<Note>,
@@ -117,15 +117,15 @@ impl Pair {
         }
     }
 
-    fn arrive(&self, transfer: Transfer, Arrival { how, word, bits }: Arrival) {
-        let mut bytes = bytes_of(&self.writer, transfer);
+    fn arrive(&self, record: Record, Arrival { how, word, bits }: Arrival) {
+        let mut bytes = bytes_of(&self.writer, record);
         let odd = word % (bytes.len() / 8);
         if how == DAMAGED {
             let flips = bytes[8 * odd..].iter_mut().zip(bits.to_le_bytes());
             flips.for_each(|(byte, flip)| *byte ^= flip);
         } else if how == TORN {
-            let from = transfer.to;
-            let stale = bytes_of(&self.reader, Transfer { from, ..transfer });
+            let from = record.to;
+            let stale = bytes_of(&self.reader, Record { from, ..record });
             for (at, byte) in bytes.iter_mut().enumerate() {
                 let bit = if at / 8 == odd { 56 + at % 8 } else { at / 8 };
                 if bits >> bit & 1 == 0 {
@@ -133,14 +133,14 @@ impl Pair {
                 }
             }
         }
-        span_of(&self.reader, transfer.to, transfer.length).deliver(&bytes);
+        span_of(&self.reader, record.to, record.length).deliver(&bytes);
     }
 
     fn credit(&mut self, number: u32, credit: Credit, arrival: Arrival) {
         self.writer.store_credit(number, credit.iter().copied());
-        let transfer = self.writer.credit_transfer(number);
+        let record = self.writer.credit_record(number);
         self.credits.entry(number).or_default().push(credit.clone());
-        self.arrive(transfer, arrival);
+        self.arrive(record, arrival);
         let (ring, lap) = (&self.reader, MAX_REQUESTS as u32);
         let mut read = Credit::new();
         for number in [number.wrapping_sub(lap), number.wrapping_add(lap), number] {
@@ -154,13 +154,13 @@ impl Pair {
 
     fn grant(&mut self, lane: usize, epoch: u32, granted: u32, arrival: Arrival) {
         self.grants.push((lane, epoch, granted));
-        let transfer = self.writer.store_grant(lane, epoch, granted);
+        let record = self.writer.store_grant(lane, epoch, granted);
         // Half of its one word checks the other half, so only one half can be shown to be damaged.
         let bits = match arrival.how {
             DAMAGED => arrival.bits & !0 << 32,
             _ => arrival.bits,
         };
-        self.arrive(transfer, Arrival { bits, ..arrival });
+        self.arrive(record, Arrival { bits, ..arrival });
         let read = |epoch| self.reader.read_grant(lane, epoch);
         for epoch in [epoch, epoch + 1] {
             assert!(read(epoch).is_none_or(|it| self.grants.contains(&(lane, epoch, it))));

@@ -12,7 +12,7 @@ use super::connection::{ROUND_TRIP_NANOS, SMALL_MESSAGES, connect};
 use super::tally::Tally;
 use super::{callgrind, clock};
 
-/// Unsuccessful tests of each half. They last 2 ms, in which a waiting host does one upkeep.
+/// Unsuccessful tests of each half. They last 2 ms, in which a waiting host does one tick.
 pub const IDLE_TESTS: u64 = 20_480;
 const IDLE_TEST_NANOS: u64 = 100;
 

@@ -21,7 +21,7 @@ const MARKER: &str = "BRAID_COST_CASE";
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Longer than the period of any timer, so that each kind of upkeep falls within it.
+/// Longer than the period of any timer, so that each kind of tick falls within it.
 const STRETCH: Duration = Duration::from_millis(1200);
 
 /// A stalled machine can get a lane replaced, which does allocate. The data path would do so in all.

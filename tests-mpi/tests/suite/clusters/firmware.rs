@@ -1,6 +1,7 @@
 //! Firmware that is slow, stalled or failing, and neighbours that cannot be resolved.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -132,6 +133,32 @@ fn deregistering_under_a_receive_waits_until_the_lanes_have_stopped() {
     });
 }
 
+#[test]
+fn closing_an_idle_connection_does_not_wait_for_its_lanes() {
+    on_ranks(1, SoftInfiniBand, Env::default(), |rank| {
+        let (sender, receiver) = rank.plugin().pair(0, PATIENCE).unwrap();
+        let fabric = rank.fabric();
+        let before = fabric.firmware_commands(0);
+        fabric.set_firmware_stalled(0, true);
+        sender.close().unwrap();
+        until("the stops to begin", || {
+            fabric.firmware_commands(0) >= before + 4
+        });
+        thread::scope(|scope| {
+            let (closed, wait) = mpsc::channel();
+            let fabric = &fabric;
+            let timer = scope.spawn(move || {
+                let outcome = wait.recv_timeout(PATIENCE);
+                fabric.set_firmware_stalled(0, false);
+                outcome
+            });
+            receiver.close().unwrap();
+            let _ = closed.send(());
+            assert_eq!(timer.join().unwrap(), Ok(()), "it waited");
+        });
+    });
+}
+
 #[rstest]
 fn a_lane_that_cannot_be_stopped_fails_its_connection(#[values(SENDER, RECEIVER)] broken: usize) {
     on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
@@ -154,7 +181,8 @@ fn a_lane_that_cannot_be_stopped_fails_its_connection(#[values(SENDER, RECEIVER)
             assert_eq!(error.code(), Some(Code::System));
             let explains = |line: &String| line.contains("lane 0 cannot be stopped");
             assert!(warnings.iter().any(explains), "{warnings:?}");
-            assert_eq!(region.deregister().unwrap_err().code(), Some(Code::System));
+            // Only the receiver has an unfinished request there.
+            assert_eq!(region.deregister().is_err(), !link.sends());
         }
         rank.leave_mpi();
         rank.take_warnings();

@@ -52,7 +52,7 @@ fn a_send_that_is_done_needs_nothing_more_of_its_process() {
             // SAFETY: no memory is involved.
             assert_eq!(unsafe { libc::kill(sender as libc::pid_t, signal) }, 0);
         };
-        // An upkeep may happen to write what is gathered, most of all just after set-up.
+        // A tick may happen to write what is gathered, most of all just after set-up.
         for _ in 0..10 {
             rank.barrier();
             if !link.sends() {
