@@ -137,25 +137,20 @@ impl Lease {
         self.key
     }
 
-    /// The last lease of a region deregisters it.
+    /// The last lease of a region deregisters it. Dropping does the same, but only logs an error.
     #[inline]
-    pub fn release(mut self) -> Result<()> {
-        self.give_up()
-    }
-
-    #[inline]
-    fn give_up(&mut self) -> Result<()> {
-        match self.pinned.take().and_then(Arc::into_inner) {
-            Some(pinned) => pinned.cache.clone().unpin(pinned),
-            None => Ok(()),
-        }
+    pub fn release(&mut self) -> Result<()> {
+        let last = self.pinned.take().and_then(Arc::into_inner);
+        last.map_or(Ok(()), Cache::unpin)
     }
 }
 
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        self.give_up().unwrap_or_else(|why| why.report());
+        if self.pinned.is_some() {
+            self.release().unwrap_or_else(|why| why.report());
+        }
     }
 }
 
@@ -292,8 +287,9 @@ impl Cache {
     }
 
     /// Unpinning is slow too, so it comes outside the lock.
-    fn unpin(&self, mut pinned: Pinned) -> Result<()> {
-        let mut entries = self.entries();
+    #[cold]
+    fn unpin(mut pinned: Pinned) -> Result<()> {
+        let mut entries = pinned.cache.entries();
         let first = entries.partition_point(|entry| entry.start < pinned.start);
         let mut alike = entries[first..]
             .iter()
@@ -308,7 +304,7 @@ impl Cache {
                 "cannot deregister the memory at {:#x} on {}: {cause}; the NIC can still reach it, \
                  so do not use it again, and see the kernel's log",
                 pinned.start,
-                self.port.properties.name
+                pinned.cache.port.properties.name
             )
         })
     }

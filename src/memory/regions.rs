@@ -58,8 +58,12 @@ impl Registered {
 
     /// Waits for firmware. After an error a NIC may still reach the range.
     #[inline]
-    pub fn release(self) -> Result<()> {
-        (self.leases.into_iter().map(Lease::release)).fold(Ok(()), Result::and)
+    pub fn release(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(mut lease) = self.leases.pop() {
+            outcome = outcome.and(lease.release());
+        }
+        outcome
     }
 }
 
@@ -153,7 +157,10 @@ impl Regions {
 
     /// Goes on after an error, and returns the first.
     pub fn release(self) -> Result<()> {
-        let outcomes = self.slots.into_iter().map(|slot| slot.registered.release());
+        let outcomes = self
+            .slots
+            .into_iter()
+            .map(|mut slot| slot.registered.release());
         outcomes.fold(Ok(()), Result::and)
     }
 }

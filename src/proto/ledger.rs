@@ -53,14 +53,12 @@ impl Receive {
 
     #[inline]
     fn awaits(&self, piece: Announcement) -> bool {
-        self.slots
-            .get(usize::from(piece.buffer))
-            .is_some_and(|slot| {
-                self.credit as u16 == piece.credit
-                    && self.unfinished >> piece.buffer & 1 != 0
-                    && slot.pieces < piece.pieces
-                    && piece.length <= slot.buffer.span.len() - slot.received
-            })
+        self.slots.get(piece.buffer).is_some_and(|slot| {
+            self.credit as u16 == piece.credit
+                && self.unfinished >> piece.buffer & 1 != 0
+                && slot.pieces < piece.pieces
+                && piece.length <= slot.buffer.span.len() - slot.received
+        })
     }
 }
 
@@ -139,7 +137,7 @@ impl Ledger {
         let span = receive
             .filter(|receive| receive.awaits(piece))
             .and_then(|receive| {
-                let buffer = receive.slots[usize::from(piece.buffer)].buffer;
+                let buffer = receive.slots[piece.buffer].buffer;
                 buffer.span.part(offset, piece.length)
             });
         span.ok_or_else(|| self.unexpected(piece.credit, piece.buffer, piece.length))
@@ -169,7 +167,7 @@ impl Ledger {
         let Some(receive) = receive.filter(|receive| receive.awaits(piece)) else {
             return Err(self.unexpected(piece.credit, piece.buffer, piece.length));
         };
-        let slot = &mut receive.slots[usize::from(piece.buffer)];
+        let slot = &mut receive.slots[piece.buffer];
         slot.received += piece.length;
         slot.pieces += 1;
         if slot.pieces == piece.pieces {
@@ -182,7 +180,7 @@ impl Ledger {
     }
 
     #[cold]
-    fn unexpected(&self, credit: u16, buffer: u8, length: u32) -> Error {
+    fn unexpected(&self, credit: u16, buffer: usize, length: u32) -> Error {
         error!(
             Remote,
             "{}: the peer sent a piece that fits no open receive: {length} bytes for buffer \

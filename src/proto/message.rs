@@ -83,7 +83,7 @@ pub struct Message<D> {
 pub struct Announcement {
     /// The low bits of the credit's number.
     pub credit: u16,
-    pub buffer: u8,
+    pub buffer: usize,
     pub pieces: u8,
     pub length: u32,
 }

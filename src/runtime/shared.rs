@@ -202,7 +202,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
 
     fn deregister(&self, region: RegionId) -> Result<()> {
         let mut state = self.driver.lock();
-        let registered = state.regions.remove(region)?;
+        let mut registered = state.regions.remove(region)?;
         state.half.release(region);
         let has_ended = state.half.common().check().is_err();
         drop(state);

@@ -153,11 +153,10 @@ impl Header {
     }
 
     pub fn announcement(&self) -> Announcement {
-        let Self { buffer, pieces, .. } = *self;
         Announcement {
             credit: self.credit.get() as u16,
-            buffer,
-            pieces,
+            buffer: self.buffer.into(),
+            pieces: self.pieces,
             length: self.length.get(),
         }
     }

@@ -132,7 +132,7 @@ fn fill(ledger: &mut Ledger, credit: u16, buffer: usize, span: Span, held: Held)
     span.deliver_span(held.bytes);
     ledger.on_landed(Announcement {
         credit,
-        buffer: buffer as u8,
+        buffer,
         pieces: 1,
         length,
     })

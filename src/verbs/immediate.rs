@@ -22,7 +22,7 @@ pub fn encode(credit: u32, buffer: u8, pieces: u8) -> u32 {
 pub fn decode(immediate: u32, length: u32) -> Announcement {
     Announcement {
         credit: immediate as u16,
-        buffer: (immediate >> 16 & 7) as u8,
+        buffer: (immediate >> 16 & 7) as usize,
         pieces: (immediate >> 19 & 127) as u8 + 1,
         length,
     }

@@ -185,7 +185,7 @@ impl Pair {
 fn check_immediate(bits: u32) -> bool {
     let (piece, is_piece) = (immediate::decode(bits, 0), bits & RESERVED == 0);
     assert!(usize::from(piece.buffer) < MAX_GROUP && piece.pieces > 0);
-    let again = immediate::encode(piece.credit.into(), piece.buffer, piece.pieces);
+    let again = immediate::encode(piece.credit.into(), piece.buffer as u8, piece.pieces);
     assert_eq!(again, bits & !(APART | RESERVED));
     is_piece
 }
