@@ -23,6 +23,7 @@
 //! ```
 
 mod config;
+mod congestion;
 mod fabric;
 mod firmware;
 mod report;

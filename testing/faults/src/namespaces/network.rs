@@ -14,6 +14,8 @@ use crate::End;
 pub enum Treatment {
     Forward,
     Drop,
+    /// One packet in a hundred is dropped, at random.
+    Lose,
     /// Streams can be opened, but are reset at their next packet.
     Reset,
 }
@@ -125,6 +127,7 @@ impl Network {
         let rule = match treatment {
             Treatment::Forward => "accept",
             Treatment::Drop => "drop",
+            Treatment::Lose => "numgen random mod 100 == 0 drop",
             Treatment::Reset => "tcp flags & (syn | rst) == 0 reject with tcp reset",
         };
         let chain = format!("ip router path{path}");

@@ -7,6 +7,7 @@
 //!
 //! All zeroes is the empty state, so the file stays sparse.
 
+mod clock;
 mod firmware;
 mod layout;
 mod mapping;
@@ -15,6 +16,7 @@ mod process;
 mod sizes;
 mod word;
 
+pub use clock::now;
 pub use firmware::Firmware;
 pub use layout::{PortEvent, Shared, qp_number, split_qp_number};
 pub use mapping::Mapping;

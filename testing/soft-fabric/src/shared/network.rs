@@ -44,6 +44,8 @@ pub struct Device {
     pub system_image: U64,
     /// One more than the time that a move to RTR towards it blocks for; zero if it resolves.
     pub unresolvable_ns: U64,
+    /// Flow control lets nothing leave it before this time.
+    pub paused_until: U64,
     pub firmware: Firmware,
     gids: [GidSlot; GID_TABLE_LEN],
 }

@@ -45,6 +45,8 @@ pub struct QpSlot {
     pub expected_psn: U32,
     /// One more than the options that `ibv_set_ece` accepted; zero if it was not called.
     pub ece: U64,
+    /// The bytes a second that congestion control allows it; zero for any.
+    pub throttle: U64,
     pub bytes_sent: U64,
     pub messages_sent: U64,
 }

@@ -91,6 +91,7 @@ impl Nic {
         qp.slot
             .receive_queue
             .set(self.receive_queues[receive_queue].start);
+        qp.slot.throttle.set(0);
         qp.slot.bytes_sent.set(0);
         qp.slot.messages_sent.set(0);
         site.me.qp_end.set(site.me.qp_end.get().max(handle + 1));

@@ -171,13 +171,18 @@ impl Sender {
         let request = self.request(self.next);
         let path = site.path_of(qp);
         let total = request.length;
-        let length = (total - self.next.offset).min(burst_size(
-            path.map_or(0, |path| path.bytes_per_second.get()),
-        ));
+        let rate = match qp.throttle.get() {
+            0 => path.map_or(0, |path| path.bytes_per_second.get()),
+            throttle => throttle,
+        };
+        let length = (total - self.next.offset).min(burst_size(rate));
         let mut arrives_at = self.ready_at;
         if let Some(path) = path {
             let direction = qp.direction.get() as usize ^ usize::from(request.fetches());
-            self.ready_at = path.reserve(direction, self.ready_at, length);
+            let start = self.ready_at.max(site.device_of(qp).paused_until.get());
+            let throttled = (length * 1_000_000_000).checked_div(qp.throttle.get());
+            self.ready_at =
+                (path.reserve(direction, start, length)).max(start + throttled.unwrap_or(0));
             arrives_at = self.ready_at + path.delay_ns.get();
         }
         self.wire.push_back(Burst { arrives_at, length });

@@ -1,5 +1,6 @@
-//! This process's slot in the fabric, and the fabric's clock.
+//! This process's slot in the fabric.
 
+pub use braid_soft_fabric::shared::now;
 use braid_soft_fabric::shared::{Process, Shared, U32};
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -13,17 +14,6 @@ pub const PAUSE_NS: u64 = 100_000;
 
 /// An errno.
 pub type Result<T> = std::result::Result<T, c_int>;
-
-/// Nanoseconds on a clock that all processes share.
-pub fn now() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
 
 /// The fabric, and this process's slot in it.
 #[derive(Clone, Copy)]

@@ -46,6 +46,36 @@ fn a_small_write_does_not_wait_behind_a_large_one() {
 }
 
 #[test]
+fn a_throttled_queue_pair_leaves_its_path_to_the_others() {
+    on_fabric(paths("100"), 0, |fabric| {
+        let device = Device::open(0);
+        let ((throttled, _b), (free, _d)) = (device.pair(), device.pair());
+        // More than the test's patience at this rate.
+        let memory = device.zeroes(1_000_000);
+        fabric.throttle(
+            throttled.info(fabric).number,
+            Rate::megabytes_per_second(0.001),
+        );
+        throttled.post(memory.aim(IBV_WR_RDMA_WRITE), &[memory.all]);
+        assert_eq!(free.run(memory.aim(IBV_WR_RDMA_WRITE), &[memory.all]), 0);
+        pause();
+        assert!(throttled.info(fabric).bytes_sent < 100_000);
+    });
+}
+
+#[test]
+fn a_paused_port_holds_back_even_an_empty_write_and_loses_nothing() {
+    on_fabric(paths("100"), 0, |fabric| {
+        let device = Device::open(0);
+        let ((a, _b), memory) = (device.pair(), device.zeroes(64));
+        let start = Instant::now();
+        fabric.pause_port(0, Duration::from_millis(100));
+        assert_eq!(a.run(memory.aim(IBV_WR_RDMA_WRITE), &[]), 0);
+        assert!(start.elapsed().as_millis() >= 100);
+    });
+}
+
+#[test]
 fn a_path_is_full_duplex() {
     on_fabric(paths("0.0001"), 0, |fabric| {
         let device = Device::open(0);
