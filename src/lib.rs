@@ -158,7 +158,7 @@ mod simulator;
 
 pub use device::Properties;
 pub use error::{Error, ErrorKind, Result};
-pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS};
+pub use limits::{MAX_GROUP, MAX_LANES, MAX_MESSAGE, MAX_REQUESTS, SLOW};
 #[cfg(feature = "full")]
 pub use memory::gpu;
 pub use memory::{Memory, RegionId};

@@ -22,3 +22,12 @@ pub(crate) const CUT_ALIGNMENT: u32 = 128;
 
 /// A set-up socket that the peer's kernel has not answered for this long is lost.
 pub(crate) const SOCKET_SILENCE: Nanos = 10 * SECOND;
+
+/// The pieces of one message.
+pub const MAX_PIECES: u32 = u16::MAX as u32;
+
+/// A lane or a flow is slow if a good one is this many times as fast. Two that share a path are not.
+pub const SLOW: f64 = 2.5;
+
+/// A lane that becomes this many times slower is still not taken for dead.
+pub const MAX_SLOWDOWN: u64 = 56;

@@ -96,12 +96,7 @@ fn check_derived(settings: &Settings) {
         let warnings = settings.inherited_warnings(transport);
         warnings.iter().for_each(|line| assert_one_line(line));
     }
-    let facts = LaneFacts {
-        megabits: vec![100_000; 2],
-        piece_cost: 1000,
-        smallest_piece: settings.smallest_piece.unwrap_or(0),
-        hashes_lanes: true,
-    };
+    let facts = LaneFacts::of_streams(vec![100_000; 2], settings.smallest_piece.unwrap_or(0));
     Scheduler::new(settings, &facts);
     for filter in [&settings.hca, &settings.interfaces] {
         for item in &filter.items {

@@ -150,10 +150,8 @@ impl<W: Wire> Play<W> {
             rebuilds: Default::default(),
         };
         let facts = LaneFacts {
-            megabits: vec![1000; lanes],
             piece_cost: MICROSECOND,
-            smallest_piece: crate::tcp::SMALLEST_PIECE,
-            hashes_lanes: true,
+            ..LaneFacts::of_streams(vec![1000; lanes], crate::tcp::SMALLEST_PIECE)
         };
         let (devices, sending, receiving) = W::halves(lanes);
         let scheduler = Scheduler::new(&settings, &facts);

@@ -11,7 +11,9 @@ pub struct Slot {
     pub buffer: Buffer,
     pub tag: i32,
     pub received: u32,
-    pub pieces: u8,
+    /// Those that have landed, and how many there are; 0 until the last has said so.
+    pub pieces: u16,
+    total: u16,
 }
 
 #[derive(Default)]
@@ -54,9 +56,12 @@ impl Receive {
     #[inline]
     fn awaits(&self, piece: Announcement) -> bool {
         self.slots.get(piece.buffer).is_some_and(|slot| {
-            self.credit as u16 == piece.credit
+            (self.credit as u16 ^ piece.credit) & Announcement::CREDIT_MASK == 0
                 && self.unfinished >> piece.buffer & 1 != 0
-                && slot.pieces < piece.pieces
+                && match piece.pieces {
+                    0 => slot.pieces < u16::MAX - 1,
+                    total => slot.total == 0 && slot.pieces < total,
+                }
                 && piece.length <= slot.buffer.span.len() - slot.received
         })
     }
@@ -114,7 +119,7 @@ impl Ledger {
         let count = buffers.len();
         for (slot, buffer) in vacancy.entry.value.slots.iter_mut().zip(buffers) {
             (slot.buffer, slot.tag) = buffer?;
-            (slot.received, slot.pieces) = (0, 0);
+            (slot.received, slot.pieces, slot.total) = (0, 0, 0);
         }
         let (request, receive) = vacancy.open();
         (receive.count, receive.unfinished) = (count as u8, ((1u32 << count) - 1) as u8);
@@ -170,7 +175,8 @@ impl Ledger {
         let slot = &mut receive.slots[piece.buffer];
         slot.received += piece.length;
         slot.pieces += 1;
-        if slot.pieces == piece.pieces {
+        slot.total |= piece.pieces;
+        if slot.pieces == slot.total {
             receive.unfinished &= !(1 << piece.buffer);
             if receive.is_finished() {
                 *open = NO_SLOT;
@@ -193,5 +199,32 @@ impl Ledger {
     pub fn awaits(&self, region: Option<RegionId>) -> bool {
         let mut unfinished = self.receives.held().flat_map(Receive::unfinished_slots);
         unfinished.any(|(_, slot)| region.is_none() || slot.buffer.region == region)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_is_whole_only_once_its_count_is_known_and_reached() {
+        for counts in [[0, 0, 3], [0, 3, 0], [3, 0, 0]] {
+            let mut ledger = Ledger::new(1, String::new());
+            let posted = ledger.post([Ok((Buffer::default(), 0))].into_iter());
+            let slot = posted.unwrap().unwrap().0.slot();
+            let piece = |pieces| Announcement {
+                credit: FIRST_CREDIT as u16,
+                buffer: 0,
+                pieces,
+                length: 0,
+            };
+            for (nth, pieces) in counts.into_iter().enumerate() {
+                assert!(!ledger.receives[slot].is_finished());
+                // A count that has already been passed.
+                assert!(nth == 0 || ledger.on_landed(piece(nth as u16)).is_err());
+                ledger.on_landed(piece(pieces)).unwrap();
+            }
+            assert!(ledger.receives[slot].is_finished());
+        }
     }
 }

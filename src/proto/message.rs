@@ -74,18 +74,37 @@ pub struct Message<D> {
     pub source: Span,
     pub keys: Keys,
     pub destination: D,
-    /// How many pieces it is cut into.
-    pub pieces: u8,
+    /// How many pieces it has been cut into so far.
+    pub pieces: u16,
+}
+
+impl<D> Message<D> {
+    /// What the piece that ends at this offset announces as [`Announcement::pieces`].
+    #[inline]
+    pub fn pieces_by(&self, end: u32) -> u16 {
+        if end == self.source.len() {
+            self.pieces
+        } else {
+            0
+        }
+    }
 }
 
 /// How a piece announces itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Announcement {
-    /// The low bits of the credit's number.
+    /// The credit's number, of which only the bits of [`Self::CREDIT_MASK`] count.
     pub credit: u16,
     pub buffer: usize,
-    pub pieces: u8,
+    /// How many the message has, in the piece that holds its last byte. In the others it is 0, since
+    /// the sender may not have known yet. They arrive in any order.
+    pub pieces: u16,
     pub length: u32,
+}
+
+impl Announcement {
+    /// A slot of the ring of credits, and four bits that expose a stale piece.
+    pub const CREDIT_MASK: u16 = 0xfff;
 }
 
 #[cold]

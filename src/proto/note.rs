@@ -4,6 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::message::CREDIT_SPAN;
+use crate::clock::Nanos;
 use crate::error::ErrorKind;
 use crate::limits::MAX_LANES;
 
@@ -50,8 +51,8 @@ pub enum Note {
     Ready(LaneId),
     /// Sender: it has passed its probe, and can carry credits.
     Open(LaneId),
-    /// Receiver: please fence this lane.
-    Suspect(LaneId),
+    /// Receiver: this lane has been silent for so long. `Nanos::MAX` says that I have given it up.
+    Suspect(LaneId, Nanos),
     /// Sender: my side has stopped, and these are the credits that I have.
     Fence(LaneId, CreditSet),
     /// Receiver: my side has stopped too, and this many pieces arrived on it.
@@ -84,7 +85,7 @@ impl Note {
         match *self {
             Self::Ready(id)
             | Self::Open(id)
-            | Self::Suspect(id)
+            | Self::Suspect(id, _)
             | Self::Fence(id, _)
             | Self::Count(id, _)
             | Self::Final(id, _) => Some(id),
@@ -97,7 +98,7 @@ impl Note {
         let (kind, value) = match *self {
             Self::Ready(_) => (1, 0),
             Self::Open(_) => (2, 0),
-            Self::Suspect(_) => (3, 0),
+            Self::Suspect(_, silence) => (3, silence),
             Self::Fence(_, credits) => {
                 wire.credits = credits.later;
                 (4, credits.next.into())
@@ -128,7 +129,7 @@ impl Note {
         let note = match (wire.kind, value) {
             (1, _) => Self::Ready(id),
             (2, _) => Self::Open(id),
-            (3, _) => Self::Suspect(id),
+            (3, _) => Self::Suspect(id, value),
             (4, _) => Self::Fence(
                 id,
                 CreditSet {
@@ -162,7 +163,7 @@ mod tests {
         let notes = [
             Note::Ready(id),
             Note::Open(id),
-            Note::Suspect(id),
+            Note::Suspect(id, 7),
             Note::Fence(id, CreditSet::new(u32::MAX - 3, |number| number % 3 == 0)),
             Note::Count(id, 1 << 40),
             Note::Final(id, 7),

@@ -1,14 +1,17 @@
 //! Tells a dead lane from a slow one, long before its transport gives up on it.
 
 use super::transport::Lanes;
-use crate::clock::Nanos;
+use crate::clock::{MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
+use crate::limits::MAX_SLOWDOWN;
 
 /// Idle lanes probed to show that a stalled one is alone in its trouble.
 const WITNESSES: usize = 3;
 
-/// With no witness, a lane gets this many times the usual patience: the whole port may be paused.
+/// With no witness the whole port may be paused, so a lane gets this many times the patience, and
+/// at least as long as flow control is expected to last.
 const UNWITNESSED: Nanos = 8;
+const LONGEST_PAUSE: Nanos = 550 * MILLISECOND;
 
 #[derive(Clone, Copy, Default)]
 struct Stall {
@@ -24,6 +27,8 @@ struct Watch {
     stall: Option<Stall>,
     /// Its longest recent round trip, and when that was last its newest.
     slowest: (Nanos, Nanos),
+    /// As its last pulse gave it.
+    queueing: Nanos,
 }
 
 #[derive(Default)]
@@ -41,6 +46,8 @@ pub struct Findings {
 pub struct Watchdog {
     lanes: Box<[Watch]>,
     last_heard: Nanos,
+    /// The mean of the lanes. A fresh one has yet to meet the queues on its path.
+    queueing: Nanos,
 }
 
 impl Watchdog {
@@ -48,6 +55,7 @@ impl Watchdog {
         Self {
             lanes: vec![Watch::default(); lanes].into(),
             last_heard: 0,
+            queueing: 0,
         }
     }
 
@@ -63,8 +71,13 @@ impl Watchdog {
             .map_or(0, |stall| now.saturating_sub(stall.since))
     }
 
-    /// `lanes` must have been polled since `now` was read. A lane is overdue after `patience` and
-    /// its own `leeway` for what it is carrying.
+    /// How long queues could keep a lane silent, were its path to slow down.
+    pub fn leeway(&self, lane: usize, patience: Nanos) -> Nanos {
+        (MAX_SLOWDOWN * self.queueing.max(self.lanes[lane].queueing)).min(UNWITNESSED * patience)
+    }
+
+    /// `lanes` must have been polled since `now` was read. A lane is overdue after `patience`, or
+    /// its own `leeway` for what it is carrying if that is longer.
     pub fn check(
         &mut self,
         lanes: &mut impl Lanes,
@@ -74,11 +87,14 @@ impl Watchdog {
         leeway: impl Fn(usize) -> Nanos,
     ) -> Findings {
         let mut stalled = LaneSet::EMPTY;
+        self.queueing = 0;
         for lane in up.iter() {
             let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
             if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
                 (watch.stall, self.last_heard) = (None, now);
             }
+            watch.queueing = pulse.queueing;
+            self.queueing += pulse.queueing / up.len() as u64;
             // One quick probe between two pauses does not show that the pauses are over.
             if pulse.round_trip >= watch.slowest.0 || now > watch.slowest.1 + 2 * patience {
                 watch.slowest = (pulse.round_trip, now);
@@ -99,6 +115,7 @@ impl Watchdog {
             ..Findings::default()
         };
         for lane in stalled.iter() {
+            let for_queues = self.leeway(lane, patience);
             let Watch {
                 stall: Some(stall),
                 slowest,
@@ -122,14 +139,17 @@ impl Watchdog {
             if self.last_heard > probed {
                 stall.witnessed.get_or_insert(now);
             }
-            let limit = patience + 4 * slowest.0.min(patience * 4) + leeway(lane);
+            let limit =
+                patience.max(leeway(lane)).max(for_queues) + 4 * slowest.0.min(patience * 4);
             if age < limit || now < probed + patience / 2 {
                 continue;
             }
             findings.overdue.insert(lane);
             match stall.witnessed {
                 Some(witnessed) if now >= witnessed + patience / 2 => findings.dead.insert(lane),
-                None if age >= limit + UNWITNESSED * patience => findings.volunteer = Some(lane),
+                None if age >= limit + LONGEST_PAUSE.max(UNWITNESSED * patience) => {
+                    findings.volunteer = Some(lane)
+                }
                 _ => {}
             }
         }

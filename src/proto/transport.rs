@@ -17,6 +17,8 @@ pub struct Pulse {
     pub waiting: bool,
     /// The last round trip measured; 0 if none was.
     pub round_trip: Nanos,
+    /// How much of that was spent in queues, where it is known.
+    pub queueing: Nanos,
 }
 
 #[derive(Clone, Debug)]

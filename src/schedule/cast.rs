@@ -12,6 +12,18 @@ use crate::telemetry::LaneWeights;
 /// stop all later updates.
 const SMALLEST_SAMPLE: Nanos = MICROSECOND;
 
+/// The smallest sample counts as at least this share of the best lane's round trip. That of one small
+/// message would otherwise make a vast difference in weight out of any difference in time.
+const LEAST_FLOOR: f64 = 0.5;
+
+/// Lanes whose round trips are all within this factor get equal tokens. On equal paths they differ
+/// that much by their places in the queue alone, and uneven tokens come in runs.
+const ALIKE: f64 = 2.5;
+
+/// So do lanes whose samples differ by more than that in mean size, since their times cannot be
+/// compared. Sizes below this count as equal.
+const LEAST_SIZE: f64 = 4096.0;
+
 const TOKENS_PER_ROUND: f64 = 100.0;
 
 /// The switches of one connection's `cast` scheduler.
@@ -82,6 +94,7 @@ struct Estimate {
     nanos_per_byte: f64,
     sum: f64,
     count: u64,
+    mean_size: f64,
     /// The smallest sample and the estimate, once there has been a sample.
     known: Option<(f64, f64)>,
     weight: f64,
@@ -204,6 +217,8 @@ impl Cast {
         let sample = (elapsed as i64 as f64 - on_the_wire).max(SMALLEST_SAMPLE as f64);
         lane.sum += sample;
         lane.count += 1;
+        lane.mean_size +=
+            (f64::from(length).max(LEAST_SIZE) - lane.mean_size) / lane.count as i64 as f64;
         let (smallest, rtt) = lane.known.unwrap_or((sample, sample));
         let rtt = if lane.count == 1 || self.newest_share == 0.0 {
             lane.sum / lane.count as i64 as f64
@@ -224,16 +239,26 @@ impl Cast {
         let Some((floor, best_rtt)) = best else {
             return;
         };
-        let inverse = |lane: &Estimate| {
-            lane.known
-                .map_or(0.0, |(_, rtt)| 1.0 / (rtt - best_rtt + floor))
-        };
+        let floor = floor.max(LEAST_FLOOR * best_rtt);
+        let rtt = |lane: &Estimate| lane.known.map_or(best_rtt, |(_, rtt)| rtt);
+        let inverse = |lane: &Estimate| 1.0 / (rtt(lane) - best_rtt + floor);
+        let estimates = || usable.iter().map(|lane| &self.lanes[lane]);
+        let smallest_size = estimates()
+            .map(|lane| lane.mean_size)
+            .fold(f64::MAX, f64::min);
+        let are_alike = estimates().all(|lane| rtt(lane) <= ALIKE * best_rtt)
+            || estimates().any(|lane| lane.mean_size > ALIKE * smallest_size);
         let total: f64 = usable.iter().map(|lane| inverse(&self.lanes[lane])).sum();
         for lane in usable.iter() {
             let weight = inverse(&self.lanes[lane]) / total;
             self.lanes[lane].set_weight(weight);
+            let share = if are_alike {
+                1.0 / usable.len() as f64
+            } else {
+                weight
+            };
             // To the nearest, with exact halves down.
-            let tokens = (TOKENS_PER_ROUND * weight - 0.5).ceil() as u32;
+            let tokens = (TOKENS_PER_ROUND * share - 0.5).ceil() as u32;
             self.tokens.adjust(lane, tokens.max(1));
         }
         self.initialised = true;

@@ -1,45 +1,58 @@
 //! When a lane would finish one more piece.
 
-use super::meter::Meter;
-use crate::clock::{MICROSECOND, Nanos};
+use super::meter::{Load, Meter};
+use crate::clock::Nanos;
 
-/// A lane's prospects, in nanoseconds from now.
 #[derive(Clone, Copy)]
 pub struct Forecast {
     pub lane: usize,
-    /// When an empty piece would be acknowledged.
+    /// When an empty piece would be acknowledged, in nanoseconds from now.
     pub ready: f64,
-    pub nanos_per_byte: f64,
+    /// In bytes per nanosecond.
+    pub rate: f64,
 }
 
 impl Forecast {
     /// `assumed` is the rate of a lane that has not been measured.
-    pub fn of(lane: usize, meter: &Meter, assumed: f64, now: Nanos) -> Self {
-        let mut nanos_per_byte = meter.nanos_per_byte().unwrap_or(assumed);
-        let mut ready = meter.latency as f64;
+    #[inline]
+    pub fn of(lane: usize, meter: &Meter, assumed: f64, load: &Load, now: Nanos) -> Self {
+        let (mut rate, latency) = (
+            meter.rate.get().unwrap_or(assumed),
+            float(meter.latency_within(load)),
+        );
+        let mut ready = latency;
         if meter.queued_pieces > 0 {
-            let backlog = meter.queued_bytes as f64 * nanos_per_byte;
+            let since = |time: Nanos| float(time.saturating_sub(meter.serving_since));
+            let backlog = float(meter.queued_bytes) / rate;
             let oldest = backlog / f64::from(meter.queued_pieces);
-            let served = now.saturating_sub(meter.serving_since) as f64;
-            // An overdue piece counts against its lane, so a silent one loses its share.
-            let slowdown = (served
-                / (2.0 * oldest + meter.latency.max(meter.quickest) as f64 + MICROSECOND as f64))
-                .max(1.0);
-            nanos_per_byte *= slowdown;
-            ready += if slowdown > 1.0 {
-                served + backlog * slowdown
-            } else {
-                backlog - served.min(oldest)
+            // A lane that is silent for longer than all its work should take loses its share. Only time
+            // up to the last poll counts, or a host's absence would make every busy lane look slow.
+            let slowdown = (since(load.polled_at) / (backlog + oldest + latency + 1.0)).max(1.0);
+            rate /= slowdown;
+            let first_trip = if meter.started_idle { latency } else { 0.0 };
+            let left = match slowdown > 1.0 {
+                true => (backlog + latency) * slowdown,
+                false => first_trip + backlog - since(now).min(first_trip + oldest),
             };
+            ready = ready.max(left);
         }
-        Self {
-            lane,
-            ready,
-            nanos_per_byte,
-        }
+        Self { lane, ready, rate }
     }
 
-    pub fn finish(&self, size: u32) -> f64 {
-        self.ready + f64::from(size) * self.nanos_per_byte
+    #[inline]
+    pub fn finish(&self, bytes: u32) -> f64 {
+        self.ready + f64::from(bytes) / self.rate
     }
+
+    /// The bytes that it would finish by then.
+    #[inline]
+    pub fn capacity(&self, deadline: f64) -> f64 {
+        (deadline - self.ready) * self.rate
+    }
+}
+
+/// For a time or a size, which is far below 2⁶³.
+#[inline]
+pub fn float(number: u64) -> f64 {
+    number as i64 as f64
 }

@@ -1,13 +1,27 @@
 //! What a lane has queued, and how fast it delivers.
 
 use super::rate::Rate;
-use crate::clock::Nanos;
+use crate::clock::{MILLISECOND, Nanos};
 
 /// Below this a piece's time says more about latency than about rate.
 pub const RATE_SAMPLE_BYTES: u32 = 2 << 10;
 
-/// Assumed of a lane that has not been measured, where being wrong must be safe: 4 MB/s.
-const UNKNOWN_NANOS_PER_BYTE: f64 = 250.0;
+/// One sample counts as at most this many times as slow as expected. A pause of the host or of a
+/// path then costs little, and a lasting change is still learned in a few samples.
+const SLOWEST_SAMPLE: f64 = 4.0;
+
+/// A turnaround that a host which polls in bursts explains.
+const HOSTS_DELAY: Nanos = 4 * MILLISECOND;
+
+/// What the time of a delivery says about its lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// The host was waiting for the piece, so that is about when it arrived.
+    Prompt,
+    /// It may have arrived long before.
+    Late,
+    None,
+}
 
 /// Of the pieces that have been samples of the lane's rate since it was admitted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,16 +36,18 @@ pub struct Meter {
     pub queued_bytes: u64,
     pub queued_pieces: u32,
     /// The oldest piece found the lane idle, so its time includes a round trip.
-    started_idle: bool,
+    pub started_idle: bool,
     /// When the oldest piece had the lane to itself, or the lane fell idle.
     pub serving_since: Nanos,
-    /// When it last gave a sample of its rate.
-    pub sampled_at: Nanos,
+    /// The connection's busy time when the lane last delivered a large piece.
+    pub used_at: Nanos,
     /// The round trip of a small piece; 0 until there has been one.
     pub latency: Nanos,
-    /// The shortest that a piece of any size has taken on the idle lane; 0 until there has been one.
-    pub quickest: Nanos,
-    rate: Rate,
+    /// How long it took to hear of the last piece that found the lane idle, the host's delay included.
+    pub turnaround: Nanos,
+    pub rate: Rate,
+    /// The last piece was no sample, so nor are those that the same poll finds: it took their time.
+    is_muddled: bool,
     pub totals: Totals,
 }
 
@@ -45,51 +61,60 @@ impl Meter {
         self.queued_bytes += u64::from(length);
     }
 
-    /// `prompt` says that someone was waiting for the piece, so `now` is about when it arrived.
     #[inline]
-    pub fn on_delivered(&mut self, length: u32, prompt: bool, now: Nanos) {
-        let took = now.saturating_sub(self.serving_since);
-        if prompt && self.started_idle && (self.quickest == 0 || took < self.quickest) {
-            self.quickest = took;
+    pub fn on_delivered(&mut self, length: u32, evidence: Evidence, load: &mut Load, now: Nanos) {
+        self.queued_pieces -= 1;
+        self.queued_bytes -= u64::from(length);
+        let mut took = now.saturating_sub(std::mem::replace(&mut self.serving_since, now));
+        let started_idle = std::mem::take(&mut self.started_idle);
+        if length >= RATE_SAMPLE_BYTES {
+            self.used_at = load.busy;
         }
-        if prompt && length >= RATE_SAMPLE_BYTES {
-            let took = if self.started_idle {
-                // Small pieces may never be timed again, and one that sat out a fault must not
-                // speak for the lane for ever.
-                self.latency = self.latency.min(took);
-                took - self.latency.min(took / 2)
-            } else {
-                took
-            };
-            self.sampled_at = now;
-            self.rate.add(length, took);
+        let is_muddled = evidence == Evidence::None || took == 0 && self.is_muddled;
+        self.is_muddled = is_muddled || length < RATE_SAMPLE_BYTES;
+        if is_muddled {
+            return;
+        } else if length < RATE_SAMPLE_BYTES {
+            if started_idle && evidence == Evidence::Prompt {
+                self.add_latency(took);
+            }
+            return;
+        } else if started_idle {
+            // Small pieces may never be timed again, and one that sat out a fault must not speak
+            // for the lane for ever.
+            self.latency = self.latency.min(took);
+            self.turnaround = took.min(SLOWEST_SAMPLE as Nanos * self.turnaround.max(HOSTS_DELAY));
+            load.quickest = Some(load.quickest.unwrap_or(took).min(took));
+            took -= self.latency_within(load).min(took / 2);
+        }
+        // A lane that nobody watched until it had run dry was at least this fast, and no more is known.
+        let is_bound = evidence == Evidence::Late && self.queued_pieces == 0;
+        let slowest = if is_bound { 1.0 } else { SLOWEST_SAMPLE };
+        self.rate
+            .add(length, self.queued_bytes + u64::from(length), took, slowest);
+        if !is_bound {
             self.totals.pieces += 1;
             self.totals.bytes += u64::from(length);
             self.totals.busy += took;
-        } else if prompt && self.started_idle {
-            // Quick to fall and slow to rise: a late poll can only add to a sample.
-            let rises = self.latency != 0 && took > self.latency;
-            self.latency = if rises {
-                self.latency + (took - self.latency) / 8
-            } else {
-                took
-            };
         }
-        self.queued_pieces -= 1;
-        self.queued_bytes -= u64::from(length);
-        (self.serving_since, self.started_idle) = (now, false);
     }
 
-    pub fn nanos_per_byte(&self) -> Option<f64> {
-        self.rate.nanos_per_byte()
+    /// Without one, a lane whose pieces are mostly round trip would seem slow, get smaller ones, and
+    /// seem slower still.
+    #[inline]
+    pub fn latency_within(&self, load: &Load) -> Nanos {
+        match self.latency {
+            0 => load.quickest.unwrap_or(0),
+            own => own,
+        }
     }
 
-    pub fn time_for(&self, bytes: u64) -> Nanos {
-        (bytes as f64 * self.nanos_per_byte().unwrap_or(UNKNOWN_NANOS_PER_BYTE)) as Nanos
-    }
-
-    pub fn backlog_time(&self) -> Nanos {
-        self.time_for(self.queued_bytes)
+    /// Quick to fall and slow to rise: a late poll can only add to a sample.
+    fn add_latency(&mut self, took: Nanos) {
+        self.latency = match self.latency != 0 && took > self.latency {
+            true => self.latency + (took - self.latency) / 8,
+            false => took,
+        };
     }
 }
 
@@ -97,26 +122,30 @@ impl Meter {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub queued_bytes: u64,
-    pub queued_pieces: u32,
     pub delivered_bytes: u64,
     /// The time for which anything was queued, counted up to `since`.
     pub busy: Nanos,
     since: Nanos,
+    /// When it was last without a byte queued.
+    pub busy_since: Nanos,
+    /// When its lanes were last known to have been polled.
+    pub polled_at: Nanos,
+    /// The least that a large piece has taken on any idle lane. The first pieces are short.
+    quickest: Option<Nanos>,
 }
 
 impl Load {
     #[inline]
     pub fn on_queued(&mut self, length: u32, now: Nanos) {
         if self.queued_bytes == 0 {
-            self.since = now;
+            (self.since, self.busy_since) = (now, now);
         }
-        self.queued_pieces += 1;
         self.queued_bytes += u64::from(length);
     }
 
     #[inline]
     pub fn on_delivered(&mut self, length: u32, now: Nanos) {
-        self.queued_pieces -= 1;
+        self.polled_at = now;
         self.queued_bytes -= u64::from(length);
         self.delivered_bytes += u64::from(length);
         self.busy += now.saturating_sub(std::mem::replace(&mut self.since, now));

@@ -3,51 +3,48 @@
 
 mod adaptive;
 mod cast;
-mod coast;
 mod cut;
+mod cutter;
+mod facts;
 mod forecast;
 mod meter;
 mod placement;
 mod rate;
 mod rehash;
+mod small;
 #[cfg(test)]
 mod tests;
 mod tokens;
-mod trial;
 mod usable;
 mod widen;
 
 use adaptive::Adaptive;
+pub use adaptive::Rest;
 pub use cast::{Cast, CastParameters, CastState};
 pub use cut::Cut;
-use meter::{Load, Meter};
+pub use facts::LaneFacts;
+use forecast::Forecast;
+pub use meter::Evidence;
+use meter::{Load, Meter, RATE_SAMPLE_BYTES};
 use placement::Rotation;
-pub use placement::{Placement, Route, Timing};
+pub use placement::{Route, Timing};
+use rate::UNKNOWN_RATE;
 use rehash::Rehash;
+use small::SmallMessages;
 use widen::Widening;
 
-use crate::clock::Nanos;
+use crate::clock::{Nanos, SECOND};
 use crate::lane_set::LaneSet;
-use crate::limits::CUT_ALIGNMENT;
+use crate::limits::{CUT_ALIGNMENT, MAX_SLOWDOWN};
 use crate::settings::{Policy, Settings};
 
-/// What a scheduler knows of its lanes before they carry anything.
-#[derive(Clone, Debug)]
-pub struct LaneFacts {
-    /// The nominal speed of each lane's link.
-    pub megabits: Vec<u32>,
-    /// What one more piece costs the two hosts.
-    pub piece_cost: Nanos,
-    /// No cut is worth making for less.
-    pub smallest_piece: u32,
-    /// Whether a new lane may take another path.
-    pub hashes_lanes: bool,
-}
+/// Room for the pieces that fill eight empty lanes, of which little is ever touched.
+const CUTS: usize = 1024;
 
 // The default policy is not boxed: it is on the path of every message.
 #[allow(clippy::large_enum_variant)]
 enum Rule {
-    Adaptive(Adaptive),
+    Adaptive(Adaptive, SmallMessages),
     Cast(Box<Cast>),
     Even { split: bool, rotation: Rotation },
 }
@@ -70,11 +67,9 @@ impl Scheduler {
     pub fn new(settings: &Settings, facts: &LaneFacts) -> Self {
         let lanes = facts.megabits.len();
         let rule = match settings.policy() {
-            Policy::Adaptive => Rule::Adaptive(Adaptive::new(
-                facts.piece_cost,
-                facts.smallest_piece,
-                facts.megabits[0],
-            )),
+            Policy::Adaptive => {
+                Rule::Adaptive(Adaptive::new(facts), SmallMessages::new(facts.piece_cost))
+            }
             Policy::Cast => Rule::Cast(Box::new(Cast::new(settings, &facts.megabits))),
             Policy::Even => Rule::Even {
                 split: settings.split_data,
@@ -82,7 +77,7 @@ impl Scheduler {
             },
         };
         // Replacing a lane takes a fence.
-        let rehashes = matches!(rule, Rule::Adaptive(_))
+        let rehashes = matches!(rule, Rule::Adaptive(..))
             && facts.hashes_lanes
             && settings.rehash
             && settings.failover;
@@ -92,146 +87,80 @@ impl Scheduler {
             usable: LaneSet::EMPTY,
             meters: vec![Meter::default(); lanes].into(),
             load: Load::default(),
-            cuts: Vec::with_capacity(lanes),
+            cuts: Vec::with_capacity(CUTS),
             rehash: rehashes.then(|| Rehash::new(lanes)),
             widening: Widening::new(lanes, lanes),
         }
     }
 
-    /// Time has passed, so even sparse small messages are timed.
-    pub fn on_tick(&mut self) {
-        if let Rule::Adaptive(adaptive) = &mut self.rule {
-            adaptive.time_next_round();
+    /// The lanes have just been polled. Time has passed, so even sparse small messages are timed.
+    pub fn on_tick(&mut self, now: Nanos) {
+        self.load.polled_at = now;
+        if let Rule::Adaptive(_, small) = &mut self.rule {
+            small.time_next_round();
         }
     }
 
     /// Whether a message of its own receive might be cut. It changes nothing.
     pub fn would_cut(&self, size: u32) -> bool {
         let splits = match &self.rule {
-            Rule::Adaptive(adaptive) => adaptive.may_cut(size),
+            Rule::Adaptive(adaptive, _) => adaptive.may_cut(size),
             Rule::Cast(cast) => cast.splits(size, 1),
             Rule::Even { split, .. } => *split,
         };
         splits && size > CUT_ALIGNMENT
     }
 
-    /// The lane for a message whose piece need not be timed.
+    /// The lane for a whole message, if it takes no forecast to say. `favourite` is the transport's.
     #[inline]
-    pub fn place_untimed(
-        &mut self,
-        size: u32,
-        is_busy: impl FnOnce(usize) -> bool,
-    ) -> Option<usize> {
-        match &mut self.rule {
-            Rule::Adaptive(adaptive) => adaptive.place_untimed(size, is_busy),
-            Rule::Cast(_) | Rule::Even { .. } => None,
-        }
-    }
-
-    /// Places a whole message on a lane that the transport favours, if the policy is free to.
-    #[inline]
-    pub fn place_on(
-        &self,
-        lane: Option<usize>,
-        size: u32,
-        clock: impl FnOnce() -> Nanos,
-    ) -> Option<Placement> {
-        let lane = lane.filter(|&lane| self.usable.contains(lane))?;
-        let (timing, now) = match self.rule {
-            Rule::Adaptive(_) if size < meter::RATE_SAMPLE_BYTES => (Timing::None, 0),
-            Rule::Adaptive(_) => (Timing::Metered, clock()),
-            Rule::Cast(_) | Rule::Even { .. } => return None,
+    pub fn place_whole(&mut self, size: u32, favourite: Option<usize>) -> Option<(usize, Timing)> {
+        let Rule::Adaptive(adaptive, small) = &mut self.rule else {
+            return None;
         };
-        Some(Placement {
-            whole_on: Some(lane),
-            timing,
-            now,
-        })
-    }
-
-    /// Lets the next large messages go untimed, if those of this size have been going steadily.
-    #[inline]
-    pub fn consider_coasting(&mut self, size: u32) {
-        if let Rule::Adaptive(adaptive) = &mut self.rule {
-            let is_calm = || self.rehash.as_ref().is_none_or(Rehash::is_calm);
-            adaptive.consider_coasting(size, &self.meters, &self.load, is_calm);
+        let favourite = favourite.filter(|&lane| self.usable.contains(lane));
+        if size < RATE_SAMPLE_BYTES {
+            let lane = favourite.or_else(|| small.place_untimed());
+            return lane.map(|lane| (lane, Timing::None));
         }
+        let lane = favourite.filter(|&lane| adaptive.may_favour(&self.meters[lane], size));
+        lane.map(|lane| (lane, Timing::Metered))
     }
 
-    /// If so, it must be told of every queued piece, and then `end_coast`, before `place_timed`.
-    #[inline]
-    pub fn is_coasting(&self) -> bool {
-        matches!(&self.rule, Rule::Adaptive(adaptive) if adaptive.coast.is_on())
-    }
-
-    pub fn end_coast(&mut self, now: Nanos) {
-        if let Rule::Adaptive(adaptive) = &mut self.rule {
-            adaptive.end_coast(&self.load, now);
-        }
-    }
-
-    /// For a message that `place_untimed` has turned down. Some lane must be usable.
-    /// `receive` gives its route and group.
-    #[inline]
-    pub fn place_timed<'a>(
-        &mut self,
-        size: u32,
-        now: Nanos,
-        receive: impl FnOnce() -> (&'a mut Route, usize),
-    ) -> Placement {
-        let (whole_on, timing) = if let Rule::Adaptive(adaptive) = &mut self.rule
-            && let Some(lane) = adaptive.place_steadily(size, &self.meters, &self.load, now)
-        {
-            (Some(lane), Timing::Metered)
-        } else {
-            let (route, group) = receive();
-            self.decide(route, size, group, now)
-        };
-        Placement {
-            whole_on,
-            timing,
-            now,
-        }
-    }
-
-    fn decide(
-        &mut self,
-        route: &mut Route,
-        size: u32,
-        group: usize,
-        now: Nanos,
-    ) -> (Option<usize>, Timing) {
+    /// Fills [`Self::cuts`] with a message's next pieces. Some lane must be usable. `adaptive` may
+    /// leave part of it for when a lane has delivered. The others place all, by the route that it
+    /// shares with the `group` of messages in its receive.
+    pub fn place(&mut self, rest: Rest, (route, group): (&mut Route, usize), now: Nanos) -> Timing {
         let Self {
             rule,
-            usable,
             meters,
             load,
             cuts,
             ..
         } = self;
-        let usable = *usable;
-        let undecided = |route: Route| match route {
+        let (usable, size) = (self.usable, rest.size);
+        let is_undecided = match *route {
             Route::Undecided => true,
             Route::Lane(lane) => !usable.contains(lane.into()),
             Route::Equal { .. } | Route::Weighted => false,
         };
+        cuts.clear();
         match rule {
-            Rule::Adaptive(adaptive) => (
-                adaptive.place(size, meters, load, usable, now, cuts),
-                Timing::Metered,
-            ),
+            Rule::Adaptive(_, small) if size < RATE_SAMPLE_BYTES => cuts.push(Cut {
+                lane: small.place_timed(meters, load, usable, now),
+                length: size,
+            }),
+            Rule::Adaptive(adaptive, _) => adaptive.place(rest, meters, load, usable, now, cuts),
             Rule::Cast(cast) => {
-                if undecided(*route) {
+                if is_undecided {
                     *route = cast.route(size, group, usable);
                 }
-                let whole_on = route.apply(size, usable, |lane| cast.weight(lane), cuts);
-                match cast.after_post(*route, usable, now) {
-                    true => (whole_on, Timing::RoundTrip),
-                    false => (whole_on, Timing::Metered),
+                route.apply(size, usable, |lane| cast.weight(lane), cuts);
+                if cast.after_post(*route, usable, now) {
+                    return Timing::RoundTrip;
                 }
             }
             Rule::Even { split, rotation } => {
-                if undecided(*route) {
+                if is_undecided {
                     let first = rotation.next(usable);
                     *route = if *split {
                         Route::Equal { first }
@@ -239,22 +168,23 @@ impl Scheduler {
                         Route::Lane(first)
                     };
                 }
-                (route.apply(size, usable, |_| 1.0, cuts), Timing::Metered)
+                route.apply(size, usable, |_| 1.0, cuts);
             }
         }
+        Timing::Metered
     }
 
-    /// The consecutive pieces of the message that was last cut.
+    /// The consecutive pieces that were last placed.
     #[inline]
     pub fn cuts(&self) -> &[Cut] {
         &self.cuts
     }
 
     /// A lane for a piece whose own was fenced.
-    pub fn relocate(&self) -> Option<usize> {
-        self.usable
-            .iter()
-            .min_by_key(|&lane| self.meters[lane].backlog_time())
+    pub fn relocate(&self, length: u32, now: Nanos) -> Option<usize> {
+        let forecast = |lane| Forecast::of(lane, &self.meters[lane], UNKNOWN_RATE, &self.load, now);
+        let finish = |lane| forecast(lane).finish(length) as Nanos;
+        self.usable.iter().min_by_key(|&lane| finish(lane))
     }
 
     #[inline]
@@ -263,27 +193,32 @@ impl Scheduler {
         self.load.on_queued(length, now);
     }
 
-    /// `prompt` says that the host was waiting for the piece, so `now` is about when it arrived.
-    /// `posted` is when it left, if its placement was timed.
+    /// `posted` is when it left, if its placement asked for a round trip.
     #[inline]
     pub fn on_delivered(
         &mut self,
         lane: usize,
         length: u32,
-        prompt: bool,
+        evidence: Evidence,
         posted: Option<Nanos>,
         now: Nanos,
     ) {
-        self.meters[lane].on_delivered(length, prompt, now);
         self.load.on_delivered(length, now);
-        if let (true, Some(posted), Rule::Cast(cast)) = (prompt, posted, &mut self.rule) {
+        self.meters[lane].on_delivered(length, evidence, &mut self.load, now);
+        if let (Evidence::Prompt, Some(posted), Rule::Cast(cast)) =
+            (evidence, posted, &mut self.rule)
+        {
             cast.sample(lane, now.saturating_sub(posted), length, now);
         }
     }
 
-    /// How long this many bytes are likely to occupy the lane.
-    pub fn expected_time(&self, lane: usize, length: u32) -> Nanos {
-        self.meters[lane].time_for(length.into())
+    /// The longest that this many bytes may occupy a lane that is not dead. Pieces that take long
+    /// anyway, as a policy other than `adaptive` may cut them, get less of a margin.
+    pub fn longest_time(&self, lane: usize, length: u32) -> Nanos {
+        let rate = self.meters[lane].rate.get();
+        let time = (f64::from(length) / rate.unwrap_or(UNKNOWN_RATE)) as Nanos;
+        let if_slow = rate.map_or(0, |_| time.saturating_mul(MAX_SLOWDOWN));
+        if_slow.min(SECOND).max(time.saturating_mul(4))
     }
 
     pub fn totals(&self, lane: usize) -> meter::Totals {
@@ -292,7 +227,7 @@ impl Scheduler {
 
     pub fn rtt(&self, lane: usize) -> Nanos {
         match &self.rule {
-            Rule::Adaptive(_) => self.meters[lane].latency,
+            Rule::Adaptive(..) => self.meters[lane].latency,
             Rule::Cast(cast) => cast.rtt(lane),
             Rule::Even { .. } => 0,
         }
@@ -301,7 +236,7 @@ impl Scheduler {
     pub fn cast(&mut self) -> Option<&mut Cast> {
         match &mut self.rule {
             Rule::Cast(cast) => Some(cast),
-            Rule::Adaptive(_) | Rule::Even { .. } => None,
+            Rule::Adaptive(..) | Rule::Even { .. } => None,
         }
     }
 

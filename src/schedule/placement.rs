@@ -1,7 +1,6 @@
 //! What a policy decides about a message.
 
 use super::cut::{self, Cut};
-use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
 
 /// A decision that all messages of one receive share.
@@ -17,7 +16,6 @@ pub enum Route {
 }
 
 impl Route {
-    /// Fills `cuts`, unless there is only one piece: then it returns that piece's lane.
     #[inline]
     pub(super) fn apply(
         self,
@@ -25,24 +23,16 @@ impl Route {
         usable: LaneSet,
         weight: impl Fn(usize) -> f64,
         cuts: &mut Vec<Cut>,
-    ) -> Option<usize> {
-        cuts.clear();
+    ) {
         match self {
-            Self::Lane(lane) => return Some(lane.into()),
+            Self::Lane(lane) => cuts.push(Cut {
+                lane: lane.into(),
+                length: size,
+            }),
             Self::Equal { first } => cut::equal(size, usable, first.into(), cuts),
             Self::Weighted | Self::Undecided => cut::weighted(size, usable, weight, cuts),
         }
-        (cuts.len() == 1).then(|| cuts[0].lane)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// `None` if the message is cut; [`Scheduler::cuts`] then says how.
-    pub whole_on: Option<usize>,
-    pub timing: Timing,
-    /// 0 if its pieces are not timed.
-    pub now: Nanos,
 }
 
 /// What the scheduler is to be told of a piece.
@@ -50,8 +40,6 @@ pub struct Placement {
 pub enum Timing {
     #[default]
     None,
-    /// That it is queued and when it is delivered, which makes no sample.
-    Counted,
     /// When it is queued and when it is delivered.
     Metered,
     /// With its delivery, also when it was queued.

@@ -2,20 +2,12 @@
 
 use crate::clock::Nanos;
 
+/// Assumed while no lane has been measured, where being wrong must be safe: 4 MB/s.
+pub const UNKNOWN_RATE: f64 = 0.004;
+
 /// What is left of the past after each sample.
-const MEMORY: f64 = 0.875;
+const MEMORY: f64 = 0.75;
 
-/// A piece that takes this much longer than expected counts at once, but may have met a pause.
-const LATE: f64 = 1.5;
-
-/// It has, if the next is within this factor of what was expected before it.
-const AS_BEFORE: f64 = 1.25;
-
-/// With fewer samples than this between them, pauses are part of the lane's rate.
-const RARE: u32 = 4;
-
-/// A ratio of sums, because completions that are polled together all but the first seem to take
-/// no time.
 #[derive(Clone, Copy, Debug, Default)]
 struct Sums {
     bytes: f64,
@@ -23,44 +15,60 @@ struct Sums {
 }
 
 impl Sums {
-    /// Whether a sample took more than `factor` times what these predict.
-    #[inline]
-    fn is_exceeded(self, sample: Self, factor: f64) -> bool {
-        sample.busy * self.bytes > factor * sample.bytes * self.busy
+    fn scaled(self, factor: f64) -> Self {
+        Self {
+            bytes: self.bytes * factor,
+            busy: self.busy * factor,
+        }
     }
 }
 
+/// A ratio of sums, so that a completion which is seen late is made up for by the next. A sample lasts
+/// until all that the lane held at its start has been delivered, because completions come in bunches.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rate {
-    sums: Sums,
-    /// As they were before the last sample, if that was late.
-    before: Option<Sums>,
-    since_late: u32,
+    past: Sums,
+    newest: Sums,
+    /// The bytes that the newest has yet to cover.
+    uncovered: u64,
+    /// Both together, with the newest no slower than it may count.
+    all: Sums,
 }
 
 impl Rate {
+    /// `held` is what the lane held, this piece included. `took` is 0 for all but the first piece that
+    /// a poll finds. The sample counts as at most `slowest` times as slow as the past.
     #[inline]
-    pub fn add(&mut self, length: u32, took: Nanos) {
-        let sample = Sums {
-            bytes: length.into(),
-            busy: took as i64 as f64,
+    pub fn add(&mut self, length: u32, held: u64, took: Nanos, slowest: f64) {
+        if self.uncovered == 0 && took > 0 {
+            (self.past, self.newest, self.uncovered) =
+                (self.all.scaled(MEMORY), Sums::default(), held);
+        }
+        self.uncovered = self.uncovered.min(held).saturating_sub(length.into());
+        let Self { past, newest, .. } = self;
+        newest.bytes += f64::from(length);
+        newest.busy += took as i64 as f64;
+        let expected = if past.busy > 0.0 {
+            past.busy / past.bytes
+        } else {
+            1.0 / UNKNOWN_RATE
         };
-        if let Some(before) = self.before.take()
-            && !before.is_exceeded(sample, AS_BEFORE)
-            && !sample.is_exceeded(before, AS_BEFORE)
-        {
-            self.sums = before;
-        }
-        self.since_late = self.since_late.saturating_add(1);
-        if self.sums.is_exceeded(sample, LATE) {
-            self.before = (std::mem::take(&mut self.since_late) > RARE).then_some(self.sums);
-        }
-        self.sums.bytes = self.sums.bytes * MEMORY + sample.bytes;
-        self.sums.busy = self.sums.busy * MEMORY + sample.busy;
+        let bound = slowest * expected * newest.bytes;
+        self.all = Sums {
+            bytes: past.bytes + newest.bytes,
+            busy: past.busy + newest.busy.min(bound),
+        };
     }
 
-    pub fn nanos_per_byte(&self) -> Option<f64> {
-        (self.sums.busy > 0.0).then(|| self.sums.busy / self.sums.bytes)
+    /// Keeps the estimate, but with so little weight that the next sample all but replaces it.
+    pub fn expire(&mut self) {
+        (self.all, self.uncovered) = (self.all.scaled(1.0 / self.all.bytes.max(1.0)), 0);
+    }
+
+    /// In bytes per nanosecond.
+    #[inline]
+    pub fn get(&self) -> Option<f64> {
+        (self.all.busy > 0.0).then(|| self.all.bytes / self.all.busy)
     }
 }
 
@@ -69,20 +77,28 @@ mod tests {
     use super::*;
 
     /// The nanoseconds per byte after a steady 1, and then these.
-    fn after(samples: &[u64]) -> f64 {
+    fn after(samples: &[u64], change: impl FnOnce(&mut Rate)) -> f64 {
         let mut rate = Rate::default();
-        let samples = [1; 40].iter().chain(samples);
-        samples.for_each(|each| rate.add(4096, each * 4096));
-        rate.nanos_per_byte().unwrap()
+        (0..40).for_each(|_| rate.add(4096, 4096, 4096, 4.0));
+        change(&mut rate);
+        (samples.iter()).for_each(|each| rate.add(4096, 4096, each * 4096, 4.0));
+        1.0 / rate.get().unwrap()
     }
 
     #[test]
-    fn a_lone_pause_is_forgotten_once_the_lane_is_as_before() {
-        assert!(after(&[9]) > 1.9);
-        assert!(after(&[9, 1]) < 1.01);
-        assert!(after(&[9, 9, 1]) > 2.0);
-        assert!(after(&[9, 1, 9, 1]) > 1.5);
-        // A late poll, which found three at once.
-        assert!((0.95..1.05).contains(&after(&[3, 0, 0])));
+    fn a_pause_counts_for_little_and_a_lasting_change_in_full() {
+        assert!(after(&[1000], |_| ()) < 1.8);
+        assert!(after(&[40; 30], |_| ()) > 36.0);
+    }
+
+    #[test]
+    fn pieces_that_a_late_poll_finds_together_keep_the_rate() {
+        let samples = [[10].as_slice(), &[0; 9]].concat();
+        assert!((after(&samples, |_| ()) - 1.0).abs() < 1e-9);
+    }
+
+    #[test]
+    fn an_expired_estimate_gives_way_to_one_sample() {
+        assert!((after(&[3], Rate::expire) - 3.0).abs() < 0.01);
     }
 }

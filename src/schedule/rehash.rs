@@ -5,14 +5,15 @@
 
 use super::meter::{Meter, Totals};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::limits::SLOW;
 
 /// Rates are measured over this long and this many pieces, and trusted when two periods in a row agree.
 const PERIOD: Nanos = 20 * MILLISECOND;
 const PIECES_PER_LANE: u64 = 8;
 const AGREEMENT: f64 = 0.1;
 
-/// A lane is slow if the best is this much faster.
-const SLOW: f64 = 1.6;
+/// A lane may share its path if the best is this much faster.
+const SHARED: f64 = 1.6;
 
 /// A lane shares the resting one's path if it speeds up this much more than another.
 const PARTNER: f64 = 1.35;
@@ -101,12 +102,6 @@ impl Rehash {
         (self.amnesty, self.amnesty_wait) = (now + AMNESTY_AFTER_FAULT, AMNESTY_AFTER_FAULT);
     }
 
-    /// Whether its search is over, so that it can do with fewer samples.
-    pub fn is_calm(&self) -> bool {
-        matches!(self.stage, Stage::Watching)
-            && (self.calm >= RESTS * REST_PACE || self.tries >= TRIES)
-    }
-
     /// The lane has gone or come.
     pub fn on_change(&mut self, lane: usize, meters: &[Meter]) {
         if !matches!(self.stage, Stage::Moved(moved) if moved == lane) {
@@ -171,9 +166,11 @@ impl Rehash {
         let is_unsettled =
             |lane: usize| self.settled[lane].is_none_or(|rate| PARTNER * rates[lane] < rate);
         (0..rates.len())
-            .filter(|&lane| SLOW * rates[lane] < best && is_unsettled(lane))
+            .filter(|&lane| SHARED * rates[lane] < best && is_unsettled(lane))
             .filter(|&lane| {
-                self.calm >= LONE_PATIENCE || self.has_twin(lane) || self.has_complement(lane, best)
+                self.calm >= LONE_PATIENCE && SLOW * rates[lane] < best
+                    || self.has_twin(lane)
+                    || self.has_complement(lane, best)
             })
             .min_by(|&a, &b| rates[a].total_cmp(&rates[b]))
     }

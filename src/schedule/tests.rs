@@ -1,9 +1,12 @@
+use std::cmp::Reverse;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rstest::rstest;
 
 use super::*;
 use crate::clock::{MICROSECOND, MILLISECOND, SECOND};
+use crate::limits::{MAX_LANES, MAX_PIECES};
 
 const CAST: (&str, &str) = ("NCCL_BRAID_POLICY", "cast");
 const SPLIT: (&str, &str) = ("NCCL_IB_SPLIT_DATA_ON_QPS", "1");
@@ -11,12 +14,7 @@ const SPLIT: (&str, &str) = ("NCCL_IB_SPLIT_DATA_ON_QPS", "1");
 fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
     let mut scheduler = Scheduler::new(
         &Settings::with(settings).0,
-        &LaneFacts {
-            megabits: vec![100_000; lanes],
-            piece_cost: MICROSECOND,
-            smallest_piece: 0,
-            hashes_lanes: false,
-        },
+        &LaneFacts::of_queue_pairs(vec![100_000; lanes], false),
     );
     (0..lanes).for_each(|lane| scheduler.admit(lane));
     scheduler
@@ -25,19 +23,28 @@ fn scheduler(lanes: usize, settings: &[(&str, &str)]) -> Scheduler {
 fn place(
     scheduler: &mut Scheduler,
     route: &mut Route,
-    size: u32,
+    rest: Rest,
     group: usize,
     now: Nanos,
-) -> Option<usize> {
-    let untimed = scheduler.place_untimed(size, |_| true);
-    untimed.or_else(|| scheduler.place_timed(size, now, || (route, group)).whole_on)
+) -> Vec<Cut> {
+    let length = rest.size;
+    if let Some((lane, _)) = scheduler.place_whole(length, None) {
+        return vec![Cut { lane, length }];
+    }
+    scheduler.place(rest, (route, group), now);
+    scheduler.cuts().to_vec()
+}
+
+fn all_of(size: u32) -> Rest {
+    Rest {
+        size,
+        left: size,
+        is_idle: true,
+    }
 }
 
 fn pieces(scheduler: &mut Scheduler, size: u32, group: usize, now: Nanos) -> Vec<Cut> {
-    match place(scheduler, &mut Route::Undecided, size, group, now) {
-        Some(lane) => vec![Cut { lane, length: size }],
-        None => scheduler.cuts().to_vec(),
-    }
+    place(scheduler, &mut Route::Undecided, all_of(size), group, now)
 }
 
 fn lanes_of_small_messages(scheduler: &mut Scheduler, count: usize) -> Vec<usize> {
@@ -48,7 +55,13 @@ fn lanes_of_small_messages(scheduler: &mut Scheduler, count: usize) -> Vec<usize
 
 fn sample(scheduler: &mut Scheduler, lane: usize, micros: u64, now: Nanos) {
     scheduler.on_queued(lane, 0, 0);
-    scheduler.on_delivered(lane, 0, true, Some(now - micros * MICROSECOND), now);
+    scheduler.on_delivered(
+        lane,
+        0,
+        Evidence::Prompt,
+        Some(now - micros * MICROSECOND),
+        now,
+    );
 }
 
 /// Arms the update timer, then lets it run.
@@ -120,7 +133,7 @@ fn a_weight_favours_the_newest_sample() {
 fn a_piece_that_beats_the_nominal_speed_gives_the_smallest_sample() {
     let mut scheduler = scheduler(1, &[CAST]);
     scheduler.on_queued(0, 1 << 30, 0);
-    scheduler.on_delivered(0, 1 << 30, true, Some(0), 10);
+    scheduler.on_delivered(0, 1 << 30, Evidence::Prompt, Some(0), 10);
     assert_eq!(scheduler.rtt(0), MICROSECOND);
 }
 
@@ -144,7 +157,14 @@ fn a_group_is_judged_by_its_first_size_times_its_count_and_costs_one_token() {
     );
     let mut route = Route::Undecided;
     for size in [16_383, 1 << 20] {
-        assert_eq!(place(&mut scheduler, &mut route, size, 8, 1), Some(0));
+        let whole = Cut {
+            lane: 0,
+            length: size,
+        };
+        assert_eq!(
+            place(&mut scheduler, &mut route, all_of(size), 8, 1),
+            [whole]
+        );
     }
     assert_eq!(scheduler.cast().unwrap().state().active_tokens, [74, 25]);
 }
@@ -158,25 +178,40 @@ fn unscheduled_messages_rotate_over_the_usable_lanes() {
     }
 }
 
-/// Sends one message on idle lanes, and returns its pieces. `took` gives each piece's time.
+/// Sends one message on idle lanes that take so long for a byte, and returns its pieces.
 fn exchange(
     scheduler: &mut Scheduler,
     size: u32,
     now: &mut Nanos,
-    took: impl Fn(&Cut) -> Nanos,
+    nanos_per_byte: impl Fn(usize) -> f64,
 ) -> Vec<Cut> {
-    let (mut pieces, start) = (pieces(scheduler, size, 1, *now), *now);
-    pieces.sort_by_key(&took);
-    for piece in &pieces {
-        scheduler.on_queued(piece.lane, piece.length, start);
-    }
-    for piece in &pieces {
-        *now = start + took(piece);
+    let (mut rest, mut all) = (all_of(size), Vec::new());
+    let (mut due, mut free) = (Vec::new(), [*now; MAX_LANES]);
+    loop {
+        if rest.left > 0 || all.is_empty() {
+            for piece in place(scheduler, &mut Route::Undecided, rest, 1, *now) {
+                scheduler.on_queued(piece.lane, piece.length, *now);
+                let took = f64::from(piece.length) * nanos_per_byte(piece.lane);
+                free[piece.lane] = free[piece.lane].max(*now) + 1 + took as Nanos;
+                due.push(Reverse((free[piece.lane], piece.lane, piece.length)));
+                rest.left -= piece.length;
+                all.push(piece);
+                rest.is_idle = false;
+            }
+        }
+        due.sort_unstable();
+        let Some(Reverse((time, lane, length))) = due.pop() else {
+            return all;
+        };
+        *now = time;
         // As on TCP, where a small message is copied and so is no sample.
-        let prompt = size > 16 << 10;
-        scheduler.on_delivered(piece.lane, piece.length, prompt, None, *now);
+        let evidence = if size > 16 << 10 {
+            Evidence::Prompt
+        } else {
+            Evidence::None
+        };
+        scheduler.on_delivered(lane, length, evidence, None, time);
     }
-    pieces
 }
 
 #[rstest]
@@ -184,11 +219,11 @@ fn exchange(
 #[case::small_piece(64)]
 fn a_lane_whose_piece_sat_out_a_fault_gets_its_share_back(#[case] stuck: u32) {
     let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
-    let at_40_megabytes = |piece: &Cut| 25 * u64::from(piece.length);
+    let at_40_megabytes = |_| 25.0;
     exchange(&mut scheduler, 256 << 10, &mut now, at_40_megabytes);
     scheduler.on_queued(0, stuck, now);
     now += 5 * SECOND;
-    scheduler.on_delivered(0, stuck, true, None, now);
+    scheduler.on_delivered(0, stuck, Evidence::Prompt, None, now);
 
     let (mut bytes, back) = ([0; 4], now + 3 * SECOND);
     while now < back + SECOND {
@@ -201,22 +236,66 @@ fn a_lane_whose_piece_sat_out_a_fault_gets_its_share_back(#[case] stuck: u32) {
     assert!(5 * bytes[0] > bytes.iter().sum(), "{bytes:?}");
 }
 
-#[test]
-fn a_message_is_cut_only_while_that_gets_it_there_sooner() {
+/// Per cent of the lanes' sum that lone messages get.
+fn lone_share(
+    scheduler: &mut Scheduler,
+    now: &mut Nanos,
+    nanos_per_byte: [f64; 4],
+    messages: u32,
+) -> f64 {
     const SIZE: u32 = 512 << 10;
+    let start = *now;
+    (0..messages).for_each(|_| drop(exchange(scheduler, SIZE, now, |lane| nanos_per_byte[lane])));
+    let sum: f64 = nanos_per_byte.iter().map(|each| 1.0 / each).sum();
+    100.0 * f64::from(SIZE * messages) / (*now - start) as f64 / sum
+}
+
+#[rstest]
+fn a_lane_that_was_too_slow_to_use_is_found_again(#[values(0.08, 30.0)] each: f64) {
     let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
-    for one_port in [true, false, true] {
-        let took = |piece: &Cut| u64::from(if one_port { SIZE } else { piece.length }) / 50;
-        let is_cut = |_: &u32| exchange(&mut scheduler, SIZE, &mut now, took).len() > 1;
-        let cut = (0..8000)
-            .filter(is_cut)
-            .filter(|&message| message >= 6000)
-            .count();
+    for (slowness, settling) in [(1.0, 5), (1000.0, 200), (1.0, 5000)] {
+        let lanes = [each, each, each, slowness * each];
+        lone_share(&mut scheduler, &mut now, lanes, settling);
+        let share = lone_share(&mut scheduler, &mut now, lanes, 2000);
         assert!(
-            if one_port { cut < 40 } else { cut > 1960 },
-            "{one_port}: {cut}"
+            share > 95.0,
+            "{share}% with a lane {slowness} times as slow"
         );
     }
+}
+
+#[test]
+fn a_huge_message_goes_in_pieces_that_are_short_and_can_be_counted() {
+    for (each, longest) in [(0.08, 500 * MICROSECOND), (400.0, 30 * MILLISECOND)] {
+        let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
+        let pieces = exchange(&mut scheduler, i32::MAX as u32, &mut now, |_| each);
+        assert!(pieces.len() <= MAX_PIECES as usize);
+        let time = |piece: &Cut| (f64::from(piece.length) * each) as Nanos;
+        assert!(pieces.iter().map(time).all(|time| time <= 2 * longest));
+    }
+}
+
+#[test]
+fn a_message_starts_even_behind_copies_that_fill_its_lane() {
+    let mut scheduler = scheduler(1, &[]);
+    scheduler.on_queued(0, 24 << 10, SECOND);
+    assert_eq!(pieces(&mut scheduler, 1 << 20, 1, SECOND).len(), 1);
+}
+
+#[test]
+fn a_piece_that_is_found_with_a_copy_is_no_sample() {
+    let (mut scheduler, mut now) = (scheduler(1, &[]), SECOND);
+    exchange(&mut scheduler, 1 << 20, &mut now, |_| 1.0);
+    let before = scheduler.longest_time(0, 1 << 20);
+    for now in (1..100).map(|round| now + round * MILLISECOND) {
+        for _ in 0..2 {
+            scheduler.on_queued(0, 8192, now);
+        }
+        for evidence in [Evidence::None, Evidence::Prompt] {
+            scheduler.on_delivered(0, 8192, evidence, None, now + 16_384);
+        }
+    }
+    assert_eq!(scheduler.longest_time(0, 1 << 20), before);
 }
 
 fn policies() -> impl Strategy<Value = Vec<(&'static str, &'static str)>> {
@@ -257,17 +336,27 @@ proptest! {
         (1..lanes.len()).filter(|&lane| !lanes[lane].0).for_each(|lane| scheduler.exclude(lane));
         let mut now = MILLISECOND;
         for (size, group) in messages {
-            let pieces = pieces(&mut scheduler, size, group, now);
-            let used: LaneSet = pieces.iter().map(|piece| piece.lane).collect();
-            prop_assert_eq!(used.shared_with(scheduler.usable()).len(), pieces.len());
-            let mut offset = 0;
-            for Cut { lane, length } in pieces {
-                prop_assert!(offset % CUT_ALIGNMENT == 0 && (length > 0 || size == 0));
-                offset += length;
-                scheduler.on_queued(lane, length, now);
-                scheduler.on_delivered(lane, length, true, Some(now), now + lanes[lane].1 * MICROSECOND);
+            // `adaptive` takes a step for each piece, so only the end of a huge message is placed.
+            let skipped = if policy.is_empty() { size.saturating_sub(1 << 20) / CUT_ALIGNMENT } else { 0 };
+            let mut rest = Rest { left: size - skipped * CUT_ALIGNMENT, ..all_of(size) };
+            loop {
+                let pieces = place(&mut scheduler, &mut Route::Undecided, rest, group, now);
+                prop_assert!(!pieces.is_empty());
+                for Cut { lane, length } in pieces {
+                    prop_assert!(scheduler.usable().contains(lane) && length <= rest.left);
+                    prop_assert!((size - rest.left).is_multiple_of(CUT_ALIGNMENT));
+                    prop_assert!(length > 0 || size == 0);
+                    prop_assert!(length == size || scheduler.would_cut(size) || group > 1);
+                    rest.left -= length;
+                    let done = now + lanes[lane].1 * MICROSECOND;
+                    scheduler.on_queued(lane, length, now);
+                    scheduler.on_delivered(lane, length, Evidence::Prompt, Some(now), done);
+                }
+                if rest.left == 0 {
+                    break;
+                }
+                prop_assert!(policy.is_empty());
             }
-            prop_assert_eq!(offset, size);
             now += 2000 * MILLISECOND;
         }
     }

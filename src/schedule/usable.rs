@@ -32,11 +32,6 @@ impl Scheduler {
         if (self.widening.width, self.widening.proven_width()) != (width, proven) {
             self.on_change(0);
         }
-        if let Rule::Adaptive(adaptive) = &mut self.rule
-            && self.widening.width > width
-        {
-            adaptive.trust_cutting();
-        }
         self.widening.width
     }
 
@@ -76,7 +71,6 @@ impl Scheduler {
     pub fn on_emptied(&mut self, lane: usize) {
         let meter = &mut self.meters[lane];
         self.load.queued_bytes -= meter.queued_bytes;
-        self.load.queued_pieces -= meter.queued_pieces;
         (meter.queued_bytes, meter.queued_pieces) = (0, 0);
     }
 
@@ -101,9 +95,10 @@ impl Scheduler {
 
     fn set_usable(&mut self, usable: LaneSet) {
         if std::mem::replace(&mut self.usable, usable) != usable
-            && let Rule::Adaptive(adaptive) = &mut self.rule
+            && let Rule::Adaptive(adaptive, small) = &mut self.rule
         {
             adaptive.on_lanes_changed();
+            small.on_lanes_changed();
         }
     }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::acceptor::AcceptQueue;
 use super::socket::Peer;
 use super::wire::{Introduction, Medium};
-use crate::clock::MICROSECOND;
 use crate::device::{Interface, LinkLayer, pair_members, same_subnet};
 use crate::error::Result;
 use crate::proto::Config;
@@ -106,27 +105,11 @@ impl Device {
         match self.process.transport {
             Transport::Verbs => {
                 let hashes_lanes = self.ports().iter().all(|port| port.is_roce_v2());
-                LaneFacts {
-                    megabits,
-                    piece_cost: MICROSECOND,
-                    smallest_piece: 0,
-                    hashes_lanes,
-                }
+                LaneFacts::of_queue_pairs(megabits, hashes_lanes)
             }
-
             Transport::Tcp => {
-                let smallest_piece = self
-                    .process
-                    .settings
-                    .smallest_piece
-                    .unwrap_or(0)
-                    .max(tcp::SMALLEST_PIECE);
-                LaneFacts {
-                    megabits,
-                    piece_cost: tcp::PIECE_COST,
-                    smallest_piece,
-                    hashes_lanes: true,
-                }
+                let smallest_piece = self.process.settings.smallest_piece.unwrap_or(0);
+                LaneFacts::of_streams(megabits, smallest_piece.max(tcp::SMALLEST_PIECE))
             }
         }
     }

@@ -24,10 +24,25 @@ pub struct Pump {
     open: VecDeque<Request>,
     last_finish: Nanos,
     longest_stall: Nanos,
+    rhythm: Rhythm,
+    posted: usize,
+    /// When the next burst may begin.
+    resume: Nanos,
+    dice: Dice,
+}
+
+/// How a stream of messages is broken up.
+#[derive(Clone, Debug, Default)]
+pub struct Rhythm {
+    /// After so many the sender waits for all to finish, and then for up to `gap`. 0 is never.
+    pub burst: usize,
+    pub gap: Nanos,
+    /// The sizes that it sends in turn, if they are not all the largest.
+    pub sizes: Vec<u32>,
 }
 
 impl Pump {
-    fn new(size: u32, in_flight: usize) -> Self {
+    fn new(size: u32, in_flight: usize, rhythm: Rhythm, seed: u64) -> Self {
         Self {
             buffer: Buffer {
                 // SAFETY: without loans no lane touches it, and `Load::start` sees that none is copied.
@@ -38,6 +53,10 @@ impl Pump {
             open: VecDeque::new(),
             last_finish: Nanos::MAX,
             longest_stall: 0,
+            rhythm,
+            posted: 0,
+            resume: 0,
+            dice: Dice::new(seed),
         }
     }
 
@@ -49,14 +68,31 @@ impl Pump {
     ) -> Result<Activity> {
         let mut fruitless = 0;
         while fruitless < 1 + usize::from(H::Lanes::IS_STREAM) {
-            if self.open.len() < self.in_flight
-                && let Some(request) = post(half, self.buffer)?
+            if now < self.resume {
+                return Ok(Activity::Away(self.resume));
+            }
+            let Rhythm { burst, sizes, .. } = &self.rhythm;
+            let is_between_bursts = *burst > 0 && self.posted.is_multiple_of(*burst);
+            let size = self.posted.checked_rem(sizes.len()).map(|nth| sizes[nth]);
+            let span = self.buffer.span.prefix(size.unwrap_or(u32::MAX));
+            if self.open.len() < if is_between_bursts { 1 } else { self.in_flight }
+                && let Some(request) = post(
+                    half,
+                    Buffer {
+                        span,
+                        ..self.buffer
+                    },
+                )?
             {
                 self.open.push_back(request);
+                self.posted += 1;
             } else if let Some(&oldest) = self.open.front()
                 && calls::test(half, oldest)?.is_some()
             {
                 self.open.pop_front();
+                if is_between_bursts && self.open.is_empty() {
+                    self.resume = now + self.dice.below(1 + self.rhythm.gap as usize) as Nanos;
+                }
                 let stall = now.saturating_sub(std::mem::replace(&mut self.last_finish, now));
                 self.longest_stall = self.longest_stall.max(stall);
             } else {
@@ -92,6 +128,7 @@ pub struct Load {
     pub lanes: usize,
     pub size: u32,
     pub in_flight: usize,
+    pub rhythm: Rhythm,
     pub seed: u64,
 }
 
@@ -117,6 +154,7 @@ impl Load {
             lanes: 4,
             size,
             in_flight: 8,
+            rhythm: Rhythm::default(),
             seed: 1,
         }
     }
@@ -138,10 +176,18 @@ impl Load {
         let settings = Settings::with(self.settings).0;
         let config = config(&settings, Arc::<RebuildBudget>::default());
         let mut simulation = Simulation::new(world);
-        for _ in 0..self.connections {
-            let pump = || Pump::new(self.size, self.in_flight);
+        for connection in 0..self.connections {
+            let pumps = (
+                Pump::new(
+                    self.size,
+                    self.in_flight,
+                    self.rhythm.clone(),
+                    connection as u64,
+                ),
+                Pump::new(self.size, self.in_flight, Rhythm::default(), 0),
+            );
             let megabits = vec![megabits; self.lanes];
-            simulation.connect(&settings, &megabits, config.clone(), (pump(), pump()));
+            simulation.connect(&settings, &megabits, config.clone(), pumps);
         }
         while !simulation.senders.iter().all(|sender| sender.is_ready) {
             simulation.run_for(100 * MICROSECOND);
@@ -180,6 +226,38 @@ impl<M: Model> Flood<M> {
     /// Runs on, and returns the MB/s of all connections together.
     pub fn rate(&mut self, duration: Nanos) -> f64 {
         self.lane_rates(duration).iter().flatten().sum()
+    }
+
+    /// Runs on until the connections have finished so many more messages each, and returns how long that
+    /// took. It is measured in steps of `step`.
+    pub fn time_for(&mut self, messages: usize, step: Nanos) -> Nanos {
+        let finished = |simulation: &Simulation<M, Pump, Pump>| {
+            let hosts = simulation.senders.iter().map(|sender| &sender.host);
+            hosts
+                .map(|pump| pump.posted - pump.open.len())
+                .sum::<usize>()
+        };
+        let start = self.simulation.now();
+        let goal = finished(&self.simulation) + messages * self.simulation.senders.len();
+        while finished(&self.simulation) < goal {
+            self.simulation.run_for(step);
+            assert!(
+                self.simulation
+                    .senders
+                    .iter()
+                    .all(|it| it.failure.is_none())
+            );
+        }
+        self.simulation.now() - start
+    }
+
+    /// Congestion control holds one lane of the first connection to this many MB/s.
+    pub fn throttle(&mut self, lane: usize, rate: Option<f64>) {
+        let wires = &mut self.simulation.world.borrow_mut().wires;
+        let mut lives = wires
+            .iter_mut()
+            .filter(|it| (it.connection, it.id.lane) == (0, lane));
+        lives.next_back().expect("it has been built").throttle = rate;
     }
 
     pub fn change_path(&mut self, path: usize, change: impl FnOnce(&mut Path)) {

@@ -2,14 +2,13 @@
 
 use super::network::Lane;
 use super::world::{Place, Shared, World};
-use crate::clock::Nanos;
 use crate::proto::{ReceiveLanes, SendLanes};
+use crate::schedule::LaneFacts;
 
 pub trait Model: SendLanes + ReceiveLanes {
     const IS_STREAM: bool;
 
-    /// The cost of a piece, and the smallest message to cut.
-    const CUTTING: (Nanos, u32);
+    fn facts(megabits: Vec<u32>, hashes_lanes: bool) -> LaneFacts;
 
     fn half(world: &Shared, place: Place, lanes: usize) -> Self;
 

@@ -46,15 +46,20 @@ impl Path {
         }
     }
 
-    /// Flow control holds back the sender's packets.
-    pub fn pause(&mut self, now: Nanos, duration: Nanos) {
-        self.free_at[SENDER] = self.free_at[SENDER].max(now) + duration;
+    /// Flow control holds back the packets of these sides.
+    pub fn pause(&mut self, sides: &[usize], now: Nanos, duration: Nanos) {
+        for &side in sides {
+            self.free_at[side] = self.free_at[side].max(now) + duration;
+        }
     }
 
-    /// Returns when the packet will have left. A wire offers one at a time, so wires take turns.
+    fn time_for(&self, length: u32) -> Nanos {
+        (f64::from(length) * 1000.0 / self.rate) as Nanos
+    }
+
+    /// Returns when the bytes will have left.
     fn accept(&mut self, side: usize, length: u32, now: Nanos) -> Nanos {
-        let time = (f64::from(length) * 1000.0 / self.rate) as Nanos;
-        self.free_at[side] = self.free_at[side].max(now) + time;
+        self.free_at[side] = self.free_at[side].max(now) + self.time_for(length);
         self.free_at[side]
     }
 
@@ -79,7 +84,7 @@ pub struct Fabric {
     pub funnel: Option<Path>,
     /// Each new lane takes a path by chance; otherwise lane `i` takes path `i`, going round.
     pub hashed: bool,
-    /// The most payload in one packet.
+    /// The most payload in one packet, and in a wire's turn.
     pub burst: u32,
     pub retry_time: Nanos,
     /// Of each end of a stream, in each direction.
@@ -159,6 +164,9 @@ pub struct Terminal {
     /// On a stream, what the kernel holds for the process.
     pub unread: VecDeque<Rc<Packet>>,
     pub unread_bytes: u32,
+    /// The bytes that are left of its turn on the path, and those that it is owed in the next.
+    booked: u32,
+    deficit: u32,
     next_to_send: u64,
     next_to_arrive: u64,
     leaving: Option<(u64, Rc<Packet>)>,
@@ -173,6 +181,8 @@ pub struct Wire {
     pub id: LaneId,
     pub path: usize,
     pub is_stream: bool,
+    /// The MB/s that congestion control allows it.
+    pub throttle: Option<f64>,
     pub ends: [Terminal; 2],
 }
 
@@ -220,6 +230,7 @@ impl World {
             id,
             path,
             is_stream,
+            throttle: None,
             ends,
         });
         self.wires.len() - 1
@@ -302,14 +313,47 @@ impl World {
         if let Cargo::Write(part) = &packet.cargo {
             self.read_source(wire, side, part);
         }
-        let mut gone = self.path_of(wire).accept(side, packet.length, now);
-        if let Some(funnel) = &mut self.fabric.funnel {
-            gone = gone.max(funnel.accept(side, packet.length, now));
+        let mut gone = self.departure(wire, side, number);
+        if let Some(rate) = self.wires[wire].throttle {
+            gone = gone.max(now + (f64::from(packet.length) * 1000.0 / rate) as Nanos);
         }
         match gone > now {
             true => self.signal(gone, wire, side, Signal::Left),
             false => self.on_left(wire, side),
         }
+    }
+
+    /// When a packet will have left. Wires take turns by bytes, however they are cut into packets.
+    fn departure(&mut self, wire: usize, side: usize, number: u64) -> Nanos {
+        let (now, burst, path) = (self.now, self.fabric.burst, self.wires[wire].path);
+        let end = &mut self.wires[wire].ends[side];
+        let waiting = end
+            .unacknowledged
+            .range((number - end.acknowledged) as usize..);
+        let mut lengths = waiting.map(|packet| packet.length);
+        let length = lengths.next().expect("it is waiting");
+        let links = [
+            Some(&mut self.fabric.paths[path]),
+            self.fabric.funnel.as_mut(),
+        ];
+        let links = links.into_iter().flatten();
+        if let Some(rest) = end.booked.checked_sub(length).filter(|_| end.booked > 0) {
+            end.booked = rest;
+            return now + links.map(|link| link.time_for(length)).max().unwrap_or(0);
+        }
+        end.booked = 0;
+        let mut allowed = (burst + std::mem::take(&mut end.deficit)).saturating_sub(length);
+        for next in lengths {
+            if next > allowed {
+                end.deficit = allowed;
+                break;
+            }
+            (end.booked, allowed) = (end.booked + next, allowed - next);
+        }
+        let leaves = |link: &mut Path| {
+            link.accept(side, length + end.booked, now) - link.time_for(end.booked)
+        };
+        links.map(leaves).max().unwrap_or(now)
     }
 
     fn on_left(&mut self, wire: usize, side: usize) {

@@ -12,7 +12,7 @@ use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::error::Error;
 use crate::proto::{Config, Receiver, Sender};
 use crate::runtime::State;
-use crate::schedule::{LaneFacts, Scheduler};
+use crate::schedule::Scheduler;
 use crate::settings::Settings;
 use crate::telemetry::LaneStats;
 
@@ -196,13 +196,7 @@ impl<M: Model, S: Host<Sender<M>>, R: Host<Receiver<M>>> Simulation<M, S, R> {
         config: Config,
         hosts: (S, R),
     ) {
-        let (piece_cost, smallest_piece) = M::CUTTING;
-        let facts = LaneFacts {
-            megabits: megabits.into(),
-            piece_cost,
-            smallest_piece,
-            hashes_lanes: self.world.borrow().fabric.hashed,
-        };
+        let facts = M::facts(megabits.into(), self.world.borrow().fabric.hashed);
         let connection = self.world.borrow_mut().add_connection();
         let [near, far] = [SENDER, RECEIVER].map(|side| Place { connection, side });
         let lanes = |place| M::half(&self.world, place, megabits.len());

@@ -16,9 +16,9 @@ use crate::proto::{
     CREDIT_SPAN, Credit, LaneFailure, LaneId, Lanes, Ledger, MAX_COPIES, Message, Note, Pulse,
     Receive, ReceiveLanes, SendLanes,
 };
+use crate::schedule::LaneFacts;
 use crate::tcp::{
-    CopyLanes, Destination, EarlyMatcher, Header, Hold, PIECE_COST, SMALLEST_PIECE, SendStreams,
-    WINDOW_BYTES,
+    CopyLanes, Destination, EarlyMatcher, Header, Hold, SMALLEST_PIECE, SendStreams, WINDOW_BYTES,
 };
 
 const CREDIT_DELAY: Nanos = 200 * MICROSECOND;
@@ -67,7 +67,13 @@ pub struct Streams {
 
 impl Model for Streams {
     const IS_STREAM: bool = true;
-    const CUTTING: (Nanos, u32) = (PIECE_COST, SMALLEST_PIECE);
+
+    fn facts(megabits: Vec<u32>, hashes_lanes: bool) -> LaneFacts {
+        LaneFacts {
+            hashes_lanes,
+            ..LaneFacts::of_streams(megabits, SMALLEST_PIECE)
+        }
+    }
 
     fn lane(_: &World, end: Lane) -> Lane {
         end
@@ -284,6 +290,7 @@ impl Lanes for Streams {
             heard: end.acknowledged,
             waiting: !end.unacknowledged.is_empty() && !is_excused,
             round_trip,
+            queueing: 0,
         }
     }
 

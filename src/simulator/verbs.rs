@@ -7,10 +7,10 @@ use std::rc::Rc;
 use super::model::Model;
 use super::network::{Cargo, Lane, Packet, WritePart};
 use super::world::{Place, SENDER, Shared, World};
-use crate::clock::{MICROSECOND, Nanos};
 use crate::harness::copy_of;
 use crate::limits::CUT_ALIGNMENT;
 use crate::memory::Span;
+use crate::schedule::LaneFacts;
 use crate::verbs::model::{CONTROL_KEY, Context, ModelLanes, ModelNic, Work};
 use crate::verbs::{Role, Shape};
 
@@ -18,7 +18,10 @@ pub type QueuePairs = ModelLanes;
 
 impl Model for QueuePairs {
     const IS_STREAM: bool = false;
-    const CUTTING: (Nanos, u32) = (MICROSECOND, 0);
+
+    fn facts(megabits: Vec<u32>, hashes_lanes: bool) -> LaneFacts {
+        LaneFacts::of_queue_pairs(megabits, hashes_lanes)
+    }
 
     fn half(world: &Shared, place: Place, lanes: usize) -> Self {
         let nic = ModelNic::new(Shape::ideal(lanes));

@@ -58,12 +58,13 @@ pub struct Header {
     pub kind: u8,
     flags: u8,
     buffer: u8,
-    pieces: u8,
+    reserved: u8,
     /// Bytes that follow.
     pub length: U32,
     pub credit: U32,
     pub offset: U32,
     tag: I32,
+    /// An early message's, or else what a piece announces as its message's pieces.
     number: U32,
 }
 
@@ -112,7 +113,6 @@ impl Header {
         };
         let header = Self {
             flags,
-            pieces: message.pieces,
             ..Self::new(PIECE, length as usize)
         };
         match message.destination.early {
@@ -120,6 +120,7 @@ impl Header {
                 buffer: message.destination.buffer,
                 credit: message.destination.credit.into(),
                 offset: offset.into(),
+                number: u32::from(message.pieces_by(offset + length)).into(),
                 ..header
             },
             Some(early) => Self {
@@ -156,7 +157,7 @@ impl Header {
         Announcement {
             credit: self.credit.get() as u16,
             buffer: self.buffer.into(),
-            pieces: self.pieces,
+            pieces: self.number.get() as u16,
             length: self.length.get(),
         }
     }

@@ -23,7 +23,8 @@ pub struct Info {
     pub bytes_acknowledged: u64,
     _received: [u32; 4],
     pub unsent_bytes: u32,
-    _rates: [u32; 5],
+    pub shortest_round_trip_micros: u32,
+    _rates: [u32; 4],
     /// With bytes to send or unacknowledged; `u64::MAX` before Linux 4.10, which also lacks the next.
     pub busy_micros: u64,
     pub receiver_limited_micros: u64,

@@ -37,11 +37,5 @@ pub use send::SendStreams;
 pub use stream::Stream;
 pub use workers::WorkerPool;
 
-use crate::clock::{MICROSECOND, Nanos};
-
-/// What one more piece must save to be worth cutting. It costs system calls at both ends and an
-/// acknowledgement, and where the processor is the limit, lanes only seem to work side by side.
-pub const PIECE_COST: Nanos = 100 * MICROSECOND;
-
 /// Two are more than can be copied, so that a message which could go early is never cut.
 pub const SMALLEST_PIECE: u32 = frame::COPY_LIMIT / 2 + 1;

@@ -133,6 +133,10 @@ pub fn pulse(socket: BorrowedFd) -> (Pulse, bool) {
         heard: info.bytes_acknowledged,
         waiting: info.unacknowledged_segments > 0 || could_send || info.unanswered_probes > 1,
         round_trip: u64::from(info.round_trip_micros) * MICROSECOND,
+        queueing: u64::from(
+            info.round_trip_micros
+                .saturating_sub(info.shortest_round_trip_micros),
+        ) * MICROSECOND,
     };
     (pulse, info.has_delivered_all())
 }

@@ -4,6 +4,7 @@ use super::live::Recent;
 use super::sample::{LaneSample, Sample, SenderSample};
 use super::{RoundTrips, Work};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::limits::SLOW;
 
 /// Rates are taken over at least this long.
 const SHORTEST: Nanos = 500 * MILLISECOND;
@@ -13,9 +14,7 @@ const SHORTEST: Nanos = 500 * MILLISECOND;
 const SAMPLES: u64 = 8;
 const LONGEST: Nanos = 10 * SECOND;
 
-/// A lane is slow if the best is this many times as fast, twice in a row, and stays so until the
-/// second factor no longer holds. Two lanes that share a path are not slow.
-const SLOW: f64 = 2.5;
+/// A lane that has been [`SLOW`] twice in a row stays so until this factor no longer holds.
 const STILL_SLOW: f64 = 1.8;
 
 /// A difference in round trips that busy hosts do not explain.

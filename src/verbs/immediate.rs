@@ -2,28 +2,28 @@
 //!
 //! | Bits | Field |
 //! | --- | --- |
-//! | 0-15 | the credit's number: 8 bits of ring slot, and 8 that expose a stale piece |
-//! | 16-18 | the buffer within the receive |
-//! | 19-25 | the message's pieces, less one |
-//! | 26 | the write went apart, so the length is in the lane's side record |
-//! | 27-31 | zero |
+//! | 0-11 | the credit's number |
+//! | 12-14 | the buffer within the receive |
+//! | 15 | the write went apart, so the length is in the lane's side record |
+//! | 16-31 | the message's pieces, or 0 |
 
 use crate::proto::Announcement;
 
-pub const APART: u32 = 1 << 26;
-pub const RESERVED: u32 = !0 << 27;
+pub const APART: u32 = 1 << 15;
 
 #[inline]
-pub fn encode(credit: u32, buffer: u8, pieces: u8) -> u32 {
-    u32::from(credit as u16) | u32::from(buffer) << 16 | (u32::from(pieces) - 1) << 19
+pub fn encode(credit: u32, buffer: u8, pieces: u16) -> u32 {
+    u32::from(credit as u16 & Announcement::CREDIT_MASK)
+        | u32::from(buffer) << 12
+        | u32::from(pieces) << 16
 }
 
 #[inline]
 pub fn decode(immediate: u32, length: u32) -> Announcement {
     Announcement {
-        credit: immediate as u16,
-        buffer: (immediate >> 16 & 7) as usize,
-        pieces: (immediate >> 19 & 127) as u8 + 1,
+        credit: immediate as u16 & Announcement::CREDIT_MASK,
+        buffer: (immediate >> 12 & 7) as usize,
+        pieces: (immediate >> 16) as u16,
         length,
     }
 }
@@ -34,16 +34,13 @@ mod tests {
 
     #[test]
     fn the_largest_fields_do_not_meet() {
-        let piece = decode(encode(u32::MAX, 7, 128), 9);
-        assert_eq!(
-            piece,
-            Announcement {
-                credit: u16::MAX,
-                buffer: 7,
-                pieces: 128,
-                length: 9
-            }
-        );
-        assert_eq!(encode(u32::MAX, 7, 128) & (APART | RESERVED), 0);
+        let immediate = encode(u32::MAX, 7, u16::MAX);
+        let piece = Announcement {
+            credit: 0xfff,
+            buffer: 7,
+            pieces: u16::MAX,
+            length: 9,
+        };
+        assert_eq!((decode(immediate, 9), immediate), (piece, !APART));
     }
 }

@@ -13,9 +13,12 @@ use crate::clock::{self, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
 use crate::proto::{LaneFailure, LaneId, Lanes, Note, Pulse};
 
+/// Empty while its lane is down.
+type Place<Q> = Option<Box<Lane<Q>>>;
+
 /// Either half's.
 pub struct QueuePairs<N: Nic> {
-    pub(super) lanes: Box<[Option<Box<Lane<N::QueuePair>>>]>,
+    pub(super) lanes: Box<[Place<N::QueuePair>]>,
     pub(super) nic: N,
     pub(super) control: ControlMemory,
     pub(super) failures: Failures,
@@ -63,7 +66,7 @@ impl Failures {
     #[inline]
     pub fn sort<'a, Q: QueuePair>(
         &mut self,
-        lanes: &'a mut [Option<Box<Lane<Q>>>],
+        lanes: &'a mut [Place<Q>],
         completion: &ibv_wc,
         purpose: Purpose,
     ) -> Option<(usize, &'a mut Lane<Q>)> {
@@ -188,6 +191,7 @@ impl<N: Nic> Lanes for QueuePairs<N> {
             heard: lane.retired.into(),
             waiting: lane.posted != lane.retired,
             round_trip: lane.round_trip,
+            queueing: 0,
         })
     }
 

@@ -107,8 +107,10 @@ impl Context {
     }
 
     fn complete(&self, wr_id: u64, change: impl FnOnce(&mut ibv_wc)) {
-        let mut completion = ibv_wc::default();
-        completion.wr_id = wr_id;
+        let mut completion = ibv_wc {
+            wr_id,
+            ..Default::default()
+        };
         change(&mut completion);
         self.nic.completions.borrow_mut().push(completion);
     }

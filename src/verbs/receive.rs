@@ -56,7 +56,7 @@ impl<N: Nic> ReceiveLanes for QueuePairs<N> {
                 continue;
             };
             let bits = u32::from_be(completion.imm_data);
-            if completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM || bits & immediate::RESERVED != 0 {
+            if completion.opcode != IBV_WC_RECV_RDMA_WITH_IMM {
                 return Err(error!(Remote, "the peer sent something that is no piece"));
             }
             let length = match bits & immediate::APART {

@@ -45,7 +45,8 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
             return false;
         }
         let (destination, terms) = (&message.destination, &lane.terms);
-        let immediate = immediate::encode(destination.credit, destination.buffer, message.pieces);
+        let pieces = message.pieces_by(offset + length);
+        let immediate = immediate::encode(destination.credit, destination.buffer, pieces);
         let piece = Write {
             source: ibv_sge {
                 addr: message.source.address() + u64::from(offset),

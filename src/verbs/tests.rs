@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::lane::Role;
 use super::model::{Context, ModelLanes, ModelNic};
 use super::nic::Shape;
-use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, VIRTUAL_TIME, now};
+use crate::clock::{MILLISECOND, Nanos, SECOND, VIRTUAL_TIME, now};
 use crate::error::error;
 use crate::memory::{Buffer, Span};
 use crate::proto::{
@@ -29,12 +29,7 @@ struct Rig {
 impl Rig {
     fn new(lanes: usize, spare_lanes: usize) -> Self {
         VIRTUAL_TIME.set(Some(0));
-        let facts = LaneFacts {
-            megabits: vec![100_000; lanes + spare_lanes],
-            piece_cost: MICROSECOND,
-            smallest_piece: 0,
-            hashes_lanes: false,
-        };
+        let facts = LaneFacts::of_queue_pairs(vec![100_000; lanes + spare_lanes], false);
         let config = Config {
             name: "scripted".into(),
             failover: true,

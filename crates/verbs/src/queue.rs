@@ -182,8 +182,10 @@ impl QueuePair {
         // SAFETY: the queue pair is live, and this is its only owner.
         let code = unsafe { (context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
         context.check_release(code).inspect_err(|_| {
-            let mut failed = ibv_qp_attr::default();
-            failed.qp_state = IBV_QPS_ERR;
+            let failed = ibv_qp_attr {
+                qp_state: IBV_QPS_ERR,
+                ..Default::default()
+            };
             // It is the next best thing, but firmware that refused one command proves nothing by it.
             let _ = self.modify(failed, IBV_QP_STATE);
             std::mem::forget((self.domain.clone(), self.completions.clone()));

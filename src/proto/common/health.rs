@@ -63,8 +63,8 @@ impl<L: Lanes> Common<L> {
         }
     }
 
-    /// The lanes must have been polled since `now` was read. `leeway` is how much longer than
-    /// usual a lane may be silent.
+    /// The lanes must have been polled since `now` was read. `leeway` is how long a lane may be
+    /// silent because of what it carries.
     pub(in crate::proto) fn examine(
         &mut self,
         now: Nanos,
@@ -107,16 +107,15 @@ impl<L: Lanes> Common<L> {
         let outage = self.table.up().without(findings.overdue).is_empty();
         self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
 
-        let mut suspects = findings.dead;
-        if let Some(lane) = findings.volunteer.filter(|_| all_up) {
-            suspects.insert(lane);
-        }
+        let volunteer = findings.volunteer.filter(|_| all_up);
+        let may_fence = self.config.failover;
         Health {
-            suspects: if self.config.failover {
-                suspects
+            suspects: if may_fence {
+                findings.dead
             } else {
                 LaneSet::EMPTY
             },
+            volunteer: volunteer.filter(|_| may_fence),
             waiting: findings.waiting,
             outage,
             port_event,
@@ -127,10 +126,18 @@ impl<L: Lanes> Common<L> {
         self.outage_since.is_some()
     }
 
+    pub(in crate::proto) fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
+        self.watchdog.silent_for(lane, now)
+    }
+
+    pub(in crate::proto) fn leeway_for_queues(&self, lane: usize, now: Nanos) -> Nanos {
+        self.watchdog.leeway(lane, self.patience(now))
+    }
+
     pub(in crate::proto) fn silence_evidence(&self, lane: usize, now: Nanos) -> String {
         format!(
             "nothing was acknowledged for {} ms",
-            self.watchdog.silent_for(lane, now) / MILLISECOND
+            self.silent_for(lane, now) / MILLISECOND
         )
     }
 

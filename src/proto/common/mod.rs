@@ -35,8 +35,10 @@ pub struct Config {
 
 /// What a look at the lanes found.
 pub struct Health {
-    /// Lanes to fence.
+    /// Lanes that have been silent for too long while another got through.
     pub suspects: LaneSet,
+    /// One to replace because all are silent, so that a fresh lane is the only probe left.
+    pub volunteer: Option<usize>,
     /// Lanes with something in flight.
     pub waiting: LaneSet,
     /// No lane is known to work.

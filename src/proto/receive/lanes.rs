@@ -119,9 +119,17 @@ impl<L: ReceiveLanes> Receiver<L> {
         self.flush_credits(true);
         let (up, next_credit) = (self.common.table.up(), self.ledger.next_credit());
         (self.credits).review(&mut self.common.lanes, up, next_credit, now);
-        for lane in self.common.examine(now, |_, _| 0).suspects.iter() {
-            self.suspect(lane, now);
+        let health = self.common.examine(now, |_, _| 0);
+        for lane in health.suspects.iter() {
+            // The lane stays up, since the sender may know that it is only slow.
+            if now >= self.common.table[lane].repeat.due {
+                self.common.table[lane].repeat.due = now + L::PATIENCE / 4;
+                let silence = self.common.silent_for(lane, now);
+                self.common
+                    .say(Note::Suspect(self.common.table.id(lane), silence));
+            }
         }
+        health.volunteer.inspect(|&lane| self.suspect(lane, now));
         // Whether the paths are dead while the set-up socket works is for the sender to find.
         if let Some(error) = self.common.hopeless(now, None) {
             self.common.break_down(error);
@@ -130,7 +138,9 @@ impl<L: ReceiveLanes> Receiver<L> {
         for lane in 0..self.common.table.in_use() {
             match self.common.table[lane].phase() {
                 Phase::Probing => self.common.repeat(lane, now, |_, id| Note::Ready(id)),
-                Phase::Suspected => self.common.repeat(lane, now, |_, id| Note::Suspect(id)),
+                Phase::Suspected => self
+                    .common
+                    .repeat(lane, now, |_, id| Note::Suspect(id, Nanos::MAX)),
                 _ => {}
             }
         }

@@ -11,8 +11,8 @@ use crate::proto::note::{LaneId, Note};
 use crate::proto::retry::backoff;
 use crate::proto::transport::SendLanes;
 
-/// A lane may be silent for this many times what its oldest piece should take.
-const SLOWDOWN_ALLOWED: Nanos = 4;
+/// What a queue pair sends in one turn on a slow path.
+const LARGEST_PACKET: u32 = 4096;
 
 /// The longest wait between attempts on a dead path.
 const RETRY_LIMIT: Nanos = 500 * MILLISECOND;
@@ -94,12 +94,21 @@ impl<L: SendLanes> Sender<L> {
             _ if self.common.ended.is_some() => {}
             (Note::Ready(id), Some(Phase::Probing)) => table[id.lane].lead.is_ready = true,
             (Note::Ready(id), Some(Phase::Up | Phase::Draining)) => self.common.say(Note::Open(id)),
-            (Note::Suspect(id), Some(_)) => {
+            (Note::Suspect(id, silence), Some(_))
+                if silence >= self.reverse_leeway(id.lane, now) =>
+            {
                 self.give_up(id.lane, "the receiver found it dead".into(), now)
             }
             (Note::Count(id, pieces), Some(Phase::Fencing)) => self.on_count(id.lane, pieces, now),
             _ => {}
         }
+    }
+
+    /// How long the receiver may hear nothing on a lane that is only slow. Its small writes take turns
+    /// with whatever else is on the path, and only this end knows how fast that is.
+    fn reverse_leeway(&self, lane: usize, now: Nanos) -> Nanos {
+        let for_a_packet = self.traffic.scheduler.longest_time(lane, LARGEST_PACKET);
+        for_a_packet.max(self.common.leeway_for_queues(lane, now))
     }
 
     fn give_up(&mut self, lane: usize, evidence: String, now: Nanos) {
@@ -159,11 +168,9 @@ impl<L: SendLanes> Sender<L> {
 
     fn watch(&mut self, now: Nanos) {
         // A lane that keeps being fenced may only be slower than we think.
-        let leeway = |lane, state: &LaneState| {
-            (SLOWDOWN_ALLOWED * self.traffic.oldest_piece_time(lane)) << state.lead.flaps.min(8)
-        };
+        let leeway = |lane, state: &LaneState| self.traffic.leeway(lane) << state.lead.flaps.min(8);
         let health = self.common.examine(now, leeway);
-        for lane in health.suspects.iter() {
+        for lane in health.suspects.iter().chain(health.volunteer) {
             self.give_up(lane, self.common.silence_evidence(lane, now), now);
         }
         if self.common.ended.is_some() {

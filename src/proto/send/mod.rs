@@ -174,7 +174,7 @@ impl<L: SendLanes> Half for Sender<L> {
     fn tick(&mut self, now: Nanos) -> Nanos {
         self.common.begin_tick(now);
         self.traffic.poll::<false>(&mut self.common.lanes);
-        self.traffic.scheduler.on_tick();
+        self.traffic.scheduler.on_tick(now);
         for note in self.common.take_lane_notes() {
             self.on_note(note, now);
         }

@@ -43,10 +43,12 @@ impl Queue {
         (self.queued - self.delivered) as usize
     }
 
-    /// There is room. Returns whether it is the next to be posted.
+    /// Returns whether it is the next to be posted.
     #[inline]
     pub fn push(&mut self, piece: Piece) -> bool {
-        debug_assert!(self.len() < self.ring.len());
+        if self.len() == self.ring.len() {
+            self.grow();
+        }
         self.ring[self.place(self.queued)] = piece;
         self.queued += 1;
         self.queued == self.posted + 1
@@ -72,28 +74,9 @@ impl Queue {
         (self.delivered..self.queued).map(|number| self.ring[self.place(number)])
     }
 
-    pub fn for_each_mut(&mut self, mut change: impl FnMut(&mut Piece)) {
-        for number in self.delivered..self.queued {
-            change(&mut self.ring[self.place(number)]);
-        }
-    }
-
-    pub fn reserve(&mut self, pieces: usize) {
-        while self.len() + pieces > self.ring.len() {
-            self.ring = self.ring.repeat(2).into();
-        }
-    }
-
-    /// Gives back what `reserve` added, if it is empty.
-    pub fn trim(&mut self, capacity: usize) {
-        if self.ring.len() > capacity.next_power_of_two() && self.len() == 0 {
-            self.ring = self.ring[..capacity.next_power_of_two()].into();
-        }
-    }
-
-    /// For the lane's next life.
-    pub fn clear(&mut self) {
-        (self.delivered, self.posted, self.queued) = (0, 0, 0);
+    #[cold]
+    fn grow(&mut self) {
+        self.ring = self.ring.repeat(2).into();
     }
 }
 
@@ -105,7 +88,6 @@ mod tests {
     fn pieces_keep_their_order_when_the_ring_grows_after_wrapping() {
         let mut queue = Queue::new(4);
         for send in 0..14 {
-            queue.reserve(1);
             assert!(queue.push(Piece {
                 send,
                 ..Piece::default()
@@ -115,10 +97,8 @@ mod tests {
                 assert_eq!(queue.deliver().send, send);
             }
         }
-        queue.trim(4);
         assert!(queue.pieces().map(|piece| piece.send).eq(3..14));
         (3..14).for_each(|_| _ = queue.deliver());
-        queue.trim(4);
-        assert_eq!((queue.ring.len(), queue.delivered), (4, 14));
+        assert_eq!((queue.ring.len(), queue.delivered), (16, 14));
     }
 }

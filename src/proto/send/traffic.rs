@@ -11,15 +11,17 @@ use crate::memory::{Buffer, RegionId};
 use crate::proto::message::Message;
 use crate::proto::requests::{Pool, Request};
 use crate::proto::transport::{Matcher, SendLanes};
-use crate::schedule::{Placement, Scheduler, Timing};
+use crate::schedule::{Cut, Evidence, Rest, Scheduler, Timing};
 use crate::telemetry::{LaneStats, RoundTrips};
 
 #[derive(Default)]
 pub struct Send<D> {
     pub message: Message<D>,
     pub region: Option<RegionId>,
-    /// Pieces that are not known to have arrived.
-    pub undelivered: u8,
+    /// The bytes that have been cut into pieces.
+    placed: u32,
+    /// Pieces that are not known to have arrived, and one more until all are cut.
+    pub undelivered: u32,
 }
 
 struct LaneTraffic {
@@ -47,6 +49,8 @@ pub struct Traffic<L: SendLanes> {
     lanes: Vec<LaneTraffic>,
     /// Lanes with pieces that wait for room.
     backlog: LaneSet,
+    /// Sends with bytes that no lane has had room for, oldest first.
+    waiting: VecDeque<u16>,
     /// Pieces from fenced lanes that have found no other.
     orphans: VecDeque<Piece>,
     /// Undelivered copies whose sends have finished, so that no test will poll for them.
@@ -64,6 +68,7 @@ impl<L: SendLanes> Traffic<L> {
             scheduler,
             lanes: (0..lanes).map(|_| LaneTraffic::new(Self::SLOTS)).collect(),
             backlog: LaneSet::EMPTY,
+            waiting: VecDeque::with_capacity(MAX_REQUESTS),
             orphans: VecDeque::new(),
             unattended: 0,
         })
@@ -84,79 +89,81 @@ impl<L: SendLanes> Traffic<L> {
         let (request, send) = vacancy.open();
         (send.region, send.undelivered, send.message.pieces) = (buffer.region, 1, 1);
 
-        let piece = Piece {
+        let mut piece = Piece {
             send: request.slot(),
             length: send.message.source.len(),
             ..Piece::default()
         };
-        let favourite =
-            self.scheduler
-                .place_on(lanes.favourite(piece.length), piece.length, L::now);
-        let is_busy = |lane: usize| self.lanes[lane].queue.len() > 0;
-        let untimed = match favourite {
-            Some(placement) => placement
-                .whole_on
-                .filter(|_| placement.timing == Timing::None),
-            None => self.scheduler.place_untimed(piece.length, is_busy),
-        };
-        match untimed {
-            Some(lane) => self.queue(lanes, lane, piece),
-            None => self.start_timed(lanes, piece, favourite),
+        match self
+            .scheduler
+            .place_whole(piece.length, lanes.favourite(piece.length))
+        {
+            Some((lane, Timing::None)) => self.queue(lanes, lane, piece),
+            Some((lane, timing)) => {
+                (piece.timing, piece.queued_at) = (timing, L::now());
+                self.queue_timed(lanes, lane, piece);
+            }
+            None => self.start_cutting(lanes, piece.send),
         }
         Ok(Some(request))
     }
 
-    /// Places the message of which `piece` is all, unless it already has a `placement`.
-    fn start_timed(&mut self, lanes: &mut L, mut piece: Piece, placement: Option<Placement>) {
-        let size = piece.length;
-        let placement = placement.unwrap_or_else(|| {
-            let now = L::now();
-            self.end_coast(now);
-            let receive = self
-                .matcher
-                .claimed(&self.sends[piece.send].message)
-                .route();
-            self.scheduler.place_timed(size, now, || receive)
-        });
-        (piece.timing, piece.queued_at) = (placement.timing, placement.now);
-        match placement.whole_on {
-            Some(lane) => self.queue_timed(lanes, lane, piece),
-            None => self.queue_cuts(lanes, piece),
-        }
-        // Going without the clock gains nothing where a post takes far longer.
-        if !L::SLOW_POSTS {
-            self.scheduler.consider_coasting(size);
+    fn start_cutting(&mut self, lanes: &mut L, slot: u16) {
+        let send = &mut self.sends[slot];
+        (send.placed, send.message.pieces) = (0, 0);
+        let is_behind =
+            !self.waiting.is_empty() && self.scheduler.would_cut(send.message.source.len());
+        if is_behind || !self.cut(lanes, slot, L::now()) {
+            self.waiting.push_back(slot);
         }
     }
 
-    /// Tells the scheduler of the pieces that it placed without counting, and that are still queued.
-    fn end_coast(&mut self, now: Nanos) {
-        if !self.scheduler.is_coasting() {
-            return;
-        }
-        for (lane, traffic) in self.lanes.iter_mut().enumerate() {
-            traffic.queue.for_each_mut(|piece| {
-                if piece.timing == Timing::None {
-                    piece.timing = Timing::Counted;
-                    self.scheduler.on_queued(lane, piece.length, now);
-                }
-            });
-        }
-        self.scheduler.end_coast(now);
-    }
-
-    fn queue_cuts(&mut self, lanes: &mut L, mut piece: Piece) {
-        let (send, pieces) = (&mut self.sends[piece.send], self.scheduler.cuts().len());
-        (send.message.pieces, send.undelivered) = (pieces as u8, pieces as u8);
-        for index in 0..pieces {
-            let cut = self.scheduler.cuts()[index];
-            piece.length = cut.length;
+    /// Queues the pieces of a send that the scheduler has room for. Returns whether that was all.
+    fn cut(&mut self, lanes: &mut L, slot: u16, now: Nanos) -> bool {
+        let send = &mut self.sends[slot];
+        let (size, mut offset) = (send.message.source.len(), send.placed);
+        let rest = Rest {
+            size,
+            left: size - offset,
+            is_idle: send.undelivered == 1,
+        };
+        // Of use only when the send has just been matched, and `adaptive` alone comes back later.
+        let route = self.matcher.claimed(&send.message).route();
+        let timing = self.scheduler.place(rest, route, now);
+        let cuts = self.scheduler.cuts();
+        send.placed += cuts.iter().map(|cut| cut.length).sum::<u32>();
+        let is_all = send.placed == size;
+        send.message.pieces += cuts.len() as u16;
+        send.undelivered += cuts.len() as u32 - u32::from(is_all);
+        for index in 0..cuts.len() {
+            let Cut { lane, length } = self.scheduler.cuts()[index];
             // Or the time of each post would count against the lanes that follow.
-            if L::SLOW_POSTS && index > 0 {
-                piece.queued_at = L::now();
-            }
-            self.queue_timed(lanes, cut.lane, piece);
-            piece.offset += cut.length;
+            let queued_at = if L::SLOW_POSTS && index > 0 {
+                L::now()
+            } else {
+                now
+            };
+            let piece = Piece {
+                send: slot,
+                offset,
+                length,
+                timing,
+                queued_at,
+            };
+            self.queue_timed(lanes, lane, piece);
+            offset += length;
+        }
+        is_all
+    }
+
+    /// Completions clock the lanes: each makes room for more of what waits.
+    fn cut_waiting(&mut self, lanes: &mut L, now: Nanos) {
+        while let Some(&slot) = self.waiting.front()
+            && self.orphans.is_empty()
+            && !self.scheduler.usable().is_empty()
+            && self.cut(lanes, slot, now)
+        {
+            self.waiting.pop_front();
         }
     }
 
@@ -180,15 +187,23 @@ impl<L: SendLanes> Traffic<L> {
     #[inline]
     pub fn poll<const SAMPLES: bool>(&mut self, lanes: &mut L) {
         let mut now = None;
-        lanes.poll(|lane| self.deliver(lane, SAMPLES, || *now.get_or_insert_with(L::now)));
+        let evidence = if SAMPLES {
+            Evidence::Prompt
+        } else {
+            Evidence::Late
+        };
+        lanes.poll(|lane| self.deliver(lane, evidence, || *now.get_or_insert_with(L::now)));
         if !self.backlog.is_empty() {
             self.post_backlog(lanes);
+        }
+        if let Some(now) = now.filter(|_| !self.waiting.is_empty()) {
+            self.cut_waiting(lanes, now);
         }
     }
 
     /// The lane's oldest piece has arrived.
     #[inline]
-    fn deliver(&mut self, lane: usize, is_waiting: bool, clock: impl FnOnce() -> Nanos) {
+    fn deliver(&mut self, lane: usize, evidence: Evidence, clock: impl FnOnce() -> Nanos) {
         let traffic = &mut self.lanes[lane];
         let piece = traffic.queue.deliver();
         traffic.stats.bytes += u64::from(piece.length);
@@ -205,17 +220,21 @@ impl<L: SendLanes> Traffic<L> {
         }
         if piece.timing != Timing::None {
             // Nobody polls for a copy, so its time would say nothing of its path.
-            self.time(lane, piece, is_waiting && !is_copy, clock());
+            self.time(
+                lane,
+                piece,
+                if is_copy { Evidence::None } else { evidence },
+                clock(),
+            );
         }
     }
 
-    fn time(&mut self, lane: usize, piece: Piece, is_prompt: bool, now: Nanos) {
-        let is_sample = is_prompt && piece.timing != Timing::Counted;
-        if is_sample {
+    fn time(&mut self, lane: usize, piece: Piece, evidence: Evidence, now: Nanos) {
+        if evidence == Evidence::Prompt {
             (self.lanes[lane].round_trips).record(now.saturating_sub(piece.queued_at));
         }
         let posted = (piece.timing == Timing::RoundTrip).then_some(piece.queued_at);
-        (self.scheduler).on_delivered(lane, piece.length, is_sample, posted, now);
+        (self.scheduler).on_delivered(lane, piece.length, evidence, posted, now);
     }
 
     #[cold]
@@ -251,17 +270,20 @@ impl<L: SendLanes> Traffic<L> {
     /// Whether a piece that has not arrived belongs to a send that `matches`.
     pub fn any_undelivered(&self, matches: impl Fn(&Send<L::Destination>) -> bool) -> bool {
         let queued = self.lanes.iter().flat_map(|lane| lane.queue.pieces());
-        (queued.chain(self.orphans.iter().copied())).any(|piece| matches(&self.sends[piece.send]))
+        let sends = queued
+            .chain(self.orphans.iter().copied())
+            .map(|piece| piece.send);
+        (sends.chain(self.waiting.iter().copied())).any(|send| matches(&self.sends[send]))
     }
 
     pub fn pieces_on(&self, lane: usize) -> usize {
         self.lanes[lane].queue.len()
     }
 
-    /// How long the lane's oldest piece should take.
-    pub fn oldest_piece_time(&self, lane: usize) -> Nanos {
+    /// How long the lane's oldest piece may take if the lane is only slow.
+    pub fn leeway(&self, lane: usize) -> Nanos {
         let oldest = self.lanes[lane].queue.pieces().next();
-        oldest.map_or(0, |piece| self.scheduler.expected_time(lane, piece.length))
+        oldest.map_or(0, |piece| self.scheduler.longest_time(lane, piece.length))
     }
 
     /// Delivers the pieces of a stopped lane that the receiver has counted. The error has the lowest
@@ -278,7 +300,7 @@ impl<L: SendLanes> Traffic<L> {
         if !(delivered..=posted).contains(&arrived) {
             return Err([delivered, posted]);
         }
-        (delivered..arrived).for_each(|_| self.deliver(lane, false, || now));
+        (delivered..arrived).for_each(|_| self.deliver(lane, Evidence::None, || now));
         Ok(())
     }
 
@@ -293,25 +315,22 @@ impl<L: SendLanes> Traffic<L> {
         stats.resent_pieces += lost;
         stats.pieces += queue.delivered;
         self.orphans.extend(queue.pieces());
-        queue.clear();
+        *queue = Queue::new(Self::SLOTS);
         self.backlog.remove(lane);
         self.scheduler.on_emptied(lane);
         bytes
     }
 
-    /// Sends the pieces of fenced lanes again, if any lane is usable.
+    /// Sends the pieces of fenced lanes again, if any lane is usable, and then what waits.
     pub fn resend(&mut self, lanes: &mut L, now: Nanos) {
-        while !self.orphans.is_empty()
-            && let Some(lane) = self.scheduler.relocate()
-            && let Some(mut piece) = self.orphans.pop_front()
+        while let Some(mut piece) = self.orphans.front().copied()
+            && let Some(lane) = self.scheduler.relocate(piece.length, now)
         {
+            self.orphans.pop_front();
             (piece.queued_at, piece.timing) = (now, piece.timing.max(Timing::Metered));
-            // Only now can a lane hold several pieces of one message.
-            self.lanes[lane].queue.reserve(1 + Self::SLOTS);
             self.queue_timed(lanes, lane, piece);
         }
-        // Or a long-lived connection would come to hold several times its memory.
-        (self.lanes.iter_mut()).for_each(|lane| lane.queue.trim(Self::SLOTS));
+        self.cut_waiting(lanes, now);
         self.orphans.shrink_to_fit();
     }
 

@@ -167,7 +167,7 @@ mod tests {
         assert_eq!(Frame::decode_all(&mut short, &mut frames), Some(()));
         assert_eq!((frames.len(), short.len()), (0, wire.len() - 1));
         assert_eq!(Frame::decode_all(&mut &wire[..], &mut frames), Some(()));
-        assert!(matches!(&frames[..], [Frame::Refusal(why)] if why == "noroom"));
+        assert!(matches!(&frames[..], [Frame::Refusal(why)] if why == "no?room"));
         assert_eq!(
             Frame::decode_all(&mut &b"GET / HTTP/1.1"[..], &mut frames),
             None

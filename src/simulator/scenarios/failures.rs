@@ -87,3 +87,25 @@ fn the_only_port_comes_back_after_an_outage() {
     }
     report.finish();
 }
+
+#[test]
+fn a_dead_path_under_a_huge_message_is_left_as_soon() {
+    let mut report = Report::default();
+    for rate in [240.0, FAST / 4.0] {
+        let mut load = Load::new(&[rate; 4], 1 << 30);
+        (load.in_flight, load.fabric.burst) = (1, (rate * 50.0) as u32 / 128 * 128);
+        let mut flood = load.start::<QueuePairs>();
+        flood.rate(time_of(&load, 1) / 3);
+        flood.change_path(1, |path| path.fault = Fault::Silent);
+        let has_moved = |_: &u64| {
+            flood.rate(MILLISECOND);
+            flood.simulation.senders[0].lane_stats()[1].resent_bytes > 0
+        };
+        let took = (1..5000).find(has_moved).unwrap_or(5000);
+        report.line(
+            took <= 100,
+            format!("1 GiB on 4 × {rate} MB/s: a dead path's bytes moved after {took} ms"),
+        );
+    }
+    report.finish();
+}

@@ -123,7 +123,7 @@ fn flow_control_pauses_start_no_storm() {
                     flood.simulation.now(),
                     dice.spread(100 * MICROSECOND, 10 * MILLISECOND),
                 );
-                flood.change_path(dice.below(4), |path| path.pause(now, pause));
+                flood.change_path(dice.below(4), |path| path.pause(&[SENDER], now, pause));
                 flood.rate(4 * MILLISECOND)
             });
             rates.sum::<f64>() / 500.0

@@ -1,11 +1,13 @@
 //! What the `adaptive` policy and failover must achieve. Each test prints its figures.
 
+mod congestion;
 mod failures;
 mod hashing;
+mod shapes;
 mod sharing;
 
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
-use crate::proto::{Half, RebuildBudget};
+use crate::proto::RebuildBudget;
 use crate::simulator::dice::Dice;
 use crate::simulator::flood::{Flood, Load};
 use crate::simulator::model::Model;

@@ -88,7 +88,18 @@ fn competing_connections_share_fairly_and_steadily() {
 fn equal_paths_lose_nothing_to_even() {
     let mut report = Report::default();
     for rate in [240.0, FAST / 4.0] {
-        for size in [64, 4 << 10, 32 << 10, 128 << 10, 512 << 10, 4 << 20] {
+        for size in [
+            64,
+            4 << 10,
+            16 << 10,
+            24 << 10,
+            32 << 10,
+            48 << 10,
+            64 << 10,
+            128 << 10,
+            512 << 10,
+            4 << 20,
+        ] {
             let load = Load::new(&[rate; 4], size);
             let [ours, even] = [&[][..], EVEN].map(|settings| {
                 let mut flood = load.with(settings).start::<QueuePairs>();
@@ -169,30 +180,26 @@ fn a_path_that_slows_and_recovers_is_followed_within_50_ms() {
     report.finish();
 }
 
-/// Per cent of the pieces delivered in this time that were samples of a rate.
-fn timed_share(flood: &mut Flood<QueuePairs>, duration: Nanos) -> f64 {
-    let mut counts = |duration| {
-        flood.rate(duration);
-        let sender = &mut flood.simulation.senders[0];
-        let pieces: u64 = sender.lane_stats().iter().map(|lane| lane.pieces).sum();
-        let mut state = sender.half.as_ref().unwrap().lock();
-        let scheduler = state.half.scheduler().unwrap();
-        let timed: u64 = (0..4).map(|lane| scheduler.totals(lane).pieces).sum();
-        [timed as f64, pieces as f64]
+/// For each message that is delivered in this time.
+fn pieces_per_message(flood: &mut Flood<QueuePairs>, size: u32, duration: Nanos) -> f64 {
+    let pieces = |flood: &Flood<QueuePairs>| {
+        let lanes = flood.simulation.senders[0].lane_stats();
+        lanes.iter().map(|lane| lane.pieces as f64).sum::<f64>()
     };
-    let (before, after) = (counts(1), counts(duration));
-    100.0 * (after[0] - before[0]) / (after[1] - before[1])
+    let before = pieces(flood);
+    let messages = flood.rate(duration) * duration as f64 / 1e3 / f64::from(size);
+    (pieces(flood) - before) / messages
 }
 
 #[test]
-fn a_fast_flood_is_seldom_timed_and_still_follows_its_paths() {
+fn a_fast_flood_goes_whole_and_still_follows_its_paths() {
     let mut report = Report::default();
     for size in SIZES {
         let mut flood = Load::new(&[FAST / 4.0; 4], size).start::<QueuePairs>();
-        let (mut timed, mut followed) = (0f64, f64::MAX);
+        let (mut pieces, mut followed) = (0f64, f64::MAX);
         for path in 0..4 {
             flood.rate(5 * MILLISECOND);
-            timed = timed.max(timed_share(&mut flood, 10 * MILLISECOND));
+            pieces = pieces.max(pieces_per_message(&mut flood, size, 10 * MILLISECOND));
             flood.change_path(path, |path| path.rate /= 4.0);
             flood.rate(MILLISECOND);
             followed = followed.min(100.0 * flood.rate(2 * MILLISECOND) / (FAST * 13.0 / 16.0));
@@ -203,13 +210,71 @@ fn a_fast_flood_is_seldom_timed_and_still_follows_its_paths() {
         flood.rate(50 * MILLISECOND);
         let kept = 100.0 * flood.rate(2 * MILLISECOND) / (FAST * 0.75);
         report.line(
-            timed <= 15.0 && followed >= 90.0 && kept >= 90.0,
+            pieces <= 1.15 && followed >= 90.0 && kept >= 90.0,
             format!(
-                "400 Gb/s, {} KiB: {timed:.1}% timed; {followed:.1}% of the new sum 1 ms after a \
+                "400 Gb/s, {} KiB: {pieces:.2} pieces each; {followed:.1}% of the new sum 1 ms after a \
                  path slows, {kept:.1}% after one is lost",
                 size >> 10
             ),
         );
     }
     report.finish();
+}
+
+#[test]
+fn cast_keeps_its_rate_among_small_messages() {
+    let mut report = Report::default();
+    for (rates, least) in [([240.0; 4], 0.97), (UNEVEN[0], 1.5)] {
+        for (size, small) in [
+            (64 << 10, 0),
+            (64 << 10, 5),
+            (512 << 10, 0),
+            (512 << 10, 7),
+            (512 << 10, 101),
+        ] {
+            let mut load = Load::new(&rates, size);
+            load.rhythm.sizes = (0..small)
+                .map(|nth| if nth == 0 { 64 } else { size })
+                .collect();
+            let [tokens, split, even] =
+                [CAST, CAST_SPLIT, EVEN].map(|s| steady_share::<QueuePairs>(&load.with(s)));
+            let [tokens, split] = [tokens / even, split / even];
+            report.line(
+                tokens.min(split) >= least,
+                format!("cast on {rates:?}, {} KiB, 1 in {small} small: {tokens:.2} of even, splitting {split:.2}", size >> 10),
+            );
+        }
+    }
+    report.finish();
+}
+
+/// Around the window at which the paths become the limit, a wrong belief could keep itself alive.
+#[test]
+fn equal_paths_lose_little_to_even_at_any_window() {
+    let mut ratios = Vec::new();
+    for (lanes, one_port) in [(2, false), (4, false), (4, true), (8, false)] {
+        for (size, in_flight) in (3..40)
+            .step_by(3)
+            .flat_map(|nth| [2, 4, 8, 16].map(|each| (nth << 12, each)))
+        {
+            let paths = if one_port { 1 } else { lanes };
+            let mut load = Load::new(&vec![FAST / paths as f64; paths], size);
+            (load.lanes, load.in_flight, load.fabric.burst) = (lanes, in_flight, 8192);
+            let [ours, even] = [&[][..], EVEN].map(|settings| {
+                let mut flood = load.with(settings).start::<QueuePairs>();
+                flood.rate(200 * MICROSECOND);
+                flood.rate(MILLISECOND)
+            });
+            ratios.push((100.0 * ours / even, lanes, paths, size >> 10, in_flight));
+        }
+    }
+    ratios.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let under = ratios.partition_point(|ratio| ratio.0 < 97.0);
+    println!(
+        "equal paths: {under} of {} under 97% of even, the worst {:.1?}",
+        ratios.len(),
+        &ratios[..6]
+    );
+    // The worst are messages of 12 KiB, which are nearly all round trip.
+    assert!(ratios[0].0 >= 80.0 && 20 * under <= ratios.len());
 }

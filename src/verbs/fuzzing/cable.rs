@@ -161,7 +161,7 @@ impl Wire for Cable {
             std::array::from_fn(|nth| near_edge(rest[2 * nth], rest[2 * nth + 1]));
         if to == RECEIVER {
             let mut packet = Packet::new_zeroed();
-            let bits = immediate::encode(credit as u32, buffer % 8, pieces.max(1));
+            let bits = immediate::encode(credit as u32, buffer % 8, pieces.into());
             packet.kind = WRITE_WITH_IMMEDIATE.into();
             packet.immediate = (bits | u32::from(kind / 4) << 26).into();
             packet.length = (size as u32).into();

@@ -9,7 +9,7 @@ use crate::limits::{MAX_GROUP, MAX_REQUESTS};
 use crate::memory::Span;
 use crate::proto::{self, Credit, FIRST_CREDIT, LaneId, Note};
 use crate::verbs::control::{ControlMemory, Record, mix};
-use crate::verbs::immediate::{self, APART, RESERVED};
+use crate::verbs::immediate::{self, APART};
 
 pub const CONTROL: Target = Target {
     name: "control",
@@ -113,7 +113,10 @@ impl Pair {
             }
             1 => self.grant(lane, epoch, draw() as u32, arrival),
             2 => self.note(Note::Count(LaneId { lane, epoch }, draw()), draw(), arrival),
-            _ => self.has_read |= check_immediate(bits as u32),
+            _ => {
+                check_immediate(bits as u32);
+                self.has_read = true;
+            }
         }
     }
 
@@ -181,11 +184,9 @@ impl Pair {
     }
 }
 
-/// Returns whether it could be a piece's.
-fn check_immediate(bits: u32) -> bool {
-    let (piece, is_piece) = (immediate::decode(bits, 0), bits & RESERVED == 0);
-    assert!(usize::from(piece.buffer) < MAX_GROUP && piece.pieces > 0);
+fn check_immediate(bits: u32) {
+    let piece = immediate::decode(bits, 0);
+    assert!(piece.buffer < MAX_GROUP);
     let again = immediate::encode(piece.credit.into(), piece.buffer as u8, piece.pieces);
-    assert_eq!(again, bits & !(APART | RESERVED));
-    is_piece
+    assert_eq!(again, bits & !APART);
 }

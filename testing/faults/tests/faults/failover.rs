@@ -30,17 +30,20 @@ fn what_arrived_without_an_acknowledgement_is_not_sent_again(
     #[values(Adaptive, Cast, Even)] policy: Policy,
 ) {
     let scene = Plan::verbs(policy).start();
-    scene.receiver.allow(IN_FLIGHT).unwrap();
+    let next = scene.warm_up() + 1;
+    scene.receiver.allow(next + IN_FLIGHT).unwrap();
     scene.status(End::Receiver);
     scene.set_all_paths(Fault::LoseAcks);
-    scene.sender.allow(1).unwrap();
-    until("the message", || scene.status(End::Receiver).finished == 1);
+    scene.sender.allow(next).unwrap();
+    until("the message", || {
+        scene.status(End::Receiver).finished == next
+    });
     // The lane that carried it may be any, so each in turn is the one that works.
     for path in 0..PATHS {
         scene.fabric().set_fault(path, Fault::None);
         pause(100);
     }
-    scene.until_finished(1);
+    scene.until_finished(next);
     let lanes = scene.lanes();
     assert!(lanes.iter().any(|lane| lane.fences > 0), "{lanes:?}");
     assert!(lanes.iter().all(|lane| lane.resent_bytes == 0), "{lanes:?}");
@@ -136,14 +139,15 @@ fn a_send_finishes_unacknowledged_after_its_receiver_has_closed(
     #[values(false, true)] exits: bool,
 ) {
     let scene = Plan::verbs(policy).start();
-    scene.receiver.allow(1).unwrap();
+    let next = scene.warm_up() + 1;
+    scene.receiver.allow(next).unwrap();
     scene.receiver.close_when_done().unwrap();
     scene.status(End::Receiver);
     scene.set_all_paths(Fault::LoseAcks);
-    scene.sender.allow(1).unwrap();
-    until("the close", || scene.status(End::Receiver).finished == 1);
+    scene.sender.allow(next).unwrap();
+    until("the close", || scene.status(End::Receiver).finished == next);
     if exits {
         scene.receiver.kill();
     }
-    until("the send", || scene.status(End::Sender).finished == 1);
+    until("the send", || scene.status(End::Sender).finished == next);
 }

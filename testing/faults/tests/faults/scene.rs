@@ -275,6 +275,14 @@ impl Scene {
         messages
     }
 
+    /// Lets the lanes be measured, so that a message leaves at once and needs no acknowledgement to
+    /// go on. Returns the number of messages so far.
+    #[track_caller]
+    pub fn warm_up(&self) -> u64 {
+        self.flow();
+        self.drain()
+    }
+
     /// Shows that the connection still works, and closes it.
     #[track_caller]
     pub fn finish(self) {

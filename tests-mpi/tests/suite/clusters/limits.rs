@@ -1,9 +1,9 @@
 //! Devices and switches with tight limits.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use braid_host::{Buffer, Code};
-use braid_soft_fabric::{Fault, Limits};
+use braid_soft_fabric::{Fault, Limits, Rate};
 use braid_tests_mpi::{Ground::*, *};
 use rstest::rstest;
 
@@ -134,6 +134,38 @@ fn the_smaller_mtu_is_used_with_one_warning(#[values(RECEIVER, SENDER)] smaller:
         links.iter().for_each(exercise);
         assert!(queue_pairs(rank).iter().all(|pair| pair.mtu == 1024));
         rank.expect_warning(&["MTU", "1024", "4096"]);
+    });
+}
+
+/// A lane holds only some milliseconds of it, so little is lost with one.
+#[test]
+fn a_path_dies_under_a_huge_message() {
+    let size = scaled(1024 * MIB, 64 * MIB);
+    on_ranks(2, SoftInfiniBand, Env::default(), |rank| {
+        let rate = Rate::megabytes_per_second(240.0);
+        rank.arrange(|fabric| (0..4).for_each(|path| fabric.set_rate(path, rate)));
+        let link = rank.link();
+        let region = link.register(size);
+        let mut transfer = link.start(&region, 0..size);
+        if link.sends() {
+            let mut test_until = |what, condition: &dyn Fn() -> bool| {
+                until(what, || {
+                    link.test(&mut transfer.request).unwrap() || condition()
+                })
+            };
+            test_until("a third", &|| {
+                link.total(|lane| lane.bytes) > size as u64 / 3
+            });
+            let died = Instant::now();
+            rank.fabric().set_fault(1, Fault::Silent);
+            let resent = || link.total(|lane| lane.resent_bytes);
+            test_until("the resend", &|| resent() > 0);
+            println!("{} bytes moved after {:?}", resent(), died.elapsed());
+            assert!((1..size as u64 / 8).contains(&resent()), "{}", resent());
+        }
+        link.finish(transfer);
+        rank.barrier();
+        rank.take_warnings();
     });
 }
 

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use braid::SLOW;
 use braid::probe::{Flow, Medium, Pace, Speed};
 
 use super::sites::Site;
@@ -160,8 +161,10 @@ impl<P: Prober> Retest<'_, P> {
     fn threshold_for(&self, usual: f32) -> f32 {
         match self.medium {
             // One stream's rate also depends on where its threads happen to run.
-            Medium::Tcp => ANY_PROCESSOR_CARRIES.min(usual / 2.0).max(usual / 4.0),
-            _ => usual / 2.0,
+            Medium::Tcp => ANY_PROCESSOR_CARRIES
+                .min(usual / SLOW as f32)
+                .max(usual / 4.0),
+            _ => usual / SLOW as f32,
         }
     }
 
