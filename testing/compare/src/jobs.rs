@@ -1,9 +1,10 @@
 //! Two ranks of real NCCL on the stand-in GPU.
 
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use braid_real_nccl::{Failure, Net, Operation, Plan, Work};
+use braid_real_nccl::{Failure, Net, Operation, Plan, Weather, Work};
 use braid_soft_fabric::{Config, Fault, LinkLayer, Placement};
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -25,6 +26,7 @@ const LEAST_FOR_A_CHANNEL: usize = 512 << 10;
 const OPERATIONS: usize = 8;
 /// Short, so that the stall is most of the time of the one that a fault hits.
 const STALLED_WORK: Work = Operation::Allreduce.of(2 << 20);
+const CONGESTED_WORK: Work = Operation::Allreduce.of(8 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trial {
@@ -35,6 +37,11 @@ pub enum Trial {
     DrawnShare { lane_for_each: bool },
     /// The longest operation after a path has gone silent, with this many channels.
     Stall(usize),
+    /// The longer of the operation that meets this weather and the next, with this many channels. No
+    /// lane may be fenced.
+    Congested(Weather, usize),
+    /// As `Share`, from the second operation after both cores were busy with other work for a second.
+    ShareAfterLoad(Work, usize),
 }
 
 /// What one round runs.
@@ -50,8 +57,11 @@ pub struct Round {
 impl Round {
     pub fn new(trial: Trial, ground: Ground, seed: u64) -> Self {
         let (rates, work, channels) = match trial {
-            Trial::Share(work, channels) => (ground.rates(), work, channels),
+            Trial::Share(work, channels) | Trial::ShareAfterLoad(work, channels) => {
+                (ground.rates(), work, channels)
+            }
             Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
+            Trial::Congested(_, channels) => (ground.rates(), CONGESTED_WORK, channels),
             Trial::DrawnShare { .. } => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
         };
         Self {
@@ -80,6 +90,8 @@ impl Round {
         let mut plan = self.place(plan, &self.rates)?;
         match self.trial {
             Trial::Stall(_) => return self.stall(&Plan { patience, ..plan }),
+            Trial::Congested(weather, _) => return self.congested(&plan, weather),
+            Trial::ShareAfterLoad(..) => return self.bandwidth_after_load(&plan),
             Trial::DrawnShare { lane_for_each } if lane_for_each || plan.net == Net::Own => {
                 let name = match plan.carrier() {
                     "IB" => "NCCL_IB_QPS_PER_CONNECTION",
@@ -118,6 +130,37 @@ impl Round {
         let mut job = plan.start()?;
         let bandwidth = job.bandwidth(self.work, OPERATIONS)?;
         job.end().map(|_| bandwidth)
+    }
+
+    fn bandwidth_after_load(&self, plan: &Plan) -> Result<f64> {
+        let mut job = plan.start()?;
+        job.warm_up(self.work)?;
+        let end = Instant::now() + Duration::from_secs(1);
+        thread::scope(|scope| {
+            for _ in 0..2 * thread::available_parallelism()?.get() {
+                scope.spawn(|| while Instant::now() < end {});
+            }
+            while Instant::now() < end {
+                job.run(self.work)?;
+            }
+            anyhow::Ok(())
+        })?;
+        job.run(self.work)?;
+        let time = job.run(self.work)? + job.run(self.work)?;
+        job.end()
+            .map(|_| 2.0 * self.work.bytes as f64 / time.as_secs_f64() / 1e6)
+    }
+
+    fn congested(&self, plan: &Plan, weather: Weather) -> Result<f64> {
+        let mut job = plan.start()?;
+        job.warm_up(self.work)?;
+        job.begin(self.work)?;
+        thread::sleep(Duration::from_millis(20));
+        weather.pass(&job, &self.rates, self.seed as usize % self.rates.len())?;
+        let longest = job.finish()?.max(job.run(self.work)?);
+        let fences = job.fences();
+        ensure!(fences == 0, "{fences} lanes were fenced");
+        job.end().map(|_| longest.as_secs_f64() * 1e3)
     }
 
     fn stall(&self, plan: &Plan) -> Result<f64> {

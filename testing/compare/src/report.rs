@@ -67,14 +67,18 @@ fn measure(measure: Measure) -> String {
         Measure::Puts(size) => ("MB/s put", size),
         Measure::PutShare(size) => ("% of sum put", size),
         Measure::Collective(_) => return "µs, 2 ranks".into(),
-        Measure::Job(Trial::Share(work, channels)) => return format!("%, {work} × {channels}"),
+        Measure::Job(Trial::Share(work, channels) | Trial::ShareAfterLoad(work, channels)) => {
+            return format!("%, {work} × {channels}");
+        }
         Measure::Job(Trial::DrawnShare { lane_for_each }) => {
             return format!(
                 "%, drawn{}",
                 if lane_for_each { ", a lane a path" } else { "" }
             );
         }
-        Measure::Job(Trial::Stall(channels)) => return format!("longest ms, × {channels}"),
+        Measure::Job(Trial::Stall(channels) | Trial::Congested(_, channels)) => {
+            return format!("longest ms, × {channels}");
+        }
         Measure::MeanOf(_) => return "MB/s, geometric mean".into(),
     };
     format!("{unit}, {}", format_size(size))

@@ -62,8 +62,11 @@ impl Method {
         // Modelled paths are steady. What runs as fast as it can is noisy, and needs many short rounds.
         let (rounds, milliseconds, summary) = match (row.measure, row.ground) {
             (Measure::Stream(trial, _), ground) => trial.pace(ground),
-            (Measure::Job(jobs::Trial::Share(..)), _) => (5, 0, Summary::Smallest),
+            (Measure::Job(jobs::Trial::Share(..) | jobs::Trial::ShareAfterLoad(..)), _) => {
+                (5, 0, Summary::Smallest)
+            }
             (Measure::Job(jobs::Trial::DrawnShare { .. }), _) => (11, 0, Summary::Smallest),
+            (Measure::Job(jobs::Trial::Congested(..)), _) => (5, 0, Summary::Largest),
             (Measure::Job(jobs::Trial::Stall(_)), _) => (7, 10_000, Summary::Largest),
             (Measure::CheckedBandwidth(_), _) => (1, 700, Summary::Median),
             // The second only shows that the count repeats.
@@ -226,7 +229,7 @@ impl<'a> Rounds<'a> {
         let seed = u64::from(self.method.seed) + u64::from(number);
         let round = jobs::Round::new(trial, row.ground, seed);
         let figure = round.measure(setup.job(row, side), time)?;
-        if let jobs::Trial::Stall(_) = trial {
+        if let jobs::Trial::Stall(_) | jobs::Trial::Congested(..) = trial {
             return Ok(figure);
         }
         let control = match self.controls.entry((row.name, number)) {

@@ -189,6 +189,12 @@ impl Job {
 
     /// # Panics
     /// On any ground but [`crate::Ground::Verbs`].
+    /// The lanes that its processes have warned of.
+    pub fn fences(&self) -> usize {
+        let count = |process| self.log(process).0.matches("was fenced").count();
+        self.processes().map(count).sum()
+    }
+
     pub fn fabric(&self) -> &Fabric {
         self.fabric_if_any().expect("the job is on a soft fabric")
     }

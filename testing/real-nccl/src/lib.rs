@@ -20,6 +20,7 @@ mod protocol;
 pub mod rank;
 pub mod shapes;
 mod site;
+mod weather;
 mod work;
 
 pub use artifacts::Build;
@@ -27,4 +28,5 @@ pub use job::Job;
 pub use log::Log;
 pub use plan::{Gpu, GpuDirect, Ground, NEWEST, Net, Plan, parse_setting};
 pub use protocol::Failure;
+pub use weather::Weather;
 pub use work::{Operation, Work};

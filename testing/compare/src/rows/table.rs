@@ -1,7 +1,7 @@
 //! What is compared. To add a comparison, add a row.
 
 use braid_faults::End;
-use braid_real_nccl::Operation;
+use braid_real_nccl::{Operation, Weather};
 
 use super::{Figure, Measure, Row, Target};
 use crate::counted::{Traffic, Workload};
@@ -87,6 +87,14 @@ pub const ROWS: &[Row] = {
         row("nccl-netns-drawn",         Namespaces(DRAWN),         drawn(true),                        SOCKET_ANY,   DEFAULTS, Some(Reaches(90.0))),
         row("nccl-silent",              SoftFabric("30,30,30,30"), Job(jobs::Trial::Stall(2)),         NET_IB_4,     DEFAULTS, None),
         row("nccl-silent-many",         Hashed("30,30,30,30"),     Job(jobs::Trial::Stall(16)),        NET_IB_4,     DEFAULTS, None),
+        row("nccl-one-slow",            SoftFabric("30,30,30,30"), congested(Weather::OneSlow, 16),    NET_IB_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-all-slow",            SoftFabric("30,30,30,30"), congested(Weather::AllSlow, 16),    NET_IB_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-throttled",           SoftFabric("30,30,30,30"), congested(Weather::Throttled, 2),   NET_IB_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-paused",              SoftFabric("30,30,30,30"), congested(Weather::Paused, 16),     NET_IB_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-netns-one-slow",      Namespaces("30,30,30,30"), congested(Weather::OneSlow, 2),     SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-netns-all-slow",      Namespaces("30,30,30,30"), congested(Weather::AllSlow, 16),    SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-netns-lossy",         Namespaces("30,30,30,30"), congested(Weather::Lossy, 2),       SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
+        row("nccl-after-load",          SoftFabric("45,20,8,37"),  after_load(Operation::Allreduce, 8), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
 
         row("checked-split-512k",   EQUAL,    CheckedBandwidth(512 * KIB), NET_IB,      SPLIT,    None),
         row("checked-2.21-64k",     EQUAL,    CheckedBandwidth(64 * KIB),  NET_IB_2_21, TOKENS,   None),
@@ -96,7 +104,8 @@ pub const ROWS: &[Row] = {
         row("equal-split-512k",     EQUAL,    Bandwidth(512 * KIB),        NET_IB,      SPLIT,    Some(AtLeast(0.98))),
         row("equal-tokens-64k",     EQUAL,    Bandwidth(64 * KIB),         NET_IB,      TOKENS,   Some(AtLeast(0.98))),
         row("equal-tokens-512k",    EQUAL,    Bandwidth(512 * KIB),        NET_IB,      TOKENS,   Some(AtLeast(0.98))),
-        row("equal-mixed-512k",     EQUAL,    BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   None),
+        row("equal-mixed-512k",     EQUAL,    BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   Some(AtLeast(0.97))),
+        row("uneven-mixed-512k",    UNEVEN,   BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   Some(AtLeast(1.5))),
 
         row("instructions-2.21-64",     INSTANT,  per_message(SMALL),                           NET_IB_2_21,    DEFAULTS, Some(AtMost(0.75))),
         row("instructions-2.32-64",     INSTANT,  per_message(SMALL),                           NET_IB,         DEFAULTS, Some(AtMost(0.75))),
@@ -180,6 +189,17 @@ pub const ROWS: &[Row] = {
 
 const fn share(operation: Operation, mebibytes: usize, channels: usize) -> Measure {
     Measure::Job(jobs::Trial::Share(operation.of(mebibytes * MIB), channels))
+}
+
+const fn after_load(operation: Operation, mebibytes: usize) -> Measure {
+    Measure::Job(jobs::Trial::ShareAfterLoad(
+        operation.of(mebibytes * MIB),
+        2,
+    ))
+}
+
+const fn congested(weather: Weather, channels: usize) -> Measure {
+    Measure::Job(jobs::Trial::Congested(weather, channels))
 }
 
 const fn drawn(lane_for_each: bool) -> Measure {

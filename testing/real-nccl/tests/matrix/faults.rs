@@ -1,4 +1,4 @@
-//! Paths that die in the middle of an operation.
+//! Paths that die or choke in the middle of an operation.
 
 use std::thread;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use braid_faults::Treatment;
 use braid_real_nccl::Operation::{self, AllToAll, Allgather, Allreduce, SendRecv};
-use braid_real_nccl::{GpuDirect, Ground, Job, Plan};
+use braid_real_nccl::{GpuDirect, Ground, Job, Plan, Weather};
 use braid_soft_fabric::{Config, Fabric, Fault, LinkLayer, Placement};
 
 use crate::{MIB, play};
@@ -19,6 +19,7 @@ matrix! {
     full three_of_four_paths_die;
     full roce_spine_dies;
     full tcp_path_dies;
+    quick congestion_is_no_fault;
 }
 
 const PATHS: &str = "30,30,30,30";
@@ -76,30 +77,41 @@ fn tcp_path_dies(release: &str) -> Result<()> {
         job.network().treat(1, Treatment::Drop)?;
         job.finish()?;
         job.run(work)?;
-        ensure!(fences(job) > 0, "the fault went unnoticed");
+        ensure!(job.fences() > 0, "the fault went unnoticed");
         // NCCL's own sockets may lie on that path, and it needs them to close.
         job.network().treat(1, Treatment::Forward)
     })
     .map(drop)
 }
 
+fn congestion_is_no_fault(release: &str) -> Result<()> {
+    play(&Plan::new(release, Ground::verbs(PATHS)?), |job| {
+        let work = Allreduce.of(4 * MIB);
+        job.warm_up(work)?;
+        for weather in [Weather::Paused, Weather::Throttled, Weather::AllSlow] {
+            job.begin_midway(work)?;
+            weather.pass(job, &[30.0; 4], 1)?;
+            job.finish()?;
+            ensure!(job.fences() == 0, "a lane was fenced under {weather:?}");
+            job.warm_up(work)?;
+        }
+        Ok(())
+    })
+    .map(drop)
+}
+
 /// Breaks the fabric under one operation, which must finish, and a lane must be fenced for it.
 pub fn outlive(job: &mut Job, operation: Operation, fault: impl Fn(&Fabric)) -> Result<()> {
-    let (work, before) = (operation.of(4 * MIB), fences(job));
+    let (work, before) = (operation.of(4 * MIB), job.fences());
     job.begin_midway(work)?;
     fault(job.fabric());
     job.finish()?;
     // The policy may be resting the lanes that it hit.
     for _ in 0..100 {
-        if fences(job) > before {
+        if job.fences() > before {
             return job.run(work).map(drop);
         }
         job.run(work)?;
     }
     anyhow::bail!("no lane was fenced under {work}")
-}
-
-fn fences(job: &Job) -> usize {
-    let count = |process| job.log(process).0.matches("was fenced").count();
-    job.processes().map(count).sum()
 }
