@@ -17,7 +17,9 @@ const LONGEST_PAUSE: Nanos = 550 * MILLISECOND;
 struct Stall {
     since: Nanos,
     probed: Option<Nanos>,
-    /// When another lane was first heard after that probe.
+    /// When to probe the witnesses again.
+    next_probe: Nanos,
+    /// Since when, after the first probe, other lanes have been heard without a break.
     witnessed: Option<Nanos>,
 }
 
@@ -125,20 +127,18 @@ impl Watchdog {
                 continue;
             };
             let age = now.saturating_sub(stall.since);
-            let Some(probed) = stall.probed else {
-                if age >= patience / 4 {
-                    // The lane itself too: all that it waits for may be unsignalled.
-                    let witnesses = up.without(stalled).iter_from(lane).take(WITNESSES);
-                    witnesses
-                        .chain([lane])
-                        .for_each(|lane| lanes.probe(lane, false));
-                    stall.probed = Some(now);
-                }
-                continue;
-            };
-            if self.last_heard > probed {
-                stall.witnessed.get_or_insert(now);
+            if age >= patience / 4 && now >= stall.next_probe {
+                let witnesses = up.without(stalled).iter_from(lane).take(WITNESSES);
+                // The lane itself too: all that it waits for may be unsignalled.
+                (witnesses.chain(stall.probed.is_none().then_some(lane)))
+                    .for_each(|lane| lanes.probe(lane, false));
+                stall.probed.get_or_insert(now);
+                stall.next_probe = now + patience / 4;
             }
+            let Some(probed) = stall.probed else { continue };
+            // A lane that got through just before a pause is no witness to what follows.
+            let is_witnessed = self.last_heard > probed && now < self.last_heard + patience;
+            stall.witnessed = is_witnessed.then(|| stall.witnessed.unwrap_or(now));
             let limit =
                 patience.max(leeway(lane)).max(for_queues) + 4 * slowest.0.min(patience * 4);
             if age < limit || now < probed + patience / 2 {
@@ -146,7 +146,9 @@ impl Watchdog {
             }
             findings.overdue.insert(lane);
             match stall.witnessed {
-                Some(witnessed) if now >= witnessed + patience / 2 => findings.dead.insert(lane),
+                Some(witnessed) if self.last_heard >= witnessed + patience / 2 => {
+                    findings.dead.insert(lane)
+                }
                 None if age >= limit + LONGEST_PAUSE.max(UNWITNESSED * patience) => {
                     findings.volunteer = Some(lane)
                 }

@@ -218,7 +218,7 @@ impl Scheduler {
         let rate = self.meters[lane].rate.get();
         let time = (f64::from(length) / rate.unwrap_or(UNKNOWN_RATE)) as Nanos;
         let if_slow = rate.map_or(0, |_| time.saturating_mul(MAX_SLOWDOWN));
-        if_slow.min(SECOND).max(time.saturating_mul(4))
+        if_slow.min(SECOND / 2).max(time.saturating_mul(4))
     }
 
     pub fn totals(&self, lane: usize) -> meter::Totals {

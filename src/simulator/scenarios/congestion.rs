@@ -39,6 +39,18 @@ fn pause_all<M: Model>(flood: &mut Flood<M>, is_on: bool) {
     }
 }
 
+/// One lane has been waiting for a while when the pause begins.
+fn pause_one_first<M: Model>(flood: &mut Flood<M>, is_on: bool) {
+    let now = flood.simulation.now();
+    if is_on {
+        flood.change_path(1, |path| {
+            path.pause(&[SENDER, RECEIVER], now, 15 * MILLISECOND)
+        });
+        flood.rate(15 * MILLISECOND);
+        pause_all(flood, is_on);
+    }
+}
+
 fn all_weathers<M: Model>() {
     let report = &mut Report::default();
     weather::<M>(report, "the credits' path at a fortieth", |flood, is_on| {
@@ -51,6 +63,7 @@ fn all_weathers<M: Model>() {
         slow_down(flood, 0..4, is_on)
     });
     weather::<M>(report, "all paths paused for 500 ms", pause_all);
+    weather::<M>(report, "the same, one a little sooner", pause_one_first);
     weather::<M>(
         report,
         "one lane throttled to a fortieth",
