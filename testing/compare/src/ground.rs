@@ -4,8 +4,8 @@
 pub enum Ground {
     /// Verbs, on paths with these rates in MB/s.
     SoftFabric(&'static str),
-    /// The same with a delay of 2 µs each way.
-    Delayed(&'static str),
+    /// The same with a delay of so many microseconds each way.
+    Delayed(&'static str, u64),
     /// The same as RoCE, with lanes hashed onto paths by the round's number.
     Hashed(&'static str),
     /// The same with two devices, fused. Lanes alternate between them.
@@ -36,7 +36,7 @@ impl Ground {
     pub fn paths(self) -> &'static str {
         match self {
             Self::SoftFabric(paths)
-            | Self::Delayed(paths)
+            | Self::Delayed(paths, _)
             | Self::Hashed(paths)
             | Self::Fused(paths)
             | Self::Apart(paths)

@@ -24,12 +24,16 @@ const LEAST_CONTROL: f64 = 0.4;
 const LEAST_FOR_A_CHANNEL: usize = 512 << 10;
 /// Timed in each job.
 const OPERATIONS: usize = 8;
+/// Or, where only speed is measured, enough to move about this much.
+const SPEED_BYTES: usize = 32 << 20;
 /// Short, so that the stall is most of the time of the one that a fault hits.
 const STALLED_WORK: Work = Operation::Allreduce.of(2 << 20);
 const CONGESTED_WORK: Work = Operation::Allreduce.of(8 << 20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trial {
+    /// Bandwidth, with two channels.
+    Speed(Work),
     /// Bandwidth, as a percentage of the control's, with this many channels.
     Share(Work, usize),
     /// The same, with paths, work and channels drawn from the round's seed. NCCL's own transport
@@ -60,6 +64,7 @@ impl Round {
             Trial::Share(work, channels) | Trial::ShareAfterLoad(work, channels) => {
                 (ground.rates(), work, channels)
             }
+            Trial::Speed(work) => (ground.rates(), work, 2),
             Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
             Trial::Congested(_, channels) => (ground.rates(), CONGESTED_WORK, channels),
             Trial::DrawnShare { .. } => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
@@ -102,7 +107,7 @@ impl Round {
                 let setting = (name.into(), self.rates.len().to_string());
                 plan.settings.insert(0, setting);
             }
-            Trial::Share(..) | Trial::DrawnShare { .. } => {}
+            Trial::Speed(_) | Trial::Share(..) | Trial::DrawnShare { .. } => {}
         }
         self.bandwidth(&plan)
     }
@@ -110,6 +115,7 @@ impl Round {
     fn place(&self, plan: Plan, rates: &[f64]) -> Result<Plan> {
         let paths = Vec::from_iter(rates.iter().map(f64::to_string)).join(",");
         let ground = match self.ground {
+            Ground::Loopback => braid_real_nccl::Ground::Loopback,
             Ground::Namespaces(_) => braid_real_nccl::Ground::Routed(rates.into()),
             Ground::Hashed(_) => braid_real_nccl::Ground::Verbs(Config {
                 link_layer: LinkLayer::Roce,
@@ -126,9 +132,16 @@ impl Round {
         Ok(Plan { ground, ..plan }.channels(self.channels))
     }
 
+    fn operations(&self) -> usize {
+        match self.trial {
+            Trial::Speed(work) => (SPEED_BYTES / work.bytes).clamp(1, 100),
+            _ => OPERATIONS,
+        }
+    }
+
     fn bandwidth(&self, plan: &Plan) -> Result<f64> {
         let mut job = plan.start()?;
-        let bandwidth = job.bandwidth(self.work, OPERATIONS)?;
+        let bandwidth = job.bandwidth(self.work, self.operations())?;
         job.end().map(|_| bandwidth)
     }
 

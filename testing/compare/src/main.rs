@@ -3,6 +3,8 @@
 mod bare;
 mod contender;
 mod counted;
+mod cpu_time;
+mod crowd;
 mod disturbed;
 mod ground;
 mod jobs;
@@ -60,6 +62,12 @@ enum Child {
     #[command(hide = true)]
     Stream(Source),
     #[command(hide = true)]
+    Crowd {
+        order: String,
+        #[command(flatten)]
+        source: Source,
+    },
+    #[command(hide = true)]
     Count {
         workload: String,
         #[command(flatten)]
@@ -73,6 +81,9 @@ fn main() -> ExitCode {
         None => compare(&options),
         Some(Child::Rank(source)) => ranks::serve(|| source.load()),
         Some(Child::Stream(source)) => disturbed::serve(source),
+        Some(Child::Crowd { order, source }) => {
+            (source.load()).and_then(|plugin| crowd::serve(&plugin, order))
+        }
         Some(Child::Count { workload, source }) => counted::serve(|| source.load(), workload),
     };
     match outcome {

@@ -89,6 +89,12 @@ pub const NET_IB_4: Peer = Peer {
     ..NET_IB
 };
 
+/// For a message that braid cuts over four lanes.
+pub const NET_IB_SPLIT: Peer = Peer {
+    settings: &queue_pairs("4", "1"),
+    ..NET_IB
+};
+
 pub const NET_IB_TUNED: Peer = Peer {
     settings: &queue_pairs("4", "0"),
     alternatives: &[&queue_pairs("4", "1"), &queue_pairs("1", "0")],
@@ -149,13 +155,12 @@ pub const BARE_LOOP: Peer = Peer {
 pub const TWO_SIDED: Peer = peer("two-sided", Program::Other, &[]);
 pub const OPEN_MPI: Peer = peer("Open MPI", Program::Other, &[]);
 pub const UCX: Peer = Peer {
-    alternatives: &[&[(OUTSTANDING, "1")]],
+    alternatives: &[
+        &[(OUTSTANDING, "1")],
+        &large_segments("8"),
+        &large_segments("1"),
+    ],
     ..peer("ucx_perftest", Program::Other, &[(OUTSTANDING, "8")])
-};
-pub const UCX_TUNED: Peer = Peer {
-    settings: &large_segments("8"),
-    alternatives: &[&large_segments("1")],
-    ..UCX
 };
 
 const fn large_segments(outstanding: &'static str) -> [(&'static str, &'static str); 3] {

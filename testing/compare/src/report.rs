@@ -4,6 +4,7 @@ use braid_cli::units::{format_number, format_size};
 use braid_faults::End;
 
 use crate::counted::{Traffic, Workload};
+use crate::crowd::Crowd;
 use crate::ground::Ground;
 use crate::jobs::Trial;
 use crate::outcome::{Estimate, Outcome};
@@ -37,7 +38,7 @@ fn ground(ground: Ground) -> String {
     };
     match ground {
         Ground::SoftFabric(_) | Ground::Apart(_) => format!("soft fabric {paths}"),
-        Ground::Delayed(_) => format!("soft 2 µs {paths}"),
+        Ground::Delayed(_, micros) => format!("soft {micros} µs {paths}"),
         Ground::Hashed(_) => format!("soft hashed {paths}"),
         Ground::Fused(_) => format!("soft fused {paths}"),
         Ground::Namespaces(_) => format!("TCP netns {paths}"),
@@ -48,6 +49,15 @@ fn ground(ground: Ground) -> String {
 fn measure(measure: Measure) -> String {
     let (unit, size) = match measure {
         Measure::Bandwidth(size) => ("MB/s", size),
+        Measure::BandwidthInTurn(size) => ("MB/s in turn", size),
+        Measure::HelperTime(size) => ("helpers' µs/MB", size),
+        Measure::Crowd(Crowd::Idle(count)) => return format!("% of a core, {count} idle"),
+        Measure::Crowd(Crowd::Busy(count, size)) => {
+            return format!("MB/s, {} × {count}", format_size(size));
+        }
+        Measure::Crowd(Crowd::Passing(count)) => return format!("µs to open, close; {count}"),
+        Measure::Instructions(_, Workload::Recorded) => return "instructions, recorded".into(),
+        Measure::Job(Trial::Speed(work)) => return format!("MB/s, {work}"),
         Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),
         Measure::CheckedBandwidth(size) => ("MB/s checked", size),
         Measure::Latency(size) => ("µs one way", size),
@@ -64,9 +74,11 @@ fn measure(measure: Measure) -> String {
         }
         Measure::Doorbells(Traffic { size, .. }) => ("doorbells", size),
         Measure::Stream(trial, size) => (trial.unit(), size),
-        Measure::Puts(size) => ("MB/s put", size),
+        Measure::OneSided(operation, size) => {
+            return format!("MB/s {}, {}", operation.name(), format_size(size));
+        }
         Measure::PutShare(size) => ("% of sum put", size),
-        Measure::Collective(_) => return "µs, 2 ranks".into(),
+        Measure::Collective(_, ranks) => return format!("µs, {ranks} ranks"),
         Measure::Job(Trial::Share(work, channels) | Trial::ShareAfterLoad(work, channels)) => {
             return format!("%, {work} × {channels}");
         }

@@ -9,8 +9,9 @@ use anyhow::{Context, Result};
 use braid_cli::units;
 
 use crate::counted::{self, Counts, Traffic, Workload};
+use crate::crowd::{self, Crowd};
 use crate::ground::Ground;
-use crate::operations::{Bench, OpenMpi, ucx};
+use crate::operations::{Bench, OneSided, OpenMpi, ucx};
 use crate::outcome::{Outcome, Samples};
 use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer, SOCKET, UCX};
 use crate::rows::{self, Figure, Measure, Row};
@@ -73,12 +74,16 @@ impl Method {
             (Measure::Instructions(..) | Measure::Doorbells(_), _) => {
                 (1 + u16::from(self.side.is_none()), 0, Summary::Median)
             }
+            (Measure::Job(jobs::Trial::Speed(_)), _) => (5, 0, Summary::Median),
+            (Measure::Crowd(Crowd::Idle(_)), _) => (1, 10_000, Summary::Largest),
+            (Measure::Crowd(_), _) => (5, 600, Summary::Median),
+            (Measure::HelperTime(_), _) => (7, 300, Summary::Median),
             (Measure::Latency(_), _) => (15, 80, Summary::Median),
             // Each round starts a launcher or builds a namespace.
-            (Measure::Collective(_), _) => (11, 150, Summary::Median),
+            (Measure::Collective(..), _) => (11, 150, Summary::Median),
             (_, Ground::Isolated) => (5, 150, Summary::Median),
-            (Measure::Puts(_), Ground::Loopback) => (15, 250, Summary::Median),
-            (Measure::Puts(_) | Measure::PutShare(_), _) => (3, 700, Summary::Median),
+            (Measure::OneSided(..), Ground::Loopback) => (15, 250, Summary::Median),
+            (Measure::OneSided(..) | Measure::PutShare(_), _) => (3, 700, Summary::Median),
             (_, Ground::Loopback) => (25, 120, Summary::Median),
             _ => (5, 700, Summary::Median),
         };
@@ -160,7 +165,7 @@ impl<'a> Rounds<'a> {
             }
             turns.reverse();
         }
-        if let Measure::Job(_) = row.measure {
+        if let (Measure::Job(_), false) = (row.measure, summary == Summary::Median) {
             let [peer, braid] = samples.each_ref().map(|side| match side.median() {
                 median if median.is_nan() => "-".into(),
                 median => units::format_number(median),
@@ -229,7 +234,7 @@ impl<'a> Rounds<'a> {
         let seed = u64::from(self.method.seed) + u64::from(number);
         let round = jobs::Round::new(trial, row.ground, seed);
         let figure = round.measure(setup.job(row, side), time)?;
-        if let jobs::Trial::Stall(_) | jobs::Trial::Congested(..) = trial {
+        if let jobs::Trial::Speed(_) | jobs::Trial::Stall(_) | jobs::Trial::Congested(..) = trial {
             return Ok(figure);
         }
         let control = match self.controls.entry((row.name, number)) {
@@ -257,6 +262,9 @@ impl<'a> Rounds<'a> {
                 bare::bandwidth(row.peer.settings, size, time)?
             }
             Measure::Bandwidth(size) => timed::bandwidth(&contender, size, false, time)?,
+            Measure::BandwidthInTurn(size) => timed::bandwidth_in_turn(&contender, size, time)?,
+            Measure::HelperTime(size) => timed::helper_time(&contender, size, time)?,
+            Measure::Crowd(crowd) => crowd::measure(&contender, crowd, time)?,
             Measure::BandwidthAfterSmall(size) => {
                 timed::bandwidth_after_small(&contender, size, time)?
             }
@@ -290,19 +298,30 @@ impl<'a> Rounds<'a> {
             }
             Measure::Doorbells(traffic) => counted::doorbells(&contender, traffic)?,
             Measure::Stream(trial, size) => trial.run(&contender, row.ground, size, round, time)?,
-            Measure::Puts(size) if is_peer(UCX) => {
-                ucx::put_bandwidth(&contender, row.peer.settings, size, time)?
+            Measure::OneSided(operation, size) if is_peer(UCX) => {
+                ucx::bandwidth(&contender, operation, row.peer.settings, size, time)?
             }
-            Measure::Puts(size) => bench.bandwidth(side == Side::Braid, size)?,
+            Measure::OneSided(operation, size) => {
+                // As in UCX's benchmark.
+                let buffers = if row.peer.name == UCX.name {
+                    1
+                } else {
+                    timed::IN_FLIGHT
+                };
+                bench.bandwidth((side == Side::Braid).then_some(operation), size, buffers)?
+            }
             Measure::PutShare(size) => {
                 let sum: f64 = row.ground.rates().iter().sum();
-                100.0 * bench.bandwidth(side == Side::Braid, size)? / sum
+                let operation = (side == Side::Braid).then_some(OneSided::Put);
+                100.0 * bench.bandwidth(operation, size, timed::IN_FLIGHT)? / sum
             }
-            Measure::Collective(collective) if side == Side::Peer => {
+            Measure::Collective(collective, ranks) if side == Side::Peer => {
                 let open_mpi = self.open_mpi.take().map_or_else(OpenMpi::compile, Ok)?;
-                self.open_mpi.insert(open_mpi).time(collective, time)?
+                self.open_mpi
+                    .insert(open_mpi)
+                    .time(collective, ranks, time)?
             }
-            Measure::Collective(collective) => bench.collective(collective)?,
+            Measure::Collective(collective, ranks) => bench.collective(collective, ranks)?,
             Measure::MeanOf(_) | Measure::Job(_) => unreachable!("it is not measured here"),
         };
         contender.leave()?;

@@ -14,9 +14,6 @@ use crate::ground::Ground;
 use crate::peer::{Program, Settings};
 use crate::rows::{Measure, Row};
 
-/// Of [`Ground::Delayed`].
-const DELAY: Duration = Duration::from_micros(2);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Side {
     Peer,
@@ -165,8 +162,8 @@ impl Setup {
 fn fabric(ground: Ground, round: u16) -> Result<Fabric> {
     let mut config: Config = ground.paths().parse()?;
     config.devices = ground.members();
-    if let Ground::Delayed(_) = ground {
-        config = config.with_delay(DELAY);
+    if let Ground::Delayed(_, micros) = ground {
+        config = config.with_delay(Duration::from_micros(micros));
     }
     if let Ground::Hashed(_) = ground {
         config.link_layer = LinkLayer::Roce;

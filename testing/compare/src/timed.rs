@@ -8,6 +8,7 @@ use braid_cli::measure::{Amount, Work};
 use braid_cli::ranks::Pair;
 
 use crate::contender::Contender;
+use crate::cpu_time;
 
 pub const IN_FLIGHT: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -20,6 +21,27 @@ pub fn bandwidth(contender: &Contender, size: usize, check: bool, time: Duration
             ..work(size, time)
         })?;
         Ok(flood.megabytes_per_second())
+    })
+}
+
+/// In MB/s.
+pub fn bandwidth_in_turn(contender: &Contender, size: usize, time: Duration) -> Result<f64> {
+    on_fresh_ranks(contender, |pair| {
+        Ok(pair.flood_in_turn(work(size, time))?.megabytes_per_second())
+    })
+}
+
+/// In microseconds for each MB, of all threads of both ranks but the two that call the plugin.
+pub fn helper_time(contender: &Contender, size: usize, time: Duration) -> Result<f64> {
+    on_fresh_ranks(contender, |pair| {
+        pair.flood(work(size, warm_up(time)))?;
+        let before = cpu_time::of_childrens_helpers()?;
+        let flood = pair.flood(Work {
+            warm_up: Amount::Messages(0),
+            ..work(size, time)
+        })?;
+        let spent = cpu_time::of_childrens_helpers()? - before;
+        Ok(spent.as_secs_f64() * 1e12 / (flood.messages as f64 * size as f64))
     })
 }
 

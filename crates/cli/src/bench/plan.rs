@@ -67,6 +67,7 @@ impl Plan {
             drill: options.drill,
             pairing: paired.then(|| options.pairing.unwrap_or_default()),
             style: Style {
+                in_turn: false,
                 completion,
                 duplex: options.duplex,
                 registering: options.register.unwrap_or_default(),

@@ -131,7 +131,7 @@ impl ConnectionPair {
         if let Some(amount) = work.warm_up() {
             let outflow = outflow(warm_up_seed).map(Outflow::with_long_marks);
             let inflow = inflow(warm_up_seed).map(Inflow::with_long_marks);
-            drive(outflow, inflow, amount, work.size, None)?;
+            drive(outflow, inflow, amount, work.size, style, None)?;
         }
         let halves: [&Comm; 2] = [&self.sender, &self.receiver];
         let before = [lanes(halves[0])?, lanes(halves[1])?];
@@ -147,6 +147,7 @@ impl ConnectionPair {
             inflow(seed),
             work.amount,
             work.size,
+            style,
             watch.as_mut(),
         )?;
         let seen = watch.map(Watch::finish).transpose()?;
@@ -203,9 +204,10 @@ impl ConnectionPair {
 
     /// A short run from the follower, so that the connection being measured carries nothing else.
     fn await_follower(&self) -> Result<()> {
-        let slot = |comm: &Comm| Slots::new(comm, None, 1, 1, &Style::default());
+        let style = &Style::default();
+        let slot = |comm: &Comm| Slots::new(comm, None, 1, 1, style);
         let one = |outflow: Option<Outflow>, inflow: Option<Inflow>| {
-            drive(outflow, inflow, Amount::Messages(1), 1, None).map(drop)
+            drive(outflow, inflow, Amount::Messages(1), 1, style, None).map(drop)
         };
         match self.role {
             _ if self.to_self => Ok(()),
@@ -240,6 +242,7 @@ fn drive(
     mut inflow: Option<Inflow>,
     amount: Amount,
     size: usize,
+    style: &Style,
     mut watch: Option<&mut Watch>,
 ) -> Result<[Option<(u64, Duration)>; 2]> {
     let clock_mask = clock_mask(size);
@@ -261,7 +264,8 @@ fn drive(
                     }
                 }
                 moved = true;
-            } else if flow.test()? {
+            }
+            if (!moved || style.in_turn) && flow.test()? {
                 if let Some(watch) = &mut watch {
                     watch.on_finished_send()?;
                 }
@@ -272,7 +276,8 @@ fn drive(
             }
         }
         if let Some(flow) = &mut inflow {
-            moved |= flow.post()? || flow.test()?;
+            let posted = flow.post()?;
+            moved |= posted | ((!posted || style.in_turn) && flow.test()?);
             if flow.is_finished() {
                 (runs[1], inflow) = (Some((flow.messages(), start.elapsed())), None);
             }

@@ -55,4 +55,6 @@ pub(crate) struct Style {
     pub registering: Registering,
     /// Local buffers to cycle over; `None` is one for each request in flight.
     pub buffers: Option<usize>,
+    /// A test follows every post. NCCL's proxy tests only when it has nothing to post.
+    pub in_turn: bool,
 }

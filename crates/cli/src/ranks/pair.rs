@@ -39,11 +39,18 @@ impl Pair {
 
     /// Streams messages from rank 0 to rank 1.
     pub fn flood(&mut self, work: Work) -> Result<Flood> {
-        Ok(self
-            .processes
-            .flood(PAIR, task(work), Watching::No)?
-            .remove(0)
-            .0)
+        self.stream(task(work))
+    }
+
+    /// As [`Self::flood`], but each rank posts one request and tests one in turn.
+    pub fn flood_in_turn(&mut self, work: Work) -> Result<Flood> {
+        let mut task = task(work);
+        task.style.in_turn = true;
+        self.stream(task)
+    }
+
+    fn stream(&mut self, task: Task) -> Result<Flood> {
+        Ok(self.processes.flood(PAIR, task, Watching::No)?.remove(0).0)
     }
 
     pub fn ping_pong(&mut self, work: Work) -> Result<Latency> {

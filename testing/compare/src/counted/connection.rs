@@ -14,10 +14,14 @@ pub const ROUND_TRIP_NANOS: u64 = 100_000_000 / SMALL_MESSAGES + 1;
 
 /// Both halves of a connection, with every lane up.
 pub fn connect(plugin: &Plugin) -> Result<(SendComm, RecvComm)> {
-    let wait = || {
+    connect_with(plugin, || {
         clock::advance(ROUND_TRIP_NANOS);
         yield_now();
-    };
+    })
+}
+
+/// The same, with `wait` between attempts.
+pub fn connect_with(plugin: &Plugin, wait: impl Fn()) -> Result<(SendComm, RecvComm)> {
     let (listener, mut handle) = plugin.listen(0)?;
     let (mut sender, mut receiver) = (None, None);
     let (sender, receiver) = loop {

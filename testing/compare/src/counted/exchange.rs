@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use braid_host::{Buffer, Comm, MAX_GROUP, Pattern, Plugin, RecvComm, Region, Request, SendComm};
+use braid_real_nccl::shapes::{self, Post};
 use braid_soft_fabric::Fabric;
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +21,11 @@ const IDLE_TEST_NANOS: u64 = 100;
 const HOLDING_DELAY: Duration = Duration::from_millis(5);
 
 const PACED_MESSAGES: u64 = 2048;
+const PACED_BYTES: u64 = 1 << 30;
 
 /// On paths that take time, the host looks four times per message at 100 Gb/s.
 const BYTES_PER_NANO_OF_PASS: usize = 50;
+const SHORTEST_PASS_NANOS: usize = 250;
 
 /// A multiple of the messages in which a connection does all its periodic work.
 const MESSAGES_PER_CONNECTION: u64 = 256;
@@ -38,6 +41,8 @@ pub struct Traffic {
     pub connections: usize,
     /// Whether the paths take time, so that receives have to be posted ahead.
     pub paced: bool,
+    /// The host posts one request and tests one in turn. Otherwise it posts and tests all that it can.
+    pub in_turn: bool,
 }
 
 struct Exchange {
@@ -50,6 +55,8 @@ struct Exchange {
     receives: VecDeque<Request>,
     /// Posted buffers for which nothing has been sent.
     unsent: usize,
+    /// Receives that are still to be posted.
+    unposted: u64,
 }
 
 impl Exchange {
@@ -65,14 +72,22 @@ impl Exchange {
             sends: VecDeque::new(),
             receives: VecDeque::new(),
             unsent: 0,
+            unposted: u64::MAX,
         })
     }
 
-    fn post_receives(&mut self) -> Result<()> {
+    /// How many requests the host posts or tests in a row.
+    fn turn(&self) -> usize {
+        if self.traffic.in_turn { 1 } else { usize::MAX }
+    }
+
+    fn post_receives(&mut self, most: usize) -> Result<()> {
         let Traffic { size, group, .. } = self.traffic;
-        while self.receives.len() < self.traffic.in_flight << u32::from(self.traffic.paced) {
+        let window = self.traffic.in_flight << u32::from(self.traffic.paced);
+        let room = window.saturating_sub(self.receives.len()).min(most);
+        for _ in 0..self.unposted.min(room as u64) {
             let request = if group == 1 {
-                self.receiver.irecv(self.target.span(..), 0)?
+                self.receiver.irecv(self.target.span(..size), 0)?
             } else {
                 let buffers: [_; MAX_GROUP] = std::array::from_fn(|tag| {
                     let start = tag % group * size;
@@ -82,14 +97,15 @@ impl Exchange {
             };
             let Some(request) = request else { break };
             self.receives.push_back(request);
-            self.unsent += group;
+            (self.unsent, self.unposted) = (self.unsent + group, self.unposted - 1);
         }
         Ok(())
     }
 
     fn post_sends(&mut self) -> Result<()> {
         let Traffic { size, group, .. } = self.traffic;
-        while self.unsent > 0 && self.sends.len() < self.traffic.in_flight * group {
+        let room = (self.traffic.in_flight * group).saturating_sub(self.sends.len());
+        for _ in 0..room.min(self.unsent).min(self.turn()) {
             let tag = self.unsent.next_multiple_of(group) - self.unsent;
             let span = self.source.span(tag * size..(tag + 1) * size);
             let Some(request) = self.sender.isend(span, tag as i32)? else {
@@ -105,12 +121,26 @@ impl Exchange {
     fn finish(&mut self, tally: &mut Tally) -> Result<()> {
         let Traffic { size, group, .. } = self.traffic;
         clock::advance(match self.traffic.paced {
-            true => (size / BYTES_PER_NANO_OF_PASS) as u64,
+            true => (size / BYTES_PER_NANO_OF_PASS).max(SHORTEST_PASS_NANOS) as u64,
             false => ROUND_TRIP_NANOS * group as u64,
         });
         let [of_sends, of_receives] = &mut tally.unsuccessful;
-        reap(&self.sender, &mut self.sends, of_sends)?;
-        tally.operations += reap(&self.receiver, &mut self.receives, of_receives)? * group as u64;
+        let most = self.turn();
+        reap(&self.sender, &mut self.sends, most, of_sends)?;
+        let received = reap(&self.receiver, &mut self.receives, most, of_receives)?;
+        tally.operations += received * group as u64;
+        Ok(())
+    }
+
+    /// These messages and no more, as in one of NCCL's operations.
+    fn burst(&mut self, size: usize, messages: usize, tally: &mut Tally) -> Result<()> {
+        (self.traffic.size, self.unposted) = (size, messages as u64);
+        while self.unposted > 0 || !(self.sends.is_empty() && self.receives.is_empty()) {
+            self.post_receives(usize::MAX)?;
+            self.post_sends()?;
+            self.finish(tally)?;
+        }
+        self.unposted = u64::MAX;
         Ok(())
     }
 
@@ -124,7 +154,7 @@ impl Exchange {
 
     /// Two sections, in which a send and its receive are tested while the message is on its way.
     fn test_in_vain(&mut self, fabric: &Fabric) -> Result<()> {
-        self.post_receives()?;
+        self.post_receives(usize::MAX)?;
         // The credits arrive, and their acknowledgements return.
         for _ in 0..4 {
             self.finish(&mut Tally::default())?;
@@ -153,9 +183,14 @@ impl Exchange {
 }
 
 /// Returns how many have finished.
-fn reap(half: &Comm, requests: &mut VecDeque<Request>, unsuccessful: &mut u64) -> Result<u64> {
+fn reap(
+    half: &Comm,
+    requests: &mut VecDeque<Request>,
+    most: usize,
+    unsuccessful: &mut u64,
+) -> Result<u64> {
     let mut finished = 0;
-    while let Some(oldest) = requests.front_mut() {
+    while let Some(oldest) = requests.front_mut().filter(|_| finished < most as u64) {
         if !half.test(oldest)? {
             *unsuccessful += 1;
             break;
@@ -170,7 +205,7 @@ fn stream(exchanges: &mut [Exchange], messages: u64) -> Result<Tally> {
     let mut tally = Tally::default();
     while tally.operations < messages {
         for exchange in exchanges.iter_mut() {
-            exchange.post_receives()?;
+            exchange.post_receives(exchange.turn())?;
             exchange.post_sends()?;
             exchange.finish(&mut tally)?;
         }
@@ -183,9 +218,12 @@ pub(super) fn count(plugin: &Plugin, traffic: Traffic) -> Result<Tally> {
     let exchanges = (0..traffic.connections).map(|_| Exchange::new(plugin, traffic));
     let mut exchanges = exchanges.collect::<Result<Vec<_>>>()?;
     let messages = match traffic.paced {
-        true => PACED_MESSAGES,
+        true => PACED_MESSAGES.min(PACED_BYTES / traffic.size as u64),
         false => SMALL_MESSAGES.max(MESSAGES_PER_CONNECTION * exchanges.len() as u64),
     };
+    for exchange in &mut exchanges {
+        exchange.post_receives(usize::MAX)?;
+    }
     stream(&mut exchanges, messages)?;
 
     for exchange in &exchanges {
@@ -199,5 +237,41 @@ pub(super) fn count(plugin: &Plugin, traffic: Traffic) -> Result<Tally> {
         exchange.target.buffer().check(.., Pattern(1))?;
     }
     exchanges[0].test_in_vain(&fabric)?;
+    Ok(tally)
+}
+
+/// One connection carries what the first sender of each recorded operation did.
+pub(super) fn count_recorded(plugin: &Plugin) -> Result<Tally> {
+    let mut bursts = Vec::new();
+    for shape in shapes::on_h100() {
+        let connections = shape.calls.connections.into_iter().map(|(_, it)| it);
+        let mut senders = connections.filter(|it| matches!(it.posts[0].1, Post::Send(_)));
+        for sender in senders.next().iter() {
+            bursts.extend(sender.posts.iter().filter_map(|post| match *post {
+                (count, Post::Send(size)) => Some((size, count, sender.in_flight)),
+                (_, Post::Receive(_)) => None,
+            }));
+        }
+    }
+    let traffic = Traffic {
+        size: bursts.iter().map(|burst| burst.0).max().unwrap_or(0),
+        group: 1,
+        in_flight: 1,
+        connections: 1,
+        paced: true,
+        in_turn: false,
+    };
+    let mut exchange = Exchange::new(plugin, traffic)?;
+    let mut replay = |tally: &mut Tally| {
+        bursts.iter().try_for_each(|&(size, count, in_flight)| {
+            exchange.traffic.in_flight = in_flight;
+            exchange.burst(size, count, tally)
+        })
+    };
+    let mut tally = Tally::default();
+    replay(&mut Tally::default())?;
+    callgrind::section(|| replay(&mut tally))?;
+    (exchange.traffic.size, exchange.traffic.in_flight) = (64 << 10, 1);
+    exchange.test_in_vain(&Fabric::attach()?)?;
     Ok(tally)
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contender::Contender;
 use callgrind::Cost;
+pub use connection::connect_with;
 pub use exchange::Traffic;
 use tally::Tally;
 
@@ -28,6 +29,8 @@ const TIME_LIMIT_SECONDS: u32 = 300;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Workload {
     Exchange(Traffic),
+    /// The sends that NCCL made on an H100, one operation after another.
+    Recorded,
     /// One message of this size at a time, from the leanest of hosts.
     Direct(usize),
     /// Registering and deregistering one of this many regions that are already registered.
@@ -70,7 +73,7 @@ pub fn instructions(contender: &Contender, workload: Workload, stem: &Path) -> R
     };
     let Cost { plugin, total } = cost(0, "callgrind")?;
     let mut unsuccessful = [0.0; 2];
-    if let Workload::Exchange(_) = workload {
+    if let Workload::Exchange(_) | Workload::Recorded = workload {
         let tests = [
             cost(1, "test-send.callgrind")?,
             cost(2, "test-receive.callgrind")?,
@@ -119,6 +122,7 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>, workload: &str) -> Result<()
     let plugin = load()?;
     let tally = match serde_json::from_str(workload)? {
         Workload::Exchange(traffic) => exchange::count(&plugin, traffic),
+        Workload::Recorded => exchange::count_recorded(&plugin),
         Workload::Direct(size) => direct::count(&plugin, size),
         Workload::Registration(regions) => registration::count(&plugin, regions),
     }?;

@@ -1,6 +1,5 @@
 //! The collectives that are compared.
 
-/// Between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Collective {
     Barrier,

@@ -1,6 +1,7 @@
-//! Puts and collectives, measured by `braid bench` and held against other programs.
+//! One-sided operations and collectives, measured by `braid bench` and held against other programs.
 
 mod collective;
+mod one_sided;
 mod open_mpi;
 mod output;
 pub mod ucx;
@@ -15,8 +16,9 @@ use serde_json::Value;
 use crate::contender::Contender;
 use crate::timed::IN_FLIGHT;
 pub use collective::Collective;
+pub use one_sided::OneSided;
 pub use open_mpi::OpenMpi;
-use output::printed;
+pub use output::printed;
 
 /// `braid bench`, for one size.
 pub struct Bench<'a> {
@@ -26,17 +28,28 @@ pub struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// In MB/s, of puts or else of sends and receives.
-    pub fn bandwidth(&self, puts: bool, size: usize) -> Result<f64> {
+    /// In MB/s, of an operation or else of sends and receives.
+    pub fn bandwidth(
+        &self,
+        operation: Option<OneSided>,
+        size: usize,
+        buffers: usize,
+    ) -> Result<f64> {
         let mut flags = vec!["--only=flood".into(), format!("--in-flight={IN_FLIGHT}")];
-        flags.extend(only_size(size));
-        flags.extend(puts.then(|| "--op=put".into()));
+        flags.extend(["--ranks=2".into(), format!("--buffers={buffers}")]);
+        flags.extend(operation.map(|operation| format!("--op={}", operation.name())));
+        if operation != Some(OneSided::Atomic) {
+            flags.extend(only_size(size));
+        }
         self.run(&flags, "megabytes_per_second")
     }
 
     /// The slower rank's median, in microseconds.
-    pub fn collective(&self, collective: Collective) -> Result<f64> {
-        let mut flags = vec![format!("--op={}", collective.name())];
+    pub fn collective(&self, collective: Collective, ranks: usize) -> Result<f64> {
+        let mut flags = vec![
+            format!("--op={}", collective.name()),
+            format!("--ranks={ranks}"),
+        ];
         if collective == Collective::Allreduce {
             flags.extend(only_size(8));
         }
@@ -45,7 +58,7 @@ impl Bench<'_> {
 
     fn run(&self, flags: &[String], field: &str) -> Result<f64> {
         let mut command = self.contender.on_loopback(Command::new(self.command))?;
-        command.args(["bench", "--json", "--ranks=2"]).args(flags);
+        command.args(["bench", "--json"]).args(flags);
         command.arg(format!("--duration={}ms", self.time.as_millis()));
         let results: Value = serde_json::from_str(&printed(command)?)?;
         let figure = results["series"][0]["rows"][0][field].as_f64();

@@ -12,9 +12,9 @@ use crate::timed::warm_up;
 
 #[rustfmt::skip]
 const LAUNCH: &[&str] = &[
-    "-np", "2", "--allow-run-as-root", "--timeout", "60",
+    "--oversubscribe", "--allow-run-as-root", "--timeout", "60",
     // braid's ranks are not bound either. Counting threads keeps Open MPI from deciding that the
-    // machine is oversubscribed, which would slow its polling.
+    // machine is oversubscribed when it is not, which would slow its polling.
     "--bind-to", "none", "--use-hwthread-cpus",
     "--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "coll", "^sm,han",
     "--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo",
@@ -36,9 +36,10 @@ impl OpenMpi {
     }
 
     /// The slower rank's median, in microseconds.
-    pub fn time(&self, collective: Collective, time: Duration) -> Result<f64> {
+    pub fn time(&self, collective: Collective, ranks: usize, time: Duration) -> Result<f64> {
         let mut mpirun = Command::new("mpirun");
-        mpirun.args(LAUNCH).arg(self.0.path().join("collective"));
+        mpirun.args(LAUNCH).args(["-np", &ranks.to_string()]);
+        mpirun.arg(self.0.path().join("collective"));
         mpirun.arg(collective.name());
         mpirun.args([warm_up(time), time].map(|time| time.as_secs_f64().to_string()));
         let median = printed(mpirun)?;

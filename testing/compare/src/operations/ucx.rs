@@ -1,4 +1,4 @@
-//! UCX's puts over TCP, by `ucx_perftest`.
+//! UCX's one-sided operations over TCP, by `ucx_perftest`.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::OneSided;
 use super::output::printed;
 use crate::contender::Contender;
 use crate::peer::{OUTSTANDING, Settings};
@@ -15,11 +16,14 @@ const PORT: u16 = 13337;
 const TIME_LIMIT_SECONDS: u32 = 60;
 
 /// It takes a count and not a time, so one is worked out for this rate.
-const ASSUMED_BYTES_PER_SECOND: f64 = 1e9;
+const ASSUMED_BYTES_PER_SECOND: f64 = 4e9;
+/// A smaller operation takes as long.
+const SMALLEST: usize = 32 << 10;
 
 /// In MB/s. The server listens on every address, so the contender must have a namespace.
-pub fn put_bandwidth(
+pub fn bandwidth(
     contender: &Contender,
+    operation: OneSided,
     settings: Settings,
     size: usize,
     time: Duration,
@@ -42,24 +46,25 @@ pub fn put_bandwidth(
     let mut server = Server(server.context("this needs UCX (Debian: apt-get install ucx-utils)")?);
     server.wait_until_listening()?;
 
-    let puts = (time.as_secs_f64() * ASSUMED_BYTES_PER_SECOND) as usize / size + 1;
+    let count = (time.as_secs_f64() * ASSUMED_BYTES_PER_SECOND) as usize / size.max(SMALLEST) + 1;
     let mut client = perftest()?;
-    client.args(["127.0.0.1", "-t", "ucp_put_bw", "-f", "-v"]);
-    for (flag, value) in [("-s", size), ("-n", puts), ("-w", puts / 5 + 1)] {
+    client.args(["127.0.0.1", "-t", operation.name_in_ucx(), "-f", "-v"]);
+    for (flag, value) in [("-s", size), ("-n", count), ("-w", count / 5 + 1)] {
         client.args([flag, &value.to_string()]);
     }
     for (_, limit) in settings.iter().filter(|(name, _)| *name == OUTSTANDING) {
         client.args(["-O", limit]);
     }
     let table = printed(client)?;
-    megabytes_per_second(&table).with_context(|| format!("ucx_perftest printed {table:?}"))
+    let rate = operations_per_second(&table);
+    Ok(rate.with_context(|| format!("ucx_perftest printed {table:?}"))? * size as f64 / 1e6)
 }
 
-fn megabytes_per_second(table: &str) -> Option<f64> {
+fn operations_per_second(table: &str) -> Option<f64> {
     let names = table.lines().find(|line| line.starts_with("iterations,"))?;
     let mut columns = names.split(',').zip(table.lines().last()?.split(','));
-    let (_, mebibytes) = columns.find(|(name, _)| *name == "overall_bw")?;
-    Some(mebibytes.trim().parse::<f64>().ok()? * f64::from(1 << 20) / 1e6)
+    let (_, rate) = columns.find(|(name, _)| *name == "overall_mr")?;
+    rate.trim().parse().ok()
 }
 
 struct Server(Child);
@@ -90,9 +95,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn its_megabytes_are_binary() {
-        let table = "iterations,avg_bw,overall_bw,avg_mr\n 200,7.00,1000.00,136\n";
-        assert_eq!(megabytes_per_second(table), Some(1048.576));
-        assert_eq!(megabytes_per_second("connect() failed\n"), None);
+    fn the_rate_is_found_by_its_name() {
+        let table = "iterations,avg_bw,overall_mr,avg_mr\n 200,7.00,1000,136\n";
+        assert_eq!(operations_per_second(table), Some(1000.0));
+        assert_eq!(operations_per_second("connect() failed\n"), None);
     }
 }

@@ -85,7 +85,7 @@ mod tests {
         assert_eq!(names(&["outage"]), ["outage-5s"]);
         assert!(select(&["share-hash".into()], false).is_err());
         assert_eq!(
-            names(&[" TCP-4K,", "doorbells"]),
+            names(&[" TCP-4K,", "doorbells-6"]),
             ["doorbells-64", "tcp-4k"]
         );
         let error = select(&["tcp".into(), "udp".into()], false).unwrap_err();

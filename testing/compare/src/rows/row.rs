@@ -4,10 +4,11 @@ use braid_faults::{End, Network};
 use braid_real_nccl::Gpu;
 
 use crate::counted::{Traffic, Workload};
+use crate::crowd::Crowd;
 use crate::disturbed::Trial;
 use crate::ground::Ground;
 use crate::jobs;
-use crate::operations::Collective;
+use crate::operations::{Collective, OneSided};
 use crate::peer::{Peer, Settings};
 
 /// Which of a workload's instruction counts.
@@ -26,7 +27,12 @@ pub enum Figure {
 pub enum Measure {
     /// With 8 messages in flight.
     Bandwidth(usize),
-    /// The same, while every byte is verified.
+    /// The same, from a host that posts one request and tests one in turn.
+    BandwidthInTurn(usize),
+    /// The processor time that the plugin's own threads take for it.
+    HelperTime(usize),
+    Crowd(Crowd),
+    /// As `Bandwidth`, while every byte is verified.
     CheckedBandwidth(usize),
     /// The same, unverified, on a connection that has carried some small messages.
     BandwidthAfterSmall(usize),
@@ -40,10 +46,11 @@ pub enum Measure {
     /// The geometric mean of these rows.
     MeanOf(&'static [&'static str]),
     /// Bandwidth, with 8 in flight.
-    Puts(usize),
-    /// The same, of the sum of the paths.
+    OneSided(OneSided, usize),
+    /// That of puts, of the sum of the paths.
     PutShare(usize),
-    Collective(Collective),
+    /// Among this many ranks.
+    Collective(Collective, usize),
     /// Under real NCCL.
     Job(jobs::Trial),
 }
@@ -52,7 +59,7 @@ impl Measure {
     pub fn needs_command(self) -> bool {
         matches!(
             self,
-            Self::Puts(_) | Self::PutShare(_) | Self::Collective(_) | Self::Job(_)
+            Self::OneSided(..) | Self::PutShare(_) | Self::Collective(..) | Self::Job(_)
         )
     }
 }

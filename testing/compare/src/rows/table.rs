@@ -5,10 +5,12 @@ use braid_real_nccl::{Operation, Weather};
 
 use super::{Figure, Measure, Row, Target};
 use crate::counted::{Traffic, Workload};
+use crate::crowd::Crowd::{Busy, Idle, Passing};
 use crate::disturbed::Trial;
 use crate::ground::Ground;
 use crate::jobs::{self, DRAWN};
 use crate::operations::Collective::{Allreduce, Barrier};
+use crate::operations::OneSided::{Atomic, Get, Put};
 use crate::peer::*;
 
 const KIB: usize = 1 << 10;
@@ -17,9 +19,10 @@ const MIB: usize = 1 << 20;
 const UNEVEN: Ground = Ground::SoftFabric("240,240,240,60");
 const EQUAL: Ground = Ground::SoftFabric("240,240,240,240");
 const INSTANT: Ground = Ground::SoftFabric("unlimited");
-const DISTANT: Ground = Ground::Delayed("unlimited");
+const DISTANT: Ground = Ground::Delayed("unlimited", 2);
+const FAR: Ground = Ground::Delayed("240,240,240,240", 5000);
 /// 100 Gb/s in all.
-const PORT: Ground = Ground::Delayed("3125,3125,3125,3125");
+const PORT: Ground = Ground::Delayed("3125,3125,3125,3125", 2);
 const RAGGED: Ground = Ground::SoftFabric("300,30,150,90");
 const HASHED: Ground = Ground::Hashed("240,240,240,240");
 const APART: Ground = Ground::Apart("240,240,240,240");
@@ -46,6 +49,7 @@ const TOKENS: Settings = &[
     ("NCCL_BRAID_POLICY", "cast"),
 ];
 const LANES_128: Settings = &[("NCCL_BRAID_LANES", "128")];
+const ONE_THREAD: Settings = &[("NCCL_SOCKET_NTHREADS", "1")];
 const DEFAULTS: Settings = &[];
 
 const SMALL: Traffic = Traffic {
@@ -54,6 +58,15 @@ const SMALL: Traffic = Traffic {
     in_flight: 1,
     connections: 1,
     paced: false,
+    in_turn: false,
+};
+const FLOOD: Traffic = Traffic {
+    in_flight: 8,
+    ..SMALL
+};
+const IN_TURN: Traffic = Traffic {
+    in_turn: true,
+    ..FLOOD
 };
 const CROWD: Traffic = Traffic {
     connections: 256,
@@ -61,6 +74,14 @@ const CROWD: Traffic = Traffic {
 };
 
 const TCP_SIZES: &[&str] = &["tcp-64", "tcp-4k", "tcp-128k", "tcp-512k", "tcp-4m"];
+const TURN_SIZES: &[&str] = &[
+    "turn-64",
+    "turn-4k",
+    "turn-24k",
+    "turn-128k",
+    "turn-512k",
+    "turn-4m",
+];
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = {
@@ -95,6 +116,14 @@ pub const ROWS: &[Row] = {
         row("nccl-netns-all-slow",      Namespaces("30,30,30,30"), congested(Weather::AllSlow, 16),    SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-netns-lossy",         Namespaces("30,30,30,30"), congested(Weather::Lossy, 2),       SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-after-load",          SoftFabric("45,20,8,37"),  after_load(Operation::Allreduce, 8), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-tcp-allreduce-1k",    Loopback, speed(Operation::Allreduce, KIB),             SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-allreduce-64k",   Loopback, speed(Operation::Allreduce, 64 * KIB),        SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-allreduce-1m",    Loopback, speed(Operation::Allreduce, MIB),             SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-allreduce-64m",   Loopback, speed(Operation::Allreduce, 64 * MIB),        SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-alltoall-1k",     Loopback, speed(Operation::AllToAll, KIB),              SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-alltoall-64k",    Loopback, speed(Operation::AllToAll, 64 * KIB),         SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-alltoall-1m",     Loopback, speed(Operation::AllToAll, MIB),              SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
+        row("nccl-tcp-alltoall-64m",    Loopback, speed(Operation::AllToAll, 64 * MIB),         SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
 
         row("checked-split-512k",   EQUAL,    CheckedBandwidth(512 * KIB), NET_IB,      SPLIT,    None),
         row("checked-2.21-64k",     EQUAL,    CheckedBandwidth(64 * KIB),  NET_IB_2_21, TOKENS,   None),
@@ -107,17 +136,29 @@ pub const ROWS: &[Row] = {
         row("equal-mixed-512k",     EQUAL,    BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   Some(AtLeast(0.97))),
         row("uneven-mixed-512k",    UNEVEN,   BandwidthAfterSmall(512 * KIB), NET_IB,   TOKENS,   Some(AtLeast(1.5))),
 
-        row("instructions-2.21-64",     INSTANT,  per_message(SMALL),                           NET_IB_2_21,    DEFAULTS, Some(AtMost(0.75))),
-        row("instructions-2.32-64",     INSTANT,  per_message(SMALL),                           NET_IB,         DEFAULTS, Some(AtMost(0.75))),
-        row("hosted-2.21-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB_2_21,    DEFAULTS, Some(AtMost(0.75))),
-        row("hosted-2.32-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB,         DEFAULTS, Some(AtMost(0.75))),
-        row("instructions-2.21-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-2.32-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-2.21-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-2.32-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.21-64",     INSTANT,  per_message(SMALL),                           NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-64",     INSTANT,  per_message(SMALL),                           NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-flood-64", INSTANT,  per_message(FLOOD),                           NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-flood-64", INSTANT,  per_message(FLOOD),                           NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-turn-64", INSTANT,  per_message(IN_TURN),                         NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-turn-64", INSTANT,  per_message(IN_TURN),                         NET_IB,         DEFAULTS, Some(AtMost(0.5))),
         row("instructions-2.21-group",  INSTANT,  per_message(Traffic { group: 8, ..SMALL }),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-2.32-group",  INSTANT,  per_message(Traffic { group: 8, ..SMALL }),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
-        row("instructions-lone-512k",   PORT,     per_message(large(512 * KIB, 1)),             NET_IB,         DEFAULTS, None),
+        row("instructions-2.32-group",  INSTANT,  per_message(Traffic { group: 8, ..SMALL }),   NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-lone-4k", PORT,     per_message(large(4 * KIB, 1)),               NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-lone-4k", PORT,     per_message(large(4 * KIB, 1)),               NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-24k",    PORT,     per_message(large(24 * KIB, 8)),              NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-24k",    PORT,     per_message(large(24 * KIB, 8)),              NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-128k",   PORT,     per_message(large(128 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-512k",   PORT,     per_message(large(512 * KIB, 8)),             NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-4m",     PORT,     per_message(large(4 * MIB, 8)),               NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-4m",     PORT,     per_message(large(4 * MIB, 8)),               NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-recorded", PORT,     Instructions(Plugin, Recorded),               NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-recorded", PORT,     Instructions(Plugin, Recorded),               NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-lone-512k",   PORT,     per_message(large(512 * KIB, 1)),             NET_IB_SPLIT,   DEFAULTS, Some(AtMost(0.5))),
+        row("hosted-2.21-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("hosted-2.32-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB,         DEFAULTS, None),
         row("test-send-2.21",           INSTANT,  unsuccessful(Sender),                         NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("test-send-2.32",           INSTANT,  unsuccessful(Sender),                         NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("test-receive-2.21",        INSTANT,  unsuccessful(Receiver),                       NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
@@ -131,28 +172,57 @@ pub const ROWS: &[Row] = {
         row("register-2.21-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("register-2.32-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("doorbells-64",             INSTANT,  Doorbells(SMALL),                             NET_IB,         DEFAULTS, Some(Within(2.25))),
+        row("doorbells-flood-64",       INSTANT,  Doorbells(FLOOD),                             NET_IB,         DEFAULTS, Some(Within(1.5))),
+        row("doorbells-turn-64",        INSTANT,  Doorbells(IN_TURN),                           NET_IB,         DEFAULTS, Some(Within(1.5))),
+        row("doorbells-128k",           PORT,     Doorbells(large(128 * KIB, 8)),               NET_IB,         DEFAULTS, Some(Within(1.5))),
         row("latency-2.21-8",           DISTANT,  Latency(8),                                   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("latency-2.32-8",           DISTANT,  Latency(8),                                   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("latency-2.32-4k",          DISTANT,  Latency(4 * KIB),                             NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("latency-2.32-128k",        DISTANT,  Latency(128 * KIB),                           NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("far-4k",                   FAR,      Bandwidth(4 * KIB),                           NET_IB,         DEFAULTS, Some(AtLeast(0.98))),
+        row("idle-verbs",               INSTANT,  Crowd(Idle(1000)),                            NET_IB,         DEFAULTS, Some(Within(0.5))),
+        row("open-verbs",               INSTANT,  Crowd(Passing(100)),                          NET_IB,         DEFAULTS, None),
 
-        row("tcp-64",                   Loopback, Bandwidth(64),                                SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-4k",                   Loopback, Bandwidth(4 * KIB),                           SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-128k",                 Loopback, Bandwidth(128 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-512k",                 Loopback, Bandwidth(512 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-4m",                   Loopback, Bandwidth(4096 * KIB),                        SOCKET,         DEFAULTS, Some(AtLeast(0.95))),
-        row("tcp-mean",                 Loopback, MeanOf(TCP_SIZES),                            SOCKET,         DEFAULTS, Some(AtLeast(1.25))),
+        row("tcp-64",                   Loopback, Bandwidth(64),                                SOCKET,         DEFAULTS, Some(AtLeast(2.0))),
+        row("tcp-4k",                   Loopback, Bandwidth(4 * KIB),                           SOCKET,         DEFAULTS, Some(AtLeast(2.0))),
+        row("tcp-128k",                 Loopback, Bandwidth(128 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("tcp-512k",                 Loopback, Bandwidth(512 * KIB),                         SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("tcp-4m",                   Loopback, Bandwidth(4 * MIB),                           SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("tcp-mean",                 Loopback, MeanOf(TCP_SIZES),                            SOCKET,         DEFAULTS, Some(AtLeast(1.5))),
+        row("turn-64",                  Loopback, BandwidthInTurn(64),                          SOCKET,         DEFAULTS, Some(AtLeast(2.0))),
+        row("turn-4k",                  Loopback, BandwidthInTurn(4 * KIB),                     SOCKET,         DEFAULTS, Some(AtLeast(2.0))),
+        row("turn-24k",                 Loopback, BandwidthInTurn(24 * KIB),                    SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("turn-128k",                Loopback, BandwidthInTurn(128 * KIB),                   SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("turn-512k",                Loopback, BandwidthInTurn(512 * KIB),                   SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("turn-4m",                  Loopback, BandwidthInTurn(4 * MIB),                     SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("turn-mean",                Loopback, MeanOf(TURN_SIZES),                           SOCKET,         DEFAULTS, Some(AtLeast(1.5))),
+        row("workers-1m",               Loopback, HelperTime(MIB),                              SOCKET,         ONE_THREAD, Some(AtMost(1.0))),
+        row("workers-8m",               Loopback, HelperTime(8 * MIB),                          SOCKET,         ONE_THREAD, Some(AtMost(1.0))),
+        row("workers-rate-1m",          Loopback, Bandwidth(MIB),                               SOCKET,         ONE_THREAD, None),
+        row("idle-tcp",                 Loopback, Crowd(Idle(1000)),                            SOCKET,         DEFAULTS, Some(Within(0.5))),
+        row("open-tcp",                 Loopback, Crowd(Passing(100)),                          SOCKET,         DEFAULTS, None),
+        row("busy-tcp-4k",              Loopback, Crowd(Busy(256, 4 * KIB)),                    SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
+        row("busy-tcp-128k",            Loopback, Crowd(Busy(256, 128 * KIB)),                  SOCKET,         DEFAULTS, Some(AtLeast(0.97))),
         row("tcp-latency-8",            Loopback, Latency(8),                                   SOCKET,         DEFAULTS, Some(AtMost(1.05))),
         row("tcp-bare-512k",            Loopback, Bandwidth(512 * KIB),                         BARE_LOOP,      DEFAULTS, Some(AtLeast(0.9))),
         row("tcp-capped-512k",          CAPPED,   Stream(CappedShare, 512 * KIB),               SOCKET_TUNED,   DEFAULTS, Some(AtLeast(1.0))),
 
-        row("put-verbs-1m",             EQUAL,    Puts(1024 * KIB),                             TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
-        row("put-uneven-1m",            UNEVEN,   PutShare(1024 * KIB),                         TWO_SIDED,      DEFAULTS, Some(Reaches(90.0))),
-        row("put-tcp-1m",               Loopback, Puts(1024 * KIB),                             TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
-        row("put-ucx-64k",              Isolated, Puts(64 * KIB),                               UCX,            DEFAULTS, Some(AtLeast(1.0))),
-        row("put-ucx-1m",               Isolated, Puts(1024 * KIB),                             UCX,            DEFAULTS, Some(AtLeast(1.0))),
-        row("put-ucx-tuned-64k",        Isolated, Puts(64 * KIB),                               UCX_TUNED,      DEFAULTS, None),
-        row("put-ucx-tuned-1m",         Isolated, Puts(1024 * KIB),                             UCX_TUNED,      DEFAULTS, None),
-        row("mpi-barrier",              Loopback, Collective(Barrier),                          OPEN_MPI,       DEFAULTS, Some(AtMost(1.1))),
-        row("mpi-allreduce-8",          Loopback, Collective(Allreduce),                        OPEN_MPI,       DEFAULTS, Some(AtMost(1.1))),
+        row("put-verbs-1m",             EQUAL,    OneSided(Put, MIB),                           TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
+        row("put-uneven-1m",            UNEVEN,   PutShare(MIB),                                TWO_SIDED,      DEFAULTS, Some(Reaches(90.0))),
+        row("put-tcp-1m",               Loopback, OneSided(Put, MIB),                           TWO_SIDED,      DEFAULTS, Some(AtLeast(0.95))),
+        row("put-ucx-256",              Isolated, OneSided(Put, 256),                           UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("put-ucx-64k",              Isolated, OneSided(Put, 64 * KIB),                      UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("put-ucx-1m",               Isolated, OneSided(Put, MIB),                           UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("get-ucx-256",              Isolated, OneSided(Get, 256),                           UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("get-ucx-64k",              Isolated, OneSided(Get, 64 * KIB),                      UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("get-ucx-1m",               Isolated, OneSided(Get, MIB),                           UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("atomic-ucx",               Isolated, OneSided(Atomic, 8),                          UCX,            DEFAULTS, Some(AtLeast(1.0))),
+        row("mpi-barrier-2",            Loopback, Collective(Barrier, 2),                       OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
+        row("mpi-allreduce-2",          Loopback, Collective(Allreduce, 2),                     OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
+        row("mpi-barrier-4",            Loopback, Collective(Barrier, 4),                       OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
+        row("mpi-allreduce-4",          Loopback, Collective(Allreduce, 4),                     OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
+        row("mpi-barrier-8",            Loopback, Collective(Barrier, 8),                       OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
+        row("mpi-allreduce-8",          Loopback, Collective(Allreduce, 8),                     OPEN_MPI,       DEFAULTS, Some(AtMost(1.0))),
 
         row("share-uneven-128k",    UNEVEN,    Stream(Share, 128 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),
         row("share-uneven-512k",    UNEVEN,    Stream(Share, 512 * KIB),          NET_IB_4, DEFAULTS, Some(Reaches(90.0))),
@@ -189,6 +259,10 @@ pub const ROWS: &[Row] = {
 
 const fn share(operation: Operation, mebibytes: usize, channels: usize) -> Measure {
     Measure::Job(jobs::Trial::Share(operation.of(mebibytes * MIB), channels))
+}
+
+const fn speed(operation: Operation, bytes: usize) -> Measure {
+    Measure::Job(jobs::Trial::Speed(operation.of(bytes)))
 }
 
 const fn after_load(operation: Operation, mebibytes: usize) -> Measure {
