@@ -41,6 +41,9 @@ pub trait Half {
     /// Whether the peer could lose something if the process ended now.
     fn owes_delivery(&self) -> bool;
 
+    /// Has the peer say at once what it has got, even if its host is not calling.
+    fn hasten_delivery(&mut self) {}
+
     /// Whether every lane is up, or as many as will be for now.
     fn is_ready(&mut self) -> Result<bool>;
 

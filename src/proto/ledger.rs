@@ -80,6 +80,8 @@ pub struct Ledger {
     pub(super) receives: Pool<Receive>,
     /// The slot of each credit's unfinished receive, by the credit's number.
     open: [u16; MAX_REQUESTS],
+    /// How many of those there are.
+    pub(super) unfinished: u32,
     next_credit: u32,
     pub(super) lanes: Box<[Arrivals]>,
     name: String,
@@ -90,6 +92,7 @@ impl Ledger {
         Self {
             receives: Pool::new(MAX_REQUESTS),
             open: [NO_SLOT; MAX_REQUESTS],
+            unfinished: 0,
             next_credit: FIRST_CREDIT,
             lanes: vec![Arrivals::default(); lanes].into(),
             name,
@@ -125,6 +128,7 @@ impl Ledger {
         (receive.count, receive.unfinished) = (count as u8, ((1u32 << count) - 1) as u8);
         (*open, receive.credit) = (request.slot(), self.next_credit);
         self.next_credit = self.next_credit.wrapping_add(1);
+        self.unfinished += 1;
         Ok(Some((request, receive)))
     }
 
@@ -180,6 +184,7 @@ impl Ledger {
             receive.unfinished &= !(1 << piece.buffer);
             if receive.is_finished() {
                 *open = NO_SLOT;
+                self.unfinished -= 1;
             }
         }
         Ok(())

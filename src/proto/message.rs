@@ -26,8 +26,21 @@ pub struct Target {
     pub keys: Keys,
 }
 
+/// What matching a send needs of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Room {
+    pub size: u32,
+    pub tag: i32,
+}
+
+impl From<Target> for Room {
+    fn from(Target { size, tag, .. }: Target) -> Self {
+        Self { size, tag }
+    }
+}
+
 /// The buffers of one receive. NCCL calls it a clear-to-send.
-pub type Credit = ArrayVec<Target, MAX_GROUP>;
+pub type Credit = ArrayVec<Room, MAX_GROUP>;
 
 /// A credit that the sender is filling.
 #[derive(Clone, Default)]

@@ -25,7 +25,8 @@ pub use events::{Input, Output, SocketState};
 pub use half::{Half, LaneOf};
 pub use ledger::{Ledger, Receive};
 pub use message::{
-    Announcement, CREDIT_SPAN, Credit, FIRST_CREDIT, Group, MAX_COPIES, Message, Target, too_long,
+    Announcement, CREDIT_SPAN, Credit, FIRST_CREDIT, Group, MAX_COPIES, Message, Room, Target,
+    too_long,
 };
 #[cfg(any(test, feature = "fuzzing"))]
 pub use note::{CreditSet, Parting};
@@ -34,4 +35,4 @@ pub use receive::Receiver;
 pub use requests::Request;
 pub use retry::{RebuildBudget, backoff};
 pub use send::Sender;
-pub use transport::{LaneFailure, Lanes, Matcher, Pulse, ReceiveLanes, SendLanes};
+pub use transport::{LaneFailure, Lanes, Matcher, Occasion, Pulse, ReceiveLanes, SendLanes};

@@ -145,6 +145,17 @@ pub trait Matcher<L: SendLanes>: Sized {
     fn on_copy_delivered(&mut self, _copy: &Message<L::Destination>) {}
 }
 
+/// What the host is doing when the receiver may reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// Its call has got somewhere, and so many of its receives are unfinished.
+    Busy { open: u32 },
+    /// It has tested in vain.
+    Waiting,
+    /// It may not call again.
+    Last,
+}
+
 /// An error from these means that the peer has broken the protocol.
 pub trait ReceiveLanes: Lanes {
     /// Keeps a new receive's credit for as long as the sender may lack it.
@@ -166,9 +177,9 @@ pub trait ReceiveLanes: Lanes {
     /// Tells the ledger of each piece that has arrived.
     fn poll(&mut self, ledger: &mut Ledger) -> Result<()>;
 
-    /// Where credits and acknowledgements wait to leave together, sends those that are due, or with
-    /// `all` every one, on the lane that `choose` gives.
-    fn reply(&mut self, _all: bool, _choose: impl FnOnce() -> Option<usize>) {}
+    /// Where credits and acknowledgements wait to leave together, sends those that are due. What is
+    /// not yet on a lane takes the one that `choose` gives.
+    fn reply(&mut self, occasion: Occasion, choose: impl FnOnce() -> Option<usize>);
 
     /// Whether a reply that the sender waits for has been left to a later call.
     fn owes_reply(&self) -> bool {

@@ -58,6 +58,10 @@ impl<H: Half> Protocol for State<H> {
     fn is_finished(&self) -> bool {
         self.half.common().is_finished()
     }
+
+    fn is_idle(&self) -> bool {
+        self.half.common().is_at_rest() && !self.half.uses(None) && !self.half.owes_delivery()
+    }
 }
 
 pub type Driver<H, C, W> = Handover<State<H>, C, W>;
@@ -75,25 +79,26 @@ where
         state: &mut State<H>,
         body: impl FnOnce(&mut State<H>) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        if self.asks_for_tick() || state.fruitless >= CALLS_PER_CLOCK {
-            self.tick_if_due(state);
+        if self.asks_for_tick() {
+            self.host_tick(state);
         }
         // After an error the half may have a goodbye to say.
         let outcome = body(state).inspect_err(|_| self.host_tick(state))?;
         if outcome.is_none() {
             state.fruitless += 1;
+            if state.fruitless == CALLS_PER_CLOCK {
+                self.look_at_clock(state);
+            }
         }
         Ok(outcome)
     }
 
-    /// Returns whether one was.
+    /// The tick is left to the next call: it could finish a request that this one has called unfinished.
     #[cold]
-    pub fn tick_if_due(&self, state: &mut State<H>) -> bool {
+    pub fn look_at_clock(&self, state: &mut State<H>) {
         state.fruitless = 0;
-        let is_due = self.asks_for_tick() || state.half.needs_tick() || clock::now() >= state.due;
-        if is_due {
-            self.host_tick(state);
+        if state.half.needs_tick() || clock::now() >= state.due {
+            self.ask_for_tick();
         }
-        is_due
     }
 }

@@ -3,6 +3,7 @@
 //! Whoever holds a half's lock does its ticks. The monitor leaves a flag raised after each visit,
 //! and a host that sees it does the tick itself. So the monitor takes the lock only from a host
 //! that seldom calls, or to bring news, and a busy host is not kept waiting for its thread.
+//! An idle half dozes, and the host's next call wakes the monitor.
 //!
 //! A test compiles this file against loom, so all that it needs comes from `primitives`.
 
@@ -17,6 +18,12 @@ use super::primitives::{
 /// The monitor's pace while the host is doing the ticks.
 pub const STANDBY_PACE: Nanos = 25 * MILLISECOND;
 
+/// An idle half dozes once its host has not called for this long, by when telemetry shows it at rest.
+pub const DOZE_AFTER: Nanos = 3000 * MILLISECOND;
+
+/// Its ticks then only find what has come over its lanes unasked.
+const DOZING_PACE: Nanos = 10_000 * MILLISECOND;
+
 /// What is under the lock.
 pub trait Protocol {
     type Input;
@@ -27,6 +34,9 @@ pub trait Protocol {
 
     /// Whether it will never have another output.
     fn is_finished(&self) -> bool;
+
+    /// Whether nobody waits for anything that its ticks do, until there is a call or an input.
+    fn is_idle(&self) -> bool;
 }
 
 /// Carries out a half's outputs, without its lock. It waits for nothing.
@@ -51,6 +61,9 @@ struct Mail<P: Protocol> {
     outputs: Vec<P::Output>,
     /// The half has nothing more to say than `outputs`.
     finished: bool,
+    /// When the host last did a tick, as it does in its first call after each of the monitor's visits.
+    called_at: Nanos,
+    is_dozing: bool,
 }
 
 pub struct Handover<P: Protocol, C: ?Sized, W> {
@@ -77,6 +90,8 @@ impl<P: Protocol, C: ControlPlane<P::Input, P::Output> + ?Sized, W: Wake> Handov
                 inputs: Vec::new(),
                 outputs: Vec::new(),
                 finished: false,
+                called_at: now(),
+                is_dozing: false,
             }),
             control: Mutex::new(Some(control)),
             lingering: Mutex::new(None),
@@ -105,26 +120,39 @@ impl<P: Protocol, C: ControlPlane<P::Input, P::Output> + ?Sized, W: Wake> Handov
         self.attention.load(Ordering::Relaxed)
     }
 
+    /// The host's next call is to do one.
+    pub fn ask_for_tick(&self) {
+        self.attention.store(true, Ordering::Relaxed);
+    }
+
     #[cold]
     pub fn host_tick(&self, state: &mut P) {
         // A tick that could not be done is the monitor's, since this call may be the host's last.
-        if self.tick(state) != Some(false) {
+        if self.tick(state, true) != Some(false) {
             self.threads.wake_monitor();
         }
     }
 
-    /// Returns whether it has left mail for the control plane, or `None` if it must be tried again.
-    fn tick(&self, state: &mut P) -> Option<bool> {
+    /// Returns whether the monitor has to come, or `None` if it must be tried again.
+    fn tick(&self, state: &mut P, by_host: bool) -> Option<bool> {
         let mail = &mut *try_lock(&self.mail)?;
-        self.attention.store(false, Ordering::Relaxed);
         let due = state.tick(std::mem::take(&mut mail.inputs), &mut mail.outputs);
+        let now = now();
+        if by_host {
+            mail.called_at = now;
+        }
+        let dozes = now >= mail.called_at + DOZE_AFTER && state.is_idle();
+        let is_roused = std::mem::replace(&mut mail.is_dozing, dozes) && by_host;
+        // Under the half's lock, so that no call can miss that it dozes.
+        self.attention.store(dozes, Ordering::Relaxed);
+        let due = if dozes { now + DOZING_PACE } else { due };
         self.due.store(due, Ordering::Relaxed);
         let was_finished = std::mem::replace(&mut mail.finished, state.is_finished());
-        Some(mail.finished && !was_finished || !mail.outputs.is_empty())
+        Some(is_roused || mail.finished && !was_finished || !mail.outputs.is_empty())
     }
 
     fn try_tick(&self) -> Option<bool> {
-        let left_mail = self.tick(&mut *self.try_lock()?);
+        let left_mail = self.tick(&mut *self.try_lock()?, false);
         self.threads.wake_host();
         left_mail
     }
@@ -162,7 +190,7 @@ impl<P: Protocol, C: ControlPlane<P::Input, P::Output> + ?Sized, W: Wake> Handov
 
     /// Ends a visit, which `has_ticked` or could not get the lock.
     fn next_visit(&self, has_ticked: bool) -> Nanos {
-        self.attention.store(true, Ordering::Relaxed);
+        self.ask_for_tick();
         let (now, due) = (now(), self.due.load(Ordering::Relaxed));
         match due.saturating_sub(now) {
             // The host's call may have been its last.

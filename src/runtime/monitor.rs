@@ -28,8 +28,8 @@ pub trait Watched: Send + Sync {
     /// Returns when to come again even without one.
     fn attend(&self, signalled: bool) -> Option<Nanos>;
 
-    /// Whether the peer could lose data if the process ended now.
-    fn owes_delivery(&self) -> bool {
+    /// The process is exiting. Returns whether the peer could still lose data.
+    fn hasten_delivery(&self) -> bool {
         false
     }
 }
@@ -240,7 +240,7 @@ extern "C" fn deliver_before_exit() {
             .map(|(watched, _)| watched.clone())
             .collect();
         for watched in all.iter().filter_map(Weak::upgrade) {
-            while clock::now() < deadline && watched.owes_delivery() {
+            while clock::now() < deadline && watched.hasten_delivery() {
                 std::thread::sleep(Duration::from_millis(1));
                 watched.attend(true);
             }

@@ -113,8 +113,11 @@ impl<H: SharedHalf> Watched for Shared<H> {
         self.driver.attend(signalled)
     }
 
-    fn owes_delivery(&self) -> bool {
-        (self.driver.try_lock()).is_none_or(|state| state.half.owes_delivery())
+    fn hasten_delivery(&self) -> bool {
+        self.driver.try_lock().is_none_or(|mut state| {
+            state.half.hasten_delivery();
+            state.half.owes_delivery()
+        })
     }
 }
 

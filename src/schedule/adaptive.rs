@@ -3,7 +3,7 @@
 //! The loop corrects itself, because a lane's backlog is known and only its rate is believed. A lane
 //! that is slower than believed keeps more of what it was given, and so is given less. None holds
 //! more than a bounded time of work, and the rest waits for whichever makes room. A belief that
-//! keeps a lane out of use expires. The loop keeps no verdict of its own from one message to the next.
+//! keeps a lane out of use expires.
 
 use arrayvec::ArrayVec;
 
@@ -11,15 +11,19 @@ use super::cut::Cut;
 use super::cutter::{Cutter, OVERHEAD, PIECE_TIME};
 use super::facts::LaneFacts;
 use super::forecast::{Forecast, float};
-use super::meter::{Load, Meter, RATE_SAMPLE_BYTES};
-use super::placement::Rotation;
+use super::meter::{Evidence, Load, Meter, RATE_SAMPLE_BYTES};
+use super::payoff::Payoff;
+use super::placement::Timing;
 use super::rate::UNKNOWN_RATE;
+use super::round::Round;
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
-use crate::limits::{CUT_ALIGNMENT, MAX_MESSAGE, MAX_PIECES};
+use crate::limits::{CUT_ALIGNMENT, MAX_MESSAGE, MAX_PIECES, SLOW};
 
 /// Lanes weighed at once, so that a message's cost does not grow with the lanes.
 const CANDIDATES: usize = 16;
+
+const ROUNDS: u32 = 4;
 
 /// What is to be placed: the last `left` bytes of a message.
 #[derive(Clone, Copy)]
@@ -30,7 +34,8 @@ pub struct Rest {
     pub is_idle: bool,
 }
 
-/// What the usable lanes can do together. It is worked out anew every second round.
+/// What the usable lanes can do together. It is worked out anew in each round of the lanes, or after
+/// [`ROUNDS`] of whole messages, which depend on it less.
 #[derive(Clone, Copy, Default)]
 struct Outlook {
     /// The sum of their rates, and the best, which an unmeasured lane is taken to have.
@@ -40,7 +45,7 @@ struct Outlook {
     latency: f64,
     /// The smallest piece that is worth cutting.
     least: u32,
-    uses: usize,
+    uses: u32,
 }
 
 pub struct Adaptive {
@@ -48,8 +53,9 @@ pub struct Adaptive {
     piece_cost: f64,
     smallest_piece: u32,
     horizon: Nanos,
-    rotation: Rotation,
+    round: Round,
     outlook: Outlook,
+    payoff: Payoff,
 }
 
 impl Adaptive {
@@ -61,8 +67,9 @@ impl Adaptive {
                 .smallest_piece
                 .max(2 * RATE_SAMPLE_BYTES)
                 .next_multiple_of(CUT_ALIGNMENT),
-            rotation: Rotation::default(),
+            round: Round::EMPTY,
             outlook: Outlook::default(),
+            payoff: Payoff::default(),
         }
     }
 
@@ -78,8 +85,72 @@ impl Adaptive {
         !self.may_cut(size) || meter.rate.get().is_some_and(is_quick)
     }
 
-    pub fn on_lanes_changed(&mut self) {
+    pub fn on_lanes_changed(&mut self, usable: LaneSet) {
+        self.round.set(usable);
         self.outlook.uses = 0;
+    }
+
+    /// The last piece in flight has been delivered.
+    #[inline]
+    pub fn on_idle(&mut self, load: &Load, evidence: Evidence) {
+        (self.payoff).end(load, evidence == Evidence::Prompt, self.piece_cost as Nanos);
+    }
+
+    /// Whether these bytes can all go on the lane whose turn it is, which costs less than sharing
+    /// them. They may be late if more are sure to keep the other lanes busy, and if the burst has been
+    /// so long that its end hardly suffers.
+    #[inline]
+    fn needs_no_sharing(&self, bytes: u32, meter: &Meter, rate: f64, load: &Load) -> bool {
+        let Outlook {
+            total,
+            assumed,
+            latency,
+            least,
+            ..
+        } = self.outlook;
+        // Too few bytes to share could at best go on the best lane.
+        let best = if bytes / 2 >= least { total } else { assumed };
+        let bytes = f64::from(bytes);
+        let ready = (float(meter.queued_bytes) / rate).max(float(meter.latency_within(load)));
+        let queued = float(load.queued_bytes) / total;
+        let burst = float(load.polled_at.saturating_sub(load.busy_since));
+        let slack = (queued / 2.0).min(OVERHEAD * burst);
+        ready + bytes / rate <= queued.max(latency) + bytes / best + self.piece_cost + slack
+    }
+
+    /// The lane for a message that needs neither sharing nor cutting. It takes no clock to tell.
+    pub fn place_whole(
+        &mut self,
+        size: u32,
+        meters: &[Meter],
+        load: &Load,
+    ) -> Option<(usize, Timing)> {
+        self.look_out(meters, load, 1);
+        let meter = &meters[self.round.turn()];
+        let rate = meter.rate.get()?;
+        let in_a_piece = rate * float(PIECE_TIME);
+        let fits = f64::from(size) <= in_a_piece
+            && float(meter.queued_bytes) <= rate * float(self.horizon);
+        let Outlook { total, assumed, .. } = self.outlook;
+        let is_best_whole = self.needs_no_sharing(size, meter, rate, load)
+            || load.queued_bytes == 0
+                && fits
+                && self.may_cut(size)
+                && SLOW * rate > assumed
+                && self
+                    .payoff
+                    .begin(size, total / assumed / f64::from(self.round.count), load);
+        (fits && is_best_whole).then(|| {
+            // A busy lane's rate shows as well over many pieces as over each.
+            let may_count = meter.queued_bytes > 0
+                && 2.0 * (f64::from(meter.counted_bytes) + f64::from(size)) <= in_a_piece;
+            let timing = if may_count {
+                Timing::Counted
+            } else {
+                Timing::Metered
+            };
+            (self.round.next(), timing)
+        })
     }
 
     /// Adds as many of the next pieces as the lanes have room for.
@@ -89,21 +160,11 @@ impl Adaptive {
         rest: Rest,
         meters: &mut [Meter],
         load: &Load,
-        usable: LaneSet,
         now: Nanos,
         cuts: &mut Vec<Cut>,
     ) {
-        if self.outlook.uses == 0 {
-            self.outlook = self.survey(meters, load, usable);
-        }
-        self.outlook.uses -= 1;
-        let Outlook {
-            total,
-            assumed,
-            latency,
-            least,
-            ..
-        } = self.outlook;
+        self.look_out(meters, load, ROUNDS);
+        let Outlook { assumed, least, .. } = self.outlook;
         // Half, since some pieces are shorter.
         let countable = rest.size.div_ceil(MAX_PIECES / 2);
         let mut cutter = Cutter {
@@ -114,26 +175,30 @@ impl Adaptive {
             must_start: rest.is_idle,
             may_wait: self.may_cut(rest.size),
         };
-        let turn = usize::from(self.rotation.next(usable));
-        let next = Forecast::of(turn, &meters[turn], assumed, load, now);
-
-        // Whole messages cost less. One may be late if more are sure to keep the other lanes busy, and
-        // if the burst has been so long that its end hardly suffers.
-        let queued = float(load.queued_bytes) / total;
-        let slack = (queued / 2.0).min(OVERHEAD * float(now.saturating_sub(load.busy_since)));
-        let if_shared = queued.max(latency) + f64::from(rest.left) / total + self.piece_cost;
-        if next.finish(rest.left) <= if_shared + slack {
-            cutter.give(&next, &meters[turn], rest.left);
+        let forecast = |lane| Forecast::of(lane, &meters[lane], assumed, load, now);
+        let (next, meter) = (forecast(self.round.turn()), &meters[self.round.turn()]);
+        if self.needs_no_sharing(rest.left, meter, next.rate, load) {
+            cutter.give(&next, meter, rest.left);
         } else {
-            let lanes = usable.iter_from(turn).take(CANDIDATES);
-            let lanes = lanes.map(|lane| Forecast::of(lane, &meters[lane], assumed, load, now));
-            let mut lanes: ArrayVec<_, CANDIDATES> = lanes.collect();
+            let mut lanes = ArrayVec::<_, CANDIDATES>::new();
+            lanes.push(next);
+            lanes.extend(self.round.iter().take(CANDIDATES).skip(1).map(forecast));
             cutter.share_out(&mut lanes, meters, load);
         }
+        self.round.next();
     }
 
-    fn survey(&self, meters: &[Meter], load: &Load, usable: LaneSet) -> Outlook {
-        let meters = || usable.iter().map(|lane| &meters[lane]);
+    #[inline]
+    fn look_out(&mut self, meters: &[Meter], load: &Load, uses: u32) {
+        if self.outlook.uses == 0 {
+            self.outlook = self.survey(meters, load);
+        }
+        self.outlook.uses = self.outlook.uses.saturating_sub(uses);
+    }
+
+    #[cold]
+    fn survey(&self, meters: &[Meter], load: &Load) -> Outlook {
+        let meters = || self.round.iter().map(|lane| &meters[lane]);
         let rates = || meters().map(|meter| meter.rate.get());
         let assumed = rates().flatten().reduce(f64::max).unwrap_or(UNKNOWN_RATE);
         let total: f64 = rates().map(|rate| rate.unwrap_or(assumed)).sum();
@@ -146,7 +211,7 @@ impl Adaptive {
             assumed,
             latency: float(latencies.min().unwrap_or(0)),
             least: least.next_multiple_of(CUT_ALIGNMENT),
-            uses: 2 * usable.len(),
+            uses: ROUNDS * self.round.count,
         }
     }
 }

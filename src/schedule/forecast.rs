@@ -22,7 +22,8 @@ impl Forecast {
         );
         let mut ready = latency;
         if meter.queued_pieces > 0 {
-            let since = |time: Nanos| float(time.saturating_sub(meter.serving_since));
+            let untimed = f64::from(meter.untimed_bytes) / rate;
+            let since = |time: Nanos| (float(time) - float(meter.serving_since) - untimed).max(0.0);
             let backlog = float(meter.queued_bytes) / rate;
             let oldest = backlog / f64::from(meter.queued_pieces);
             // A lane that is silent for longer than all its work should take loses its share. Only time

@@ -37,8 +37,13 @@ pub struct Meter {
     pub queued_pieces: u32,
     /// The oldest piece found the lane idle, so its time includes a round trip.
     pub started_idle: bool,
-    /// When the oldest piece had the lane to itself, or the lane fell idle.
+    /// When the lane last fell idle, was given work while idle, or delivered a timed piece.
     pub serving_since: Nanos,
+    /// What it has delivered since then.
+    pub untimed_bytes: u32,
+    untimed_pieces: u32,
+    /// What has been queued after its last timed piece.
+    pub counted_bytes: u32,
     /// The connection's busy time when the lane last delivered a large piece.
     pub used_at: Nanos,
     /// The round trip of a small piece; 0 until there has been one.
@@ -57,14 +62,40 @@ impl Meter {
         if self.queued_pieces == 0 {
             (self.serving_since, self.started_idle) = (now, true);
         }
+        self.count_in(length);
+        self.counted_bytes = 0;
+    }
+
+    /// For an untimed piece, which goes only behind another.
+    #[inline]
+    pub fn count_in(&mut self, length: u32) {
         self.queued_pieces += 1;
         self.queued_bytes += u64::from(length);
+        self.counted_bytes = self.counted_bytes.saturating_add(length);
+    }
+
+    /// For an untimed piece, of which another is behind.
+    #[inline]
+    pub fn count_out(&mut self, length: u32) {
+        self.queued_pieces -= 1;
+        self.queued_bytes -= u64::from(length);
+        (self.untimed_bytes, self.untimed_pieces) = (
+            self.untimed_bytes.saturating_add(length),
+            self.untimed_pieces + 1,
+        );
+    }
+
+    /// What it had queued will never be delivered.
+    pub fn empty(&mut self) {
+        (self.queued_bytes, self.queued_pieces) = (0, 0);
+        (self.untimed_bytes, self.untimed_pieces) = (0, 0);
     }
 
     #[inline]
     pub fn on_delivered(&mut self, length: u32, evidence: Evidence, load: &mut Load, now: Nanos) {
-        self.queued_pieces -= 1;
-        self.queued_bytes -= u64::from(length);
+        self.count_out(length);
+        let length = std::mem::take(&mut self.untimed_bytes);
+        let pieces = std::mem::take(&mut self.untimed_pieces);
         let mut took = now.saturating_sub(std::mem::replace(&mut self.serving_since, now));
         let started_idle = std::mem::take(&mut self.started_idle);
         if length >= RATE_SAMPLE_BYTES {
@@ -93,7 +124,7 @@ impl Meter {
         self.rate
             .add(length, self.queued_bytes + u64::from(length), took, slowest);
         if !is_bound {
-            self.totals.pieces += 1;
+            self.totals.pieces += u64::from(pieces);
             self.totals.bytes += u64::from(length);
             self.totals.busy += took;
         }
@@ -144,10 +175,15 @@ impl Load {
     }
 
     #[inline]
-    pub fn on_delivered(&mut self, length: u32, now: Nanos) {
-        self.polled_at = now;
+    pub fn count_out(&mut self, length: u32) {
         self.queued_bytes -= u64::from(length);
         self.delivered_bytes += u64::from(length);
+    }
+
+    #[inline]
+    pub fn on_delivered(&mut self, length: u32, now: Nanos) {
+        self.polled_at = now;
+        self.count_out(length);
         self.busy += now.saturating_sub(std::mem::replace(&mut self.since, now));
     }
 }

@@ -8,9 +8,11 @@ mod cutter;
 mod facts;
 mod forecast;
 mod meter;
+mod payoff;
 mod placement;
 mod rate;
 mod rehash;
+mod round;
 mod small;
 #[cfg(test)]
 mod tests;
@@ -112,8 +114,14 @@ impl Scheduler {
     }
 
     /// The lane for a whole message, if it takes no forecast to say. `favourite` is the transport's.
+    /// Only that one is for a message that is `behind` others which wait for room.
     #[inline]
-    pub fn place_whole(&mut self, size: u32, favourite: Option<usize>) -> Option<(usize, Timing)> {
+    pub fn place_whole(
+        &mut self,
+        size: u32,
+        favourite: Option<usize>,
+        is_behind: bool,
+    ) -> Option<(usize, Timing)> {
         let Rule::Adaptive(adaptive, small) = &mut self.rule else {
             return None;
         };
@@ -123,7 +131,11 @@ impl Scheduler {
             return lane.map(|lane| (lane, Timing::None));
         }
         let lane = favourite.filter(|&lane| adaptive.may_favour(&self.meters[lane], size));
-        lane.map(|lane| (lane, Timing::Metered))
+        match lane {
+            Some(lane) => Some((lane, Timing::Metered)),
+            None if is_behind => None,
+            None => adaptive.place_whole(size, &self.meters, &self.load),
+        }
     }
 
     /// Fills [`Self::cuts`] with a message's next pieces. Some lane must be usable. `adaptive` may
@@ -149,7 +161,7 @@ impl Scheduler {
                 lane: small.place_timed(meters, load, usable, now),
                 length: size,
             }),
-            Rule::Adaptive(adaptive, _) => adaptive.place(rest, meters, load, usable, now, cuts),
+            Rule::Adaptive(adaptive, _) => adaptive.place(rest, meters, load, now, cuts),
             Rule::Cast(cast) => {
                 if is_undecided {
                     *route = cast.route(size, group, usable);
@@ -193,6 +205,24 @@ impl Scheduler {
         self.load.on_queued(length, now);
     }
 
+    #[inline]
+    pub fn count_in(&mut self, lane: usize, length: u32) {
+        self.meters[lane].count_in(length);
+        self.load.queued_bytes += u64::from(length);
+    }
+
+    /// For a piece that was counted in. `false` if it is its lane's last, and has to be timed.
+    #[inline]
+    pub fn count_out(&mut self, lane: usize, length: u32) -> bool {
+        let meter = &mut self.meters[lane];
+        let has_successor = meter.queued_pieces > 1;
+        if has_successor {
+            meter.count_out(length);
+            self.load.count_out(length);
+        }
+        has_successor
+    }
+
     /// `posted` is when it left, if its placement asked for a round trip.
     #[inline]
     pub fn on_delivered(
@@ -205,10 +235,14 @@ impl Scheduler {
     ) {
         self.load.on_delivered(length, now);
         self.meters[lane].on_delivered(length, evidence, &mut self.load, now);
-        if let (Evidence::Prompt, Some(posted), Rule::Cast(cast)) =
-            (evidence, posted, &mut self.rule)
-        {
-            cast.sample(lane, now.saturating_sub(posted), length, now);
+        match (&mut self.rule, evidence, posted) {
+            (Rule::Adaptive(adaptive, _), ..) if self.load.queued_bytes == 0 => {
+                adaptive.on_idle(&self.load, evidence)
+            }
+            (Rule::Cast(cast), Evidence::Prompt, Some(posted)) => {
+                cast.sample(lane, now.saturating_sub(posted), length, now)
+            }
+            _ => {}
         }
     }
 

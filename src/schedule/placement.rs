@@ -40,6 +40,8 @@ impl Route {
 pub enum Timing {
     #[default]
     None,
+    /// Only its bytes, since a later piece's time will cover it.
+    Counted,
     /// When it is queued and when it is delivered.
     Metered,
     /// With its delivery, also when it was queued.

@@ -2,6 +2,7 @@
 
 use super::forecast::{Forecast, float};
 use super::meter::{Load, Meter};
+use super::round::Round;
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
 
@@ -19,40 +20,6 @@ const UNTIMED: u32 = 120;
 
 /// A lane that has had nothing for this long gets a message, in case it has recovered.
 const RESAMPLE_AFTER: Nanos = 20 * MILLISECOND;
-
-/// Some lanes in turn, without a search.
-struct Round {
-    lanes: LaneSet,
-    count: u32,
-    successors: [u8; 256],
-    turn: u8,
-}
-
-impl Round {
-    const EMPTY: Self = Self {
-        lanes: LaneSet::EMPTY,
-        count: 0,
-        successors: [0; 256],
-        turn: 0,
-    };
-
-    fn set(&mut self, lanes: LaneSet) {
-        if std::mem::replace(&mut self.lanes, lanes) != lanes {
-            let from = |lane: usize| lanes.next_from(lane).unwrap_or(0) as u8;
-            lanes
-                .iter()
-                .for_each(|lane| self.successors[lane] = from(lane + 1));
-            (self.turn, self.count) = (from(self.turn.into()), lanes.len() as u32);
-        }
-    }
-
-    #[inline]
-    fn next(&mut self) -> usize {
-        let lane = usize::from(self.turn);
-        self.turn = self.successors[lane];
-        lane
-    }
-}
 
 pub struct SmallMessages {
     /// Until the next review.

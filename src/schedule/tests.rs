@@ -28,7 +28,7 @@ fn place(
     now: Nanos,
 ) -> Vec<Cut> {
     let length = rest.size;
-    if let Some((lane, _)) = scheduler.place_whole(length, None) {
+    if let Some((lane, _)) = scheduler.place_whole(length, None, rest.left < length) {
         return vec![Cut { lane, length }];
     }
     scheduler.place(rest, (route, group), now);

@@ -71,7 +71,7 @@ impl Scheduler {
     pub fn on_emptied(&mut self, lane: usize) {
         let meter = &mut self.meters[lane];
         self.load.queued_bytes -= meter.queued_bytes;
-        (meter.queued_bytes, meter.queued_pieces) = (0, 0);
+        meter.empty();
     }
 
     /// A lane has been fenced for a fault.
@@ -97,7 +97,7 @@ impl Scheduler {
         if std::mem::replace(&mut self.usable, usable) != usable
             && let Rule::Adaptive(adaptive, small) = &mut self.rule
         {
-            adaptive.on_lanes_changed();
+            adaptive.on_lanes_changed(usable);
             small.on_lanes_changed();
         }
     }

@@ -108,7 +108,9 @@ impl<H: Simulated, T: Host<H>> Process<H, T> {
         match outcome {
             Ok(Activity::Waiting) => {
                 // This stands for the calls that it makes in vain. A tick may finish a request.
-                if half.tick_if_due(&mut half.lock()) {
+                half.look_at_clock(&mut half.lock());
+                if half.asks_for_tick() {
+                    half.host_tick(&mut half.lock());
                     self.world.borrow_mut().stir_host(self.place);
                 }
                 self.wake(Thread::Host, half.lock().due.max(now + MICROSECOND));

@@ -13,8 +13,8 @@ use crate::harness::copy_of;
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
 use crate::proto::{
-    CREDIT_SPAN, Credit, LaneFailure, LaneId, Lanes, Ledger, MAX_COPIES, Message, Note, Pulse,
-    Receive, ReceiveLanes, SendLanes,
+    CREDIT_SPAN, Credit, LaneFailure, LaneId, Lanes, Ledger, MAX_COPIES, Message, Note, Occasion,
+    Pulse, Receive, ReceiveLanes, SendLanes,
 };
 use crate::schedule::LaneFacts;
 use crate::tcp::{
@@ -371,8 +371,10 @@ impl CopyLanes for Streams {
 impl ReceiveLanes for Streams {
     fn store_credit(&mut self, receive: &Receive) {
         let slot = receive.credit as usize % CREDIT_SPAN;
-        self.credits
-            .insert(slot, (receive.credit, receive.targets().collect()));
+        self.credits.insert(
+            slot,
+            (receive.credit, receive.targets().map(Into::into).collect()),
+        );
     }
 
     fn fill_newest(&mut self, ledger: &mut Ledger) -> Result<()> {
@@ -406,7 +408,7 @@ impl ReceiveLanes for Streams {
         self.advance(Some(ledger))
     }
 
-    fn reply(&mut self, all: bool, choose: impl FnOnce() -> Option<usize>) {
+    fn reply(&mut self, occasion: Occasion, choose: impl FnOnce() -> Option<usize>) {
         let Some(lane) = choose() else { return };
         let debt = &self.debt;
         let deadline = debt.credits.map(|(_, since)| since + CREDIT_DELAY);
@@ -414,7 +416,7 @@ impl ReceiveLanes for Streams {
             || debt.frames >= MAX_COPIES / 2
             || debt.bytes >= WINDOW_BYTES / 4
             || deadline.is_some_and(|deadline| clock::now() >= deadline);
-        if !all && !is_due {
+        if occasion != Occasion::Last && !is_due {
             let mut world = self.world.borrow_mut();
             deadline.inspect(|&deadline| world.wake(self.place, Thread::Host, deadline));
         } else if self.streams[lane].is_some() {

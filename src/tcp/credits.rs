@@ -5,7 +5,7 @@ use zerocopy::little_endian::{I32, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::limits::MAX_GROUP;
-use crate::proto::{CREDIT_SPAN, Credit, Target};
+use crate::proto::{CREDIT_SPAN, Credit, Room, Target};
 
 /// The sender needs no address: the receiver places each piece itself.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -65,10 +65,9 @@ impl CreditRing {
         let present = slot.number == number && !slot.targets.is_empty();
         if present {
             into.clear();
-            into.extend(slot.targets.iter().map(|target| Target {
+            into.extend(slot.targets.iter().map(|target| Room {
                 size: target.size.get(),
                 tag: target.tag.get(),
-                ..Target::default()
             }));
         }
         present

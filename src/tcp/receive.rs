@@ -15,7 +15,7 @@ use crate::clock;
 use crate::error::{Result, error};
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
-use crate::proto::{LaneId, Ledger, Receive, ReceiveLanes};
+use crate::proto::{LaneId, Ledger, Occasion, Receive, ReceiveLanes};
 
 const ACKNOWLEDGEMENTS_PER_FRAME: usize = MAX_BODY / size_of::<Acknowledgement>();
 
@@ -130,9 +130,9 @@ impl ReceiveLanes for ReceiveStreams {
         Ok(())
     }
 
-    fn reply(&mut self, all: bool, choose: impl FnOnce() -> Option<usize>) {
+    fn reply(&mut self, occasion: Occasion, choose: impl FnOnce() -> Option<usize>) {
         let Some(lane) = choose() else { return };
-        if !all {
+        if occasion != Occasion::Last {
             match self.half.debt.weigh(clock::now) {
                 Reply::Unneeded => return,
                 Reply::Soon(now) if self.set.hold_back(lane, now) => return,

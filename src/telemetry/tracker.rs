@@ -17,6 +17,8 @@ const GRACE: Nanos = SECOND;
 pub struct Tracker {
     readout: Arc<Readout>,
     window: Window,
+    /// That of the last sample.
+    serial: Option<u64>,
     /// As of the last sample.
     pub connection: Connection,
     pub has_ended: bool,
@@ -33,6 +35,7 @@ impl Tracker {
                 failure: String::new(),
                 lanes: Vec::new(),
             },
+            serial: None,
             has_ended: false,
             is_dropped: false,
             readout,
@@ -45,7 +48,12 @@ impl Tracker {
 
     pub fn update(&mut self, events: &mut Events) {
         self.is_dropped = self.readout.dropped.load(Ordering::Acquire);
-        let sample = lock(&self.readout.sample).clone();
+        self.has_ended |= self.is_dropped;
+        let sample = match &*lock(&self.readout.sample) {
+            same if self.serial == Some(same.serial) => return,
+            newer => newer.clone(),
+        };
+        self.serial = Some(sample.serial);
         self.window.advance(&sample);
         let Connection {
             number,

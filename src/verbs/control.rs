@@ -4,24 +4,28 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use crate::limits::{MAX_GROUP, MAX_LANES, MAX_REQUESTS};
+use crate::limits::{MAX_GROUP, MAX_LANES, MAX_MEMBERS, MAX_REQUESTS};
 use crate::memory::Arena;
-use crate::proto::{Credit, NOTE_BYTES, Note, Target};
+use crate::proto::{Credit, NOTE_BYTES, Note, Room, Target};
 
 /// The largest path MTU.
 pub const PROBE_BYTES: u32 = 4096;
 
 const WORD: usize = 8;
-const CREDIT_HEADER_WORDS: usize = 2;
 const TARGET_WORDS: usize = 4;
-/// Whole cache lines, so that a credit for one buffer is one line.
-const CREDIT_WORDS: usize = (CREDIT_HEADER_WORDS + MAX_GROUP * TARGET_WORDS).next_multiple_of(8);
+/// A credit's head is a cache line with its header, its hash and its first buffer. Heads lie side by
+/// side, so that one write carries several.
+const HEAD_WORDS: usize = 8;
+const USED_HEAD_WORDS: usize = 2 + TARGET_WORDS;
+/// Its tail has the other buffers.
+const TAIL_WORDS: usize = (MAX_GROUP - 1) * TARGET_WORDS;
 const NOTE_WORDS: usize = NOTE_BYTES / WORD + 2;
 
 // Offsets in words.
 const PROBE: usize = 0;
-const CREDITS: usize = PROBE + PROBE_BYTES as usize / WORD;
-const GRANTS: usize = CREDITS + MAX_REQUESTS * CREDIT_WORDS;
+const HEADS: usize = PROBE + PROBE_BYTES as usize / WORD;
+const TAILS: usize = HEADS + MAX_REQUESTS * HEAD_WORDS;
+const GRANTS: usize = TAILS + MAX_REQUESTS * TAIL_WORDS;
 const RECORDS: usize = GRANTS + MAX_LANES;
 
 /// Some bytes to copy from our control memory to the peer's.
@@ -39,6 +43,13 @@ impl Record {
         length: 0,
     };
     pub const FULL_PROBE: Self = Self::mirror(PROBE, PROBE_BYTES as usize / WORD);
+
+    /// Of consecutive credits that do not go round the ring.
+    #[inline]
+    pub fn of_heads(first: u32, count: u32) -> Self {
+        let words = (count as usize - 1) * HEAD_WORDS + USED_HEAD_WORDS;
+        Self::mirror(head_at(first), words)
+    }
 
     #[inline]
     const fn mirror(word: usize, words: usize) -> Self {
@@ -171,36 +182,40 @@ impl ControlMemory {
         }
     }
 
+    /// A credit's header and its hash.
     #[inline]
-    const fn credit_at(number: u32) -> usize {
-        CREDITS + number as usize % MAX_REQUESTS * CREDIT_WORDS
+    fn head(&self, number: u32) -> &[AtomicU64; 2] {
+        self.cells(head_at(number))
     }
 
-    /// Its header, its hash, and the words of each buffer.
     #[inline]
-    fn credit_slot(&self, number: u32) -> (&AtomicU64, &AtomicU64, &[[AtomicU64; TARGET_WORDS]]) {
-        let slot = &self.words()[..GRANTS][Self::credit_at(number)..][..CREDIT_WORDS];
-        (
-            &slot[0],
-            &slot[1],
-            slot[CREDIT_HEADER_WORDS..].as_chunks().0,
-        )
+    fn target(&self, number: u32, buffer: usize) -> &[AtomicU64; TARGET_WORDS] {
+        self.cells(match buffer % MAX_GROUP {
+            0 => head_at(number) + 2,
+            later => tail_at(number) + (later - 1) * TARGET_WORDS,
+        })
+    }
+
+    #[inline]
+    fn cells<const WORDS: usize>(&self, at: usize) -> &[AtomicU64; WORDS] {
+        let cells = self.words()[..GRANTS][at..].first_chunk();
+        cells.expect("a credit lies within its ring")
     }
 
     #[inline]
     pub fn store_credit(&self, number: u32, targets: impl ExactSizeIterator<Item = Target>) {
-        let (header, check, buffers) = self.credit_slot(number);
+        let [header, check] = self.head(number);
         let word = pair(number, targets.len() as u32);
         store(header, word);
         let mut hash = mix(MIX_SEED, word);
-        for (cells, target) in buffers.iter().zip(targets) {
+        for (buffer, target) in targets.enumerate() {
             let words = [
                 target.address,
                 pair(target.size, target.tag as u32),
                 pair(target.keys[0], target.keys[1]),
                 pair(target.keys[2], target.keys[3]),
             ];
-            for (cell, word) in cells.iter().zip(words) {
+            for (cell, word) in self.target(number, buffer).iter().zip(words) {
                 store(cell, word);
                 hash = mix(hash, word);
             }
@@ -208,18 +223,18 @@ impl ControlMemory {
         store(check, hash);
     }
 
-    /// Of a credit that has been stored.
+    /// Of a credit that has been stored, if it has more than one buffer.
     #[inline]
-    pub fn credit_record(&self, number: u32) -> Record {
-        let count = (load(self.credit_slot(number).0) >> 32) as usize;
-        let words = CREDIT_HEADER_WORDS + count.min(MAX_GROUP) * TARGET_WORDS;
-        Record::mirror(Self::credit_at(number), words)
+    pub fn tail_record(&self, number: u32) -> Option<Record> {
+        let [_, count] = halves(load(&self.head(number)[0]));
+        let words = (count as usize).clamp(1, MAX_GROUP) * TARGET_WORDS - TARGET_WORDS;
+        (words > 0).then(|| Record::mirror(tail_at(number), words))
     }
 
     /// `into` may be written even if the credit is not there.
     #[inline]
     pub fn read_credit(&self, number: u32, into: &mut Credit) -> bool {
-        let (header, check, buffers) = self.credit_slot(number);
+        let [header, check] = self.head(number);
         let header = load(header);
         let count = (header >> 32) as usize;
         if header as u32 != number || !(1..=MAX_GROUP).contains(&count) {
@@ -227,19 +242,34 @@ impl ControlMemory {
         }
         let mut hash = mix(MIX_SEED, header);
         into.clear();
-        for cells in &buffers[..count] {
-            let words = cells.each_ref().map(load);
+        for buffer in 0..count {
+            let words = self.target(number, buffer).each_ref().map(load);
             hash = words.into_iter().fold(hash, mix);
             let [size, tag] = halves(words[1]);
-            into.push(Target {
-                address: words[0],
-                size,
-                tag: tag as i32,
-                keys: zerocopy::transmute!([halves(words[2]), halves(words[3])]),
-            });
+            let tag = tag as i32;
+            into.push(Room { size, tag });
         }
         hash == load(check)
     }
+
+    /// A buffer's address, and its key on one of the peer's members, from a credit that has been read.
+    /// Its place is used again only once all of its receive's pieces have arrived.
+    #[inline]
+    pub fn read_place(&self, number: u32, buffer: u8, member: usize) -> (u64, u32) {
+        let (cells, member) = (self.target(number, buffer.into()), member % MAX_MEMBERS);
+        let keys = load(&cells[2 + member / 2]);
+        (load(&cells[0]), (keys >> (32 * (member % 2))) as u32)
+    }
+}
+
+#[inline]
+const fn head_at(number: u32) -> usize {
+    HEADS + number as usize % MAX_REQUESTS * HEAD_WORDS
+}
+
+#[inline]
+const fn tail_at(number: u32) -> usize {
+    TAILS + number as usize % MAX_REQUESTS * TAIL_WORDS
 }
 
 /// A hash by which a record that a NIC writes shows that it is whole.
@@ -307,20 +337,26 @@ mod tests {
                 address: 9 + u64::from(number),
                 size: number,
                 tag: -3,
-                keys: [number + 1; 4],
+                keys: [1, 2, 3, 4].map(|member| number + member),
             };
             receiver.store_credit(number, std::iter::repeat_n(target, count));
-            let record = receiver.credit_record(number);
-            for words in 0..record.length as usize / WORD {
-                deliver(&receiver, &sender, record, words);
-                assert!(
-                    !sender.read_credit(number, &mut read),
-                    "after {words} words"
-                );
+            // The head comes first here, so that it is whole while the tail is not.
+            let records = [
+                Some(Record::of_heads(number, 1)),
+                receiver.tail_record(number),
+            ];
+            for record in records.into_iter().flatten() {
+                for words in 0..record.length as usize / WORD {
+                    deliver(&receiver, &sender, record, words);
+                    let is_read = sender.read_credit(number, &mut read);
+                    assert!(!is_read, "after {words} words");
+                }
+                deliver(&receiver, &sender, record, usize::MAX);
             }
-            deliver(&receiver, &sender, record, usize::MAX);
             assert!(sender.read_credit(number, &mut read));
-            assert_eq!(read[..], vec![target; count]);
+            assert_eq!(read[..], vec![target.into(); count]);
+            let place = sender.read_place(number, count as u8 - 1, 3);
+            assert_eq!(place, (target.address, number + 4));
             assert!(!sender.read_credit(number + 256, &mut read));
         }
     }

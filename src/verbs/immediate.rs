@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | 0-11 | the credit's number |
 //! | 12-14 | the buffer within the receive |
-//! | 15 | the write went apart, so the length is in the lane's side record |
+//! | 15 | the payload went apart. This write carries its length, or nothing if that is as last time. |
 //! | 16-31 | the message's pieces, or 0 |
 
 use crate::proto::Announcement;

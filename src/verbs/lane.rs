@@ -117,6 +117,8 @@ pub struct Lane<Q> {
     /// Immediates that it has sent or had, and for how many the receiver has posted receives.
     pub(super) immediates: u32,
     pub(super) granted: u32,
+    /// That of the last piece that went apart from its immediate.
+    pub(super) apart_length: u32,
     pub(super) probed_at: Option<Nanos>,
     pub(super) round_trip: Nanos,
 }
@@ -136,6 +138,7 @@ impl<Q: QueuePair> Lane<Q> {
             batch_mask: (terms.depth / 2).min(LARGEST_BATCH) - 1,
             immediates: 0,
             granted: 0,
+            apart_length: 0,
             probed_at: None,
             round_trip: 0,
         };

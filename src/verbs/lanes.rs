@@ -6,6 +6,7 @@ use std::io;
 use braid_verbs::status_text;
 use braid_verbs::sys::*;
 
+use super::batch::CreditBatch;
 use super::control::{ControlMemory, Record};
 use super::lane::{Lane, Purpose, RequestId, Write};
 use super::nic::{Nic, QueuePair};
@@ -24,6 +25,7 @@ pub struct QueuePairs<N: Nic> {
     pub(super) failures: Failures,
     /// A receiver's lanes that have used up enough receives to be worth a doorbell.
     pub(super) low: LaneSet,
+    pub(super) batch: CreditBatch,
     notes_sent: u64,
     notes_seen: Box<[u64]>,
 }
@@ -119,6 +121,7 @@ impl<N: Nic> QueuePairs<N> {
             nic,
             failures: Failures::default(),
             low: LaneSet::EMPTY,
+            batch: CreditBatch::default(),
             notes_sent: 0,
             notes_seen: vec![0; count + 1].into(),
         }
@@ -169,6 +172,7 @@ impl<N: Nic> Lanes for QueuePairs<N> {
     }
 
     fn remove(&mut self, lane: usize) -> Option<Self::Lane> {
+        self.batch.forget(lane);
         self.lanes[lane].take()
     }
 

@@ -1,7 +1,6 @@
 //! Matches sends to credits. No send goes before its credit, so only the oldest is ever read.
 
 use crate::error::Result;
-use crate::memory::Keys;
 use crate::proto::{FIRST_CREDIT, Group, Matcher, Message, SendLanes};
 
 /// The posted buffer that a message is written to.
@@ -9,8 +8,6 @@ use crate::proto::{FIRST_CREDIT, Group, Matcher, Message, SendLanes};
 pub struct Destination {
     pub credit: u32,
     pub buffer: u8,
-    pub address: u64,
-    pub keys: Keys,
 }
 
 pub struct InOrder {
@@ -65,8 +62,6 @@ impl<L: SendLanes<Destination = Destination>> Matcher<L> for InOrder {
         message.destination = Destination {
             credit: self.next.wrapping_sub(1),
             buffer: buffer as u8,
-            address: target.address,
-            keys: target.keys,
         };
         // As in net_ib.
         if message.source.len() > target.size {

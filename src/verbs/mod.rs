@@ -4,6 +4,7 @@
 //! straight into the posted buffer, with an immediate that uses up one of the receives that the
 //! receiver has granted on that lane.
 
+mod batch;
 mod control;
 mod end;
 mod flush;

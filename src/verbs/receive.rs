@@ -7,9 +7,20 @@ use super::lane::Purpose;
 use super::lanes::QueuePairs;
 use super::nic::Nic;
 use crate::error::{Result, error};
-use crate::proto::{Ledger, Receive, ReceiveLanes};
+use crate::proto::{Ledger, Occasion, Receive, ReceiveLanes};
 
 impl<N: Nic> QueuePairs<N> {
+    /// Returns whether its lane had room.
+    #[inline]
+    fn post_batch(&mut self) -> bool {
+        let lane = self.batch.lane;
+        let is_posted = self.post_control(lane, Purpose::Control, self.batch.record(), false);
+        if is_posted {
+            self.batch.forget(lane);
+        }
+        is_posted
+    }
+
     /// Posts receives in place of those used, then tells the sender.
     #[cold]
     fn replenish(&mut self) {
@@ -38,8 +49,24 @@ impl<N: Nic> ReceiveLanes for QueuePairs<N> {
 
     #[inline]
     fn post_credit(&mut self, lane: usize, number: u32) -> bool {
-        let credit = self.control.credit_record(number);
-        self.post_control(lane, Purpose::Control, credit, false)
+        let is_taken = (self.batch.has_place_for(lane, number) || self.post_batch())
+            && (self.control.tail_record(number))
+                .is_none_or(|tail| self.post_control(lane, Purpose::Control, tail, false));
+        if is_taken {
+            self.batch.add(lane, number);
+        }
+        is_taken
+    }
+
+    #[inline]
+    fn reply(&mut self, occasion: Occasion, _: impl FnOnce() -> Option<usize>) {
+        let is_due = match occasion {
+            Occasion::Busy { open } => self.batch.is_due(open),
+            Occasion::Waiting | Occasion::Last => true,
+        };
+        if !self.batch.is_empty() && is_due {
+            self.post_batch();
+        }
     }
 
     #[inline]
@@ -61,7 +88,11 @@ impl<N: Nic> ReceiveLanes for QueuePairs<N> {
             }
             let length = match bits & immediate::APART {
                 0 => completion.byte_len,
-                _ => self.control.read_length(index, lane.immediates),
+                _ if completion.byte_len == 0 => lane.apart_length,
+                _ => {
+                    lane.apart_length = self.control.read_length(index, lane.immediates);
+                    lane.apart_length
+                }
             };
             ledger.on_arrived(index, immediate::decode(bits, length))?;
             lane.immediates = lane.immediates.wrapping_add(1);

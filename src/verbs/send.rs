@@ -2,6 +2,7 @@
 
 use braid_verbs::sys::ibv_sge;
 
+use super::control::Record;
 use super::immediate;
 use super::lane::{Purpose, RequestId, Write};
 use super::lanes::QueuePairs;
@@ -47,14 +48,16 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
         let (destination, terms) = (&message.destination, &lane.terms);
         let pieces = message.pieces_by(offset + length);
         let immediate = immediate::encode(destination.credit, destination.buffer, pieces);
+        let (address, key) =
+            (self.control).read_place(destination.credit, destination.buffer, terms.peer_member);
         let piece = Write {
             source: ibv_sge {
                 addr: message.source.address() + u64::from(offset),
                 length,
                 lkey: message.keys[terms.member % MAX_MEMBERS],
             },
-            target: destination.address.wrapping_add(offset.into()),
-            key: destination.keys[terms.peer_member % MAX_MEMBERS],
+            target: address.wrapping_add(offset.into()),
+            key,
             may_inline: !message.source.is_on_gpu(),
             immediate: Some(immediate),
             purpose: Purpose::Piece,
@@ -70,7 +73,10 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
                 is_signalled: false,
                 ..piece
             };
-            let record = self.control.store_length(index, lane.immediates, length);
+            let record = match std::mem::replace(&mut lane.apart_length, length) == length {
+                true => Record::EMPTY,
+                false => self.control.store_length(index, lane.immediates, length),
+            };
             let announcement = Write {
                 immediate: Some(immediate | immediate::APART),
                 ..lane.control_write(record, Purpose::Piece)

@@ -6,11 +6,11 @@ mod handover;
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use handover::{ControlPlane, Handover, Protocol, STANDBY_PACE, Wake};
+use handover::{ControlPlane, DOZE_AFTER, Handover, Protocol, STANDBY_PACE, Wake};
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
-use primitives::{Nanos, now};
+use primitives::{NOW, Nanos, now};
 
 mod primitives {
     use std::ops::{Deref, DerefMut};
@@ -23,8 +23,13 @@ mod primitives {
     pub type Nanos = u64;
     pub const MILLISECOND: Nanos = 1_000_000;
 
+    std::thread_local! {
+        /// loom runs all of a model's threads on one.
+        pub static NOW: std::cell::Cell<Nanos> = const { std::cell::Cell::new(0) };
+    }
+
     pub fn now() -> Nanos {
-        0
+        NOW.get()
     }
 
     /// With the orderings of the `atomic_refcell` crate. loom reports any access that they leave
@@ -110,6 +115,7 @@ const FAREWELL: u8 = 5;
 struct Half {
     heard: Vec<u8>,
     unsaid: Vec<u8>,
+    has_request: bool,
 }
 
 impl Protocol for Half {
@@ -122,11 +128,15 @@ impl Protocol for Half {
             self.unsaid.extend((input == NEWS).then_some(ANSWER));
         }
         outputs.append(&mut self.unsaid);
-        LATER
+        now() + LATER
     }
 
     fn is_finished(&self) -> bool {
         self.heard.contains(&FAREWELL)
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.has_request
     }
 }
 
@@ -149,7 +159,7 @@ impl ControlPlane<u8, u8> for Peer {
     }
 
     fn timer(&self) -> Nanos {
-        LATER
+        Nanos::MAX
     }
 }
 
@@ -166,6 +176,8 @@ impl Wake for IsWoken {
 struct Model {
     handover: Handover<Half, Peer, IsWoken>,
     peer: Peer,
+    /// When the monitor means to come again.
+    next_visit: std::sync::OnceLock<Option<Nanos>>,
 }
 
 impl Model {
@@ -173,9 +185,15 @@ impl Model {
     /// monitor makes only the visits that it was woken for, or meant to make soon.
     fn race(arrived: &[u8], signalled: bool, host: fn(&Self)) -> Arc<Self> {
         let (peer, is_woken) = (Peer::default(), IsWoken(AtomicBool::new(false)));
+        let start = NOW.replace(0);
         let handover = Handover::new(Half::default(), Box::new(peer.clone()), is_woken);
-        let model = Arc::new(Self { handover, peer });
+        let model = Arc::new(Self {
+            handover,
+            peer,
+            next_visit: <_>::default(),
+        });
         assert_eq!(model.handover.serve(), Some(LATER));
+        NOW.set(start);
         model.peer.arrived.lock().unwrap().extend(arrived);
 
         let hosts = model.clone();
@@ -185,6 +203,7 @@ impl Model {
         for _ in 0..8 {
             let signalled = model.handover.threads.0.swap(false, Acquire);
             if !signalled && next.is_none_or(|next| next > now() + 2 * STANDBY_PACE) {
+                model.next_visit.set(next).unwrap();
                 return model;
             }
             next = model.handover.attend(signalled);
@@ -241,6 +260,31 @@ fn what_a_hosts_last_call_has_to_say_is_said_promptly() {
     loom::model(|| {
         let model = Model::race(&[], false, Model::call_with_wish);
         assert_eq!(model.said(), [WISH]);
+    });
+}
+
+#[test]
+fn a_half_dozes_only_until_its_host_calls() {
+    let next_visit = |host| {
+        NOW.set(DOZE_AFTER);
+        let model = Model::race(&[], false, host);
+        let has_request = model.handover.lock().has_request;
+        (
+            model.next_visit.get().unwrap().unwrap() - now(),
+            has_request,
+        )
+    };
+    loom::model(move || assert!(next_visit(|_| ()).0 > LATER));
+    loom::model(move || {
+        let (wait, has_request) = next_visit(|model| {
+            if let Some(mut half) = model.handover.try_lock() {
+                if model.handover.asks_for_tick() {
+                    model.handover.host_tick(&mut half);
+                }
+                half.has_request = true;
+            }
+        });
+        assert!(wait <= LATER || !has_request);
     });
 }
 

@@ -67,6 +67,7 @@ pub struct Common<L: Lanes> {
     /// A lane could not be stopped, and may still touch memory.
     stop_failure: Option<Error>,
     watchdog: Watchdog,
+    ticked_at: Nanos,
     /// The time by which the tick in progress wants the next.
     next_tick: Nanos,
     overdue: LaneSet,
@@ -94,6 +95,7 @@ impl<L: Lanes> Common<L> {
             stops: 0,
             stop_failure: None,
             watchdog: Watchdog::new(lanes.count()),
+            ticked_at: 0,
             next_tick: 0,
             overdue: LaneSet::EMPTY,
             killed: LaneSet::EMPTY,
@@ -114,6 +116,14 @@ impl<L: Lanes> Common<L> {
         self.lanes.has_failures() || !self.outputs.is_empty()
     }
 
+    /// Whether all is well, and the last tick found nothing in flight.
+    pub fn is_at_rest(&self) -> bool {
+        self.ended.is_none()
+            && self.socket == SocketState::Up
+            && self.table.up().len() == self.table.in_use()
+            && self.next_tick == self.ticked_at + IDLE_PACE
+    }
+
     pub(super) fn begin_tick(&mut self, now: Nanos) {
         self.lanes.on_tick();
         // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
@@ -122,7 +132,7 @@ impl<L: Lanes> Common<L> {
             self.outage_since = self.outage_since.map(|since| now.min(since + missed));
             self.postpone_goodbye(missed, now);
         }
-        self.next_tick = now + IDLE_PACE;
+        (self.ticked_at, self.next_tick) = (now, now + IDLE_PACE);
     }
 
     pub(super) fn wake_by(&mut self, time: Nanos) {

@@ -6,7 +6,7 @@ use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
 use crate::proto::message::{CREDIT_SPAN, FIRST_CREDIT};
 use crate::proto::note::CreditSet;
-use crate::proto::transport::ReceiveLanes;
+use crate::proto::transport::{Occasion, ReceiveLanes};
 
 const NO_LANE: u8 = u8::MAX;
 
@@ -49,7 +49,6 @@ impl Credits {
             self.unposted.is_empty() && up.contains(lane) && lanes.post_credit(lane, number);
         if is_posted {
             self.carriers[number as usize % CREDIT_SPAN] = lane as u8;
-            lanes.reply(false, || Some(lane));
         }
         is_posted
     }
@@ -62,11 +61,11 @@ impl Credits {
 
     /// Posts waiting credits on any lane with room, and lets replies that are due leave.
     #[inline]
-    pub fn flush(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet, all: bool) {
+    pub fn flush(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet, occasion: Occasion) {
         if !self.unposted.is_empty() {
             self.post_waiting(lanes, up);
         }
-        lanes.reply(all, || up.next_from(self.lane.into()));
+        lanes.reply(occasion, || up.next_from(self.lane.into()));
     }
 
     fn post_waiting(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet) {

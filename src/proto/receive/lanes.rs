@@ -5,7 +5,7 @@ use crate::clock::Nanos;
 use crate::error::{Error, Result};
 use crate::proto::lane_table::Phase;
 use crate::proto::note::{CreditSet, LaneId, Note};
-use crate::proto::transport::ReceiveLanes;
+use crate::proto::transport::{Occasion, ReceiveLanes};
 
 impl<L: ReceiveLanes> Receiver<L> {
     /// A lane that is not wanted has carried nothing, and is dropped.
@@ -116,7 +116,7 @@ impl<L: ReceiveLanes> Receiver<L> {
     }
 
     fn watch(&mut self, now: Nanos) {
-        self.flush_credits(true);
+        self.reply(Occasion::Last);
         let (up, next_credit) = (self.common.table.up(), self.ledger.next_credit());
         (self.credits).review(&mut self.common.lanes, up, next_credit, now);
         let health = self.common.examine(now, |_, _| 0);

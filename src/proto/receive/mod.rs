@@ -11,7 +11,7 @@ use super::half::Half;
 use super::ledger::Ledger;
 use super::note::Parting;
 use super::requests::Request;
-use super::transport::ReceiveLanes;
+use super::transport::{Occasion, ReceiveLanes};
 use crate::clock::Nanos;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
@@ -63,27 +63,34 @@ impl<L: ReceiveLanes> Receiver<L> {
             // Only polling frees a send queue's slots.
             self.poll();
         }
+        self.reply(self.busy());
         Ok(Some(request))
     }
 
-    /// Takes what has arrived, and sends what has waited.
+    /// Takes what has arrived.
     #[inline]
     fn poll(&mut self) {
         if let Err(error) = self.common.lanes.poll(&mut self.ledger) {
             self.common.break_down(error);
         }
-        self.flush_credits(false);
     }
 
     #[inline]
-    fn flush_credits(&mut self, all: bool) {
+    fn busy(&self) -> Occasion {
+        let open = self.ledger.unfinished;
+        Occasion::Busy { open }
+    }
+
+    /// Sends what has waited, as far as it is due.
+    #[inline]
+    fn reply(&mut self, occasion: Occasion) {
         let up = self.common.table.up();
-        self.credits.flush(&mut self.common.lanes, up, all);
+        self.credits.flush(&mut self.common.lanes, up, occasion);
     }
 
     /// The sender may still be owed acknowledgements of receives that are done.
     fn abort(&mut self, error: Error) {
-        self.flush_credits(true);
+        self.reply(Occasion::Last);
         self.common.fail(error, Parting::Closed);
     }
 }
@@ -106,11 +113,13 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
                 return self.common.check_once_stopped().map(|()| false);
             }
             self.poll();
+            if !self.ledger.receives[request.slot()].is_finished() {
+                self.reply(Occasion::Waiting);
+                return Ok(false);
+            }
+            self.reply(self.busy());
         }
         let receive = &self.ledger.receives[request.slot()];
-        if !receive.is_finished() {
-            return Ok(false);
-        }
         for (buffer, slot) in receive.slots().iter().enumerate() {
             moved(buffer, slot.received);
         }

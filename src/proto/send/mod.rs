@@ -41,8 +41,10 @@ pub struct Sender<L: SendLanes> {
     /// Set-up is over.
     is_established: bool,
     failed_builds: Option<FailedBuilds>,
-    /// While the host has closed it and copies are undelivered: when to ask for acknowledgements.
-    closing: Option<Repeat>,
+    /// The host has closed it, and it ends once its copies are delivered.
+    is_closing: bool,
+    /// While that is urgent: when to ask for their acknowledgements.
+    nudge: Option<Repeat>,
 }
 
 impl<L: SendLanes> Sender<L> {
@@ -55,7 +57,8 @@ impl<L: SendLanes> Sender<L> {
             held: 0,
             is_established: false,
             failed_builds: None,
-            closing: None,
+            is_closing: false,
+            nudge: None,
         })
     }
 
@@ -149,7 +152,12 @@ impl<L: SendLanes> Half for Sender<L> {
         if self.uses(None) {
             self.common.fail(self.common.closed(), Parting::Closed);
         }
-        self.closing = Some(Repeat::default());
+        self.is_closing = true;
+        self.hasten_delivery();
+    }
+
+    fn hasten_delivery(&mut self) {
+        self.nudge.get_or_insert_default();
     }
 
     fn owes_delivery(&self) -> bool {
@@ -182,15 +190,13 @@ impl<L: SendLanes> Half for Sender<L> {
             self.common.break_down(error);
         }
         self.tend_lanes(now);
-        if let Some(repeat) = self
-            .closing
-            .as_mut()
-            .filter(|_| self.common.ended.is_none())
-        {
-            if !self.traffic.any_undelivered(|_| true) {
+        if let Some(repeat) = self.nudge.as_mut().filter(|_| self.common.ended.is_none()) {
+            if self.traffic.any_undelivered(|_| true) {
+                if self.common.is_due(repeat, now) {
+                    self.common.say(Note::Nudge);
+                }
+            } else if self.is_closing {
                 self.common.end(self.common.closed(), Parting::Closed);
-            } else if self.common.is_due(repeat, now) {
-                self.common.say(Note::Nudge);
             }
         }
         if self.common.is_goodbye_due(now) {

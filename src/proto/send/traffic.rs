@@ -94,17 +94,21 @@ impl<L: SendLanes> Traffic<L> {
             length: send.message.source.len(),
             ..Piece::default()
         };
-        match self
-            .scheduler
-            .place_whole(piece.length, lanes.favourite(piece.length))
-        {
-            Some((lane, Timing::None)) => self.queue(lanes, lane, piece),
-            Some((lane, timing)) => {
-                (piece.timing, piece.queued_at) = (timing, L::now());
-                self.queue_timed(lanes, lane, piece);
+        let (favourite, is_behind) = (lanes.favourite(piece.length), !self.waiting.is_empty());
+        let Some((lane, timing)) = (self.scheduler).place_whole(piece.length, favourite, is_behind)
+        else {
+            self.start_cutting(lanes, piece.send);
+            return Ok(Some(request));
+        };
+        match timing {
+            Timing::None => {}
+            Timing::Counted => self.scheduler.count_in(lane, piece.length),
+            Timing::Metered | Timing::RoundTrip => {
+                piece.queued_at = L::now();
+                (self.scheduler).on_queued(lane, piece.length, piece.queued_at);
             }
-            None => self.start_cutting(lanes, piece.send),
         }
+        self.queue(lanes, lane, Piece { timing, ..piece });
         Ok(Some(request))
     }
 
@@ -218,7 +222,12 @@ impl<L: SendLanes> Traffic<L> {
                 self.unattended -= 1;
             }
         }
-        if piece.timing != Timing::None {
+        let is_settled = match piece.timing {
+            Timing::None => true,
+            Timing::Counted => self.scheduler.count_out(lane, piece.length),
+            Timing::Metered | Timing::RoundTrip => false,
+        };
+        if !is_settled {
             // Nobody polls for a copy, so its time would say nothing of its path.
             self.time(
                 lane,
@@ -230,7 +239,7 @@ impl<L: SendLanes> Traffic<L> {
     }
 
     fn time(&mut self, lane: usize, piece: Piece, evidence: Evidence, now: Nanos) {
-        if evidence == Evidence::Prompt {
+        if evidence == Evidence::Prompt && piece.timing != Timing::Counted {
             (self.lanes[lane].round_trips).record(now.saturating_sub(piece.queued_at));
         }
         let posted = (piece.timing == Timing::RoundTrip).then_some(piece.queued_at);

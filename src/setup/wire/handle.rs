@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::proto::LaneId;
 
 /// Both ends must speak the same.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 
 /// Whoever holds it may reach one listener or one half of a connection.
 pub type Token = [u8; 16];

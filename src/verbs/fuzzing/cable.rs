@@ -7,11 +7,12 @@ use std::rc::{Rc, Weak};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::memory::{DEPTH, bytes_of, control};
+use super::memory::{DEPTH, bytes_of, control, records_of};
 use crate::harness::connection::{RECEIVER, SENDER, Wire};
 use crate::harness::{copy_of, near_edge};
 use crate::memory::Span;
 use crate::proto::{LaneId, Lanes, Target};
+use crate::verbs::control::Record;
 use crate::verbs::immediate;
 use crate::verbs::lane::Role;
 use crate::verbs::model::{CONTROL_KEY, Context, ModelLanes, ModelNic, Work};
@@ -175,11 +176,10 @@ impl Wire for Cable {
         };
         let (liar, count) = (control(), 1 + usize::from(buffer % 8));
         liar.store_credit(credit as u32, std::iter::repeat_n(target, count));
-        let record = liar.credit_record(credit as u32);
-        Packet::write(
-            (record.to.into(), CONTROL_KEY),
-            None,
-            &bytes_of(&liar, record),
-        )
+        let write = |record: Record| {
+            let bytes = bytes_of(&liar, record);
+            Packet::write((record.to.into(), CONTROL_KEY), None, &bytes)
+        };
+        records_of(&liar, credit as u32).flat_map(write).collect()
     }
 }

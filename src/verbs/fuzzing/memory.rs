@@ -48,6 +48,10 @@ pub fn bytes_of(control: &ControlMemory, record: Record) -> Vec<u8> {
     copy_of(span_of(control, record.from, record.length))
 }
 
+pub fn records_of(control: &ControlMemory, credit: u32) -> impl Iterator<Item = Record> {
+    (control.tail_record(credit).into_iter()).chain([Record::of_heads(credit, 1)])
+}
+
 const WHOLE: u8 = 0;
 const TORN: u8 = 1;
 const DAMAGED: u8 = 2;
@@ -65,7 +69,7 @@ struct Arrival {
 struct Pair {
     writer: ControlMemory,
     reader: ControlMemory,
-    credits: HashMap<u32, Vec<Credit>>,
+    credits: HashMap<u32, Vec<Vec<proto::Target>>>,
     grants: Vec<(usize, u32, u32)>,
     notes: Vec<Note>,
     seen: [u64; LANES + 1],
@@ -139,20 +143,29 @@ impl Pair {
         span_of(&self.reader, record.to, record.length).deliver(&bytes);
     }
 
-    fn credit(&mut self, number: u32, credit: Credit, arrival: Arrival) {
+    fn credit(&mut self, number: u32, credit: Vec<proto::Target>, arrival: Arrival) {
         self.writer.store_credit(number, credit.iter().copied());
-        let record = self.writer.credit_record(number);
         self.credits.entry(number).or_default().push(credit.clone());
-        self.arrive(record, arrival);
-        let (ring, lap) = (&self.reader, MAX_REQUESTS as u32);
-        let mut read = Credit::new();
+        records_of(&self.writer, number).for_each(|record| self.arrive(record, arrival));
+        let lap = MAX_REQUESTS as u32;
         for number in [number.wrapping_sub(lap), number.wrapping_add(lap), number] {
-            let is_read = ring.read_credit(number, &mut read);
-            let written = self.credits.get(&number);
-            assert!(!is_read || written.is_some_and(|all| all.contains(&read)));
-            self.has_read |= is_read;
+            if let Some(read) = self.read_credit(number) {
+                assert!(self.credits[&number].contains(&read));
+                self.has_read = true;
+            }
         }
-        assert!(arrival.how != WHOLE || ring.read_credit(number, &mut read) && read == credit);
+        assert!(arrival.how != WHOLE || self.read_credit(number) == Some(credit));
+    }
+
+    fn read_credit(&self, number: u32) -> Option<Vec<proto::Target>> {
+        let (ring, mut rooms) = (&self.reader, Credit::new());
+        let target = |(buffer, proto::Room { size, tag })| proto::Target {
+            address: ring.read_place(number, buffer, 0).0,
+            size,
+            tag,
+            keys: std::array::from_fn(|member| ring.read_place(number, buffer, member).1),
+        };
+        (ring.read_credit(number, &mut rooms)).then(|| (0..).zip(rooms).map(target).collect())
     }
 
     fn grant(&mut self, lane: usize, epoch: u32, granted: u32, arrival: Arrival) {

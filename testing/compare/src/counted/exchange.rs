@@ -156,7 +156,7 @@ impl Exchange {
     fn test_in_vain(&mut self, fabric: &Fabric) -> Result<()> {
         self.post_receives(usize::MAX)?;
         // The credits arrive, and their acknowledgements return.
-        for _ in 0..4 {
+        for _ in 0..32 {
             self.finish(&mut Tally::default())?;
         }
         (0..fabric.counters().paths.len()).for_each(|path| fabric.set_delay(path, HOLDING_DELAY));

@@ -36,10 +36,11 @@ impl Bench<'_> {
         buffers: usize,
     ) -> Result<f64> {
         let mut flags = vec!["--only=flood".into(), format!("--in-flight={IN_FLIGHT}")];
-        flags.extend(["--ranks=2".into(), format!("--buffers={buffers}")]);
+        flags.push("--ranks=2".into());
         flags.extend(operation.map(|operation| format!("--op={}", operation.name())));
         if operation != Some(OneSided::Atomic) {
             flags.extend(only_size(size));
+            flags.push(format!("--buffers={buffers}"));
         }
         self.run(&flags, "megabytes_per_second")
     }

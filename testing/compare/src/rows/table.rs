@@ -49,7 +49,7 @@ const TOKENS: Settings = &[
     ("NCCL_BRAID_POLICY", "cast"),
 ];
 const LANES_128: Settings = &[("NCCL_BRAID_LANES", "128")];
-const ONE_THREAD: Settings = &[("NCCL_SOCKET_NTHREADS", "1")];
+const ONE_THREAD: Settings = &[("NCCL_SOCKET_NTHREADS", "1"), ("NCCL_BRAID_LANES", "4")];
 const DEFAULTS: Settings = &[];
 
 const SMALL: Traffic = Traffic {
@@ -156,6 +156,8 @@ pub const ROWS: &[Row] = {
         row("instructions-2.32-4m",     PORT,     per_message(large(4 * MIB, 8)),               NET_IB,         DEFAULTS, Some(AtMost(0.5))),
         row("instructions-2.21-recorded", PORT,     Instructions(Plugin, Recorded),               NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("instructions-2.32-recorded", PORT,     Instructions(Plugin, Recorded),               NET_IB,         DEFAULTS, Some(AtMost(0.5))),
+        row("instructions-2.21-whole",  DISTANT,  per_message(large(512 * KIB, 1)),             NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-2.32-whole",  DISTANT,  per_message(large(512 * KIB, 1)),             NET_IB,         DEFAULTS, Some(AtMost(0.5))),
         row("instructions-lone-512k",   PORT,     per_message(large(512 * KIB, 1)),             NET_IB_SPLIT,   DEFAULTS, Some(AtMost(0.5))),
         row("hosted-2.21-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("hosted-2.32-64",           INSTANT,  Instructions(WithHost, Direct(64)),           NET_IB,         DEFAULTS, None),
