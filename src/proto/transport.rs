@@ -87,8 +87,10 @@ pub trait SendLanes: Lanes + Sized {
         None
     }
 
-    /// Says whether the host has more requests to test, so that a poll will come soon.
-    fn expect_poll(&mut self, _expected: bool) {}
+    /// The time between the host's polls, where a piece can only move on with them.
+    fn host_pace(&self) -> Nanos {
+        0
+    }
 
     /// `false` if the lane has no room for the piece now.
     fn post(
@@ -137,8 +139,8 @@ pub trait Matcher<L: SendLanes>: Sized {
         false
     }
 
-    /// Whether a copy that has been posted will leave without further calls.
-    fn has_left(&self, _lanes: &L, _copy: &Message<L::Destination>) -> bool {
+    /// Whether those that have been posted will leave without further calls.
+    fn have_copies_left(_lanes: &L) -> bool {
         false
     }
 

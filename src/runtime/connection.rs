@@ -181,12 +181,19 @@ impl Connection {
     /// Adds what to wait on before the next call can make progress. `false` if only polling will show.
     pub(crate) fn sockets(&self, into: &mut Vec<libc::pollfd>) -> bool {
         let mut add = |all: &[libc::pollfd]| into.extend(all.iter().filter(|it| it.fd >= 0));
-        match self.kind() {
-            Ok(Kind::TcpSend(half)) => add(half.driver.lock().half.common().lanes.sockets()),
-            Ok(Kind::TcpReceive(half)) => add(half.driver.lock().half.common().lanes.sockets()),
-            _ => return false,
-        }
-        true
+        let added = match self.kind() {
+            Ok(Kind::TcpSend(half)) => half
+                .driver
+                .lock()
+                .half
+                .common()
+                .lanes
+                .sockets()
+                .map(&mut add),
+            Ok(Kind::TcpReceive(half)) => half.driver.lock().half.common().lanes.sockets().map(add),
+            _ => None,
+        };
+        added.is_some()
     }
 
     /// `waker` is woken whenever the monitor has done a tick, in which requests may have finished

@@ -49,7 +49,8 @@ struct Outlook {
 }
 
 pub struct Adaptive {
-    /// What one more piece costs the two hosts.
+    /// What one more piece costs two hosts that have nothing else to do, and these hosts.
+    least_cost: Nanos,
     piece_cost: f64,
     smallest_piece: u32,
     horizon: Nanos,
@@ -61,6 +62,7 @@ pub struct Adaptive {
 impl Adaptive {
     pub fn new(facts: &LaneFacts) -> Self {
         Self {
+            least_cost: facts.piece_cost,
             piece_cost: float(facts.piece_cost),
             horizon: facts.horizon,
             smallest_piece: facts
@@ -83,6 +85,12 @@ impl Adaptive {
     pub fn may_favour(&self, meter: &Meter, size: u32) -> bool {
         let is_quick = |rate: f64| f64::from(size) <= rate * float(4 * PIECE_TIME);
         !self.may_cut(size) || meter.rate.get().is_some_and(is_quick)
+    }
+
+    /// A host that serves many connections makes their lanes look slow. Smaller pieces would only
+    /// slow it further.
+    pub fn follow(&mut self, host_pace: Nanos) {
+        self.piece_cost = float(self.least_cost.max(host_pace));
     }
 
     pub fn on_lanes_changed(&mut self, usable: LaneSet) {

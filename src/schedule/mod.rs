@@ -96,9 +96,10 @@ impl Scheduler {
     }
 
     /// The lanes have just been polled. Time has passed, so even sparse small messages are timed.
-    pub fn on_tick(&mut self, now: Nanos) {
+    pub fn on_tick(&mut self, now: Nanos, host_pace: Nanos) {
         self.load.polled_at = now;
-        if let Rule::Adaptive(_, small) = &mut self.rule {
+        if let Rule::Adaptive(adaptive, small) = &mut self.rule {
+            adaptive.follow(host_pace);
             small.time_next_round();
         }
     }

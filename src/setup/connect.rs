@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::acceptor::AcceptQueue;
-use super::build::{Offerer, StreamDialler, watched_streams};
+use super::build::{Offerer, StreamDialler, send_streams};
 use super::channel::Channel;
 use super::dial::Dial;
 use super::opening::{Introduced, Opening};
@@ -277,7 +277,7 @@ impl Connecting {
             }
             None => {
                 let factory = StreamDialler::new(introduced.peer.clone(), plan, settings);
-                let streams = watched_streams(welcome.all_lanes(), &introduced.monitor)?;
+                let streams = send_streams(welcome.all_lanes(), settings)?;
                 let half = Sender::new(streams, scheduler, config)?;
                 introduced.open(half, factory, Kind::TcpSend)
             }

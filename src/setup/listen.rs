@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::acceptor::AcceptQueue;
-use super::build::{Answerer, StreamTaker, watched_streams};
+use super::build::{Answerer, StreamTaker, receive_streams};
 use super::channel::Channel;
 use super::opening::{Introduced, Opening};
 use super::wire::{Frame, Handle, Introduction, Medium, Purpose, VERSION};
@@ -201,7 +201,7 @@ impl Listener {
             }
             None => {
                 let half = Receiver::new(
-                    watched_streams(welcome.all_lanes(), &introduced.monitor)?,
+                    receive_streams(welcome.all_lanes(), settings, &introduced.monitor)?,
                     config,
                 );
                 introduced.open(half, StreamTaker::new(settings), Kind::TcpReceive)

@@ -362,9 +362,9 @@ impl CopyLanes for Streams {
             .expect("only a receiver refuses anything");
     }
 
-    fn gathered(&self) -> Option<u32> {
+    fn has_written_all(&self) -> bool {
         let mut streams = self.streams.iter().flatten();
-        streams.all(|stream| stream.writing.is_none()).then_some(0)
+        streams.all(|stream| stream.writing.is_none())
     }
 }
 

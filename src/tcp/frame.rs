@@ -48,6 +48,8 @@ const AWAITED: u8 = 1;
 /// Earlier pieces were in flight when this one left, so more are likely to follow. A hint, which a
 /// receiver may ignore.
 const PIPELINED: u8 = 2;
+/// Later pieces may wait in the sender's kernel until the receiver's has acknowledged this one.
+const GATHERING: u8 = 4;
 
 /// The longest body of anything but a message.
 pub const MAX_BODY: usize = 128;
@@ -139,6 +141,17 @@ impl Header {
             flags: self.flags | if pipelined { PIPELINED } else { 0 },
             ..self
         }
+    }
+
+    pub fn gathering(self, gathering: bool) -> Self {
+        Self {
+            flags: self.flags | if gathering { GATHERING } else { 0 },
+            ..self
+        }
+    }
+
+    pub fn is_gathering(&self) -> bool {
+        self.flags & GATHERING != 0
     }
 
     pub fn is_pipelined(&self) -> bool {

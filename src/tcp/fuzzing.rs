@@ -41,8 +41,8 @@ impl Wire for Relay {
     const IS_STREAM: bool = true;
 
     fn halves(lanes: usize) -> ((), SendStreams, ReceiveStreams) {
-        let sending = SendStreams::new(lanes).unwrap();
-        ((), sending, ReceiveStreams::new(lanes).unwrap())
+        let sending = SendStreams::new(lanes, Some(0)).unwrap();
+        ((), sending, ReceiveStreams::new(lanes, Some(0)).unwrap())
     }
 
     fn connect(_: &(), _: LaneId) -> (Self, [Stream; 2]) {
@@ -50,7 +50,7 @@ impl Wire for Relay {
             let (own, relayed) = UnixStream::pair().unwrap();
             relayed.set_nonblocking(true).unwrap();
             let own = Socket::new(OwnedFd::from(own).into());
-            (Stream::new(own, None), (relayed, Vec::new()))
+            (Stream::new(own), (relayed, Vec::new()))
         });
         (Self([to_near, to_far]), [near, far])
     }

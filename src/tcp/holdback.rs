@@ -1,4 +1,4 @@
-//! Lets a half keep something for the host's next call, without counting on that call.
+//! Lets a receiver keep its reply for the host's next call, without counting on that call.
 //!
 //! A host with unfinished requests nearly always tests them at once, and a write that waits for that
 //! carries several frames. In case it does not, an alarm brings the monitor, and nothing is held back

@@ -1,13 +1,12 @@
 //! What the two halves do alike with their streams.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::frame::{self, Header};
-use super::holdback::Holdback;
 use super::set::StreamSet;
 use super::stream::Stream;
+use super::workers::Crew;
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::proto::{LaneFailure, LaneId, Lanes, NOTE_BYTES, Note, Pulse};
 
@@ -20,6 +19,11 @@ pub trait Role: Sized {
     fn on_fence(&mut self) {}
 
     fn on_tick(&mut self) {}
+
+    /// Whether it keeps something for the host's next call.
+    fn is_holding(&self) -> bool {
+        false
+    }
 }
 
 pub struct Streams<H> {
@@ -29,21 +33,17 @@ pub struct Streams<H> {
 }
 
 impl<H: Role> Streams<H> {
-    pub fn new(lanes: usize) -> io::Result<Self> {
+    /// `threads` is what the settings say of workers.
+    pub fn new(lanes: usize, threads: Option<usize>) -> io::Result<Self> {
         Ok(Self {
-            set: StreamSet::new(lanes, Holdback::new()?),
+            set: StreamSet::new(lanes, Crew::new(threads)),
             half: H::new(lanes)?,
         })
     }
 
-    /// Whenever it becomes readable, the half is due a tick.
-    pub fn alarm(&self) -> BorrowedFd<'_> {
-        self.set.holdback.alarm()
-    }
-
-    /// What to wait on for anything to arrive or leave.
-    pub fn sockets(&self) -> &[libc::pollfd] {
-        self.set.sockets()
+    /// What to wait on for anything to arrive or leave. `None` if the host had better call again.
+    pub fn sockets(&self) -> Option<&[libc::pollfd]> {
+        self.set.sockets().filter(|_| !self.half.is_holding())
     }
 }
 
@@ -99,7 +99,7 @@ impl<H: Role> Lanes for Streams<H> {
 
     /// A tick must hear from every stream.
     fn on_tick(&mut self) {
-        self.set.forget_focus();
+        self.set.on_tick();
         self.half.on_tick();
     }
 

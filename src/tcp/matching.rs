@@ -11,8 +11,8 @@ pub trait CopyLanes: SendLanes<Destination = Destination> {
     /// Reads what has come. Acknowledgements wait for `poll`.
     fn fetch_credits(&mut self);
 
-    /// How many of the newest copies wait to leave together; `None` while a stream has no room.
-    fn gathered(&self) -> Option<u32>;
+    /// Whether all that has been posted will leave without further calls.
+    fn has_written_all(&self) -> bool;
 }
 
 pub struct EarlyMatcher {
@@ -157,9 +157,8 @@ impl<L: CopyLanes> Matcher<L> for EarlyMatcher {
         message.destination.copy.is_some()
     }
 
-    fn has_left(&self, lanes: &L, copy: &Message<Destination>) -> bool {
-        let waiting = copy.destination.copy.zip(lanes.gathered());
-        waiting.is_some_and(|(entry, gathered)| !self.window.is_among_newest(entry, gathered))
+    fn have_copies_left(lanes: &L) -> bool {
+        lanes.has_written_all()
     }
 
     fn on_copy_delivered(&mut self, copy: &Message<Destination>) {

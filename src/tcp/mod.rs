@@ -14,6 +14,7 @@ mod info;
 mod lanes;
 mod matching;
 mod outbox;
+mod pace;
 mod receive;
 mod run;
 mod send;
@@ -31,11 +32,9 @@ pub use {
 };
 
 pub use info::Info;
-pub use lanes::{Role, Streams};
 pub use receive::ReceiveStreams;
 pub use send::SendStreams;
 pub use stream::Stream;
-pub use workers::WorkerPool;
 
 /// Two are more than can be copied, so that a message which could go early is never cut.
 pub const SMALLEST_PIECE: u32 = frame::COPY_LIMIT / 2 + 1;

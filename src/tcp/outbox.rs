@@ -1,25 +1,21 @@
-//! What a stream has yet to write: small frames by value, and pieces by reference.
+//! What a stream has yet to write: small frames by value, and one piece by reference.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
-use super::frame::{HEADER_BYTES, Header};
+use super::frame::Header;
 use super::socket;
 use crate::memory::Span;
 
 /// Beyond this many unsent bytes the peer is not reading, and nothing more is queued.
 const QUEUE_LIMIT: usize = 64 << 10;
 
-/// Pieces of one write.
-const PIECES: usize = 16;
-
 /// A shorter piece is cheaper to copy beside its header than to describe to the kernel.
 const INLINE_LIMIT: u32 = 128;
 
-/// What pieces, headers and credits may fill, so that they never make the queue grow.
+/// What credits may fill, so that they never make the queue grow.
 const CAPACITY: usize = 2048;
 
 /// Kept beyond that, for the acknowledgements of every lane.
@@ -27,23 +23,22 @@ const REPLY_BYTES: usize = 3 << 10;
 
 pub struct Outbox {
     bytes: Vec<u8>,
-    /// Each with the number of `bytes` between it and the piece before.
-    pieces: ArrayVec<(usize, Span), PIECES>,
-    /// The `bytes` that come before the last piece.
-    placed: usize,
+    /// It comes after the first `before` of the bytes.
+    piece: Span,
+    before: usize,
 }
 
 impl Outbox {
     pub fn new() -> Self {
         Self {
             bytes: Vec::with_capacity(CAPACITY + REPLY_BYTES),
-            pieces: ArrayVec::new(),
-            placed: 0,
+            piece: Span::default(),
+            before: 0,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty() && self.pieces.is_empty()
+        self.bytes.is_empty() && self.piece.is_empty()
     }
 
     /// `false` if there is no room.
@@ -56,13 +51,12 @@ impl Outbox {
         has_room
     }
 
-    pub fn has_room_for_piece(&self) -> bool {
-        !self.pieces.is_full()
-            && self.bytes.len() + HEADER_BYTES + INLINE_LIMIT as usize <= CAPACITY
+    pub fn is_nearly_full(&self) -> bool {
+        self.bytes.len() + INLINE_LIMIT as usize > CAPACITY
     }
 
-    /// There is room for it.
     pub fn push_piece(&mut self, header: Header, piece: Span) {
+        assert!(self.piece.is_empty(), "a blocked stream is given no piece");
         self.bytes.extend_from_slice(header.as_bytes());
         let end = self.bytes.len();
         if piece.len() <= INLINE_LIMIT {
@@ -71,38 +65,27 @@ impl Outbox {
             unsafe { Span::new(self.bytes.as_mut_ptr().add(end) as u64, piece.len()) }
                 .fill_from(piece);
         } else {
-            self.pieces.push((end - self.placed, piece));
-            self.placed = end;
+            (self.piece, self.before) = (piece, end);
         }
     }
 
     /// One system call, which writes what the kernel will take.
     pub fn write(&mut self, socket: BorrowedFd) -> io::Result<()> {
-        let mut parts = socket::Parts::<{ 2 * PIECES + 1 }>::new();
-        let mut rest = &self.bytes[..];
-        for &(before, piece) in &self.pieces {
-            let (head, tail) = rest.split_at(before);
-            parts.push_bytes(head);
-            parts.push_span(piece);
-            rest = tail;
-        }
-        parts.push_bytes(rest);
+        let mut parts = socket::Parts::new();
+        let (head, tail) = self.bytes.split_at(self.before);
+        parts.push_bytes(head);
+        parts.push_span(self.piece);
+        parts.push_bytes(tail);
         let written = parts.write(socket)?;
         self.consume(written);
         Ok(())
     }
 
-    fn consume(&mut self, mut written: usize) {
-        let mut of_bytes = 0;
-        self.pieces.retain(|(before, piece)| {
-            let of_head = written.min(*before);
-            let of_piece = (written - of_head).min(piece.len() as usize);
-            (*before, *piece) = (*before - of_head, piece.after(of_piece));
-            (of_bytes, written) = (of_bytes + of_head, written - of_head - of_piece);
-            !piece.is_empty()
-        });
-        self.placed -= of_bytes;
-        self.bytes.drain(..of_bytes + written);
+    fn consume(&mut self, written: usize) {
+        let of_head = written.min(self.before);
+        let of_piece = (written - of_head).min(self.piece.len() as usize);
+        (self.before, self.piece) = (self.before - of_head, self.piece.after(of_piece));
+        self.bytes.drain(..written - of_piece);
     }
 }
 
@@ -114,13 +97,9 @@ mod tests {
 
     /// What the next write would offer.
     fn unwritten(outbox: &Outbox, memory: &[u8]) -> Vec<u8> {
-        let (mut all, mut rest) = (Vec::new(), &outbox.bytes[..]);
-        for &(before, piece) in &outbox.pieces {
-            all.extend(rest.split_off(..before).unwrap());
-            let start = piece.address() as usize - memory.as_ptr() as usize;
-            all.extend(&memory[start..][..piece.len() as usize]);
-        }
-        [&all, rest].concat()
+        let (head, tail) = outbox.bytes.split_at(outbox.before);
+        let start = (outbox.piece.address() as usize).saturating_sub(memory.as_ptr() as usize);
+        [head, &memory[start..][..outbox.piece.len() as usize], tail].concat()
     }
 
     proptest! {
@@ -138,7 +117,7 @@ mod tests {
                         outbox.consume(written);
                         expected.drain(..written);
                     }
-                    1 if outbox.has_room_for_piece() => {
+                    1 if outbox.piece.is_empty() => {
                         // SAFETY: `memory` outlives the outbox, and is only read.
                         let piece = unsafe { Span::new(body.as_ptr() as u64, length as u32) };
                         outbox.push_piece(header, piece);

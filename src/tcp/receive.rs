@@ -1,6 +1,7 @@
 //! The receive half's streams.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
@@ -9,8 +10,9 @@ use super::credits::CreditRing;
 use super::debt::{Debt, Reply};
 use super::frame::{self, Acknowledgement, Header, MAX_BODY};
 use super::hold::Hold;
+use super::holdback::Holdback;
 use super::lanes::{Role, Streams};
-use super::stream::Sink;
+use super::stream::{Sink, Stream};
 use crate::clock;
 use crate::error::{Result, error};
 use crate::lane_set::LaneSet;
@@ -27,9 +29,12 @@ pub struct Receiving {
     /// Each lane's epoch, and the pieces that have arrived in it.
     arrivals: Box<[(u32, u64)]>,
     unacknowledged: LaneSet,
+    /// Lanes on which the sender's kernel may be keeping more.
+    gathering: LaneSet,
     /// The lane on which credits are queued.
     credits_on: Option<usize>,
     debt: Debt,
+    holdback: Holdback,
 }
 
 pub type ReceiveStreams = Streams<Receiving>;
@@ -42,8 +47,10 @@ impl Role for Receiving {
             credits: CreditRing::new(),
             arrivals: vec![(0, 0); lanes].into(),
             unacknowledged: LaneSet::EMPTY,
+            gathering: LaneSet::EMPTY,
             credits_on: None,
             debt: Debt::new(),
+            holdback: Holdback::new()?,
         })
     }
 
@@ -55,6 +62,17 @@ impl Role for Receiving {
     fn on_fence(&mut self) {
         self.unacknowledged = LaneSet::all(self.arrivals.len());
         self.debt.call_in();
+    }
+
+    fn is_holding(&self) -> bool {
+        self.holdback.is_holding()
+    }
+}
+
+impl ReceiveStreams {
+    /// Whenever it becomes readable, the half is due a tick.
+    pub fn alarm(&self) -> BorrowedFd<'_> {
+        self.half.holdback.alarm()
     }
 }
 
@@ -79,6 +97,9 @@ impl Sink for Arrivals<'_> {
         self.half.arrivals[lane].1 += 1;
         self.half.unacknowledged.insert(lane);
         self.half.debt.on_piece(header);
+        if header.is_gathering() {
+            self.half.gathering.insert(lane);
+        }
         Ok(())
     }
 }
@@ -108,7 +129,7 @@ impl ReceiveLanes for ReceiveStreams {
         };
         if !stream.outbox.push_frame(header, body) {
             return false;
-        } else if !stream.outbox.has_room_for_piece() {
+        } else if stream.outbox.is_nearly_full() {
             // Or the queue would have to grow.
             self.half.debt.call_in();
         }
@@ -127,6 +148,10 @@ impl ReceiveLanes for ReceiveStreams {
             ledger,
         })?;
         self.half.debt.on_poll(has_read);
+        if !has_read {
+            let lanes = std::mem::take(&mut self.half.gathering).iter();
+            (lanes.flat_map(|lane| &self.set.streams[lane])).for_each(Stream::acknowledge);
+        }
         Ok(())
     }
 
@@ -135,11 +160,11 @@ impl ReceiveLanes for ReceiveStreams {
         if occasion != Occasion::Last {
             match self.half.debt.weigh(clock::now) {
                 Reply::Unneeded => return,
-                Reply::Soon(now) if self.set.hold_back(lane, now) => return,
+                Reply::Soon(now) if self.half.holdback.hold(now) => return,
                 Reply::Soon(_) | Reply::Due => {}
             }
         }
-        self.set.release();
+        self.half.holdback.release(clock::now);
         let Some(stream) = &mut self.set.streams[lane] else {
             return;
         };
@@ -167,6 +192,6 @@ impl ReceiveLanes for ReceiveStreams {
     }
 
     fn owes_reply(&self) -> bool {
-        self.set.holdback.is_holding()
+        self.half.is_holding()
     }
 }

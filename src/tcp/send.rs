@@ -8,10 +8,11 @@ use super::credits::CreditRing;
 use super::frame::{self, Acknowledgement, COPY_LIMIT, Destination, Header};
 use super::lanes::{Role, Streams};
 use super::matching::{CopyLanes, EarlyMatcher};
+use super::pace::Pace;
 use super::run::Run;
 use super::socket;
 use super::stream::{Sink, Stream};
-use crate::clock;
+use crate::clock::{self, Nanos};
 use crate::error::{Result, error};
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
@@ -39,8 +40,7 @@ pub struct Sending {
     /// Lanes with an unacknowledged piece that the host waits for.
     awaited: LaneSet,
     last_awaited: usize,
-    /// The host will poll soon, so a copied message may wait for company.
-    may_gather: bool,
+    pace: Pace,
     run: Run,
 }
 
@@ -53,7 +53,7 @@ impl Role for Sending {
             tallies: vec![Tally::default(); lanes].into(),
             news: LaneSet::EMPTY,
             awaited: LaneSet::EMPTY,
-            may_gather: false,
+            pace: Pace::default(),
             run: Run::default(),
             last_awaited: 0,
         })
@@ -70,6 +70,7 @@ impl Role for Sending {
     /// So that sparse messages do not keep to a lane that has become slow.
     fn on_tick(&mut self) {
         self.run.end();
+        self.pace.review();
     }
 }
 
@@ -136,13 +137,6 @@ impl SendStreams {
             && self.half.awaited.contains(lane)
             && self.set.streams[lane].as_ref().is_some_and(keeps_up)
     }
-
-    fn write_gathered(&mut self) {
-        if std::mem::take(&mut self.half.run.gathered) > 0 {
-            self.set.release();
-            self.set.flush(self.half.run.lane);
-        }
-    }
 }
 
 impl SendLanes for SendStreams {
@@ -165,8 +159,8 @@ impl SendLanes for SendStreams {
         lane.filter(|&lane| !self.set.blocked.contains(lane))
     }
 
-    fn expect_poll(&mut self, expected: bool) {
-        self.half.may_gather = expected;
+    fn host_pace(&self) -> Nanos {
+        self.half.pace.mean
     }
 
     fn post(
@@ -177,9 +171,6 @@ impl SendLanes for SendStreams {
         length: u32,
     ) -> bool {
         let is_copy = message.destination.copy.is_some();
-        if self.half.run.lane != lane || !is_copy {
-            self.write_gathered();
-        }
         let stream = self.set.streams[lane].as_mut();
         let Some(stream) = stream.filter(|_| !self.set.blocked.contains(lane)) else {
             return false;
@@ -189,7 +180,14 @@ impl SendLanes for SendStreams {
             .source
             .part(offset, length)
             .expect("a piece lies within its message");
-        let header = Header::of_piece(message, offset, length).pipelined(!half.awaited.is_empty());
+        if is_copy {
+            half.run.add(lane, length, clock::now());
+        }
+        let gathers = is_copy && half.run.is_flood() && stream.job().is_none();
+        let header = Header::of_piece(message, offset, length);
+        let header = header
+            .pipelined(!half.awaited.is_empty())
+            .gathering(gathers);
         let tally = &mut half.tallies[lane];
         tally.posted += 1;
         if !is_copy {
@@ -197,21 +195,15 @@ impl SendLanes for SendStreams {
             half.awaited.insert(lane);
             half.last_awaited = lane;
         }
-        if stream.offload(header, piece) {
-            self.set.flush(lane);
-            return true;
+        if !stream.offload(header, piece) {
+            stream.outbox.push_piece(header, piece);
         }
-        stream.outbox.push_piece(header, piece);
-        if !is_copy {
-            self.set.flush(lane);
-            return true;
-        }
-        let has_room = half.run.add(lane, length) && stream.outbox.has_room_for_piece();
-        let waits = has_room
-            && half.may_gather
-            && (half.run.gathered > 1 || self.set.hold_back(lane, clock::now()));
-        if !waits {
-            self.write_gathered();
+        // Only a piece that has asked for a prompt acknowledgement may have others wait behind it.
+        stream.gather_if(gathers && stream.is_gathering());
+        self.set.flush(lane);
+        if is_copy {
+            (self.set.streams[lane].iter_mut()).for_each(|stream| stream.gather_if(gathers));
+            self.half.run.written_at = clock::now();
         }
         true
     }
@@ -226,23 +218,19 @@ impl SendLanes for SendStreams {
                 tally.reported = tally.acknowledged;
             }
         }
+        (self.half.pace).on_poll(clock::now(), !self.half.awaited.is_empty());
     }
 }
 
 impl CopyLanes for SendStreams {
     fn fetch_credits(&mut self) {
-        self.half.may_gather = false;
-        self.write_gathered();
         if let Err(error) = self.set.advance(&mut self.half) {
             self.set.fail(0, error.to_string(), true);
         }
     }
 
-    fn gathered(&self) -> Option<u32> {
-        self.set
-            .blocked
-            .is_empty()
-            .then_some(self.half.run.gathered)
+    fn has_written_all(&self) -> bool {
+        self.set.blocked.is_empty()
     }
 }
 
@@ -252,7 +240,6 @@ mod tests {
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
-    use nix::poll::{PollFd, PollFlags, poll};
     use zerocopy::IntoBytes;
 
     use super::*;
@@ -264,12 +251,12 @@ mod tests {
     /// Two lanes, with their far ends.
     fn connected() -> (SendStreams, [TcpStream; 2]) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut streams = SendStreams::new(2).unwrap();
+        let mut streams = SendStreams::new(2, Some(0)).unwrap();
         let peers = [0, 1].map(|lane| {
             let own = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             own.set_nodelay(true).unwrap();
             let id = LaneId { lane, epoch: 1 };
-            streams.install(id, Stream::new(Socket::new(own), None));
+            streams.install(id, Stream::new(Socket::new(own)));
             let (peer, _) = listener.accept().unwrap();
             let patience = Duration::from_secs(30);
             peer.set_read_timeout(Some(patience)).unwrap();
@@ -297,22 +284,20 @@ mod tests {
     }
 
     #[test]
-    fn copies_wait_only_for_an_expected_poll_and_under_an_alarm() {
+    fn only_a_flood_is_gathered_and_its_end_needs_no_further_call() {
         let (memory, (mut streams, peers)) = (Arena::new(64).unwrap(), connected());
-        post(&mut streams, 1, &memory, 64);
-        expect(&peers[1], 1, 64);
-        assert_eq!(streams.favourite(64), Some(1));
+        let send_at = |streams: &mut SendStreams, time| {
+            clock::VIRTUAL_TIME.set(Some(time));
+            post(streams, 1, &memory, 64);
+            let stream = streams.set.streams[1].as_ref().unwrap();
+            !socket2::SockRef::from(&stream.fd()).tcp_nodelay().unwrap()
+        };
+        let gathered = (0..40).filter(|_| send_at(&mut streams, clock::SECOND));
+        assert_eq!(gathered.count(), 24);
+        expect(&peers[1], 40, 64);
 
-        streams.expect_poll(true);
-        (0..3).for_each(|_| post(&mut streams, 1, &memory, 64));
-        assert_eq!(streams.gathered(), Some(3));
-        assert!(socket::poll(&mut streams.sockets().to_vec()));
-        let alarm = PollFd::new(streams.alarm(), PollFlags::POLLIN);
-        assert_eq!(poll(&mut [alarm], 30_000u16), Ok(1));
-
-        streams.poll(|_| {});
-        expect(&peers[1], 3, 64);
-        assert!(!socket::poll(&mut streams.sockets().to_vec()));
+        let slow = (1..40).filter(|nth| send_at(&mut streams, nth * 2 * clock::SECOND));
+        assert_eq!(slow.count(), 2);
     }
 
     #[test]
@@ -336,7 +321,7 @@ mod tests {
         header.credit = FIRST_CREDIT.into();
         let credit = [header.as_bytes(), [COPY_LIMIT, 0].as_bytes()].concat();
         peer.write_all(&credit).unwrap();
-        while !socket::poll(&mut streams.sockets().to_vec()) {}
+        while !socket::poll(&mut streams.sockets().unwrap().to_vec()) {}
         assert!(send(&mut streams));
     }
 
@@ -365,7 +350,7 @@ mod tests {
             post(&mut streams, 1, &memory, SIZE);
         }
         assert!(
-            streams.gathered().is_some(),
+            streams.has_written_all(),
             "it was favoured until it was full"
         );
     }

@@ -2,14 +2,11 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
 
 use super::frame::{self, Header};
-use super::holdback::Holdback;
 use super::socket::{self, watch};
 use super::stream::{ReadError, Sink, Stream};
-use super::workers::Direction;
-use crate::bell::Bell;
+use super::workers::{Crew, Direction, WorkerHandle};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::error::Result;
 use crate::lane_set::LaneSet;
@@ -37,11 +34,9 @@ pub struct StreamSet {
     /// Streams that have ended, and those that a worker has.
     ended: LaneSet,
     away: LaneSet,
-    /// One for each lane. Two more serve a host that sleeps: the workers' bell, and one that is
-    /// ready for as long as something is held back.
+    /// One for each lane.
     sockets: Box<[libc::pollfd]>,
-    bell: Option<Arc<Bell>>,
-    pub holdback: Holdback,
+    crew: Crew,
     /// The stream that was last read, and how many times in a row.
     focus: (usize, u32),
     swept: Nanos,
@@ -72,15 +67,14 @@ impl<S: Sink> Sink for Sorter<'_, S> {
 }
 
 impl StreamSet {
-    pub fn new(lanes: usize, holdback: Holdback) -> Self {
+    pub fn new(lanes: usize, crew: Crew) -> Self {
         Self {
             streams: (0..lanes).map(|_| None).collect(),
             blocked: LaneSet::EMPTY,
             ended: LaneSet::EMPTY,
             away: LaneSet::EMPTY,
-            sockets: vec![UNWATCHED; lanes + 2].into(),
-            bell: None,
-            holdback,
+            sockets: vec![UNWATCHED; lanes].into(),
+            crew,
             focus: (0, 0),
             swept: 0,
             scratch: vec![0; SCRATCH_BYTES].into(),
@@ -89,35 +83,13 @@ impl StreamSet {
         }
     }
 
-    pub fn sockets(&self) -> &[libc::pollfd] {
-        &self.sockets
-    }
-
-    fn reminder(&mut self) -> &mut libc::pollfd {
-        &mut self.sockets[self.streams.len() + 1]
-    }
-
-    /// Returns whether what is to go on `lane` may wait for the host's next call, until `release`.
-    pub fn hold_back(&mut self, lane: usize, now: Nanos) -> bool {
-        let stream = self.streams[lane].as_ref();
-        let Some(stream) = stream.filter(|_| self.holdback.hold(now)) else {
-            return false;
-        };
-        *self.reminder() = watch(stream.fd().as_raw_fd(), libc::POLLOUT);
-        true
-    }
-
-    pub fn release(&mut self) {
-        self.holdback.release(clock::now);
-        *self.reminder() = UNWATCHED;
+    /// `None` while a worker has a job, whose end only polling shows.
+    pub fn sockets(&self) -> Option<&[libc::pollfd]> {
+        self.away.is_empty().then_some(&self.sockets)
     }
 
     pub fn install(&mut self, lane: usize, stream: Stream) {
         self.remove(lane);
-        if let Some(handle) = stream.handle() {
-            self.sockets[self.streams.len()] = handle.bell().watch();
-            self.bell = Some(handle.bell().clone());
-        }
         self.streams[lane] = Some(stream);
         self.rewatch(lane);
     }
@@ -125,9 +97,6 @@ impl StreamSet {
     pub fn remove(&mut self, lane: usize) -> Option<Stream> {
         let mut stream = self.streams[lane].take()?;
         stream.release_worker();
-        if self.reminder().fd == stream.fd().as_raw_fd() {
-            *self.reminder() = UNWATCHED;
-        }
         self.sockets[lane] = UNWATCHED;
         for set in [&mut self.blocked, &mut self.ended, &mut self.away] {
             set.remove(lane);
@@ -137,15 +106,23 @@ impl StreamSet {
     }
 
     /// The next `advance` asks about every stream.
-    pub fn forget_focus(&mut self) {
+    fn forget_focus(&mut self) {
         self.swept = 0;
     }
 
-    /// Brings what is waited for on a stream up to date.
+    pub fn on_tick(&mut self) {
+        self.forget_focus();
+        if self.crew.refresh() {
+            (0..self.streams.len()).for_each(|lane| self.rewatch(lane));
+        }
+    }
+
+    /// Brings a stream's worker, and what is waited for on it, up to date.
     fn rewatch(&mut self, lane: usize) {
-        let Some(stream) = &self.streams[lane] else {
+        let Some(stream) = &mut self.streams[lane] else {
             return;
         };
+        stream.employ(self.crew.worker_of(lane));
         let job = stream.job();
         let mut events = 0;
         if job != Some(Direction::Read) {
@@ -179,13 +156,13 @@ impl StreamSet {
     pub fn advance(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let (lane, streak) = self.focus;
         let is_alone = self.streams.len() == 1;
-        let is_focused = (is_alone || streak >= FOCUS_AFTER) && self.bell.is_none();
-        let mut has_read = false;
+        let is_focused = is_alone || streak >= FOCUS_AFTER;
+        let mut has_read = self.collect(sink)?;
         if is_focused {
             if self.blocked.contains(lane) {
                 self.flush(lane);
             }
-            has_read = self.read(lane, sink)?;
+            has_read |= self.read(lane, sink)?;
         }
         if !(is_focused && is_alone) {
             let now = clock::now();
@@ -199,23 +176,19 @@ impl StreamSet {
                 has_read |= self.sweep(sink)?;
             }
         }
+        if has_read {
+            // No receive may be reported while a worker still writes to its buffer.
+            let mut away = self.away.iter().flat_map(|lane| &self.streams[lane]);
+            away.try_for_each(|stream| stream.check_landing(sink))?;
+        }
         Ok(has_read)
     }
 
     /// One system call finds which streams are ready.
     fn sweep(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let mut has_read = false;
-        let lanes = self.streams.len();
-        if socket::poll(&mut self.sockets[..=lanes]) {
-            if let Some(bell) = self
-                .bell
-                .as_ref()
-                .filter(|_| self.sockets[lanes].revents != 0)
-            {
-                bell.silence();
-                has_read = self.collect(sink)?;
-            }
-            for lane in 0..lanes {
+        if socket::poll(&mut self.sockets) {
+            for lane in 0..self.streams.len() {
                 let ready = self.sockets[lane].revents;
                 if ready & libc::POLLOUT != 0 {
                     self.flush(lane);
@@ -225,11 +198,6 @@ impl StreamSet {
                 }
             }
         }
-        if has_read {
-            // No receive may be reported while a worker still writes to its buffer.
-            let mut away = self.away.iter().flat_map(|lane| &self.streams[lane]);
-            away.try_for_each(|stream| stream.check_landing(sink))?;
-        }
         Ok(has_read)
     }
 
@@ -237,9 +205,14 @@ impl StreamSet {
     fn collect(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let mut has_read = false;
         for lane in self.away.iter() {
-            match self.streams[lane].as_ref().and_then(Stream::job) {
+            let handle = self.streams[lane].as_ref().and_then(Stream::handle);
+            match handle
+                .filter(|handle| handle.has_news())
+                .and_then(WorkerHandle::job)
+            {
                 Some(Direction::Write) => self.flush(lane),
-                _ => has_read |= self.read(lane, sink)?,
+                Some(Direction::Read) => has_read |= self.read(lane, sink)?,
+                None => {}
             }
         }
         Ok(has_read)
@@ -292,10 +265,10 @@ impl StreamSet {
     }
 
     pub fn send(&mut self, lane: usize, header: Header, body: &[u8]) {
-        if self.streams[lane]
-            .as_mut()
-            .is_some_and(|stream| stream.outbox.push_frame(header, body))
+        if let Some(stream) = &mut self.streams[lane]
+            && stream.outbox.push_frame(header, body)
         {
+            stream.gather_if(false);
             self.flush(lane);
         }
     }

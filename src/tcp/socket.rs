@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use arrayvec::ArrayVec;
 
 use super::info::Info;
+use super::workers::demand;
 use crate::clock::MICROSECOND;
 use crate::memory::Span;
 use crate::proto::Pulse;
@@ -35,9 +36,9 @@ fn transferred(result: isize) -> io::Result<Option<usize>> {
 }
 
 /// The ranges of one write.
-pub struct Parts<'a, const MOST: usize>(ArrayVec<libc::iovec, MOST>, PhantomData<&'a [u8]>);
+pub struct Parts<'a>(ArrayVec<libc::iovec, 3>, PhantomData<&'a [u8]>);
 
-impl<'a, const MOST: usize> Parts<'a, MOST> {
+impl<'a> Parts<'a> {
     pub fn new() -> Self {
         Self(ArrayVec::new(), PhantomData)
     }
@@ -52,19 +53,20 @@ impl<'a, const MOST: usize> Parts<'a, MOST> {
     }
 
     pub fn push_span(&mut self, span: Span) {
-        self.0.push(of_span(span));
+        self.0.extend((!span.is_empty()).then(|| of_span(span)));
     }
 
     /// Writes as far as there is room.
     pub fn write(&mut self, socket: BorrowedFd) -> io::Result<usize> {
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        let bytes = self.0.iter().map(|part| part.iov_len).sum();
         // SAFETY: each part is valid to read, as a slice or as a span.
-        let result = unsafe {
+        let result = demand::meter(bytes, || unsafe {
             match &mut self.0[..] {
                 [only] => libc::send(fd, only.iov_base, only.iov_len, flags),
                 parts => libc::sendmsg(fd, &message(parts), flags),
             }
-        };
+        });
         Ok(transferred(result)?.unwrap_or(0))
     }
 }
@@ -73,7 +75,7 @@ impl<'a, const MOST: usize> Parts<'a, MOST> {
 pub fn read(socket: BorrowedFd, body: Span, rest: &mut [u8]) -> io::Result<usize> {
     let (fd, start) = (socket.as_raw_fd(), rest.as_mut_ptr().cast());
     // SAFETY: both parts are valid to write, one as a span and one as a slice.
-    let result = unsafe {
+    let result = demand::meter(body.len() as usize, || unsafe {
         if body.is_empty() {
             libc::recv(fd, start, rest.len(), libc::MSG_DONTWAIT)
         } else {
@@ -86,7 +88,7 @@ pub fn read(socket: BorrowedFd, body: Span, rest: &mut [u8]) -> io::Result<usize
             ];
             libc::recvmsg(fd, &mut message(&mut parts), libc::MSG_DONTWAIT)
         }
-    };
+    });
     match transferred(result)? {
         Some(0) => Err(io::Error::new(
             io::ErrorKind::UnexpectedEof,

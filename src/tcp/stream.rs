@@ -2,14 +2,16 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use socket2::SockRef;
 use zerocopy::FromBytes;
 
 use super::frame::{COPY_LIMIT, HEADER_BYTES, Header, MAX_BODY};
 use super::outbox::Outbox;
 use super::socket;
-use super::workers::{Direction, WORKER_PIECE, WorkerHandle};
+use super::workers::{Direction, WORKER_PIECE, Worker, WorkerHandle};
 use crate::error::{Error, Result, error};
 use crate::fork::Socket;
 use crate::memory::Span;
@@ -43,6 +45,8 @@ pub struct Stream {
     pub(super) outbox: Outbox,
     /// The peer has gone, but what it sent before may still be there to read.
     cannot_write: bool,
+    /// The kernel keeps small writes while one is unacknowledged.
+    is_gathering: bool,
     /// The last pulse, if nothing has been in flight since.
     idle: Option<Pulse>,
 
@@ -55,13 +59,13 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// With a `handle`, a worker moves its large pieces.
-    pub fn new(socket: Socket, handle: Option<WorkerHandle>) -> Self {
+    pub fn new(socket: Socket) -> Self {
         Self {
-            handle,
+            handle: None,
             socket,
             outbox: Outbox::new(),
             cannot_write: false,
+            is_gathering: false,
             idle: None,
             partial: ArrayVec::new(),
             landing: None,
@@ -82,9 +86,41 @@ impl Stream {
         self.handle.as_ref()?.job()
     }
 
+    /// That worker is to move its large pieces, once any other has finished.
+    #[inline]
+    pub(super) fn employ(&mut self, worker: Option<&Arc<Worker>>) {
+        let present = self
+            .handle
+            .as_ref()
+            .map(|handle| Arc::as_ptr(handle.worker()));
+        if present != worker.map(Arc::as_ptr) && self.job().is_none() {
+            self.handle = worker.map(WorkerHandle::new);
+        }
+    }
+
     /// After this no worker touches the stream or the host's memory.
     pub(super) fn release_worker(&mut self) {
         self.handle = None;
+    }
+
+    pub(super) fn is_gathering(&self) -> bool {
+        self.is_gathering
+    }
+
+    /// Turning it off sends what has waited.
+    pub(super) fn gather_if(&mut self, gathers: bool) {
+        if self.is_gathering != gathers
+            && SockRef::from(&self.socket)
+                .set_tcp_nodelay(!gathers)
+                .is_ok()
+        {
+            self.is_gathering = gathers;
+        }
+    }
+
+    /// Has the kernel acknowledge now, where it would wait for a reply to carry that.
+    pub(super) fn acknowledge(&self) {
+        let _ = SockRef::from(&self.socket).set_tcp_quickack(true);
     }
 
     /// Gives a piece to the worker of a stream that has room. `false` if the host is to write it.

@@ -119,12 +119,6 @@ impl Window {
         Some(size)
     }
 
-    /// Whether a copy is one of the last `count`.
-    pub fn is_among_newest(&self, entry: u32, count: u32) -> bool {
-        let next = self.first_entry.wrapping_add(self.entries.len() as u32);
-        next.wrapping_sub(entry) <= count
-    }
-
     pub fn acknowledge(&mut self, entry: u32) {
         self.entries[entry.wrapping_sub(self.first_entry) as usize].acknowledged = true;
         self.release();

@@ -91,7 +91,7 @@ impl<L: SendLanes> Sender<L> {
             || L::Matcher::is_copy(&send.message)
                 && self.common.ended.is_none()
                 && self.traffic.is_posted()
-                && (self.traffic.matcher).has_left(&self.common.lanes, &send.message)
+                && L::Matcher::have_copies_left(&self.common.lanes)
     }
 }
 
@@ -126,7 +126,6 @@ impl<L: SendLanes> Half for Sender<L> {
             self.traffic.sends.finish(request);
         }
         self.held -= 1;
-        self.common.lanes.expect_poll(self.held > 0);
         Ok(true)
     }
 
@@ -182,7 +181,9 @@ impl<L: SendLanes> Half for Sender<L> {
     fn tick(&mut self, now: Nanos) -> Nanos {
         self.common.begin_tick(now);
         self.traffic.poll::<false>(&mut self.common.lanes);
-        self.traffic.scheduler.on_tick(now);
+        self.traffic
+            .scheduler
+            .on_tick(now, self.common.lanes.host_pace());
         for note in self.common.take_lane_notes() {
             self.on_note(note, now);
         }

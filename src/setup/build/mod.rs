@@ -5,5 +5,5 @@ mod tcp;
 mod verbs;
 
 pub use factory::{LaneFactory, Replies, Site};
-pub use tcp::{StreamDialler, StreamTaker, watched_streams};
+pub use tcp::{StreamDialler, StreamTaker, receive_streams, send_streams};
 pub use verbs::{Answerer, Offerer};

@@ -17,11 +17,21 @@ use crate::setup::dial::Dial;
 use crate::setup::socket::{DIAL_TIME, Peer};
 use crate::setup::terms::Plan;
 use crate::setup::wire::Purpose;
-use crate::tcp::{Role, Stream, Streams, WorkerPool};
+use crate::tcp::{ReceiveStreams, SendStreams, Stream};
 
-/// A half's streams, none of them built yet, whose alarm brings the monitor.
-pub fn watched_streams<H: Role>(lanes: usize, monitor: &Subscription) -> Result<Streams<H>> {
-    let streams = Streams::new(lanes).doing("make a timer and a window")?;
+/// None of them is built yet.
+pub fn send_streams(lanes: usize, settings: &Settings) -> Result<SendStreams> {
+    SendStreams::new(lanes, settings.socket_threads).doing("make a half's streams")
+}
+
+/// Their alarm brings the monitor.
+pub fn receive_streams(
+    lanes: usize,
+    settings: &Settings,
+    monitor: &Subscription,
+) -> Result<ReceiveStreams> {
+    let streams = ReceiveStreams::new(lanes, settings.socket_threads);
+    let streams = streams.doing("make a timer and a window")?;
     monitor.watch(streams.alarm()).doing("watch a timer")?;
     Ok(streams)
 }
@@ -29,7 +39,6 @@ pub fn watched_streams<H: Role>(lanes: usize, monitor: &Subscription) -> Result<
 pub struct StreamTaker {
     receive_buffer: Option<usize>,
     send_buffer: Option<usize>,
-    workers: WorkerPool,
 }
 
 impl StreamTaker {
@@ -37,25 +46,17 @@ impl StreamTaker {
         Self {
             receive_buffer: settings.receive_buffer,
             send_buffer: settings.send_buffer,
-            workers: WorkerPool::new(settings.socket_threads.unwrap_or(0)),
         }
     }
 
-    fn finish(&mut self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
+    fn finish(&self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
         let socket = SockRef::from(&stream);
         self.receive_buffer
             .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
         self.send_buffer
             .map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
         let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
-        let worker = self.workers.handle(id.lane).unwrap_or_else(|cause| {
-            log::warn!(
-                "{ends}: cannot start a worker for NCCL_SOCKET_NTHREADS: {cause}; the host's thread \
-                 will move this lane's bytes"
-            );
-            None
-        });
-        Ok(Input::Built(id, Stream::new(stream, worker), ends))
+        Ok(Input::Built(id, Stream::new(stream), ends))
     }
 }
 

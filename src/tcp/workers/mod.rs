@@ -3,6 +3,8 @@
 //! A worker knows nothing of the protocol. The host's calls give it ranges of a stream to write or to
 //! fill, and later see how many it has finished.
 
+pub(super) mod demand;
+mod pool;
 mod queue;
 mod thread;
 
@@ -11,11 +13,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
+pub use pool::Crew;
 use queue::{Job, JobQueue, MAX_JOBS};
-use thread::Worker;
+pub(super) use thread::Worker;
 
 use super::frame::Header;
-use crate::bell::Bell;
 use crate::memory::Span;
 
 /// Less is moved sooner than a worker could take it up.
@@ -39,6 +41,22 @@ pub struct WorkerHandle {
 }
 
 impl WorkerHandle {
+    pub(super) fn new(worker: &Arc<Worker>) -> Self {
+        let (queue, jobs) = JobQueue::new();
+        Self {
+            queue,
+            jobs,
+            worker: worker.clone(),
+            direction: Direction::Read,
+            given: 0,
+            finished: 0,
+        }
+    }
+
+    pub(super) fn worker(&self) -> &Arc<Worker> {
+        &self.worker
+    }
+
     /// What the worker is doing, as of the last `collect`.
     pub(super) fn job(&self) -> Option<Direction> {
         (self.given > self.finished).then_some(self.direction)
@@ -48,9 +66,12 @@ impl WorkerHandle {
         self.given - self.finished == MAX_JOBS as u64
     }
 
-    /// Rings after a job ends, on any of the half's streams.
-    pub(super) fn bell(&self) -> &Arc<Bell> {
-        self.worker.done()
+    /// Whether `collect` would find anything.
+    pub(super) fn has_news(&self) -> bool {
+        !self
+            .queue
+            .finished()
+            .is_ok_and(|count| count == self.finished)
     }
 
     /// # Safety
@@ -69,7 +90,7 @@ impl WorkerHandle {
     fn give(&mut self, direction: Direction, job: Job) {
         (self.direction, self.given) = (direction, self.given + 1);
         self.jobs.try_send(job).expect("the handle is not full");
-        self.worker.wake();
+        self.worker.notify(&self.queue);
     }
 
     /// Takes note of the jobs that have ended. After an error no more will, and the handle is idle.
@@ -87,47 +108,7 @@ impl Drop for WorkerHandle {
         }
         self.queue.cancel();
         // A thread that waits on the socket would keep it from closing.
-        self.worker.wake();
-    }
-}
-
-/// A half's workers. Each starts with the first of its lanes, and ends with the pool's last handle.
-pub struct WorkerPool {
-    workers: Box<[Option<Arc<Worker>>]>,
-    done: Option<Arc<Bell>>,
-}
-
-impl WorkerPool {
-    pub fn new(threads: usize) -> Self {
-        Self {
-            workers: vec![None; threads].into(),
-            done: None,
-        }
-    }
-
-    /// For a new stream of this lane. `None` if there are no workers.
-    pub fn handle(&mut self, lane: usize) -> io::Result<Option<WorkerHandle>> {
-        let Some(index) = lane.checked_rem(self.workers.len()) else {
-            return Ok(None);
-        };
-        let done = match &mut self.done {
-            Some(done) => done,
-            none => none.insert(Arc::new(Bell::new()?)),
-        };
-        let worker = match &mut self.workers[index] {
-            Some(worker) => worker,
-            none => none.insert(Arc::new(Worker::start(done.clone())?)),
-        };
-        let (queue, jobs) = JobQueue::new();
-        worker.assign(queue.clone())?;
-        Ok(Some(WorkerHandle {
-            queue,
-            jobs,
-            worker: worker.clone(),
-            direction: Direction::Read,
-            given: 0,
-            finished: 0,
-        }))
+        self.worker.notify(&self.queue);
     }
 }
 
@@ -136,17 +117,15 @@ mod tests {
     use std::io::{Read, Write};
     use std::os::fd::AsFd;
     use std::os::unix::net::UnixStream;
-    use std::time::Duration;
+    use std::time::{Duration, Instant};
 
     use super::*;
     use crate::memory::Arena;
 
     fn await_end(handle: &mut WorkerHandle) -> io::Result<()> {
+        let deadline = Instant::now() + Duration::from_secs(30);
         while handle.job().is_some() {
-            let mut bell = [handle.bell().watch()];
-            // SAFETY: there is one entry.
-            assert_eq!(unsafe { libc::poll(bell.as_mut_ptr(), 1, 30_000) }, 1);
-            handle.bell().silence();
+            assert!(Instant::now() < deadline);
             handle.collect()?;
         }
         Ok(())
@@ -154,8 +133,8 @@ mod tests {
 
     #[test]
     fn a_dropped_handle_reads_no_more_and_holds_up_no_other() {
-        let (memory, mut pool) = (Arena::new(16).unwrap(), WorkerPool::new(1));
-        let [mut dropped, mut kept] = [0, 1].map(|lane| pool.handle(lane).unwrap().unwrap());
+        let (memory, worker) = (Arena::new(16).unwrap(), Arc::new(Worker::start().unwrap()));
+        let [mut dropped, mut kept] = [0, 1].map(|_| WorkerHandle::new(&worker));
         let [(mut first, mut to_first), (second, mut to_second)] =
             [0, 1].map(|_| UnixStream::pair().unwrap());
         // SAFETY: the memory and the sockets outlive the jobs.
@@ -177,8 +156,8 @@ mod tests {
 
     #[test]
     fn a_failure_keeps_its_cause() {
-        let (memory, mut pool) = (Arena::new(8).unwrap(), WorkerPool::new(1));
-        let mut handle = pool.handle(0).unwrap().unwrap();
+        let (memory, worker) = (Arena::new(8).unwrap(), Arc::new(Worker::start().unwrap()));
+        let mut handle = WorkerHandle::new(&worker);
         let (own, _) = UnixStream::pair().unwrap();
         // SAFETY: the memory and the socket outlive the job.
         unsafe { handle.write(own.as_fd(), Header::new(0, 8), memory.span()) };

@@ -49,7 +49,7 @@ impl Job {
             None => (socket::read(socket, self.rest, &mut [])?, 0, libc::POLLIN),
             Some((header, written)) => {
                 let head = &header.as_bytes()[*written..];
-                let mut parts = socket::Parts::<2>::new();
+                let mut parts = socket::Parts::new();
                 parts.push_bytes(head);
                 parts.push_span(self.rest);
                 let count = parts.write(socket)?;
@@ -99,7 +99,11 @@ impl JobQueue {
         drop(lock(&self.jobs));
     }
 
-    pub fn is_over(&self) -> bool {
+    pub fn fail(&self, cause: io::Error) {
+        let _ = self.failure.set(cause);
+    }
+
+    fn is_over(&self) -> bool {
         self.is_cancelled.load(Ordering::Relaxed) || self.failure.get().is_some()
     }
 
@@ -125,7 +129,7 @@ impl JobQueue {
         };
         match job.step() {
             Ok(Step::Ended) => _ = self.finished.fetch_add(1, Ordering::Release),
-            Err(cause) => _ = self.failure.set(cause),
+            Err(cause) => self.fail(cause),
             Ok(step) => {
                 jobs.begun = Some(job);
                 return step;

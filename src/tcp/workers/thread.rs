@@ -1,7 +1,8 @@
-//! A worker's thread, which serves its queues in turn and sleeps when none can go on.
+//! A worker's thread, which serves in turn the queues that have jobs, and sleeps when none can go on.
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
@@ -13,45 +14,49 @@ use crate::tcp::socket;
 use crate::threads;
 
 /// How long a worker stays awake for more, which is about what waking it would take.
-const LINGER: Nanos = 50 * MICROSECOND;
+const LINGER: Nanos = 20 * MICROSECOND;
+
+struct Sleeper {
+    bell: Bell,
+    is_asleep: AtomicBool,
+}
 
 pub struct Worker {
     birth: Birth,
-    work: Arc<Bell>,
-    done: Arc<Bell>,
+    sleeper: Arc<Sleeper>,
     running: Option<(Sender<Arc<JobQueue>>, JoinHandle<()>)>,
 }
 
 impl Worker {
-    pub fn start(done: Arc<Bell>) -> io::Result<Self> {
-        let work = Arc::new(Bell::new()?);
-        let (bells, (new_queues, arrivals)) = ((work.clone(), done.clone()), mpsc::channel());
-        let thread = threads::spawn("braid worker", move || run(&bells.0, &bells.1, &arrivals))?;
+    pub fn start() -> io::Result<Self> {
+        let sleeper = Arc::new(Sleeper {
+            bell: Bell::new()?,
+            is_asleep: AtomicBool::new(false),
+        });
+        let (own, (notices, arrivals)) = (sleeper.clone(), mpsc::channel());
+        let thread = threads::spawn("braid worker", move || run(&own, &arrivals))?;
         Ok(Self {
             birth: Birth::now(),
-            work,
-            done,
-            running: Some((new_queues, thread)),
+            sleeper,
+            running: Some((notices, thread)),
         })
     }
 
-    pub fn assign(&self, queue: Arc<JobQueue>) -> io::Result<()> {
-        let sent = self.running.as_ref().map(|(queues, _)| queues.send(queue));
-        sent.and_then(Result::ok)
-            .ok_or_else(|| io::Error::other("the thread has ended"))
+    /// The queue has a new job, or has been cancelled.
+    pub fn notify(&self, queue: &Arc<JobQueue>) {
+        let sent = (self.running.as_ref()).map(|(notices, _)| notices.send(queue.clone()));
+        // Either the thread finds the notice before it sleeps, or we find it asleep.
+        fence(Ordering::SeqCst);
+        if !matches!(sent, Some(Ok(()))) {
+            queue.fail(io::Error::other("its worker has ended"));
+        } else if self.sleeper.is_asleep.load(Ordering::Relaxed) {
+            self.sleeper.bell.ring();
+        }
     }
 
     /// A forked child has no such thread, and a lock that the thread held is held for ever.
     pub fn is_inherited(&self) -> bool {
         self.birth.is_inherited()
-    }
-
-    pub fn wake(&self) {
-        self.work.ring();
-    }
-
-    pub fn done(&self) -> &Arc<Bell> {
-        &self.done
     }
 }
 
@@ -59,19 +64,20 @@ impl Drop for Worker {
     fn drop(&mut self) {
         if self.is_inherited() {
             std::mem::forget(self.running.take());
-        } else if let Some((new_queues, thread)) = self.running.take() {
-            drop(new_queues);
-            self.wake();
+        } else if let Some((notices, thread)) = self.running.take() {
+            drop(notices);
+            self.sleeper.bell.ring();
             let _ = thread.join();
         }
     }
 }
 
-fn run(work: &Bell, done: &Bell, arrivals: &Receiver<Arc<JobQueue>>) {
+fn run(sleeper: &Sleeper, notices: &Receiver<Arc<JobQueue>>) {
     let (mut queues, mut awaited) = (Vec::<Arc<JobQueue>>::new(), Vec::new());
-    let mut last_moved = 0;
+    let (mut last_moved, mut may_sleep) = (0, false);
     loop {
-        match arrivals.try_recv() {
+        match notices.try_recv() {
+            Ok(queue) if queues.iter().any(|known| Arc::ptr_eq(known, &queue)) => continue,
             Ok(queue) => {
                 queues.push(queue);
                 continue;
@@ -79,34 +85,30 @@ fn run(work: &Bell, done: &Bell, arrivals: &Receiver<Arc<JobQueue>>) {
             Err(TryRecvError::Disconnected) => return,
             Err(TryRecvError::Empty) => {}
         }
-        queues.retain(|queue| !queue.is_over());
         awaited.clear();
-        awaited.push(work.watch());
         let mut has_moved = false;
-        for queue in &queues {
+        queues.retain(|queue| {
             match queue.serve() {
-                Step::Idle => {}
+                Step::Idle => return false,
                 Step::Waits(socket) => awaited.push(socket),
-                Step::Moved => has_moved = true,
-                Step::Ended => {
-                    has_moved = true;
-                    done.ring();
-                }
+                Step::Moved | Step::Ended => has_moved = true,
             }
-        }
+            true
+        });
+        let now = clock::now();
         if has_moved {
+            last_moved = now;
+        } else if may_sleep {
+            awaited.push(sleeper.bell.watch());
+            socket::wait(&mut awaited);
+            sleeper.bell.silence();
             last_moved = clock::now();
-            continue;
-        }
-        while !socket::poll(&mut awaited) {
-            if clock::now() >= last_moved + LINGER {
-                socket::wait(&mut awaited);
-                break;
-            }
+        } else {
             thread::yield_now();
         }
-        if awaited[0].revents != 0 {
-            work.silence();
-        }
+        // It says so first, and then looks once more.
+        may_sleep = now >= last_moved + LINGER;
+        sleeper.is_asleep.store(may_sleep, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
     }
 }

@@ -14,10 +14,13 @@ use crate::contender::Contender;
 use crate::counted::connect_with;
 use crate::cpu_time;
 use crate::operations::printed;
-use crate::timed::{IN_FLIGHT, warm_up};
+use crate::timed::IN_FLIGHT;
 
 /// From a connection's last message until it counts as idle.
 const SETTLING: Duration = Duration::from_secs(4);
+
+/// The kernel takes this long to grow so many buffers.
+const WARM_UP: Duration = Duration::from_secs(2);
 
 /// Each has its number of connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +110,7 @@ fn receive_for(receivers: &[RecvComm], size: usize, time: Duration) -> Result<f6
     let window = |receiver: &RecvComm| Window::new(receiver, &buffer, u64::MAX);
     let mut windows = receivers.iter().map(window).collect::<Result<Vec<_>>>()?;
     let mut rate = 0.0;
-    for time in [warm_up(time).max(time / 2), time] {
+    for time in [WARM_UP, time] {
         let finished = |windows: &[Window]| windows.iter().map(|it| it.finished).sum::<u64>();
         let (start, before) = (Instant::now(), finished(&windows));
         while start.elapsed() < time {

@@ -76,7 +76,7 @@ impl Method {
             }
             (Measure::Job(jobs::Trial::Speed(_)), _) => (5, 0, Summary::Median),
             (Measure::Crowd(Crowd::Idle(_)), _) => (1, 10_000, Summary::Largest),
-            (Measure::Crowd(_), _) => (5, 600, Summary::Median),
+            (Measure::Crowd(_), _) => (3, 1000, Summary::Median),
             (Measure::HelperTime(_), _) => (7, 300, Summary::Median),
             (Measure::Latency(_), _) => (15, 80, Summary::Median),
             // Each round starts a launcher or builds a namespace.

@@ -55,12 +55,24 @@ fn endings_are_as_without_them(#[case] case: fn(&Rank, usize)) {
 }
 
 #[rstest]
-fn there_are_none_without_the_setting(#[values(None, Some(0))] threads: Option<usize>) {
+fn there_are_none_unless_asked_for_or_needed(#[values(None, Some(0))] threads: Option<usize>) {
     let env = threads.map_or(Env::default(), |threads| with_workers(threads, 4));
     on_ranks(2, Tcp, env.lanes(4), |rank| {
         let link = rank.link();
         link.one(&link.register(MIB), MIB);
         assert_eq!(workers().len(), 0);
+    });
+}
+
+#[test]
+fn halves_share_them_rather_than_outnumber_the_cores() {
+    on_ranks(2, Tcp, with_workers(1, 2), |rank| {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let links = Vec::from_iter((0..cores + 2).map(|_| rank.link()));
+        links
+            .iter()
+            .for_each(|link| link.one(&link.register(MIB), MIB));
+        assert_eq!(workers().len(), cores);
     });
 }
 
@@ -99,7 +111,7 @@ fn a_forked_child_has_its_own_and_leaves_its_parents_alone() {
         let child = Forked::start(|| {
             link.take().unwrap().close();
             let _own = plugin.pair(0, PATIENCE).unwrap();
-            until("two workers for each half", || workers().len() == 4);
+            until("workers of its own", || workers().len() >= 2);
             loop_back(plugin);
             true
         });
