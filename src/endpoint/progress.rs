@@ -17,6 +17,10 @@ use crate::threads;
 /// How long it looks for more work before it sleeps.
 const POLLING_TIME: Nanos = 100 * MICROSECOND;
 
+/// The same while a large transfer arrives. Nothing finishes meanwhile, and the sender would pay for
+/// each wake-up.
+const BULK_POLLING_TIME: Nanos = MILLISECOND;
+
 /// Between looks at a context that is being called. The pause grows while that lasts.
 const SHORTEST_PAUSE: Nanos = MILLISECOND;
 const LONGEST_PAUSE: Nanos = 4 * MILLISECOND;
@@ -93,13 +97,16 @@ fn run(shared: &Shared, mut acceptor: Acceptor) {
         if shared.bell.take_news() {
             deadline = Some(now + LINGER);
         }
-        let mut worked = acceptor.advance(shared);
+        let (mut worked, mut patience) = (acceptor.advance(shared), POLLING_TIME);
         for (state, watch) in shared.contexts.iter().zip(&mut watches) {
             if let Some(mut engine) = watch.take(state, now) {
                 if std::mem::take(&mut watch.has_rung) {
                     state.local.bell.silence();
                 }
                 worked |= engine.advance(None);
+                if engine.is_receiving_bulk() {
+                    patience = BULK_POLLING_TIME;
+                }
             }
         }
         let owes = |state: &ContextState| lock(&state.engine).owes_delivery();
@@ -110,7 +117,7 @@ fn run(shared: &Shared, mut acceptor: Acceptor) {
             continue;
         }
         let idle = now.saturating_sub(last_work);
-        match backoff.pause(now, idle, POLLING_TIME) {
+        match backoff.pause(now, idle, patience) {
             Pause::None => {}
             Pause::Yield => backoff.yield_processor(),
             Pause::Sleep => {

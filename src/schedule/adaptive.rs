@@ -83,7 +83,8 @@ impl Adaptive {
 
     /// Whether a message may go whole on a lane that its transport favours.
     pub fn may_favour(&self, meter: &Meter, size: u32) -> bool {
-        let is_quick = |rate: f64| f64::from(size) <= 4.0 * rate * self.piece_cost.max(float(PIECE_TIME));
+        let is_quick =
+            |rate: f64| f64::from(size) <= 4.0 * rate * self.piece_cost.max(float(PIECE_TIME));
         !self.may_cut(size) || meter.rate.get().is_some_and(is_quick)
     }
 

@@ -131,10 +131,10 @@ impl Engine {
     fn enqueue(&mut self, slot: Slot, index: usize) {
         let pending = &mut self.tables.operations[slot];
         (pending.link, pending.header.id) = (Some(index), pending.id.into());
-        let header = pending.header;
+        let (header, is_injected) = (pending.header, pending.holder == Holder::Injected);
         if let Ok(link) = &mut self.links[index] {
             link.session.enqueue(slot, &header);
-            if !link.session.may_batch(&header) {
+            if is_injected || !link.session.may_batch(&header) {
                 link.flush(&mut self.tables);
             }
         }
@@ -365,6 +365,12 @@ impl Engine {
         if !self.tables.for_gpu.is_empty() {
             poll_set.need(Need::Polling);
         }
+    }
+
+    pub fn is_receiving_bulk(&self) -> bool {
+        self.links
+            .living()
+            .any(|link| link.session.bulk_in.is_flying())
     }
 
     pub fn owes_delivery(&self) -> bool {

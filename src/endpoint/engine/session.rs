@@ -75,10 +75,10 @@ impl Session {
         self.queues[usize::from(header.cost() > 0)].push_back(slot);
     }
 
-    /// A large put needs another turn in any case, to be pulled. Behind enough others to keep the
-    /// lanes busy, its offer waits for that turn too, and shares a message with the next ones.
+    /// A put, get or atomic needs another turn in any case, for its answer. Behind enough others to
+    /// keep the lanes busy, it waits for that turn too, and shares a message with the next ones.
     pub fn may_batch(&self, header: &Header) -> bool {
-        header.kind == kind::PUT_OFFER && self.unfinished >= BUSY_WINDOW
+        !matches!(header.kind, kind::MESSAGE | kind::OFFER) && self.unfinished >= BUSY_WINDOW
     }
 
     pub fn dequeue(&mut self, slot: Slot) {
