@@ -21,7 +21,7 @@ impl LaneFacts {
         Self {
             megabits,
             // A post, and a completion at each end.
-            piece_cost: 250,
+            piece_cost: 180,
             smallest_piece: 0,
             // It outlasts the gaps between a host's polls.
             horizon: 16 * MILLISECOND,

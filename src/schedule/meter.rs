@@ -116,7 +116,7 @@ impl Meter {
             self.latency = self.latency.min(took);
             self.turnaround = took.min(SLOWEST_SAMPLE as Nanos * self.turnaround.max(HOSTS_DELAY));
             load.quickest = Some(load.quickest.unwrap_or(took).min(took));
-            took -= self.latency_within(load).min(took / 2);
+            took -= self.latency_within(load).min(took - took / 4);
         }
         // A lane that nobody watched until it had run dry was at least this fast, and no more is known.
         let is_bound = evidence == Evidence::Late && self.queued_pieces == 0;

@@ -43,7 +43,7 @@ impl Gauge {
         let Ok(mut sample) = self.readout.sample.try_lock() else {
             return self.due.store(0, Ordering::Relaxed);
         };
-        (sample.at, sample.serial) = (now, sample.serial + 1);
+        sample.at = now;
         let has_news = fill(&mut sample);
         drop(sample);
         self.due.store(now + PACE, Ordering::Relaxed);

@@ -41,8 +41,6 @@ pub struct LaneSample {
 pub struct Sample {
     /// 0 before the first copy.
     pub at: Nanos,
-    /// Counts the copies that have been made.
-    pub serial: u64,
     pub lanes: Vec<LaneSample>,
     pub ended: bool,
     pub failure: Option<Error>,
@@ -66,7 +64,6 @@ impl Readout {
         let lane = LaneSample::new(ends.direction == Direction::Send, now);
         Self {
             sample: Mutex::new(Sample {
-                serial: 0,
                 at: 0,
                 lanes: vec![lane; built],
                 ended: false,

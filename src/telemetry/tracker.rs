@@ -17,8 +17,7 @@ const GRACE: Nanos = SECOND;
 pub struct Tracker {
     readout: Arc<Readout>,
     window: Window,
-    /// That of the last sample.
-    serial: Option<u64>,
+    sampled_at: Option<Nanos>,
     /// As of the last sample.
     pub connection: Connection,
     pub has_ended: bool,
@@ -35,7 +34,7 @@ impl Tracker {
                 failure: String::new(),
                 lanes: Vec::new(),
             },
-            serial: None,
+            sampled_at: None,
             has_ended: false,
             is_dropped: false,
             readout,
@@ -50,10 +49,10 @@ impl Tracker {
         self.is_dropped = self.readout.dropped.load(Ordering::Acquire);
         self.has_ended |= self.is_dropped;
         let sample = match &*lock(&self.readout.sample) {
-            same if self.serial == Some(same.serial) => return,
+            same if self.sampled_at == Some(same.at) => return,
             newer => newer.clone(),
         };
-        self.serial = Some(sample.serial);
+        self.sampled_at = Some(sample.at);
         self.window.advance(&sample);
         let Connection {
             number,

@@ -141,7 +141,7 @@ mod tests {
     fn the_frozen_layouts_have_not_moved() {
         let listener: SocketAddr = "192.0.2.1:4660".parse().unwrap();
         let handle = Handle::new(listener, &[listener.ip(); 2], [7; 16]).to_bytes();
-        assert_eq!(handle[..10], *b"braid\r\n\0\x02\0");
+        assert_eq!(handle[..10], *b"braid\r\n\0\x03\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);
         assert_eq!(

@@ -47,13 +47,16 @@ impl Half {
     }
 
     fn change(&self, change: impl FnOnce(&mut Sample)) {
-        change(&mut self.0.sample.lock().unwrap());
+        let sample = &mut self.0.sample.lock().unwrap();
+        // No two samples are of one moment.
+        sample.at += 1;
+        change(sample);
     }
 
     /// A second in which each lane is busy with pieces of 1 MB, and delivers so many.
     fn carry(&self, megabytes: &[u64]) {
         self.change(|sample| {
-            sample.at += SECOND;
+            sample.at = (sample.at / SECOND + 1) * SECOND;
             let lanes = sample.lanes.iter_mut().zip(megabytes);
             for (lane, &pieces) in lanes.filter(|(_, pieces)| **pieces > 0) {
                 let sender = lane.sender.as_mut().unwrap();
