@@ -132,6 +132,7 @@ impl Slot {
 }
 
 #[cold]
+#[inline(never)]
 fn unknown() -> Error {
     invalid("the connection or request is null, closed or not braid's")
 }

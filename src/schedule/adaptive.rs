@@ -137,7 +137,7 @@ impl Adaptive {
         self.look_out(meters, load, 1);
         let meter = &meters[self.round.turn()];
         let rate = meter.rate.get()?;
-        let in_a_piece = rate * float(PIECE_TIME);
+        let in_a_piece = meter.certainty() * rate * float(PIECE_TIME);
         let fits = f64::from(size) <= in_a_piece
             && float(meter.queued_bytes) <= rate * float(self.horizon);
         let Outlook { total, assumed, .. } = self.outlook;

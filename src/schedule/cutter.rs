@@ -69,7 +69,7 @@ impl Cutter<'_> {
         // A lane is given little until it has shown its rate.
         let (longest, window) = match meter.rate.get() {
             Some(_) => (
-                least.max(lane.rate * float(piece_time)),
+                least.max(meter.certainty() * lane.rate * float(piece_time)),
                 lane.rate * float(self.horizon + 2 * meter.turnaround),
             ),
             None => (least, 2.0 * least),

@@ -51,6 +51,8 @@ pub struct Meter {
     /// How long it took to hear of the last piece that found the lane idle, the host's delay included.
     pub turnaround: Nanos,
     pub rate: Rate,
+    /// The last sample was mostly round trip, and may have made the lane seem twice too fast.
+    is_guess: bool,
     /// The last piece was no sample, so nor are those that the same poll finds: it took their time.
     is_muddled: bool,
     pub totals: Totals,
@@ -116,7 +118,10 @@ impl Meter {
             self.latency = self.latency.min(took);
             self.turnaround = took.min(SLOWEST_SAMPLE as Nanos * self.turnaround.max(HOSTS_DELAY));
             load.quickest = Some(load.quickest.unwrap_or(took).min(took));
+            self.is_guess = self.latency_within(load) > took / 2;
             took -= self.latency_within(load).min(took - took / 4);
+        } else {
+            self.is_guess = false;
         }
         // A lane that nobody watched until it had run dry was at least this fast, and no more is known.
         let is_bound = evidence == Evidence::Late && self.queued_pieces == 0;
@@ -128,6 +133,12 @@ impl Meter {
             self.totals.bytes += u64::from(length);
             self.totals.busy += took;
         }
+    }
+
+    /// The share of its rate to count on, where too long a piece would look like a dead lane.
+    #[inline]
+    pub fn certainty(&self) -> f64 {
+        if self.is_guess { 0.5 } else { 1.0 }
     }
 
     /// Without one, a lane whose pieces are mostly round trip would seem slow, get smaller ones, and

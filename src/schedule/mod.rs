@@ -250,7 +250,8 @@ impl Scheduler {
     /// The longest that this many bytes may occupy a lane that is not dead. Pieces that take long
     /// anyway, as a policy other than `adaptive` may cut them, get less of a margin.
     pub fn longest_time(&self, lane: usize, length: u32) -> Nanos {
-        let rate = self.meters[lane].rate.get();
+        let meter = &self.meters[lane];
+        let rate = meter.rate.get().map(|rate| meter.certainty() * rate);
         let time = (f64::from(length) / rate.unwrap_or(UNKNOWN_RATE)) as Nanos;
         let if_slow = rate.map_or(0, |_| time.saturating_mul(MAX_SLOWDOWN));
         if_slow.min(SECOND / 2).max(time.saturating_mul(4))

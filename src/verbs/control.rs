@@ -227,8 +227,8 @@ impl ControlMemory {
     #[inline]
     pub fn tail_record(&self, number: u32) -> Option<Record> {
         let [_, count] = halves(load(&self.head(number)[0]));
-        let words = (count as usize).clamp(1, MAX_GROUP) * TARGET_WORDS - TARGET_WORDS;
-        (words > 0).then(|| Record::mirror(tail_at(number), words))
+        let words = || ((count as usize).min(MAX_GROUP) - 1) * TARGET_WORDS;
+        (count > 1).then(|| Record::mirror(tail_at(number), words()))
     }
 
     /// `into` may be written even if the credit is not there.

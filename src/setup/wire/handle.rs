@@ -151,7 +151,7 @@ mod tests {
         let greeting = Greeting::new([7; 16], Purpose::Lane(LaneId { lane: 3, epoch: 4 }));
         assert_eq!(
             greeting.as_bytes()[8..],
-            [&[2, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
+            [&[3, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
         );
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use super::queue::{JobQueue, Step};
@@ -16,6 +16,9 @@ use crate::threads;
 /// How long a worker stays awake for more, which is about what waking it would take.
 const LINGER: Nanos = 20 * MICROSECOND;
 
+/// A host waits if a worker is this many jobs behind in even looking at them.
+const NOTICES: usize = 4096;
+
 struct Sleeper {
     bell: Bell,
     is_asleep: AtomicBool,
@@ -24,7 +27,7 @@ struct Sleeper {
 pub struct Worker {
     birth: Birth,
     sleeper: Arc<Sleeper>,
-    running: Option<(Sender<Arc<JobQueue>>, JoinHandle<()>)>,
+    running: Option<(SyncSender<Arc<JobQueue>>, JoinHandle<()>)>,
 }
 
 impl Worker {
@@ -33,7 +36,7 @@ impl Worker {
             bell: Bell::new()?,
             is_asleep: AtomicBool::new(false),
         });
-        let (own, (notices, arrivals)) = (sleeper.clone(), mpsc::channel());
+        let (own, (notices, arrivals)) = (sleeper.clone(), mpsc::sync_channel(NOTICES));
         let thread = threads::spawn("braid worker", move || run(&own, &arrivals))?;
         Ok(Self {
             birth: Birth::now(),
