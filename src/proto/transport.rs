@@ -150,7 +150,7 @@ pub trait Matcher<L: SendLanes>: Sized {
 /// What the host is doing when the receiver may reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
-    /// Its call has got somewhere, and so many of its receives are unfinished.
+    /// Its call has got somewhere, and it is expected to test this many unfinished receives.
     Busy { open: u32 },
     /// It has tested in vain.
     Waiting,

@@ -276,6 +276,17 @@ fn a_huge_message_goes_in_pieces_that_are_short_and_can_be_counted() {
 }
 
 #[test]
+fn a_host_that_seldom_comes_back_is_not_given_small_pieces() {
+    for (pace, expected) in [(0, 16..=32), (10 * MILLISECOND, 1..=1)] {
+        let (mut scheduler, mut now) = (scheduler(4, &[]), SECOND);
+        scheduler.on_tick(now, pace);
+        let mut send = || exchange(&mut scheduler, 128 << 10, &mut now, |_| 100.0).len();
+        let pieces = (0..20).map(|_| send()).last().unwrap();
+        assert!(expected.contains(&pieces), "{pieces} pieces");
+    }
+}
+
+#[test]
 fn a_message_starts_even_behind_copies_that_fill_its_lane() {
     let mut scheduler = scheduler(1, &[]);
     scheduler.on_queued(0, 24 << 10, SECOND);

@@ -223,7 +223,7 @@ settings! {
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", Optional(FAMILIES), None => "either",
         "The address family of sockets.";
     socket_threads: Option<usize> = "NCCL_SOCKET_NTHREADS", Optional(Integer(0, 16)),
-        None => "unset", "Worker threads of each TCP half. Times `NCCL_NSOCKS_PERTHREAD`: lanes per member, if `NCCL_BRAID_LANES` is unset.";
+        None => "unset", "Worker threads for each TCP half; if unset, a few start when they would help. Times `NCCL_NSOCKS_PERTHREAD`: lanes per member, if `NCCL_BRAID_LANES` is unset.";
     sockets_per_thread: Option<usize> = "NCCL_NSOCKS_PERTHREAD", Optional(Integer(0, 64)),
         None => "unset", "See `NCCL_SOCKET_NTHREADS`.";
     smallest_piece: Option<u32> = "NCCL_SOCKET_MIN_TASKSIZE", Optional(Integer(1, 1 << 30)),

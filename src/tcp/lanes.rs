@@ -16,7 +16,7 @@ pub trait Role: Sized {
 
     fn on_install(&mut self, id: LaneId);
 
-    fn on_fence(&mut self) {}
+    fn on_fence(&mut self, lane: usize);
 
     fn on_tick(&mut self) {}
 
@@ -77,7 +77,7 @@ impl<H: Role> Lanes for Streams<H> {
         if let Some(stream) = &self.set.streams[lane] {
             let _ = socket2::SockRef::from(&stream.fd()).set_linger(Some(Duration::ZERO));
         }
-        self.half.on_fence();
+        self.half.on_fence(lane);
     }
 
     fn probe(&mut self, lane: usize, _full: bool) {

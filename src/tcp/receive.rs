@@ -59,7 +59,7 @@ impl Role for Receiving {
     }
 
     /// The stopped lane may have been carrying the others' acknowledgements.
-    fn on_fence(&mut self) {
+    fn on_fence(&mut self, _: usize) {
         self.unacknowledged = LaneSet::all(self.arrivals.len());
         self.debt.call_in();
     }

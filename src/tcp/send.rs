@@ -64,7 +64,10 @@ impl Role for Sending {
             epoch: id.epoch,
             ..Tally::default()
         };
-        self.awaited.remove(id.lane);
+    }
+
+    fn on_fence(&mut self, lane: usize) {
+        self.awaited.remove(lane);
     }
 
     /// So that sparse messages do not keep to a lane that has become slow.
@@ -198,11 +201,14 @@ impl SendLanes for SendStreams {
         if !stream.offload(header, piece) {
             stream.outbox.push_piece(header, piece);
         }
-        // Only a piece that has asked for a prompt acknowledgement may have others wait behind it.
-        stream.gather_if(gathers && stream.is_gathering());
+        if !gathers {
+            stream.stop_gathering();
+        }
         self.set.flush(lane);
+        if let Some(stream) = self.set.streams[lane].as_mut().filter(|_| gathers) {
+            stream.start_gathering();
+        }
         if is_copy {
-            (self.set.streams[lane].iter_mut()).for_each(|stream| stream.gather_if(gathers));
             self.half.run.written_at = clock::now();
         }
         true

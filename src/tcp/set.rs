@@ -112,6 +112,11 @@ impl StreamSet {
 
     pub fn on_tick(&mut self) {
         self.forget_focus();
+        // The host may have closed the half, and be about to exit.
+        self.streams
+            .iter_mut()
+            .flatten()
+            .for_each(Stream::stop_gathering);
         if self.crew.refresh() {
             (0..self.streams.len()).for_each(|lane| self.rewatch(lane));
         }
@@ -268,7 +273,7 @@ impl StreamSet {
         if let Some(stream) = &mut self.streams[lane]
             && stream.outbox.push_frame(header, body)
         {
-            stream.gather_if(false);
+            stream.stop_gathering();
             self.flush(lane);
         }
     }

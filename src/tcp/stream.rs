@@ -9,6 +9,7 @@ use socket2::SockRef;
 use zerocopy::FromBytes;
 
 use super::frame::{COPY_LIMIT, HEADER_BYTES, Header, MAX_BODY};
+use super::info::Info;
 use super::outbox::Outbox;
 use super::socket;
 use super::workers::{Direction, WORKER_PIECE, Worker, WorkerHandle};
@@ -103,19 +104,18 @@ impl Stream {
         self.handle = None;
     }
 
-    pub(super) fn is_gathering(&self) -> bool {
-        self.is_gathering
+    /// Follows a piece that asks for a prompt acknowledgement. Only once that has left may others wait.
+    pub(super) fn start_gathering(&mut self) {
+        self.is_gathering = self.is_gathering
+            || self.outbox.is_empty()
+                && Info::of(self.fd()).unsent_bytes == 0
+                && SockRef::from(&self.socket).set_tcp_nodelay(false).is_ok();
     }
 
-    /// Turning it off sends what has waited.
-    pub(super) fn gather_if(&mut self, gathers: bool) {
-        if self.is_gathering != gathers
-            && SockRef::from(&self.socket)
-                .set_tcp_nodelay(!gathers)
-                .is_ok()
-        {
-            self.is_gathering = gathers;
-        }
+    /// Sends what has waited.
+    pub(super) fn stop_gathering(&mut self) {
+        self.is_gathering =
+            self.is_gathering && SockRef::from(&self.socket).set_tcp_nodelay(true).is_err();
     }
 
     /// Has the kernel acknowledge now, where it would wait for a reply to carry that.

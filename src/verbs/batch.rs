@@ -1,6 +1,6 @@
 //! Credits that wait to leave in one write, with one doorbell.
 //!
-//! They wait only while the sender has as many others, and the host has other work: a test
+//! They wait only while the sender has as many others, and the host tests between its posts. A test
 //! that finds nothing sends them.
 
 use super::control::Record;

@@ -1,4 +1,4 @@
-//! A send half over a NIC that does what a test tells it to, also what no NIC should.
+//! A half over a NIC that does what a test tells it to, also what no NIC should.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -11,7 +11,7 @@ use crate::clock::{MILLISECOND, Nanos, SECOND, VIRTUAL_TIME, now};
 use crate::error::error;
 use crate::memory::{Buffer, Span};
 use crate::proto::{
-    Config, FIRST_CREDIT, Half, Input, LaneId, Note, Output, Request, Sender, Target,
+    Config, FIRST_CREDIT, Half, Input, LaneId, Note, Output, Receiver, Request, Sender, Target,
 };
 use crate::schedule::{LaneFacts, Scheduler};
 use crate::settings::Settings;
@@ -26,21 +26,24 @@ struct Rig {
     credit: u32,
 }
 
+fn config(spare_lanes: usize) -> Config {
+    Config {
+        name: "scripted".into(),
+        failover: true,
+        spare_lanes,
+        outage_timeout: 300 * SECOND,
+        rebuilds: Default::default(),
+    }
+}
+
 impl Rig {
     fn new(lanes: usize, spare_lanes: usize) -> Self {
         VIRTUAL_TIME.set(Some(0));
         let facts = LaneFacts::of_queue_pairs(vec![100_000; lanes + spare_lanes], false);
-        let config = Config {
-            name: "scripted".into(),
-            failover: true,
-            spare_lanes,
-            outage_timeout: 300 * SECOND,
-            rebuilds: Default::default(),
-        };
         let scheduler = Scheduler::new(&Settings::with(&[]).0, &facts);
         let nic = ModelNic::new(Shape::ideal(lanes + spare_lanes));
         let mut rig = Self {
-            sender: Sender::new(nic.lanes(), scheduler, config).unwrap(),
+            sender: Sender::new(nic.lanes(), scheduler, config(spare_lanes)).unwrap(),
             nic,
             wires: Vec::new(),
             credit: FIRST_CREDIT,
@@ -181,4 +184,31 @@ fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_seldom_tried() {
     let mut lanes: Vec<_> = attempts.iter().map(|&(_, lane)| lane).collect();
     lanes.sort_unstable();
     assert_eq!(lanes, [2, 2, 3, 3], "{attempts:?}");
+}
+
+#[test]
+fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
+    let (nic, id) = (ModelNic::new(Shape::ideal(1)), LaneId { lane: 0, epoch: 1 });
+    let (mut receiver, context) = (Receiver::new(nic.lanes(), config(0)), Context::new(&nic));
+    let writes = Rc::new(RefCell::new(Vec::new()));
+    let seen = writes.clone();
+    let transmit = move |work: super::model::Work| seen.borrow_mut().push(work.length.div_ceil(64));
+    let lane = context.lane(id, Role::Receiver, u32::MAX, transmit);
+    receiver.handle(Input::Built(id, lane, String::new()), 0);
+    receiver.handle(Input::Note(Note::Open(id)), 0);
+    let post = |receiver: &mut Receiver<_>| {
+        let request = receiver.receive([Ok((Buffer::default(), 0))].into_iter());
+        request.unwrap().unwrap()
+    };
+
+    let mut open = VecDeque::from_iter((0..8).map(|_| post(&mut receiver)));
+    assert_eq!(writes.take(), [1; 8]);
+    for credit in FIRST_CREDIT..FIRST_CREDIT + 11 {
+        context.on_immediate(super::immediate::encode(credit, 0, 1), 0);
+        assert!(receiver.test(open.pop_front().unwrap(), |_, _| {}).unwrap());
+        open.push_back(post(&mut receiver));
+    }
+    assert_eq!(writes.take(), [4, 4]);
+    assert!(!receiver.test(open[0], |_, _| {}).unwrap());
+    assert_eq!(writes.take(), [3]);
 }

@@ -120,7 +120,7 @@ impl PeerLink {
             let mut posted = Ok(false);
             if !session.pulls.is_empty() {
                 session.send_pulls(tables);
-                // The credits go first, so that the sender finds them there.
+                // The receives go first, so that the sender finds a credit there.
                 posted = session.bulk_in.post();
             }
             match posted.and_then(|_| session.outbox.flush()) {

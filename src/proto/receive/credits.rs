@@ -59,7 +59,7 @@ impl Credits {
         self.unposted.push_back(number);
     }
 
-    /// Posts waiting credits on any lane with room, and lets replies that are due leave.
+    /// Posts waiting credits on any lane that takes them, and lets replies that are due leave.
     #[inline]
     pub fn flush(&mut self, lanes: &mut impl ReceiveLanes, up: LaneSet, occasion: Occasion) {
         if !self.unposted.is_empty() {

@@ -103,7 +103,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             Some((error, deadline)) if now >= *deadline => {
                 self.common.break_down(error.clone());
             }
-            Some((_, deadline)) => self.common.wake_by(*deadline),
+            Some(_) => self.common.wake_soon(now),
             None => self.watch(now),
         }
         if self.common.is_goodbye_due(now) {

@@ -21,6 +21,8 @@ pub struct Receiver<L: ReceiveLanes> {
     common: Common<L>,
     ledger: Ledger,
     credits: Credits,
+    /// The host has tested since it last had no receive, so it does not leave that until all are sent.
+    is_streaming: bool,
     /// An end that is certain, put off until what is already on its way has been delivered.
     pending_end: Option<(Error, Nanos)>,
 }
@@ -31,6 +33,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             ledger: Ledger::new(lanes.count(), config.name.clone()),
             credits: Credits::new(),
             common: Common::new(lanes, config),
+            is_streaming: false,
             pending_end: None,
         }
     }
@@ -53,6 +56,7 @@ impl<L: ReceiveLanes> Receiver<L> {
         };
         let number = receive.credit;
         lanes.store_credit(receive);
+        self.is_streaming &= self.ledger.unfinished > 1;
         if let Err(error) = lanes.fill_newest(&mut self.ledger) {
             // The request's test reports it, as it would had the message come later.
             self.common.break_down(error);
@@ -77,7 +81,11 @@ impl<L: ReceiveLanes> Receiver<L> {
 
     #[inline]
     fn busy(&self) -> Occasion {
-        let open = self.ledger.unfinished;
+        let open = if self.is_streaming {
+            self.ledger.unfinished
+        } else {
+            0
+        };
         Occasion::Busy { open }
     }
 
@@ -113,6 +121,7 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
                 return self.common.check_once_stopped().map(|()| false);
             }
             self.poll();
+            self.is_streaming = true;
             if !self.ledger.receives[request.slot()].is_finished() {
                 self.reply(Occasion::Waiting);
                 return Ok(false);

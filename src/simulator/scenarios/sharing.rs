@@ -278,3 +278,20 @@ fn equal_paths_lose_little_to_even_at_any_window() {
     // The worst are messages of 12 KiB, which are nearly all round trip.
     assert!(ratios[0].0 >= 80.0 && 20 * under <= ratios.len());
 }
+
+#[test]
+fn a_lone_message_is_cut_only_where_that_makes_it_quicker() {
+    for (funnel, expected) in [(None, 3.9..4.1), (Some(Path::new(12_500.0, 0)), 1.0..1.2)] {
+        let mut load = Load::new(&[12_500.0; 4], 512 << 10);
+        (load.in_flight, load.fabric.funnel) = (1, funnel);
+        let mut flood = load.start::<QueuePairs>();
+        let mut pieces_after = |messages| {
+            flood.time_for(messages, MICROSECOND);
+            let lanes = flood.simulation.senders[0].lane_stats();
+            lanes.iter().map(|lane| lane.pieces).sum::<u64>() as f64
+        };
+        let (before, after) = (pieces_after(200), pieces_after(500));
+        let each = (after - before) / 500.0;
+        assert!(expected.contains(&each), "{each} pieces each");
+    }
+}

@@ -164,17 +164,12 @@ fn review(mut idle_cores: impl FnMut() -> f64) {
 
         let mut pool = POOL.lock();
         let is_over = pool.takers == 0 || quiet == QUIET_REVIEWS;
-        if is_over || volunteers.len() != running {
-            let latest = if is_over {
-                Vec::new()
-            } else {
-                volunteers.clone()
-            };
-            let _earlier = std::mem::replace(&mut pool.volunteers, latest);
+        if is_over {
+            (pool.reviewer, volunteers) = (None, Vec::new());
+        }
+        if volunteers.len() != pool.volunteers.len() {
+            pool.volunteers.clone_from(&volunteers);
             EDITION.fetch_add(1, Ordering::Relaxed);
-            pool.reviewer.take_if(|_| is_over);
-            // Before a worker's end is waited for, since it may want the lock.
-            drop(pool);
         }
         if is_over {
             return;

@@ -2,7 +2,7 @@
 //!
 //! The worker touches the socket and the host's memory only under the queue's lock, in a system call
 //! that does not wait. So taking the jobs back lasts no longer than one copy, and the host's data
-//! path, which never takes that lock, waits for nothing.
+//! path, which takes that lock only from a worker without jobs, waits for nothing.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};

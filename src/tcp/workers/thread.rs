@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use super::queue::{JobQueue, Step};
 use crate::bell::Bell;
@@ -27,7 +27,8 @@ struct Sleeper {
 pub struct Worker {
     birth: Birth,
     sleeper: Arc<Sleeper>,
-    running: Option<(SyncSender<Arc<JobQueue>>, JoinHandle<()>)>,
+    /// The thread ends when this is dropped.
+    notices: Option<SyncSender<Arc<JobQueue>>>,
 }
 
 impl Worker {
@@ -37,17 +38,17 @@ impl Worker {
             is_asleep: AtomicBool::new(false),
         });
         let (own, (notices, arrivals)) = (sleeper.clone(), mpsc::sync_channel(NOTICES));
-        let thread = threads::spawn("braid worker", move || run(&own, &arrivals))?;
+        threads::spawn("braid worker", move || run(&own, &arrivals))?;
         Ok(Self {
             birth: Birth::now(),
             sleeper,
-            running: Some((notices, thread)),
+            notices: Some(notices),
         })
     }
 
     /// The queue has a new job, or has been cancelled.
     pub fn notify(&self, queue: &Arc<JobQueue>) {
-        let sent = (self.running.as_ref()).map(|(notices, _)| notices.send(queue.clone()));
+        let sent = (self.notices.as_ref()).map(|notices| notices.send(queue.clone()));
         // Either the thread finds the notice before it sleeps, or we find it asleep.
         fence(Ordering::SeqCst);
         if !matches!(sent, Some(Ok(()))) {
@@ -63,14 +64,15 @@ impl Worker {
     }
 }
 
+/// Nobody waits for the thread: each handle has already taken back its jobs.
 impl Drop for Worker {
     fn drop(&mut self) {
+        let notices = self.notices.take();
         if self.is_inherited() {
-            std::mem::forget(self.running.take());
-        } else if let Some((notices, thread)) = self.running.take() {
+            std::mem::forget(notices);
+        } else {
             drop(notices);
             self.sleeper.bell.ring();
-            let _ = thread.join();
         }
     }
 }

@@ -56,6 +56,7 @@ fn measure(measure: Measure) -> String {
             return format!("MB/s, {} × {count}", format_size(size));
         }
         Measure::Crowd(Crowd::Passing(count)) => return format!("µs to open, close; {count}"),
+        Measure::Instructions(_, Workload::Flush) => return "instructions, a flush".into(),
         Measure::Instructions(_, Workload::Recorded) => return "instructions, recorded".into(),
         Measure::Job(Trial::Speed(work)) => return format!("MB/s, {work}"),
         Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),

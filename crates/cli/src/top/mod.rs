@@ -56,9 +56,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         write_json(&reading, &mut out)?;
     } else if options.once || !out.is_terminal() {
         warn_of(&reading);
+        let mut out = BufWriter::new(out);
         for line in view::lines(&reading, options.lanes, None) {
             writeln!(out, "{}", line.text)?;
         }
+        out.flush()?;
     } else {
         let mut screen = Screen::open()?;
         loop {

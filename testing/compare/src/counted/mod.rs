@@ -5,6 +5,7 @@ mod clock;
 mod connection;
 mod direct;
 mod exchange;
+mod flush;
 mod registration;
 mod tally;
 
@@ -35,6 +36,7 @@ pub enum Workload {
     Direct(usize),
     /// Registering and deregistering one of this many regions that are already registered.
     Registration(usize),
+    Flush,
 }
 
 /// Instructions.
@@ -124,6 +126,7 @@ pub fn serve(load: impl FnOnce() -> Result<Plugin>, workload: &str) -> Result<()
         Workload::Exchange(traffic) => exchange::count(&plugin, traffic),
         Workload::Recorded => exchange::count_recorded(&plugin),
         Workload::Direct(size) => direct::count(&plugin, size),
+        Workload::Flush => flush::count(&plugin),
         Workload::Registration(regions) => registration::count(&plugin, regions),
     }?;
     println!("{}", serde_json::to_string(&tally)?);

@@ -173,6 +173,7 @@ pub const ROWS: &[Row] = {
         row("register-2.32-10",         INSTANT,  Instructions(Plugin, Registration(10)),       NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("register-2.21-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("register-2.32-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("flush-2.32",               INSTANT,  Instructions(Plugin, Flush),                  NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("doorbells-64",             INSTANT,  Doorbells(SMALL),                             NET_IB,         DEFAULTS, Some(Within(2.25))),
         row("doorbells-flood-64",       INSTANT,  Doorbells(FLOOD),                             NET_IB,         DEFAULTS, Some(Within(1.5))),
         row("doorbells-turn-64",        INSTANT,  Doorbells(IN_TURN),                           NET_IB,         DEFAULTS, Some(Within(1.5))),

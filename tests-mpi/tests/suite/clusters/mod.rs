@@ -2,6 +2,7 @@
 
 mod firmware;
 mod fused;
+mod idle;
 mod limits;
 mod peers;
 mod process;
