@@ -21,6 +21,8 @@ struct Stall {
     next_probe: Nanos,
     /// Since when, after the first probe, other lanes have been heard without a break.
     witnessed: Option<Nanos>,
+    /// The longest silence that another lane has come out of meanwhile, if that was overdue too.
+    outlasted: Nanos,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -88,12 +90,13 @@ impl Watchdog {
         patience: Nanos,
         leeway: impl Fn(usize) -> Nanos,
     ) -> Findings {
-        let mut stalled = LaneSet::EMPTY;
+        let (mut stalled, mut ended) = (LaneSet::EMPTY, 0);
         self.queueing = 0;
         for lane in up.iter() {
             let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
             if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
-                (watch.stall, self.last_heard) = (None, now);
+                let silence = watch.stall.take().map(|it| now.saturating_sub(it.since));
+                (ended, self.last_heard) = (ended.max(silence.unwrap_or(0)), now);
             }
             watch.queueing = pulse.queueing;
             self.queueing += pulse.queueing / up.len() as u64;
@@ -127,6 +130,9 @@ impl Watchdog {
                 continue;
             };
             let age = now.saturating_sub(stall.since);
+            if ended.min(age) > patience {
+                stall.outlasted = stall.outlasted.max(ended.min(age));
+            }
             if age >= patience / 4 && now >= stall.next_probe {
                 let witnesses = up.without(stalled).iter_from(lane).take(WITNESSES);
                 // The lane itself too: all that it waits for may be unsignalled.
@@ -139,8 +145,10 @@ impl Watchdog {
             // A lane that got through just before a pause is no witness to what follows.
             let is_witnessed = self.last_heard > probed && now < self.last_heard + patience;
             stall.witnessed = is_witnessed.then(|| stall.witnessed.unwrap_or(now));
-            let limit =
-                patience.max(leeway(lane)).max(for_queues) + 4 * slowest.0.min(patience * 4);
+            // Where the others are silent for long too, it may only be waiting for its turn.
+            let for_turn = (4 * stall.outlasted).min(LONGEST_PAUSE);
+            let limit = patience.max(leeway(lane)).max(for_queues).max(for_turn)
+                + 4 * slowest.0.min(patience * 4);
             if age < limit || now < probed + patience / 2 {
                 continue;
             }

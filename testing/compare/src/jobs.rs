@@ -172,7 +172,14 @@ impl Round {
         weather.pass(&job, &self.rates, self.seed as usize % self.rates.len())?;
         let longest = job.finish()?.max(job.run(self.work)?);
         let fences = job.fences();
-        ensure!(fences == 0, "{fences} lanes were fenced");
+        let warnings = |process| job.log(process).warnings().join("\n");
+        ensure!(
+            fences == 0,
+            "{fences} lanes were fenced:\n{}",
+            Vec::from_iter(job.processes().map(warnings))
+                .join("\n")
+                .trim()
+        );
         job.end().map(|_| longest.as_secs_f64() * 1e3)
     }
 
