@@ -140,15 +140,12 @@ impl Adaptive {
         let in_a_piece = meter.certainty() * rate * float(PIECE_TIME);
         let fits = f64::from(size) <= in_a_piece
             && float(meter.queued_bytes) <= rate * float(self.horizon);
-        let Outlook { total, assumed, .. } = self.outlook;
         let is_best_whole = self.needs_no_sharing(size, meter, rate, load)
             || load.queued_bytes == 0
                 && fits
                 && self.may_cut(size)
-                && SLOW * rate > assumed
-                && self
-                    .payoff
-                    .begin(size, total / assumed / f64::from(self.round.count), load);
+                && SLOW * rate > self.outlook.assumed
+                && self.payoff.begin(size, load);
         (fits && is_best_whole).then(|| {
             // A busy lane's rate shows as well over many pieces as over each.
             let may_count = meter.queued_bytes > 0

@@ -14,9 +14,6 @@ const WHOLE_PACE: u32 = 1024;
 /// The first trial waits for so many, while the rates settle.
 const FIRST_TRIAL: u32 = 16;
 
-/// Lanes that are less even than this have no bottleneck in common.
-const EVEN: f64 = 0.8;
-
 /// What is known of one size.
 #[derive(Clone, Copy, Default)]
 struct Verdict {
@@ -45,10 +42,9 @@ pub struct Payoff {
 }
 
 impl Payoff {
-    /// For a message that finds the connection idle. Returns whether it goes whole. `evenness` is
-    /// the lanes' mean rate over their best.
+    /// For a message that finds the connection idle. Returns whether it goes whole.
     #[inline]
-    pub fn begin(&mut self, size: u32, evenness: f64, load: &Load) -> bool {
+    pub fn begin(&mut self, size: u32, load: &Load) -> bool {
         let verdict = &mut self.verdicts[size.ilog2() as usize];
         if verdict.size != size {
             *verdict = Verdict {
@@ -61,7 +57,7 @@ impl Payoff {
         // Sharing is the safe way, so it goes on until one such message has been timed.
         let is_whole = match verdict.goes_whole {
             true => verdict.age <= verdict.pace,
-            false => verdict.age > verdict.pace && verdict.time > 0 && evenness >= EVEN,
+            false => verdict.age > verdict.pace && verdict.time > 0,
         };
         if is_whole && !verdict.goes_whole {
             (verdict.age, verdict.pace) = (0, (8 * verdict.pace).clamp(FIRST_TRIAL, WHOLE_PACE));
@@ -114,7 +110,7 @@ mod tests {
     fn wholes(payoff: &mut Payoff, messages: usize, [whole, shared]: [Nanos; 2]) -> usize {
         let mut load = Load::default();
         let send = |_: &usize| {
-            let is_whole = payoff.begin(4096, 1.0, &load);
+            let is_whole = payoff.begin(4096, &load);
             load.on_queued(4096, 0);
             load.on_delivered(4096, if is_whole { whole } else { shared });
             payoff.end(&load, true, 0);
@@ -143,7 +139,7 @@ mod tests {
     fn a_verdict_that_cannot_be_tested_lapses() {
         let (mut payoff, load) = (Payoff::default(), Load::default());
         wholes(&mut payoff, 1000, [1000, 1000]);
-        let in_company = (0..1000).filter(|_| payoff.begin(4096, 1.0, &load));
+        let in_company = (0..1000).filter(|_| payoff.begin(4096, &load));
         assert!(in_company.count() <= SHARING_PACE as usize);
     }
 }

@@ -212,3 +212,22 @@ fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
     assert!(!receiver.test(open[0], |_, _| {}).unwrap());
     assert_eq!(writes.take(), [3]);
 }
+
+#[test]
+fn a_lane_gets_its_turn_while_another_was_silent_for_long_too() {
+    let fenced_after = |others_silence: Nanos| {
+        let mut rig = Rig::new(2, 0);
+        (0..2).for_each(|_| _ = rig.send());
+        assert!(rig.wires.iter().all(|wire| wire.1.borrow().len() == 1));
+        (0..1000).find(|millis| {
+            VIRTUAL_TIME.set(Some(millis * MILLISECOND));
+            let (context, signals) = &rig.wires[1];
+            if *millis >= others_silence {
+                (signals.take().into_iter()).for_each(|id| context.on_acknowledged(id));
+            }
+            (rig.tick().iter()).any(|output| matches!(output, Output::Stop(..)))
+        })
+    };
+    assert!(matches!(fenced_after(1), Some(32..=40)));
+    assert!(matches!(fenced_after(100), Some(400..=410)));
+}
