@@ -42,11 +42,16 @@ impl Usage {
                 rest.and_then(|rest| rest.split_whitespace().next()?.parse::<usize>().ok());
             number.with_context(|| format!("no {name} in /proc/self/status"))
         };
+        // TCP's pool grows with the load, by a thread for itself and a descriptor for each worker.
+        let tasks = fs::read_dir("/proc/self/task")?.flatten();
+        let names = Vec::from_iter(tasks.flat_map(|it| fs::read_to_string(it.path().join("comm"))));
+        let pooled = |name| names.iter().filter(|it| lanes > 0 && *it == name).count();
+        let (workers, reviewers) = (pooled("braid worker\n"), pooled("braid pool\n"));
         Ok(Self {
             heap: (heap.uordblks + heap.hblkhd).saturating_sub(buffers),
             resident: (field("RssAnon:")? * KIB).saturating_sub(buffers),
-            descriptors: fs::read_dir("/proc/self/fd")?.count(),
-            threads: field("Threads:")?,
+            descriptors: fs::read_dir("/proc/self/fd")?.count() - workers,
+            threads: names.len() - workers - reviewers,
             lanes,
         })
     }

@@ -25,7 +25,9 @@ fn a_thousand_connections_share_one_monitor_thread(#[values(SoftInfiniBand, Tcp)
             }
         }
         assert!(links.iter().all(|link| link.lane_count() == Ok(4)));
-        let threads = threads();
+        let mut threads = threads();
+        // These come with the load, and not with the connections.
+        threads.retain(|name| !matches!(&**name, "braid pool" | "braid worker"));
         assert_eq!(
             threads
                 .iter()
