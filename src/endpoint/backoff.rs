@@ -9,9 +9,10 @@ use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 /// How long without progress the processor is kept, unless other pollers share it.
 const SPIN: Nanos = 30 * MICROSECOND;
 
-/// A yield that takes longer was taken by a poller, or by a thread that computes.
+/// A yield that takes longer was taken by a poller, or by a thread that computes. The second is just
+/// under the shortest time slice, so that a round of several pollers stays below it.
 const TAKEN: Nanos = 5 * MICROSECOND;
-const KEPT: Nanos = 500 * MICROSECOND;
+const KEPT: Nanos = 1250 * MICROSECOND;
 
 /// How long each is remembered. One late return may be chance, so the time grows with repeats.
 const SHARED_TIME: Nanos = MILLISECOND;
