@@ -98,9 +98,16 @@ fn the_reset_timer_restarts_the_means_and_keeps_the_estimates(
 #[rstest]
 fn an_update_shares_tokens_by_inverse_rtt(#[values(Verbs, Tcp)] ground: Ground) {
     on_ranks(2, ground, profile(2, 0), |rank| {
-        let probe = Probe::new(rank, TIMED);
-        sample(rank, &probe, 0, 5);
-        sample(rank, &probe, 1, 15);
+        // Round trips within 2.5 times of each other get equal tokens, and a busy machine can
+        // lengthen the first that much.
+        let probe = until_some("two round trips that are not alike", || {
+            let probe = Probe::new(rank, TIMED);
+            sample(rank, &probe, 0, 2);
+            sample(rank, &probe, 1, 15);
+            let estimates = probe.estimates();
+            rank.share(SENDER, estimates[1] > 3 * estimates[0])
+                .then_some(probe)
+        });
         probe.inspect(|state| assert_eq!(state.init(), [0, 1], "updated with a lane unsampled"));
         probe.set_tokens(&[100, 1]);
         let estimates = probe.estimates();
