@@ -22,14 +22,22 @@ type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Queue {
+    /// The first so many are urgent.
     jobs: VecDeque<Job>,
+    urgent: usize,
     threads: usize,
 }
 
 impl Queue {
     /// Returns whether the caller has to find it one more thread.
-    fn push(&mut self, job: Job, most_threads: usize) -> bool {
-        self.jobs.push_back(job);
+    fn push(&mut self, job: Job, is_urgent: bool, most_threads: usize) -> bool {
+        let place = if is_urgent {
+            self.urgent
+        } else {
+            self.jobs.len()
+        };
+        self.jobs.insert(place, job);
+        self.urgent += usize::from(is_urgent);
         let has_room = self.threads < most_threads;
         self.threads += usize::from(has_room);
         has_room
@@ -38,6 +46,7 @@ impl Queue {
     /// A thread that gets `None` has left.
     fn pop(&mut self) -> Option<Job> {
         let job = self.jobs.pop_front();
+        self.urgent = self.urgent.saturating_sub(1);
         self.threads -= usize::from(job.is_none());
         job
     }
@@ -64,8 +73,11 @@ impl Builders {
         }
     }
 
-    fn run(&'static self, job: impl FnOnce() + Send + 'static) {
-        let needs_thread = self.queue.lock().push(Box::new(job), self.most_threads);
+    fn run(&'static self, is_urgent: bool, job: impl FnOnce() + Send + 'static) {
+        let needs_thread = self
+            .queue
+            .lock()
+            .push(Box::new(job), is_urgent, self.most_threads);
         let serve = || work(|| self.queue.lock().pop());
         if needs_thread && threads::spawn("braid builder", serve).is_err() {
             let mut queue = self.queue.lock();
@@ -81,23 +93,25 @@ impl Builders {
 }
 
 /// Builds that run one after another, in order. One connection's lanes to one neighbour share a
-/// strand, so if that neighbour is dead they keep one thread between them. Dropping it cancels
-/// those that have not begun.
+/// strand, so if that neighbour is dead they keep one thread between them. Urgent ones have a
+/// thread of their own. Dropping it cancels those that have not begun.
 #[derive(Default)]
-pub struct Strand(Arc<Mutex<Queue>>);
+pub struct Strand([Arc<Mutex<Queue>>; 2]);
 
 impl Strand {
-    pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        let (needs_thread, queue) = (lock(&self.0).push(Box::new(job), 1), self.0.clone());
+    /// An urgent job waits for none that is not, on any strand.
+    pub fn run(&self, is_urgent: bool, job: impl FnOnce() + Send + 'static) {
+        let queue = self.0[usize::from(is_urgent)].clone();
+        let needs_thread = lock(&queue).push(Box::new(job), false, 1);
         if needs_thread {
-            BUILDS.run(move || work(|| lock(&queue).pop()));
+            BUILDS.run(is_urgent, move || work(|| lock(&queue).pop()));
         }
     }
 }
 
 impl Drop for Strand {
     fn drop(&mut self) {
-        let _cancelled = std::mem::take(&mut lock(&self.0).jobs);
+        let _cancelled = (self.0.each_ref()).map(|queue| std::mem::take(&mut lock(queue).jobs));
     }
 }
 
@@ -125,7 +139,7 @@ impl<T: Destroy> Deferred<T> {
             // A host may be waiting for the answer.
             let destroy = || catch_unwind(AssertUnwindSafe(|| value.destroy()));
             let lost = |_| Err(error!(Internal, "internal error in a builder thread"));
-            STOPS.run(move || done(destroy().unwrap_or_else(lost)));
+            STOPS.run(false, move || done(destroy().unwrap_or_else(lost)));
         }
     }
 }
@@ -164,7 +178,7 @@ mod tests {
         let (together, (done, ended)) = (Arc::new(Barrier::new(3)), mpsc::channel());
         for _ in 0..9 {
             let (together, done) = (together.clone(), done.clone());
-            THREE.run(move || {
+            THREE.run(false, move || {
                 together.wait();
                 done.send(THREE.queue.lock().threads).unwrap();
             });
@@ -175,15 +189,26 @@ mod tests {
     }
 
     #[test]
+    fn urgent_jobs_go_first_in_their_own_order() {
+        let (mut queue, (done, ended)) = (Queue::default(), mpsc::channel());
+        for (job, is_urgent) in [(3, false), (1, true), (4, false), (2, true)] {
+            let done = done.clone();
+            queue.push(Box::new(move || done.send(job).unwrap()), is_urgent, 1);
+        }
+        std::iter::from_fn(|| queue.pop()).for_each(|job| job());
+        assert!(ended.try_iter().eq(1..=4));
+    }
+
+    #[test]
     fn a_strand_keeps_its_order_and_holds_up_no_other() {
         let (stuck, free) = (Strand::default(), Strand::default());
         let ((release, gate), (done, ended)) = (mpsc::channel::<()>(), mpsc::channel());
-        stuck.run(move || _ = gate.recv());
+        stuck.run(false, move || _ = gate.recv());
         for job in 1..100 {
             let done = done.clone();
-            stuck.run(move || done.send(job).unwrap());
+            stuck.run(false, move || done.send(job).unwrap());
         }
-        free.run(move || done.send(0).unwrap());
+        free.run(false, move || done.send(0).unwrap());
         assert_eq!(ended.recv_timeout(Duration::from_secs(30)), Ok(0));
         drop(release);
         assert!(ended.iter().eq(1..100));

@@ -31,6 +31,7 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    is_shortage: bool,
     reported: AtomicBool,
 }
 
@@ -38,10 +39,14 @@ impl Error {
     /// An error whose text is `message`.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        let message = message.to_string();
+        Self::of(kind, message.to_string(), false)
+    }
+
+    fn of(kind: ErrorKind, message: String, is_shortage: bool) -> Self {
         Self(Arc::new(Details {
             kind,
             message,
+            is_shortage,
             reported: AtomicBool::new(false),
         }))
     }
@@ -49,6 +54,19 @@ impl Error {
     /// Whose fault it is.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Whether this machine has run out of something, such as descriptors, ports or queue pairs.
+    pub(crate) fn is_shortage(&self) -> bool {
+        self.0.is_shortage
+    }
+
+    /// The system has refused `step`.
+    #[cold]
+    pub(crate) fn refused(step: impl fmt::Display, cause: std::io::Error) -> Self {
+        let limit = cause.raw_os_error().and_then(crate::shortage::explain);
+        let message = format!("cannot {step}: {cause}{}", limit.as_deref().unwrap_or(""));
+        Self::of(ErrorKind::System, message, limit.is_some())
     }
 
     /// Logs the error, unless it or a clone already was: a failed connection repeats its error to
@@ -84,6 +102,6 @@ pub(crate) trait Doing<T> {
 
 impl<T, E: Into<std::io::Error>> Doing<T> for std::result::Result<T, E> {
     fn doing(self, step: impl fmt::Display) -> Result<T> {
-        self.map_err(|cause| error!(System, "cannot {step}: {}", cause.into()))
+        self.map_err(|cause| Error::refused(step, cause.into()))
     }
 }

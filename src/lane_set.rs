@@ -50,6 +50,10 @@ impl LaneSet {
         Self(self.0 & !others.0)
     }
 
+    pub fn lowest(self, count: usize) -> Self {
+        self.iter().take(count).collect()
+    }
+
     #[inline]
     pub fn is_empty(self) -> bool {
         self.0 == 0

@@ -111,6 +111,7 @@ mod limits;
 mod locks;
 mod machine;
 mod random;
+mod shortage;
 mod text;
 mod threads;
 

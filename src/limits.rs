@@ -1,6 +1,6 @@
 //! The fixed limits of a connection.
 
-use crate::clock::{Nanos, SECOND};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
 
 /// Lanes of a connection.
 pub const MAX_LANES: usize = 128;
@@ -22,6 +22,12 @@ pub(crate) const CUT_ALIGNMENT: u32 = 128;
 
 /// A set-up socket that the peer's kernel has not answered for this long is lost.
 pub(crate) const SOCKET_SILENCE: Nanos = 10 * SECOND;
+
+/// The longest that flow control is expected to hold a port.
+pub(crate) const LONGEST_PAUSE: Nanos = 550 * MILLISECOND;
+
+/// The payload of a packet on a path that drops full-sized ones. With any headers it fits IPv6's least MTU.
+pub(crate) const NARROW_PACKET: u32 = 1024;
 
 /// The pieces of one message.
 pub const MAX_PIECES: u32 = u16::MAX as u32;

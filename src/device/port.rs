@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType};
@@ -31,8 +31,6 @@ pub struct Port {
     pub number: u8,
     pub link_layer: LinkLayer,
     pub limits: ibv_device_attr,
-    /// Queue pairs that this process's connections have reserved.
-    pub reserved_queue_pairs: AtomicUsize,
     /// Counts events that changed the port's state or addresses.
     pub changes: AtomicU64,
     /// By the last event, or the last query since.
@@ -120,7 +118,6 @@ impl Port {
             number,
             link_layer,
             limits,
-            reserved_queue_pairs: AtomicUsize::new(0),
             changes: AtomicU64::new(0),
             is_down: AtomicBool::new(false),
             has_died: AtomicBool::new(false),

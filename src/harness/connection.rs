@@ -13,7 +13,7 @@ use crate::limits::MAX_GROUP;
 use crate::memory::Span;
 use crate::proto::{Config, Half, Input, Output, Receiver, Sender, SocketState};
 use crate::proto::{LaneId, Lanes, NOTE_BYTES, Note, ReceiveLanes, SendLanes};
-use crate::schedule::{LaneFacts, Scheduler};
+use crate::schedule::{LaneFacts, Scheduler, Widths};
 use crate::settings::Settings;
 
 pub const SENDER: usize = 0;
@@ -141,20 +141,22 @@ impl<W: Wire> Play<W> {
             ("NCCL_IB_SPLIT_DATA_ON_QPS", &(split % 2).to_string()),
             ("NCCL_IB_QP_SCHED_SPLIT_DATA_MIN", "256"),
         ]);
-        let may_have_spares = W::IS_STREAM && policy == "adaptive";
+        let spare = usize::from(spare) % lanes * usize::from(policy == "adaptive");
         let config = Config {
-            name: "fuzzed".into(),
             failover: no_failover % 2 == 0,
-            spare_lanes: usize::from(spare) % lanes * usize::from(may_have_spares),
             outage_timeout: 20 * SECOND,
-            rebuilds: Default::default(),
+            ..Config::alone("fuzzed", lanes - spare)
+        };
+        let widths = Widths {
+            least: lanes - spare,
+            ..Widths::fixed(lanes)
         };
         let facts = LaneFacts {
             piece_cost: MICROSECOND,
             ..LaneFacts::of_streams(vec![1000; lanes], crate::tcp::SMALLEST_PIECE)
         };
         let (devices, sending, receiving) = W::halves(lanes);
-        let scheduler = Scheduler::new(&settings, &facts);
+        let scheduler = Scheduler::new(&settings, &facts).on_demand(widths);
         Self {
             sender: Sender::new(sending, scheduler, config.clone()).unwrap(),
             receiver: Receiver::new(receiving, config),
@@ -190,7 +192,7 @@ impl<W: Wire> Play<W> {
             deed::CUT => self.lanes[lane] = None,
             deed::LINK => {
                 let link =
-                    [SocketState::Up, SocketState::Lost, SocketState::Refused][usize::from(a) % 3];
+                    [SocketState::Up, SocketState::Lost, SocketState::Gone][usize::from(a) % 3];
                 self.notes[side].clear();
                 self.handle(side, Input::Socket(link));
             }
@@ -322,7 +324,7 @@ impl<W: Wire> Play<W> {
         for output in outputs {
             match output {
                 Output::Note(note) => self.notes[1 - side].extend(Note::decode(&note.encode())),
-                Output::Build(id) => self.build(id),
+                Output::Build(order) => self.build(order.id),
                 Output::Stop(id, lane) => {
                     drop(lane);
                     self.handle(side, Input::Stopped(id, Ok(())));
@@ -338,8 +340,8 @@ impl<W: Wire> Play<W> {
 
     fn build(&mut self, id: LaneId) {
         let (wire, [near, far]) = W::connect(&self.devices, id);
-        self.handle(RECEIVER, Input::Built(id, far, String::new()));
-        self.handle(SENDER, Input::Built(id, near, String::new()));
+        self.handle(RECEIVER, Input::Built(id, far, Default::default()));
+        self.handle(SENDER, Input::Built(id, near, Default::default()));
         let records = Default::default();
         self.lanes[id.lane] = Some(Held { wire, records });
     }

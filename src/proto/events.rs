@@ -1,5 +1,7 @@
 //! What passes between a half and its control plane.
 
+use std::sync::Weak;
+
 use super::note::{LaneId, Note};
 use crate::error::{Error, Result};
 use crate::telemetry::LaneWeights;
@@ -9,15 +11,42 @@ use crate::telemetry::LaneWeights;
 pub enum SocketState {
     Up,
     Lost,
-    /// The peer's machine says that nothing of this connection is there.
-    Refused,
+    /// The peer's half is no more, as far as the socket shows.
+    Gone,
+}
+
+/// What tells a lane from others between the same two members.
+#[derive(Clone, Default)]
+pub struct Ends {
+    pub words: String,
+    /// Another lane with this flow label would take the same path. 0 where nothing says so.
+    pub label: u32,
+}
+
+/// A lane that the send half wants.
+#[derive(Clone)]
+pub struct Order {
+    pub id: LaneId,
+    /// A flow label that works. `None` asks for a fresh one.
+    pub label: Option<u32>,
+    /// Its packets are to carry [`NARROW_PACKET`](crate::limits::NARROW_PACKET) bytes at most.
+    pub is_narrow: bool,
+    /// Its connection stands still, so it goes before lanes that would only add speed.
+    pub is_urgent: bool,
+    pub(super) ticket: Weak<()>,
+}
+
+impl Order {
+    /// If not, it need not be built or answered.
+    pub fn is_wanted(&self) -> bool {
+        self.ticket.strong_count() > 0
+    }
 }
 
 pub enum Input<Lane> {
     Note(Note),
     Socket(SocketState),
-    /// A lane, and words for its two ends.
-    Built(LaneId, Lane, String),
+    Built(LaneId, Lane, Ends),
     BuildFailed(LaneId, Error),
     /// After `Ok` the lane neither sends, acknowledges nor touches memory.
     Stopped(LaneId, Result<()>),
@@ -26,8 +55,8 @@ pub enum Input<Lane> {
 pub enum Output<Lane> {
     /// For the set-up socket.
     Note(Note),
-    /// The send half wants a lane. One `Built` or `BuildFailed` answers.
-    Build(LaneId),
+    /// One `Built` or `BuildFailed` answers, for as long as it is wanted.
+    Build(Order),
     /// One `Stopped` answers.
     Stop(LaneId, Lane),
     Weights(Vec<LaneWeights>),

@@ -13,13 +13,18 @@
 //! A lane that has been up may have delivered pieces whose acknowledgement was lost, into buffers
 //! that now hold something else. So nothing on it is sent again until it has been *fenced*: both
 //! ends have stopped it, the sender first, and the receiver has counted what arrived. One that fails
-//! its probe has carried nothing, and goes straight back to `Down`.
+//! its probe has carried nothing, and goes straight back to `Down` with an `Abandon`.
+//!
+//! The first `width` lanes are kept up. The places after them are *spare*: a lane there is a scout,
+//! stands in for one that is down, or is being given back.
 //!
 //! To stop a lane, a half takes it out of its transport and emits `Output::Stop`. The control plane
 //! closes the stream or has a builder destroy the queue pair, and answers `Input::Stopped`.
 
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
+use super::events::Ends;
 use super::note::LaneId;
 use super::retry::Repeat;
 use crate::clock::Nanos;
@@ -33,7 +38,7 @@ pub enum Phase {
     Building,
     Probing,
     Up,
-    /// Up, but slow. It gets no new piece, and is fenced as soon as it has none in flight.
+    /// Up, but slow or spare. It gets no new piece, and is fenced as soon as it has none in flight.
     Draining,
     /// It carries no more credits, but its pieces still count: the sender could yet hear that they
     /// arrived.
@@ -42,20 +47,35 @@ pub enum Phase {
     Fencing,
 }
 
+/// A lane that is being built or probed.
+#[derive(Clone, Default)]
+pub struct Attempt {
+    /// It was begun while the connection was stranded, and then beside another such.
+    pub is_urgent: bool,
+    pub is_hedge: bool,
+    pub is_narrow: bool,
+    /// The small packet of its probe has arrived, and the full one.
+    pub is_heard: bool,
+    pub has_passed: bool,
+    /// The receiver has said `Ready`.
+    pub is_ready: bool,
+    /// Its order is wanted until this is dropped.
+    pub _ticket: Arc<()>,
+}
+
 /// What only the sender keeps of a lane, since it leads.
 #[derive(Clone, Default)]
 pub struct Lead {
     /// While it is down, when to build it. While it is probed, when to give up.
     pub due: Nanos,
-    /// The receiver has said `Ready`.
-    pub is_ready: bool,
+    pub attempt: Option<Attempt>,
     /// Attempts in a row that came to nothing.
     pub failures: u32,
     /// Replacements in a row that did not last.
     pub flaps: u32,
     /// Its last fence was for a fault, and not merely to find a better path.
     pub is_faulty: bool,
-    /// The budget has already allowed its successor.
+    /// The rate limit does not apply to its next life.
     pub is_paid: bool,
     pub warned: Option<Nanos>,
     /// The epoch and the count that the receiver had when it ended.
@@ -72,8 +92,7 @@ pub struct LaneState {
     pub repeat: Repeat,
     pub fences: u32,
     pub recoveries: u32,
-    /// Words for its two ends.
-    pub ends: String,
+    pub ends: Ends,
     /// Why it was last given up.
     pub evidence: String,
     pub lead: Lead,
@@ -92,32 +111,57 @@ impl LaneState {
 
 pub struct LaneTable {
     lanes: Box<[LaneState]>,
-    /// The lanes after so many are spare, and have never been built.
-    in_use: usize,
+    pub width: usize,
+    /// The lanes after so many have never been wanted, and those after `listed` never up.
+    known: usize,
+    listed: usize,
     /// The lanes that are `Up` or `Draining`, for the data path.
     up: LaneSet,
 }
 
 impl LaneTable {
-    pub fn new(lanes: usize, spare: usize) -> Self {
+    pub fn new(places: usize, width: usize) -> Self {
         Self {
-            lanes: vec![LaneState::default(); lanes].into(),
-            in_use: lanes - spare,
+            lanes: vec![LaneState::default(); places].into(),
+            width,
+            known: width,
+            listed: width,
             up: LaneSet::EMPTY,
         }
     }
 
-    pub fn in_use(&self) -> usize {
-        self.in_use
+    pub fn known(&self) -> usize {
+        self.known
     }
 
-    pub fn widen(&mut self, lanes: usize) {
-        self.in_use = self.in_use.max(lanes);
+    /// How many a user is shown.
+    pub fn listed(&self) -> usize {
+        self.listed
     }
 
-    /// Those that are in use.
+    pub fn set_width(&mut self, width: usize) {
+        (self.width, self.known) = (width, self.known.max(width));
+    }
+
+    /// Those that are known.
     pub fn iter(&self) -> impl Iterator<Item = &LaneState> {
-        self.lanes[..self.in_use].iter()
+        self.lanes[..self.known].iter()
+    }
+
+    /// The known ones.
+    pub fn spares(&self) -> LaneSet {
+        LaneSet::all(self.known).without(LaneSet::all(self.width))
+    }
+
+    /// Every place that has no lane.
+    pub fn down(&self) -> LaneSet {
+        let taken = LaneSet::all(self.known).without(self.in_phase(Phase::Down));
+        LaneSet::all(self.lanes.len()).without(taken)
+    }
+
+    /// Whether none is down but spare ones.
+    pub fn is_whole(&self) -> bool {
+        LaneSet::all(self.width).without(self.up).is_empty()
     }
 
     #[inline]
@@ -126,7 +170,7 @@ impl LaneTable {
     }
 
     pub fn in_phase(&self, phase: Phase) -> LaneSet {
-        let lanes = 0..self.in_use;
+        let lanes = 0..self.known;
         lanes.filter(|&lane| self[lane].phase == phase).collect()
     }
 
@@ -141,8 +185,15 @@ impl LaneTable {
         (state.epoch == id.epoch).then_some(state.phase)
     }
 
+    /// Whether that life of a lane has been abandoned, or fenced to the end.
+    pub fn is_over(&self, id: LaneId) -> bool {
+        self.lanes.get(id.lane).is_some_and(|state| {
+            state.epoch > id.epoch || state.epoch == id.epoch && state.phase == Phase::Down
+        })
+    }
+
     pub fn begin_life(&mut self, id: LaneId, phase: Phase, now: Nanos) {
-        self.widen(id.lane + 1);
+        self.known = self.known.max(id.lane + 1);
         self[id.lane].epoch = id.epoch;
         self.enter(id.lane, phase, now);
     }
@@ -155,7 +206,10 @@ impl LaneTable {
             state.since = now;
         }
         match phase {
-            Phase::Up | Phase::Draining => self.up.insert(lane),
+            Phase::Up | Phase::Draining => {
+                self.up.insert(lane);
+                self.listed = self.listed.max(lane + 1);
+            }
             _ => self.up.remove(lane),
         }
     }
@@ -164,6 +218,7 @@ impl LaneTable {
     pub fn stats(&self, lane: usize) -> LaneStats {
         LaneStats {
             up: self.up.contains(lane),
+            spare: !self.up.contains(lane) && lane >= self.width,
             fences: self[lane].fences,
             recoveries: self[lane].recoveries,
             ..LaneStats::default()

@@ -6,8 +6,10 @@
 //! To follow a message, start at [`Sender::send`] and [`Receiver::receive`]. To follow a fence,
 //! start at [`lane_table`].
 
+mod budget;
 mod common;
 mod events;
+mod flows;
 mod half;
 mod lane_table;
 mod ledger;
@@ -19,9 +21,12 @@ mod retry;
 mod send;
 mod silence;
 mod transport;
+mod width;
 
+pub use budget::{Budget, EXTRA_LANES, Share};
 pub use common::Config;
-pub use events::{Input, Output, SocketState};
+pub use events::{Ends, Input, Order, Output, SocketState};
+pub use flows::Flows;
 pub use half::{Half, LaneOf};
 pub use ledger::{Ledger, Receive};
 pub use message::{

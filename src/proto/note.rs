@@ -51,6 +51,14 @@ pub enum Note {
     Ready(LaneId),
     /// Sender: it has passed its probe, and can carry credits.
     Open(LaneId),
+    /// Sender: this lane is over, and needs no fence from you.
+    Abandon(LaneId),
+    /// Receiver: none of my lanes is answered.
+    Doubt,
+    /// Sender: I would use so many lanes. The first number is a serial.
+    Want(u32, usize),
+    /// Receiver: I have room for so many of those.
+    Allow(u32, usize),
     /// Receiver: this lane has been silent for so long. `Nanos::MAX` says that I have given it up.
     Suspect(LaneId, Nanos),
     /// Sender: my side has stopped, and these are the credits that I have.
@@ -85,12 +93,23 @@ impl Note {
         match *self {
             Self::Ready(id)
             | Self::Open(id)
+            | Self::Abandon(id)
             | Self::Suspect(id, _)
             | Self::Fence(id, _)
             | Self::Count(id, _)
             | Self::Final(id, _) => Some(id),
+            Self::Doubt | Self::Want(..) | Self::Allow(..) => None,
             Self::Nudge | Self::Goodbye(_) | Self::Farewell => None,
         }
+    }
+
+    /// Whether a stall is over sooner for it, or an end. Others need not take a lane beside the socket.
+    pub fn is_pressing(&self) -> bool {
+        use Note::*;
+        !matches!(
+            self,
+            Ready(_) | Open(_) | Abandon(_) | Doubt | Want(..) | Allow(..)
+        )
     }
 
     pub fn encode(&self) -> [u8; NOTE_BYTES] {
@@ -110,6 +129,10 @@ impl Note {
             Self::Goodbye(Parting::Failed(ErrorKind::InvalidUsage)) => (8, 1),
             Self::Goodbye(Parting::Failed(_)) => (8, 2),
             Self::Farewell => (9, 0),
+            Self::Abandon(_) => (10, 0),
+            Self::Doubt => (11, 0),
+            Self::Want(serial, lanes) => (12, u64::from(serial) << 8 | lanes as u64),
+            Self::Allow(serial, lanes) => (13, u64::from(serial) << 8 | lanes as u64),
         };
         (wire.kind, wire.value) = (kind, value.into());
         if let Some(id) = self.subject() {
@@ -144,6 +167,10 @@ impl Note {
             (8, 1) => Self::Goodbye(Parting::Failed(ErrorKind::InvalidUsage)),
             (8, _) => Self::Goodbye(Parting::Failed(ErrorKind::Remote)),
             (9, _) => Self::Farewell,
+            (10, _) => Self::Abandon(id),
+            (11, _) => Self::Doubt,
+            (12, _) => Self::Want((value >> 8) as u32, (value as u8).into()),
+            (13, _) => Self::Allow((value >> 8) as u32, (value as u8).into()),
             _ => return None,
         };
         (id.lane < MAX_LANES).then_some(note)
@@ -172,6 +199,10 @@ mod tests {
             Note::Goodbye(Parting::Failed(ErrorKind::InvalidUsage)),
             Note::Goodbye(Parting::Failed(ErrorKind::Remote)),
             Note::Farewell,
+            Note::Abandon(id),
+            Note::Doubt,
+            Note::Want(u32::MAX, MAX_LANES),
+            Note::Allow(1, 4),
         ];
         for note in notes {
             assert_eq!(Note::decode(&note.encode()), Some(note));

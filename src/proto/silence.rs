@@ -1,9 +1,9 @@
 //! Tells a dead lane from a slow one, long before its transport gives up on it.
 
 use super::transport::Lanes;
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
-use crate::limits::MAX_SLOWDOWN;
+use crate::limits::{LONGEST_PAUSE, MAX_SLOWDOWN};
 
 /// Idle lanes probed to show that a stalled one is alone in its trouble.
 const WITNESSES: usize = 3;
@@ -11,7 +11,6 @@ const WITNESSES: usize = 3;
 /// With no witness the whole port may be paused, so a lane gets this many times the patience, and
 /// at least as long as flow control is expected to last.
 const UNWITNESSED: Nanos = 8;
-const LONGEST_PAUSE: Nanos = 550 * MILLISECOND;
 
 #[derive(Clone, Copy, Default)]
 struct Stall {
@@ -37,8 +36,12 @@ struct Watch {
 
 #[derive(Default)]
 pub struct Findings {
+    /// Lanes that have had something acknowledged since the last check.
+    pub heard: LaneSet,
     /// Lanes with something in flight.
     pub waiting: LaneSet,
+    /// Those of them that are later than a healthy lane is.
+    pub silent: LaneSet,
     /// Lanes that have been silent for longer than they should.
     pub overdue: LaneSet,
     /// Those of them that stayed silent while another got through.
@@ -50,6 +53,8 @@ pub struct Findings {
 pub struct Watchdog {
     lanes: Box<[Watch]>,
     last_heard: Nanos,
+    /// The longest that a lane admitted since the last check had waited for its probe.
+    admitted_after: Nanos,
     /// The mean of the lanes. A fresh one has yet to meet the queues on its path.
     queueing: Nanos,
 }
@@ -59,14 +64,15 @@ impl Watchdog {
         Self {
             lanes: vec![Watch::default(); lanes].into(),
             last_heard: 0,
+            admitted_after: 0,
             queueing: 0,
         }
     }
 
     /// A fresh lane has passed its probe.
-    pub fn admit(&mut self, lane: usize, now: Nanos) {
+    pub fn admit(&mut self, lane: usize, waited: Nanos, now: Nanos) {
         self.lanes[lane] = Watch::default();
-        self.last_heard = now;
+        (self.last_heard, self.admitted_after) = (now, self.admitted_after.max(waited));
     }
 
     pub fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
@@ -90,13 +96,15 @@ impl Watchdog {
         patience: Nanos,
         leeway: impl Fn(usize) -> Nanos,
     ) -> Findings {
-        let (mut stalled, mut ended) = (LaneSet::EMPTY, 0);
+        let (mut heard, mut stalled) = (LaneSet::EMPTY, LaneSet::EMPTY);
+        let mut ended = std::mem::take(&mut self.admitted_after);
         self.queueing = 0;
         for lane in up.iter() {
             let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
             if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
                 let silence = watch.stall.take().map(|it| now.saturating_sub(it.since));
                 (ended, self.last_heard) = (ended.max(silence.unwrap_or(0)), now);
+                heard.insert(lane);
             }
             watch.queueing = pulse.queueing;
             self.queueing += pulse.queueing / up.len() as u64;
@@ -116,6 +124,7 @@ impl Watchdog {
         }
 
         let mut findings = Findings {
+            heard,
             waiting: stalled,
             ..Findings::default()
         };
@@ -147,8 +156,14 @@ impl Watchdog {
             stall.witnessed = is_witnessed.then(|| stall.witnessed.unwrap_or(now));
             // Where the others are silent for long too, it may only be waiting for its turn.
             let for_turn = (4 * stall.outlasted).min(LONGEST_PAUSE);
-            let limit = patience.max(leeway(lane)).max(for_queues).max(for_turn)
-                + 4 * slowest.0.min(patience * 4);
+            let (excuse, for_trips) = (
+                leeway(lane).max(for_queues),
+                4 * slowest.0.min(patience * 4),
+            );
+            if age >= (patience / 2).max(excuse / 4) + for_trips && now >= probed + patience / 4 {
+                findings.silent.insert(lane);
+            }
+            let limit = patience.max(excuse).max(for_turn) + for_trips;
             if age < limit || now < probed + patience / 2 {
                 continue;
             }

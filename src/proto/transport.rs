@@ -11,7 +11,7 @@ use crate::error::Result;
 /// What the peer's NIC or kernel, never its process, has shown of a lane.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pulse {
-    /// Changes whenever something is acknowledged.
+    /// Changes whenever something is acknowledged, and is 0 before.
     pub heard: u64,
     /// Something has been sent and is not known to have arrived.
     pub waiting: bool,
@@ -46,10 +46,10 @@ pub trait Lanes {
     /// Takes a lane out, to be stopped. Nothing more is reported of it.
     fn remove(&mut self, lane: usize) -> Option<Self::Lane>;
 
-    /// Comes before the `remove` of a lane that is fenced: what it still holds is worthless.
+    /// Comes before the `remove` of a lane that is fenced or abandoned: what it still holds is worthless.
     fn on_fence(&mut self, _lane: usize) {}
 
-    /// Sends something that the peer's NIC or kernel will acknowledge; a whole packet if `full`.
+    /// Sends something small that the peer's NIC or kernel will acknowledge, then a whole packet if `full`.
     fn probe(&mut self, lane: usize, full: bool);
 
     fn pulse(&mut self, lane: usize) -> Pulse;
@@ -75,6 +75,9 @@ pub trait Lanes {
 pub trait SendLanes: Lanes + Sized {
     type Destination: Copy + Default;
     type Matcher: Matcher<Self>;
+
+    /// How long a scout may go without an answer before more are sent.
+    const ATTEMPT: Nanos;
 
     /// Whether a post takes much longer than reading the clock.
     const SLOW_POSTS: bool;

@@ -1,17 +1,20 @@
 //! A device as its connections use it: its members, and their registration caches.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arrayvec::ArrayVec;
 
 use super::port_events::PortEvents;
 use crate::device::{Interface, Port, Properties};
 use crate::error::{Result, error};
+use crate::locks::PerProcess;
 use crate::machine::host_name;
 use crate::memory::{Cache, Memory, Registered, Use};
-use crate::proto::RebuildBudget;
+use crate::proto::{Budget, Flows, RebuildBudget};
 use crate::settings::{Policy, Settings, Transport};
+use crate::shortage::Limits;
 use crate::telemetry::{LaneWeights, WeightLog};
 
 /// What all devices share.
@@ -19,11 +22,18 @@ pub struct Process {
     pub settings: Arc<Settings>,
     pub transport: Transport,
     weight_log: Option<WeightLog>,
+    /// Those that the settings allow.
+    pub interfaces: Vec<Interface>,
+    pub limits: Limits,
     pub rebuilds: Arc<RebuildBudget>,
+    /// For streams, be they lanes or set-up sockets.
+    pub descriptors: Arc<Budget>,
+    flows: PerProcess<HashMap<[IpAddr; 2], Weak<Flows>>>,
 }
 
 impl Process {
-    pub fn new(settings: Arc<Settings>, transport: Transport) -> Self {
+    pub fn new(settings: Arc<Settings>, transport: Transport, interfaces: Vec<Interface>) -> Self {
+        let limits = Limits::read();
         let logs_weights = settings.policy() == Policy::Cast && settings.cast_enable;
         let directory = settings.cast_log_path.as_deref().filter(|_| logs_weights);
         let weight_log = directory.and_then(|directory| {
@@ -36,7 +46,26 @@ impl Process {
             transport,
             weight_log,
             rebuilds: Arc::default(),
+            descriptors: Budget::new(limits.descriptors.min(limits.ports), interfaces.len()),
+            interfaces,
+            limits,
+            flows: PerProcess::new(),
         }
+    }
+
+    /// It is kept for as long as a connection joins the two.
+    pub fn flows_between(&self, own: IpAddr, peer: IpAddr) -> Arc<Flows> {
+        let mut all = self.flows.lock();
+        all.get(&[own, peer])
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                if all.len() == all.capacity() {
+                    all.retain(|_, flows| flows.strong_count() > 0);
+                }
+                let flows = Arc::default();
+                all.insert([own, peer], Arc::downgrade(&flows));
+                flows
+            })
     }
 }
 
@@ -86,6 +115,7 @@ pub struct Device {
     pub process: Arc<Process>,
     pub properties: Properties,
     pub members: Vec<Member>,
+    pub budget: Arc<Budget>,
 }
 
 impl Device {
@@ -96,7 +126,13 @@ impl Device {
                 .map(|member| &member.properties)
                 .collect::<Vec<_>>(),
         );
+        let ports = members.iter().filter_map(Member::port);
+        let queue_pairs = ports.map(|port| port.limits.max_qp.max(0) as usize).sum();
         Arc::new(Self {
+            budget: match process.transport {
+                Transport::Verbs => Budget::new(queue_pairs, members.len()),
+                Transport::Tcp => process.descriptors.clone(),
+            },
             process,
             properties,
             members,

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use crate::bell::Bell;
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
@@ -20,8 +21,9 @@ use crate::threads;
 /// How long an exiting process waits for sends that it reported done to be acknowledged.
 const EXIT_WAIT: Nanos = 2 * SECOND;
 
-/// The event data of the thread's own bell. Subscriptions are numbered from 1.
+/// The event data of the thread's own bell and alarm clock. Subscriptions are numbered from 1.
 const BELL: u64 = 0;
+const ALARM: u64 = u64::MAX;
 
 pub trait Watched: Send + Sync {
     /// `signalled` says that a descriptor or `Subscription::wake`, not only a timer, is the reason.
@@ -38,26 +40,46 @@ pub trait Watched: Send + Sync {
 struct Roster {
     subscriptions: usize,
     last_id: u64,
-    watched: HashMap<u64, (Weak<dyn Watched>, Option<Nanos>)>,
-    timers: BTreeSet<(Nanos, u64)>,
+    watched: HashMap<u64, Weak<dyn Watched>>,
+    /// What each asked for at its last visit, and what others have asked for it.
+    timers: Agenda,
+    alarms: Agenda,
     woken: BTreeSet<u64>,
 }
 
-impl Roster {
-    fn set_timer(&mut self, id: u64, time: Option<Nanos>) {
-        let Some((_, timer)) = self.watched.get_mut(&id) else {
-            return;
-        };
-        if let Some(old) = std::mem::replace(timer, time) {
-            self.timers.remove(&(old, id));
+/// At most one time for each subscription.
+#[derive(Default)]
+struct Agenda {
+    times: HashMap<u64, Nanos>,
+    in_order: BTreeSet<(Nanos, u64)>,
+}
+
+impl Agenda {
+    fn set(&mut self, id: u64, time: Option<Nanos>) {
+        if let Some(old) = self.times.remove(&id) {
+            self.in_order.remove(&(old, id));
         }
-        self.timers.extend(time.map(|time| (time, id)));
+        self.times.extend(time.map(|time| (id, time)));
+        self.in_order.extend(time.map(|time| (time, id)));
+    }
+
+    fn first(&self) -> Option<Nanos> {
+        self.in_order.first().map(|&(time, _)| time)
+    }
+
+    fn take_due(&mut self, now: Nanos) -> Vec<u64> {
+        let due = self.in_order.range(..=(now, u64::MAX));
+        let due: Vec<_> = due.map(|&(_, id)| id).collect();
+        due.iter().for_each(|&id| self.set(id, None));
+        due
     }
 }
 
 struct Monitor {
     epoll: Epoll,
     bell: Bell,
+    /// Set for the first of the alarms, so that setting one does not wake the thread.
+    alarm: TimerFd,
     roster: Mutex<Roster>,
 }
 
@@ -94,7 +116,7 @@ impl Subscription {
         lock(&self.monitor.roster)
             .watched
             .entry(self.id)
-            .or_insert((watched, None));
+            .or_insert(watched);
         self.wake();
     }
 
@@ -106,6 +128,18 @@ impl Subscription {
         if roster.watched.contains_key(&self.id) && roster.woken.insert(self.id) {
             drop(roster);
             self.monitor.bell.ring();
+        }
+    }
+
+    /// As `wake`, at that time. It replaces the last such request.
+    pub fn wake_at(&self, time: Nanos) {
+        if !self.birth.is_inherited() {
+            let alarms = &mut lock(&self.monitor.roster).alarms;
+            let first = alarms.first();
+            alarms.set(self.id, Some(time));
+            if alarms.first() != first {
+                self.monitor.wind_up(alarms);
+            }
         }
     }
 
@@ -142,7 +176,8 @@ impl Drop for Subscription {
         }
         let mut current = CURRENT.lock();
         let mut roster = lock(&self.monitor.roster);
-        roster.set_timer(self.id, None);
+        roster.timers.set(self.id, None);
+        roster.alarms.set(self.id, None);
         roster.watched.remove(&self.id);
         roster.subscriptions -= 1;
         if roster.subscriptions == 0 {
@@ -164,9 +199,13 @@ impl Monitor {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
             let bell = Bell::new()?;
             epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+            let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+            let once = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+            epoll.add(&alarm, EpollEvent::new(once, ALARM))?;
             let monitor = Arc::new(Self {
                 epoll,
                 bell,
+                alarm,
                 roster: Mutex::default(),
             });
             let own = monitor.clone();
@@ -176,6 +215,14 @@ impl Monitor {
         start().doing("start the monitor thread")
     }
 
+    fn wind_up(&self, alarms: &Agenda) {
+        if let Some(time) = alarms.first() {
+            let once = Expiration::OneShot(Duration::from_nanos(time.max(1)).into());
+            // It fails only for a time that is out of range.
+            let _ = self.alarm.set(once, TimerSetTimeFlags::TFD_TIMER_ABSTIME);
+        }
+    }
+
     fn run(&self) {
         let mut events = [EpollEvent::empty(); 64];
         loop {
@@ -183,10 +230,8 @@ impl Monitor {
             if roster.subscriptions == 0 && roster.last_id > 0 {
                 return;
             }
-            let millis = roster
-                .timers
-                .first()
-                .map(|&(time, _)| time.saturating_sub(clock::now()).div_ceil(MILLISECOND));
+            let millis = (roster.timers.first())
+                .map(|time| time.saturating_sub(clock::now()).div_ceil(MILLISECOND));
             drop(roster);
             let timeout =
                 EpollTimeout::from(millis.map(|millis| millis.min(u16::MAX.into()) as u16));
@@ -199,11 +244,12 @@ impl Monitor {
 
             let mut roster = lock(&self.roster);
             signalled.append(&mut roster.woken);
-            let timed = roster
-                .timers
-                .range(..=(clock::now(), u64::MAX))
-                .map(|&(_, id)| id);
-            let timed: Vec<u64> = timed.filter(|id| !signalled.contains(id)).collect();
+            if signalled.remove(&ALARM) {
+                signalled.extend(roster.alarms.take_due(clock::now()));
+                self.wind_up(&roster.alarms);
+            }
+            let mut timed = roster.timers.take_due(clock::now());
+            timed.retain(|id| !signalled.contains(id));
             drop(roster);
             signalled.into_iter().for_each(|id| self.visit(id, true));
             timed.into_iter().for_each(|id| self.visit(id, false));
@@ -211,10 +257,7 @@ impl Monitor {
     }
 
     fn visit(&self, id: u64, signalled: bool) {
-        let watched = lock(&self.roster)
-            .watched
-            .get(&id)
-            .and_then(|(watched, _)| watched.upgrade());
+        let watched = lock(&self.roster).watched.get(&id).and_then(Weak::upgrade);
         let attend = move || watched.and_then(|watched| watched.attend(signalled));
         let next = catch_unwind(AssertUnwindSafe(attend)).unwrap_or_else(|_| {
             log::warn!(
@@ -222,7 +265,10 @@ impl Monitor {
             );
             None
         });
-        lock(&self.roster).set_timer(id, next);
+        let mut roster = lock(&self.roster);
+        if roster.watched.contains_key(&id) {
+            roster.timers.set(id, next);
+        }
     }
 }
 
@@ -234,11 +280,7 @@ extern "C" fn deliver_before_exit() {
         let Some(monitor) = CURRENT.lock().clone() else {
             return;
         };
-        let all: Vec<_> = lock(&monitor.roster)
-            .watched
-            .values()
-            .map(|(watched, _)| watched.clone())
-            .collect();
+        let all: Vec<_> = lock(&monitor.roster).watched.values().cloned().collect();
         for watched in all.iter().filter_map(Weak::upgrade) {
             while clock::now() < deadline && watched.hasten_delivery() {
                 std::thread::sleep(Duration::from_millis(1));
@@ -251,6 +293,37 @@ extern "C" fn deliver_before_exit() {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    struct Log(std::sync::mpsc::Sender<u8>, u8);
+
+    impl Watched for Log {
+        fn attend(&self, _: bool) -> Option<Nanos> {
+            self.0.send(self.1).ok().and(None)
+        }
+    }
+
+    #[test]
+    fn each_alarm_rings_at_its_own_time() {
+        let (visits, seen) = std::sync::mpsc::channel();
+        let next = || seen.recv_timeout(Duration::from_secs(30)).unwrap();
+        let all = [0, 1, 2].map(|name| {
+            let (log, subscription) = (
+                Arc::new(Log(visits.clone(), name)),
+                Subscription::new().unwrap(),
+            );
+            subscription.start(Arc::<Log>::downgrade(&log));
+            assert_eq!(next(), name);
+            (subscription, log)
+        });
+        let start = clock::now();
+        for (index, millis) in [(0, 100_000), (0, 200_000), (2, 20), (1, 40)] {
+            all[index].0.wake_at(start + millis * MILLISECOND);
+        }
+        let mut rung = [next(), next()];
+        rung.sort_unstable();
+        assert!(rung == [1, 2] && clock::now() >= start + 40 * MILLISECOND);
+        assert!(seen.try_recv().is_err());
+    }
 
     #[test]
     fn a_child_forked_while_the_locks_are_held_gets_a_monitor_of_its_own() {

@@ -18,7 +18,7 @@ pub fn observe(gauge: &Gauge, half: &mut impl Half, now: Nanos) {
 #[cold]
 fn copy(half: &mut impl Half, sample: &mut Sample, now: Nanos) -> bool {
     let mut has_news = false;
-    sample.grow(half.common().table.in_use(), now);
+    sample.grow(half.common().table.listed(), now);
     for (lane, to) in sample.lanes.iter_mut().enumerate() {
         let stats = half.lane_stats(lane);
         let was_fenced = to.set_stats(stats, now);
@@ -28,7 +28,7 @@ fn copy(half: &mut impl Half, sample: &mut Sample, now: Nanos) -> bool {
         has_news |= was_fenced;
         to.round_trips.clone_from(round_trips);
         let state = &half.common().table[lane];
-        set_text(&mut to.flow, &state.ends);
+        set_text(&mut to.flow, &state.ends.words);
         if !state.evidence.is_empty() {
             set_text(&mut to.evidence, &state.evidence);
         }

@@ -225,7 +225,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
 
     fn lanes(&self) -> Vec<(LaneStats, usize)> {
         let half = &self.driver.lock().half;
-        let members = self.facts.lane_members[..half.common().table.in_use()].iter();
+        let members = self.facts.lane_members[..half.common().table.listed()].iter();
         let lanes = members.enumerate();
         lanes
             .map(|(lane, &member)| (half.lane_stats(lane), member))

@@ -34,6 +34,7 @@ use rate::UNKNOWN_RATE;
 use rehash::Rehash;
 use small::SmallMessages;
 use widen::Widening;
+pub use widen::Widths;
 
 use crate::clock::{Nanos, SECOND};
 use crate::lane_set::LaneSet;
@@ -91,7 +92,7 @@ impl Scheduler {
             load: Load::default(),
             cuts: Vec::with_capacity(CUTS),
             rehash: rehashes.then(|| Rehash::new(lanes)),
-            widening: Widening::new(lanes, lanes),
+            widening: Widening::new(Widths::fixed(lanes)),
         }
     }
 

@@ -2,17 +2,22 @@
 
 use super::meter::Meter;
 use super::rehash::{Advice, Rehash};
-use super::widen::{Look, Widening};
+use super::widen::{Look, Widening, Widths};
 use super::{Rule, Scheduler};
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
 
 impl Scheduler {
-    /// Leaves the last lanes unused until they are found to add something.
-    pub fn keep_spare(&mut self, spare: usize) {
-        let width = self.meters.len() - spare;
-        self.widening = Widening::new(width, self.meters.len());
-        self.rehash = self.rehash.take().map(|_| Rehash::new(width));
+    /// Without this, it uses every lane.
+    pub fn on_demand(mut self, widths: Widths) -> Self {
+        self.widening = Widening::new(widths);
+        self.rehash = self.rehash.map(|_| Rehash::new(widths.least));
+        self
+    }
+
+    /// The time for which it has had bytes queued.
+    pub fn busy_time(&self) -> Nanos {
+        self.load.busy
     }
 
     /// Returns how many lanes it wants, counting from the first. Those that are `waiting` have bytes in
@@ -35,14 +40,9 @@ impl Scheduler {
         self.widening.width
     }
 
-    /// The admitted lanes that are in use or, if there is none, the others.
+    /// Spare lanes stand in for those that are down.
     fn eligible(&self) -> LaneSet {
-        let in_use = self.admitted.shared_with(LaneSet::all(self.widening.width));
-        if in_use.is_empty() {
-            self.admitted
-        } else {
-            in_use
-        }
+        self.admitted.lowest(self.widening.width)
     }
 
     #[inline]

@@ -1,10 +1,17 @@
-//! Finds out whether more lanes would carry more, as they do where each flow is capped.
+//! How many lanes a connection has a use for.
 //!
-//! A connection that keeps its lanes full tries twice as many, and again for as long as that gains.
-//! Lanes that gained nothing stay built, but are given nothing.
+//! It has the least until it is busy, then the usual number until it has long been idle. One that
+//! keeps those full tries twice as many, and again for as long as that gains, as it does where each
+//! flow is capped.
 
 use super::meter::{Load, Mark};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
+
+/// A connection is busy if within this time it delivers so many bytes, and has some queued for so long.
+const BUSY: (Nanos, u64, Nanos) = (SECOND, 64 << 10, 4 * MILLISECOND);
+
+/// Longer than the pauses of a job that is running.
+const LONG_IDLE: Nanos = 60 * SECOND;
 
 /// A rate is measured over this much busy time, and this many times what is queued.
 const PERIOD: Nanos = 60 * MILLISECOND;
@@ -22,6 +29,38 @@ const BUILD_TIME: Nanos = 2 * SECOND;
 /// The wait after a trial that gained nothing, and after one that could not be finished.
 const AFTER_FAILURE: Nanos = 300 * SECOND;
 const AFTER_UPSET: Nanos = 30 * SECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Widths {
+    pub least: usize,
+    pub usual: usize,
+    pub most: usize,
+    /// For lanes of any kind. Scouts take those that are free.
+    pub places: usize,
+}
+
+impl Widths {
+    /// So many places are left for scouts beside the usual lanes.
+    const SCOUT_PLACES: usize = 4;
+
+    pub fn on_demand(least: usize, usual: usize, most: usize) -> Self {
+        Self {
+            least,
+            usual,
+            most: most.max(usual),
+            places: most.max(usual + Self::SCOUT_PLACES),
+        }
+    }
+
+    pub fn fixed(lanes: usize) -> Self {
+        Self {
+            least: lanes,
+            usual: lanes,
+            most: lanes,
+            places: lanes,
+        }
+    }
+}
 
 /// What a tick has seen of the lanes in use.
 #[derive(Clone, Copy)]
@@ -55,17 +94,23 @@ pub struct Widening {
     pub width: usize,
     /// The width without a trial, and the rate that it gave.
     proven: (usize, f64),
-    most: usize,
+    widths: Widths,
     stage: Stage,
+    /// When it was last found busy, unless that is long ago.
+    busy_at: Option<Nanos>,
+    /// Since when it is being watched for that.
+    watch: (Nanos, Mark),
 }
 
 impl Widening {
-    pub fn new(width: usize, most: usize) -> Self {
+    pub fn new(widths: Widths) -> Self {
         Self {
-            width,
-            proven: (width, 0.0),
-            most,
+            width: widths.least,
+            proven: (widths.least, 0.0),
+            widths,
             stage: Stage::Pausing { until: 0 },
+            busy_at: None,
+            watch: (0, Mark::at(&Load::default())),
         }
     }
 
@@ -77,11 +122,30 @@ impl Widening {
         self.width != self.proven.0
     }
 
+    fn start_at(&mut self, width: usize) {
+        (self.width, self.proven) = (width, (width, 0.0));
+        self.stage = Stage::Pausing { until: 0 };
+    }
+
+    fn follow_demand(&mut self, load: &Load, now: Nanos) {
+        let (within, bytes, time) = BUSY;
+        let is_busy = self.watch.1.rate(load, bytes, time).is_some();
+        if is_busy || now >= self.watch.0 + within {
+            self.watch = (now, Mark::at(load));
+        }
+        if is_busy && self.busy_at.replace(now).is_none() {
+            self.start_at(self.widths.usual);
+        } else if self.busy_at.take_if(|at| now >= *at + LONG_IDLE).is_some() {
+            self.start_at(self.widths.least);
+        }
+    }
+
     /// `permit` is asked before a trial.
     pub fn advance(&mut self, look: Look, load: &Load, now: Nanos, permit: impl FnOnce() -> bool) {
+        self.follow_demand(load, now);
         let rate_since = |mark: Mark| mark.rate(load, QUEUES * load.queued_bytes, PERIOD);
         match &mut self.stage {
-            _ if self.proven.0 == self.most => {}
+            _ if self.busy_at.is_none() || self.proven.0 == self.widths.most => {}
             Stage::Pausing { until } if now < *until => {}
             Stage::Pausing { .. } => self.stage = Stage::Watching(Mark::at(load), 0),
             Stage::Watching(since, fullness) if !look.are_up => {
@@ -120,8 +184,8 @@ impl Widening {
     fn prove(&mut self, rate: f64, load: &Load, now: Nanos, goes_on: impl FnOnce() -> bool) {
         self.proven = (self.width, rate);
         self.stage = Stage::Watching(Mark::at(load), 0);
-        if self.width < self.most && goes_on() {
-            self.width = self.most.min(2 * self.width);
+        if self.width < self.widths.most && goes_on() {
+            self.width = self.widths.most.min(2 * self.width);
             let deadline = now + BUILD_TIME;
             self.stage = Stage::Building { deadline };
         }
@@ -138,9 +202,36 @@ mod tests {
 
     use super::*;
 
+    /// The width after each of these: so many seconds, in each of which it sends so many bytes in so
+    /// many microseconds.
+    fn widths_after<const N: usize>(spells: [(u64, u64, u64); N]) -> [usize; N] {
+        let (mut widening, mut load, mut now) = (
+            Widening::new(Widths::on_demand(1, 4, 16)),
+            Load::default(),
+            0,
+        );
+        let (are_up, are_full) = (true, false);
+        spells.map(|(seconds, bytes, micros)| {
+            for _ in 0..seconds {
+                load.delivered_bytes += bytes;
+                (load.busy, now) = (load.busy + 1000 * micros, now + SECOND);
+                widening.advance(Look { are_up, are_full }, &load, now, || true);
+            }
+            widening.width
+        })
+    }
+
+    #[test]
+    fn a_connection_is_wide_only_from_when_it_is_busy_until_it_has_long_been_idle() {
+        let (brief, small, busy) = ((99, 1 << 20, 100), (99, 4096, 9000), (1, 1 << 20, 9000));
+        let spells = [brief, small, busy, (59, 0, 0), (1, 0, 0), busy];
+        assert_eq!(widths_after(spells), [1, 1, 4, 4, 1, 4]);
+    }
+
     /// Each width in turn over ten seconds, in which `flows` carry 25 MB/s each and `buildable` come up.
     fn widths(flows: usize, buildable: usize, are_full: bool, permit: bool) -> Vec<usize> {
-        let (mut widening, mut load) = (Widening::new(4, 16), Load::default());
+        let (mut widening, mut load) =
+            (Widening::new(Widths::on_demand(1, 4, 16)), Load::default());
         let mut widths = vec![4];
         load.queued_bytes = 4 << 20;
         for step in 0..1000 {

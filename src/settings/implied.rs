@@ -44,15 +44,11 @@ impl Settings {
             .min(MAX_LANES)
     }
 
-    /// Whether a connection may build more lanes when its own are full: nothing has fixed their number,
-    /// and nothing forbids changing them.
-    pub fn allows_spare_lanes(&self, transport: Transport) -> bool {
-        let is_fixed = self
-            .chosen_lanes
-            .or(self.inherited_lanes(transport))
-            .is_some();
-        let adapts = self.policy() == Policy::Adaptive && self.rehash && self.failover;
-        transport == Transport::Tcp && adapts && !is_fixed
+    /// Whether a connection's lanes come and go with its traffic: nothing has fixed their number, and
+    /// nothing forbids changing them.
+    pub fn has_lanes_on_demand(&self, transport: Transport) -> bool {
+        let fixed = self.chosen_lanes.or(self.inherited_lanes(transport));
+        self.policy() == Policy::Adaptive && self.failover && fixed.is_none()
     }
 
     /// Warns of settings meant for NCCL's own transports that take away what braid is for.

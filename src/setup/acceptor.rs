@@ -1,26 +1,27 @@
 //! The process's one listening socket on each interface. A stream gets in only with the token of a
-//! listener or of a connection, to which it is then handed.
+//! listener, a set-up socket or a receive half, to which it is then handed.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use socket2::{Domain, Type};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::channel::Channel;
-use super::wire::{Frame, Greeting, Token};
+use super::socket::{Channel, REFUSAL_TIME};
+use super::wire::{Envelope, Greeting, Token};
 use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::device::Interface;
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Error, Result};
 use crate::fork::{Socket, Withheld};
 use crate::limits::MAX_LANES;
 use crate::locks::{PerProcess, lock, try_lock};
+use crate::proto::Budget;
 use crate::random;
-use crate::runtime::{Subscription, Watched};
+use crate::runtime::{Device, Subscription, Watched};
+use crate::tcp::is_readable;
 
 /// Streams that have not finished their greeting: how many are kept, and for how long.
 const MAX_PENDING: usize = 32;
@@ -35,7 +36,7 @@ static QUEUES: PerProcess<BTreeMap<Token, Arc<Queue>>> = PerProcess::new();
 struct Queue {
     arrivals: Mutex<VecDeque<(Greeting, Socket)>>,
     /// Woken for each arrival.
-    monitor: Option<Arc<Subscription>>,
+    monitor: Arc<Subscription>,
 }
 
 /// A device's listening sockets.
@@ -44,8 +45,11 @@ pub struct Acceptors(Vec<Arc<Acceptor>>);
 
 impl Acceptors {
     /// Does the monitor's work at them, so that set-up need not wait for its thread to run.
-    pub fn hurry(&self) {
-        self.0.iter().for_each(|acceptor| acceptor.admit_if_free());
+    /// The error says that streams have long been left waiting.
+    pub fn hurry(&self) -> Result<()> {
+        self.0
+            .iter()
+            .try_for_each(|acceptor| acceptor.admit_if_free())
     }
 }
 
@@ -57,11 +61,9 @@ pub struct AcceptQueue {
 }
 
 impl AcceptQueue {
-    pub fn new<'a>(
-        interfaces: impl Iterator<Item = &'a Interface>,
-        monitor: Option<Arc<Subscription>>,
-    ) -> Result<Self> {
-        let acceptors = Acceptors(interfaces.map(Acceptor::at).collect::<Result<_>>()?);
+    pub fn new(device: &Device, monitor: Arc<Subscription>) -> Result<Self> {
+        let at = |interface| Acceptor::at(interface, &device.process.descriptors);
+        let acceptors = Acceptors(device.interfaces().map(at).collect::<Result<_>>()?);
         let mut token: Token = random::bytes()?;
         // NCCL's socket transport, given our handle by mistake, takes bytes 8 to 11 for its count of
         // sockets. Were that negative it would open none, and report success.
@@ -107,11 +109,14 @@ struct Acceptor {
     listener: Withheld<TcpListener>,
     address: SocketAddr,
     pending: Mutex<VecDeque<Pending>>,
+    /// Why streams cannot be accepted, and since when.
+    failure: Mutex<Option<(Error, Nanos)>>,
+    descriptors: Arc<Budget>,
     monitor: Subscription,
 }
 
 impl Acceptor {
-    fn at(interface: &Interface) -> Result<Arc<Self>> {
+    fn at(interface: &Interface, descriptors: &Arc<Budget>) -> Result<Arc<Self>> {
         let mut acceptors = ACCEPTORS.lock();
         if let Some(acceptor) = acceptors.get(&interface.address).and_then(Weak::upgrade) {
             return Ok(acceptor);
@@ -126,6 +131,8 @@ impl Acceptor {
             listener,
             address,
             pending: Mutex::default(),
+            failure: Mutex::default(),
+            descriptors: descriptors.clone(),
             monitor,
         });
         acceptor.monitor.start(Arc::<Self>::downgrade(&acceptor));
@@ -133,12 +140,12 @@ impl Acceptor {
         Ok(acceptor)
     }
 
-    fn admit_if_free(&self) {
-        if let Some(mut pending) = try_lock(&self.pending)
-            && self.admit(&mut pending).is_some()
-        {
-            // For its timer.
-            self.monitor.wake();
+    fn admit_if_free(&self) -> Result<()> {
+        let next = try_lock(&self.pending).and_then(|mut pending| self.admit(&mut pending));
+        next.inspect(|&time| self.monitor.wake_at(time));
+        match &*lock(&self.failure) {
+            Some((why, since)) if clock::now() >= since + REFUSAL_TIME => Err(why.clone()),
+            _ => Ok(()),
         }
     }
 
@@ -151,6 +158,7 @@ impl Acceptor {
         loop {
             match self.listener.accept() {
                 Ok((stream, _)) if stream.set_nonblocking(true).is_ok() => {
+                    *lock(&self.failure) = None;
                     let caller = Pending {
                         stream: Socket::new(stream),
                         greeting: Greeting::new_zeroed(),
@@ -166,20 +174,21 @@ impl Acceptor {
                     }
                 }
                 Ok(_) => {}
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+                // A lack of descriptors is reported even if no stream is waiting.
+                Err(cause)
+                    if cause.kind() == ErrorKind::WouldBlock
+                        || !is_readable(self.listener.as_fd()) =>
+                {
+                    *lock(&self.failure) = None;
                     return pending.front().map(|s| s.deadline);
                 }
-                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
                 Err(cause) => {
-                    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-                    if !HAS_WARNED.swap(true, Ordering::Relaxed) {
-                        log::warn!(
-                            "cannot accept on {}: {cause}; see `ulimit -n`",
-                            self.address
-                        );
-                    }
+                    self.descriptors.on_shortage(now);
+                    let why = Error::refused(format_args!("accept on {}", self.address), cause);
+                    lock(&self.failure).get_or_insert((why, now));
                     // No new event will come for the streams that are already waiting.
-                    return Some(now + 100 * MILLISECOND);
+                    return Some(now + 20 * MILLISECOND);
                 }
             }
         }
@@ -203,14 +212,14 @@ impl Acceptor {
         } = caller;
         self.monitor.forget(&stream);
         let Some(queue) = QUEUES.lock().get(&greeting.token).cloned() else {
-            Channel::new(stream).send(&Frame::Unknown);
+            Channel::new(stream).dismiss(&Envelope::Unknown);
             return None;
         };
         let mut arrivals = lock(&queue.arrivals);
         if arrivals.len() < MAX_ARRIVALS {
             arrivals.push_back((greeting, stream));
         }
-        queue.monitor.iter().for_each(|monitor| monitor.wake());
+        queue.monitor.wake();
         None
     }
 }

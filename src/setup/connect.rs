@@ -1,38 +1,29 @@
 //! The sender's side of set-up.
 
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::acceptor::AcceptQueue;
-use super::build::{Offerer, StreamDialler, send_streams};
-use super::channel::Channel;
-use super::dial::Dial;
+use super::build::{Offerer, StreamDialler, StreamTaker, send_streams};
 use super::opening::{Introduced, Opening};
-use super::wire::{Frame, Greeting, Handle, Introduction, Purpose};
-use crate::clock::{self, MILLISECOND, Nanos, SECOND};
+use super::socket::{Circuit, REFUSAL_TIME};
+use super::wire::{Frame, Handle, Introduction};
+use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Error, Result, error};
 use crate::fork::Birth;
 use crate::limits::MAX_MEMBERS;
 use crate::proto::Sender;
 use crate::runtime::{Connection, Device, Facts, Kind, Subscription};
-use crate::schedule::Scheduler;
+use crate::schedule::{Scheduler, Widths};
 use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::verbs::{Resources, Shape, VerbsLanes};
+use crate::verbs::{Resources, VerbsLanes};
 
-/// How long a dial may go unanswered. The peer's host may take any time to accept.
-const FIRST_DIAL_TIME: Nanos = 60 * SECOND;
-
-/// Retries if no setting says. The listener existed before its handle did, so a refusal is very
-/// likely final, whereas a route may still be coming up.
-const RETRIES_IF_REFUSED: u32 = 2;
-const RETRIES_IF_UNREACHABLE: u32 = 34;
+/// NCCL's default. With its pauses, that is a minute for a route to come up.
+const RETRIES: u32 = 34;
 
 enum Stage {
-    Pausing { until: Nanos },
-    Dialling(Dial),
-    Introducing(Channel),
+    /// The peer's host may take any time to accept.
+    Calling(Circuit),
     Building(Opening),
     Over(Error),
 }
@@ -41,14 +32,12 @@ enum Stage {
 pub struct Connecting {
     device: Arc<Device>,
     listener: SocketAddr,
-    greeting: Greeting,
     hello: Introduction,
-    monitor: Arc<Subscription>,
-    arrivals: Option<AcceptQueue>,
+    widths: Widths,
     stage: Stage,
-    retries: u32,
+    /// Since when it has found the set-up socket without a stream.
+    cut_off_at: Option<Nanos>,
     traffic_class: Option<u8>,
-    most_lanes: usize,
     birth: Birth,
 }
 
@@ -59,25 +48,17 @@ impl Connecting {
         traffic_class: Option<u8>,
         lanes_per_member: usize,
     ) -> Result<Self> {
-        let settings = &device.process.settings;
-        let peer_members = usize::from(handle.members).min(MAX_MEMBERS);
-        let most_lanes = lanes_per_member * device.members.len().max(peer_members);
-        let lanes = device.wanted_lanes(peer_members).min(most_lanes);
-        let shape = device.fit(Shape::ideal(lanes))?;
-        let monitor = Arc::new(Subscription::new()?);
-        let arrivals = AcceptQueue::new(device.interfaces(), Some(monitor.clone()))?;
-        let mut hello = device.introduce(&arrivals, shape, settings.failover);
-        hello.spare_lanes = (device.most_lanes(peer_members).min(most_lanes) - lanes) as u8;
+        let members = (device.members.len()).max(usize::from(handle.members).min(MAX_MEMBERS));
+        let (widths, wanted) = device.wanted_lanes(members, lanes_per_member * members);
+        let mut hello = device.introduce(device.fit(wanted)?, device.process.settings.failover);
+        let route = device.route(0, handle.listener.into());
         Ok(Self {
-            listener: device.members[0].interface.scoped(handle.listener.into()),
-            greeting: Greeting::new(handle.token, Purpose::Connect),
+            stage: Stage::Calling(Circuit::call(&device, route, handle.token, &mut hello)?),
+            listener: route.to,
             hello,
-            monitor,
-            arrivals: Some(arrivals),
-            stage: Stage::Pausing { until: 0 },
-            retries: 0,
+            widths,
+            cut_off_at: None,
             traffic_class,
-            most_lanes,
             device,
             birth: Birth::now(),
         })
@@ -89,39 +70,23 @@ impl Connecting {
         if !self.advance()? {
             return Ok(None);
         }
+        Ok(match self.take_stage() {
+            Stage::Building(opening) => Some(opening.connection),
+            _ => None,
+        })
+    }
+
+    fn take_stage(&mut self) -> Stage {
         let done = error!(InvalidUsage, "this attempt to connect has already finished");
-        Ok(
-            match std::mem::replace(&mut self.stage, Stage::Over(done)) {
-                Stage::Building(opening) => Some(opening.connection),
-                _ => None,
-            },
-        )
+        std::mem::replace(&mut self.stage, Stage::Over(done))
     }
 
     /// Returns whether the connection is ready.
     fn advance(&mut self) -> Result<bool> {
-        // A forked child would dial with its parent's token.
+        // A forked child would speak on its parent's socket.
         self.birth.check("attempt to connect")?;
-        loop {
-            let stage = std::mem::replace(&mut self.stage, Stage::Pausing { until: 0 });
-            let before = std::mem::discriminant(&stage);
-            self.stage = self.step(stage, clock::now()).unwrap_or_else(Stage::Over);
-            if let Stage::Building(opening) = &self.stage {
-                match opening.advance() {
-                    Ok(is_ready) => return Ok(is_ready),
-                    Err(why) => self.stage = Stage::Over(why),
-                }
-            }
-            match &self.stage {
-                Stage::Over(why) => {
-                    // Or a peer that dials again would be let in, and wait for ever.
-                    self.arrivals = None;
-                    return Err(why.clone());
-                }
-                stage if std::mem::discriminant(stage) == before => return Ok(false),
-                _ => {}
-            }
-        }
+        let outcome = self.step();
+        outcome.inspect_err(|why| self.stage = Stage::Over(why.clone()))
     }
 
     /// For an attempt that its owner may have forgotten: if the peer has given up, its sockets and
@@ -138,129 +103,118 @@ impl Connecting {
         is_ready.is_ok()
     }
 
-    fn step(&mut self, stage: Stage, now: Nanos) -> Result<Stage> {
-        let was_connected = matches!(stage, Stage::Introducing(_));
-        let next = match stage {
-            Stage::Pausing { until } if now >= until => {
-                Dial::start(self.listener, self.greeting, now + FIRST_DIAL_TIME)
-                    .map(Stage::Dialling)
-            }
-            Stage::Dialling(mut dial) => dial.advance(now).map(|greeted| {
-                if !greeted {
-                    return Stage::Dialling(dial);
-                }
-
-                let mut channel = Channel::new(dial.stream);
-                channel.queue(&Frame::Hello(self.hello));
-                Stage::Introducing(channel)
-            }),
-            Stage::Introducing(mut channel) => {
-                let mut frames = Vec::new();
-                channel.flush();
-                let received = channel.receive(&mut frames);
-                match frames.first() {
-                    Some(Frame::Welcome(welcome)) => {
-                        return self.assemble(welcome, channel).map(Stage::Building);
-                    }
-                    Some(Frame::Refusal(why)) => {
-                        return Err(self.failure(format_args!("it refuses: {why}")));
-                    }
-                    Some(_) => return Err(self.failure("its listener has been closed")),
-                    None => received.map(|()| Stage::Introducing(channel)),
-                }
-            }
-            stage => Ok(stage),
+    fn step(&mut self) -> Result<bool> {
+        let circuit = match &self.stage {
+            Stage::Calling(circuit) => circuit,
+            Stage::Building(opening) => return opening.advance(),
+            Stage::Over(why) => return Err(why.clone()),
         };
-        next.or_else(|cause| self.retry(cause, was_connected, now))
+        circuit.hurry();
+        let welcome = match circuit.receive().frames.into_iter().next() {
+            Some(Frame::Welcome(welcome)) => welcome,
+            Some(Frame::Refusal(why)) => {
+                return Err(self.failure(format_args!("it refuses: {why}")));
+            }
+            Some(_) => return Err(self.failure("its listener has been closed")),
+            None => return self.check_patience().map(|()| false),
+        };
+        if let Stage::Calling(circuit) = self.take_stage() {
+            self.stage = Stage::Building(self.assemble(&welcome, circuit)?);
+        }
+        self.step()
     }
 
-    fn retry(&mut self, cause: std::io::Error, was_connected: bool, now: Nanos) -> Result<Stage> {
-        let settings = &self.device.process.settings;
-        let usual = match cause.kind() {
-            ErrorKind::TimedOut if was_connected => RETRIES_IF_UNREACHABLE,
-            ErrorKind::TimedOut => 0,
-            ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => RETRIES_IF_UNREACHABLE,
-            _ => RETRIES_IF_REFUSED,
+    /// The socket dials at its own pace, for as long as NCCL's retries would have taken.
+    fn check_patience(&mut self) -> Result<()> {
+        let Stage::Calling(circuit) = &self.stage else {
+            return Ok(());
         };
-        if self.retries >= settings.dial_retries.unwrap_or(usual) {
-            return Err(self.failure(format_args!(
-                "{cause}; check that it is running, that NCCL_SOCKET_IFNAME names an interface from \
+        let (setback, now) = (circuit.setback(), clock::now());
+        self.cut_off_at = setback.as_ref().map(|_| self.cut_off_at.unwrap_or(now));
+        let Some((setback, since)) = setback.zip(self.cut_off_at) else {
+            return Ok(());
+        };
+        let settings = &self.device.process.settings;
+        let time_for = |retries: u32| {
+            let pauses = u64::from(retries) * (u64::from(retries) + 1) / 2;
+            pauses.saturating_mul(settings.dial_pause_millis * MILLISECOND)
+        };
+        let lasted = now - since;
+        let is_over = match (settings.dial_retries, setback.refused_for) {
+            // The listener existed before its handle did, so a lasting refusal is final.
+            (None, Some(refused_for)) => refused_for.min(lasted) >= REFUSAL_TIME,
+            (None, None) if setback.why.is_shortage() => lasted >= REFUSAL_TIME,
+            (retries, Some(_)) => lasted >= time_for(retries.unwrap_or(RETRIES)),
+            (retries, None) => lasted >= time_for(retries.unwrap_or(RETRIES)).max(REFUSAL_TIME),
+        };
+        match (is_over, setback.why) {
+            (false, _) => Ok(()),
+            (true, why) if why.is_shortage() => Err(why),
+            (true, why) => Err(self.failure(format_args!(
+                "{why}; check that it is running, that NCCL_SOCKET_IFNAME names an interface from \
                  which it can be reached, and the firewall"
-            )));
+            ))),
         }
-        self.retries += 1;
-        // A new token, so that a receiver which has welcomed the last hello learns that it is void.
-        let arrivals = AcceptQueue::new(self.device.interfaces(), Some(self.monitor.clone()))?;
-        self.hello.token = self.arrivals.insert(arrivals).token;
-        Ok(Stage::Pausing {
-            until: now + u64::from(self.retries) * settings.dial_pause_millis * MILLISECOND,
-        })
     }
 
     fn failure(&self, why: impl std::fmt::Display) -> Error {
         error!(
             Remote,
-            "{} cannot connect to the peer at {}: {why}",
+            "{} cannot reach the peer at {}: {why}",
             self.device.name(),
             self.listener
         )
     }
 
-    fn assemble(&mut self, welcome: &Introduction, mut channel: Channel) -> Result<Opening> {
-        let device = self.device.clone();
+    fn assemble(&mut self, welcome: &Introduction, circuit: Circuit) -> Result<Opening> {
+        let (device, agreed, offered) = (self.device.clone(), welcome.size(), self.hello.size());
         let settings = &device.process.settings;
-        let shape = Shape {
-            lanes: welcome.lanes.into(),
-            depth: welcome.depth.get().into(),
-        };
-        if !shape.is_valid()
-            || welcome.lanes > self.hello.lanes
-            || welcome.depth > self.hello.depth
-            || welcome.spare_lanes > self.hello.spare_lanes
+        if !agreed.shape.is_valid()
+            || agreed.first > offered.first
+            || agreed.shape.lanes > offered.shape.lanes
+            || agreed.shape.depth > offered.shape.depth
         {
             return Err(self.failure(format_args!(
-                "it answers with {shape:?}, which was not offered"
+                "it answers with {agreed:?}, which was not offered"
             )));
         }
-        let wanted = device
-            .wanted_lanes(welcome.members.into())
-            .min(self.most_lanes);
         let name = format!("{} -> {}", device.name(), welcome.name());
-        if shape.lanes < wanted {
+        if agreed.first < self.widths.least {
             log::info!(
-                "{name}: {} lanes instead of {wanted}, to stay within the devices' limits",
-                shape.lanes
+                "{name}: {} lanes instead of {}, to stay within the limits of both ends",
+                agreed.first,
+                self.widths.least
             );
         }
-        let peer = device.peer(welcome);
+        let widths = Widths {
+            least: agreed.first,
+            usual: self.widths.usual.min(agreed.shape.lanes),
+            most: self.widths.most.min(agreed.shape.lanes),
+            places: agreed.shape.lanes,
+        };
         let plan = device.plan(&self.hello, welcome);
-        let scheduler = Scheduler::new(settings, &device.lane_facts(&plan));
-        let config = device.config(name, settings.failover, welcome.spare_lanes);
-        let arrivals = self
-            .arrivals
-            .take()
-            .ok_or_else(|| error!(Internal, "a second welcome"))?;
+        let scheduler = Scheduler::new(settings, &device.lane_facts(&plan)).on_demand(widths);
+        let config = device.config(name, Direction::Send, &plan, welcome);
         let resources = (device.process.transport == Transport::Verbs)
-            .then(|| Resources::create(&device.ports(), shape));
+            .then(|| Resources::create(&device.ports(), agreed.shape));
         let resources = resources
             .transpose()
-            .inspect_err(|why| channel.send(&Frame::Refusal(why.to_string())))?;
+            .inspect_err(|why| circuit.send([Frame::Refusal(why.to_string())]))?;
         let lane_members: Vec<_> = plan.iter().map(|&[own, _]| own).collect();
-        let gauge = device.gauge(Direction::Send, welcome, &lane_members, shape.lanes);
-        let facts = Facts {
-            device: device.clone(),
-            lane_members,
-            failover: settings.failover,
-            flushes: None,
-            label: 0.into(),
-        };
+        let monitor = Arc::new(Subscription::new()?);
+        circuit.attach(monitor.clone(), &device.routes_to(welcome));
         let introduced = Introduced {
-            peer,
-            channel,
-            arrivals,
-            monitor: self.monitor.clone(),
-            facts,
-            gauge,
+            circuit,
+            arrivals: None,
+            monitor: monitor.clone(),
+            gauge: device.gauge(Direction::Send, welcome, &lane_members, agreed.first),
+            facts: Facts {
+                device: device.clone(),
+                lane_members,
+                failover: settings.failover,
+                flushes: None,
+                label: 0.into(),
+            },
         };
 
         match resources {
@@ -270,15 +224,20 @@ impl Connecting {
                     settings.clone(),
                     self.traffic_class,
                     plan,
-                    &self.monitor,
+                    &monitor,
                 );
                 let half = Sender::new(VerbsLanes::on(resources), scheduler, config)?;
                 introduced.open(half, factory, Kind::VerbsSend)
             }
             None => {
-                let factory = StreamDialler::new(introduced.peer.clone(), plan, settings);
-                let streams = send_streams(welcome.all_lanes(), settings)?;
-                let half = Sender::new(streams, scheduler, config)?;
+                let route =
+                    |&[own, theirs]: &[usize; 2]| device.route(own, welcome.listener(theirs));
+                let factory = StreamDialler {
+                    taker: StreamTaker(device.process.clone()),
+                    token: welcome.token,
+                    routes: plan.iter().map(route).collect(),
+                };
+                let half = Sender::new(send_streams(plan.len(), settings), scheduler, config)?;
                 introduced.open(half, factory, Kind::TcpSend)
             }
         }
@@ -302,7 +261,7 @@ mod tests {
             address: "127.0.0.1:0".parse().unwrap(),
             subnet: "127.0.0.0/8".parse().unwrap(),
         };
-        let process = Arc::new(Process::new(settings, Transport::Tcp));
+        let process = Arc::new(Process::new(settings, Transport::Tcp, Vec::new()));
         let device = Device::new(process, vec![Member::new(0, interface, None)]);
         let (listener, handle) = Listener::new(device.clone(), Vec::new(), None).unwrap();
         (Connecting::new(device, handle, None, 2).unwrap(), listener)
@@ -329,10 +288,11 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_attempt_lets_nobody_in() {
+    fn an_attempt_fails_once_its_listener_is_closed() {
         let (mut attempt, listener) = attempt_on_loopback();
         drop(listener);
         until("it fails", || !attempt.tend());
-        assert!(attempt.arrivals.is_none());
+        let why = attempt.poll().err().unwrap().to_string();
+        assert!(why.contains("its listener has been closed"), "{why}");
     }
 }

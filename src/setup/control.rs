@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::acceptor::AcceptQueue;
 use super::build::{LaneFactory, Replies, Site};
-use super::socket::SetupSocket;
+use super::socket::Circuit;
 use super::wire::{Frame, Purpose};
 use crate::clock::{self, Nanos};
 use crate::error::Result;
@@ -34,10 +34,10 @@ impl Progress {
 }
 
 pub struct SetupPlane<F: LaneFactory> {
-    socket: SetupSocket,
+    circuit: Arc<Circuit>,
     factory: F,
-    arrivals: AcceptQueue,
-    monitor: Arc<Subscription>,
+    /// A receive half's.
+    arrivals: Option<AcceptQueue>,
     facts: Arc<Facts>,
     /// What builders have finished.
     replies: Replies<Input<F::Lane>>,
@@ -51,20 +51,19 @@ pub struct SetupPlane<F: LaneFactory> {
 
 impl<F: LaneFactory> SetupPlane<F> {
     pub fn new(
-        socket: SetupSocket,
+        circuit: Arc<Circuit>,
         factory: F,
-        arrivals: AcceptQueue,
-        monitor: Arc<Subscription>,
+        arrivals: Option<AcceptQueue>,
+        monitor: &Arc<Subscription>,
         facts: Arc<Facts>,
         progress: Arc<Mutex<Progress>>,
     ) -> Result<Self> {
         Ok(Self {
             _port_events: facts.device.watch_ports()?,
-            replies: Replies::new(&monitor),
-            socket,
+            replies: Replies::new(monitor),
+            circuit,
             factory,
             arrivals,
-            monitor,
             facts,
             progress,
             has_said_established: false,
@@ -77,17 +76,18 @@ impl<F: LaneFactory> SetupPlane<F> {
 impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlane<F> {
     fn exchange(&mut self, outputs: Vec<Output<F::Lane>>) -> Vec<Input<F::Lane>> {
         let (mut inputs, progress) = (self.replies.take(), &mut *lock(&self.progress));
+        let news = self.circuit.receive();
         let mut site = Site {
-            socket: &mut self.socket,
-            monitor: &self.monitor,
+            frames: Vec::new(),
+            is_renewed: news.is_renewed,
             inputs: &mut inputs,
             replies: &self.replies,
             now: clock::now(),
         };
         for output in outputs {
             match output {
-                Output::Note(note) => site.socket.queue(&Frame::Note(note)),
-                Output::Build(id) => self.factory.build(id, &mut site),
+                Output::Note(note) => site.frames.push(Frame::Note(note)),
+                Output::Build(order) => self.factory.build(order, &mut site),
                 Output::Stop(id, lane) => F::stop(id, lane, &mut site),
                 Output::Weights(lanes) => {
                     let Facts {
@@ -100,21 +100,14 @@ impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlan
                 }
             }
         }
-        // Before a read that may find the socket closed.
-        site.socket.flush();
-
-        while let Some((greeting, stream)) = self.arrivals.pop() {
-            match greeting.purpose() {
-                Some(Purpose::Relink) => site.socket.adopt(stream, site.monitor),
-                Some(Purpose::Lane(id)) => {
-                    progress.on_heard();
-                    self.factory.on_stream(id, stream, &mut site);
-                }
-                Some(Purpose::Connect) | None => {}
+        while let Some((greeting, stream)) = self.arrivals.as_ref().and_then(AcceptQueue::pop) {
+            if let Some(Purpose::Lane(id)) = greeting.purpose() {
+                progress.on_heard();
+                self.factory.on_stream(id, stream, &mut site);
             }
         }
-        for frame in site.socket.receive() {
-            if !matches!(frame, Frame::Unknown) {
+        for frame in news.frames {
+            if !matches!(frame, Frame::Gone) {
                 progress.on_heard();
             }
             match frame {
@@ -122,28 +115,21 @@ impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlan
                     *progress = Progress::Refused(why)
                 }
                 Frame::Note(note) => site.inputs.push(Input::Note(note)),
-                Frame::Established => {
-                    (*progress, self.has_said_established) = (Progress::Established, true)
-                }
+                Frame::Established => *progress = Progress::Established,
                 frame => self.factory.on_frame(frame, &mut site),
             }
         }
-        site.now = clock::now();
-        let timers = [
-            site.socket.mend(site.monitor, site.now),
-            self.factory.advance(&mut site),
-        ];
-        self.timer = timers.into_iter().flatten().min().unwrap_or(Nanos::MAX);
-
-        self.has_said_established &= !std::mem::take(&mut self.socket.renewed);
-        if *progress == Progress::Established && !self.has_said_established {
-            self.socket.queue(&Frame::Established);
-            self.has_said_established = true;
+        self.timer = self.factory.advance(&mut site).unwrap_or(Nanos::MAX);
+        if !site.frames.is_empty() {
+            self.circuit.send(site.frames);
         }
-        self.socket.flush();
-        if self.state != self.socket.state() {
-            self.state = self.socket.state();
-            inputs.push(Input::Socket(self.state));
+        if *progress == Progress::Established
+            && !std::mem::replace(&mut self.has_said_established, true)
+        {
+            self.circuit.insist(Frame::Established);
+        }
+        if std::mem::replace(&mut self.state, news.state) != news.state {
+            inputs.push(Input::Socket(news.state));
         }
         inputs
     }

@@ -1,51 +1,48 @@
-//! Opens a stream to a peer's listening socket and greets it, without blocking.
+//! Opens a stream to a peer's listening socket, without blocking.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 
-use socket2::{Domain, SockRef, Type};
-use zerocopy::IntoBytes;
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Type};
 
-use super::wire::Greeting;
-use crate::clock::Nanos;
+use crate::error::{Doing, Result, error};
 use crate::fork::Socket;
+use crate::limits::NARROW_PACKET;
 
-pub struct Dial {
-    pub stream: Socket,
-    pub deadline: Nanos,
-    greeting: Greeting,
-    sent: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Route {
+    /// With port 0. `None` leaves the choice to the kernel.
+    pub from: Option<SocketAddr>,
+    pub to: SocketAddr,
 }
 
-impl Dial {
-    pub fn start(listener: SocketAddr, greeting: Greeting, deadline: Nanos) -> io::Result<Self> {
-        let socket = socket2::Socket::new(
-            Domain::for_address(listener),
-            Type::STREAM.nonblocking(),
-            None,
-        )?;
-        socket.set_tcp_nodelay(true)?;
-        match socket.connect(&listener.into()) {
-            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
-            _ => Ok(Self {
-                stream: Socket::new(socket.into()),
-                deadline,
-                greeting,
-                sent: 0,
-            }),
+impl Route {
+    /// The stream is still connecting. Each has a new source port, and so perhaps a new path.
+    pub fn dial(self, is_narrow: bool) -> Result<Socket> {
+        let step = format_args!("connect to {}", self.to);
+        let (domain, kind) = (Domain::for_address(self.to), Type::STREAM.nonblocking());
+        let socket = socket2::Socket::new(domain, kind, None).doing(step)?;
+        socket.set_tcp_nodelay(true).doing(step)?;
+        if is_narrow {
+            socket.set_tcp_mss(NARROW_PACKET).doing(step)?;
+        }
+        if let Some(from) = self.from {
+            // Or each stream would keep a port from all other peers.
+            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true).doing(step)?;
+            let refusal = |cause| error!(System, "cannot send from {}: {cause}", from.ip());
+            socket.bind(&from.into()).map_err(refusal)?;
+        }
+        match socket.connect(&self.to.into()) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause).doing(step),
+            _ => Ok(Socket::new(socket.into())),
         }
     }
+}
 
-    /// Whether the stream is connected and the greeting on its way.
-    pub fn advance(&mut self, now: Nanos) -> io::Result<bool> {
-        let rest = &self.greeting.as_bytes()[self.sent..];
-        // Until it is connected a write would block, and if that fails the write says why.
-        match SockRef::from(&self.stream).send_with_flags(rest, libc::MSG_NOSIGNAL) {
-            Ok(count) => self.sent += count,
-            Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
-            Err(_) if now >= self.deadline => return Err(ErrorKind::TimedOut.into()),
-            Err(_) => {}
-        }
-        Ok(self.sent == size_of::<Greeting>())
+pub fn is_connected(stream: &Socket) -> io::Result<bool> {
+    match stream.take_error()? {
+        Some(cause) => Err(cause),
+        None => Ok(stream.peer_addr().is_ok()),
     }
 }

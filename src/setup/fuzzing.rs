@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use braid_fuzz::Target;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::wire::{Frame, Greeting, Handle, Introduction, LaneOffer, Purpose};
+use super::wire::{Call, Envelope, Frame, Greeting, Handle, Introduction, LaneOffer, Purpose};
 use crate::device::pair_members;
 use crate::harness::assert_one_line;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
@@ -81,15 +81,27 @@ pub const FRAMES: Target = Target {
             Note::Ready(ID),
             Note::Fence(ID, CreditSet::new(9, |number| number % 3 == 0)),
             Note::Count(ID, 7),
+            Note::Want(1, 4),
             Note::Goodbye(Parting::Closed),
         ];
-        let talks: [&[Frame]; 6] = [
-            &[Frame::Hello(hello), Frame::Established],
-            &[Frame::Welcome(largest)],
-            &[Frame::Unknown, Frame::Refusal("no room".into())],
-            &[Frame::Adopted, Frame::Offer(end)],
-            &[Frame::Answer(end), decline],
-            &notes.map(Frame::Note),
+        let on = |frame| Envelope::On(3, frame);
+        let listener = [7; 16];
+        let talks: [&[Envelope]; 6] = [
+            &[
+                Frame::Hello(Box::new(Call { listener, hello })),
+                Frame::Established,
+            ]
+            .map(on),
+            &[Frame::Welcome(Box::new(largest)), Frame::Gone].map(on),
+            &[Envelope::Unknown, Envelope::Refusal("no room".into())],
+            &[Envelope::Adopted(listener), on(Frame::Offer(end))],
+            &[
+                Frame::Answer(end),
+                decline,
+                Frame::Refusal("no room".into()),
+            ]
+            .map(on),
+            &notes.map(Frame::Note).map(on),
         ];
         talks.map(encode).into()
     },
@@ -103,8 +115,7 @@ pub const FRAMES: Target = Target {
         assert!(is_sound && again.len() == frames.len());
         for (again, frame) in again.iter().zip(&frames) {
             // Text that was not UTF-8 has grown, and may have been cut.
-            if !matches!(frame, Frame::Refusal(why) | Frame::Decline { why, .. } if why.len() > 2000)
-            {
+            if text_of(frame).is_none_or(|why| why.len() <= 2000) {
                 assert_eq!(format!("{again:?}"), format!("{frame:?}"));
             }
         }
@@ -112,19 +123,19 @@ pub const FRAMES: Target = Target {
     },
 };
 
-fn encode(frames: &[Frame]) -> Vec<u8> {
+fn encode(frames: &[Envelope]) -> Vec<u8> {
     let mut wire = Vec::new();
     frames.iter().for_each(|frame| frame.encode(&mut wire));
     wire
 }
 
 /// As a socket that gives `burst` bytes at a time. Also returns whether all of it could be frames.
-fn decode(wire: &[u8], burst: usize) -> (Vec<Frame>, bool) {
+fn decode(wire: &[u8], burst: usize) -> (Vec<Envelope>, bool) {
     let (mut frames, mut unread) = (Vec::new(), Vec::new());
     let is_sound = wire.chunks(burst).all(|chunk| {
         unread.extend(chunk);
         let mut rest = &unread[..];
-        let is_sound = Frame::decode_all(&mut rest, &mut frames).is_some();
+        let is_sound = Envelope::decode_all(&mut rest, &mut frames).is_some();
         assert!(!is_sound || rest.len() < 2052, "a frame without an end");
         unread.drain(..unread.len() - rest.len());
         is_sound
@@ -132,23 +143,36 @@ fn decode(wire: &[u8], burst: usize) -> (Vec<Frame>, bool) {
     (frames, is_sound)
 }
 
+fn text_of(envelope: &Envelope) -> Option<&String> {
+    match envelope {
+        Envelope::Refusal(why)
+        | Envelope::On(_, Frame::Refusal(why) | Frame::Decline { why, .. }) => Some(why),
+        _ => None,
+    }
+}
+
 /// What the rest of set-up takes for granted.
-fn check(frame: &Frame) {
-    match frame {
-        Frame::Hello(peer) | Frame::Welcome(peer) => {
-            assert_one_line(&peer.name());
-            assert!(peer.lanes > 0 && peer.all_lanes() <= MAX_LANES);
-            assert!((1..=MAX_MEMBERS).contains(&peer.members.into()));
-            let pairs = pair_members(&members(), &peer.addresses(), 24);
-            assert!(!pairs.is_empty());
-            assert!(pairs.iter().all(|pair| pair[1] < peer.members.into()));
-        }
-        Frame::Refusal(why) | Frame::Decline { why, .. } => assert_one_line(why),
-        Frame::Offer(end) | Frame::Answer(end) => {
+fn check(envelope: &Envelope) {
+    text_of(envelope).inspect(|why| assert_one_line(why));
+    match envelope {
+        Envelope::On(_, Frame::Hello(call)) => check_introduction(&call.hello),
+        Envelope::On(_, Frame::Welcome(peer)) => check_introduction(peer),
+        Envelope::On(_, Frame::Offer(end) | Frame::Answer(end)) => {
             assert!(end.address.mtu_bytes() <= 4096);
             assert_one_line(&end.address.to_string());
         }
-        Frame::Note(note) => assert!(note.subject().is_none_or(|id| id.lane < MAX_LANES)),
-        Frame::Unknown | Frame::Adopted | Frame::Established => {}
+        Envelope::On(_, Frame::Note(note)) => {
+            assert!(note.subject().is_none_or(|id| id.lane < MAX_LANES))
+        }
+        _ => {}
     }
+}
+
+fn check_introduction(peer: &Introduction) {
+    assert_one_line(&peer.name());
+    assert!(peer.lanes > 0 && peer.all_lanes() <= MAX_LANES);
+    assert!((1..=MAX_MEMBERS).contains(&peer.members.into()));
+    let pairs = pair_members(&members(), &peer.addresses(), 24);
+    assert!(!pairs.is_empty());
+    assert!(pairs.iter().all(|pair| pair[1] < peer.members.into()));
 }

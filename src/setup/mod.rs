@@ -2,7 +2,6 @@
 
 mod acceptor;
 mod build;
-mod channel;
 mod connect;
 mod control;
 mod dial;

@@ -6,7 +6,7 @@ use std::task::Waker;
 use super::connect::Connecting;
 use super::listen::Listener;
 use super::wire::Handle;
-use crate::device::{Properties, find_interfaces, find_ports};
+use crate::device::{Interface, Properties, find_interfaces, find_ports};
 use crate::error::{Result, error};
 use crate::fork::Birth;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
@@ -30,7 +30,8 @@ impl Network {
     pub fn open() -> Result<Self> {
         let (settings, warnings) = Settings::from_environment();
         let settings = Arc::new(settings);
-        let (transport, members) = find_members(&settings)?;
+        let interfaces = find_interfaces(&settings)?;
+        let (transport, members) = find_members(&settings, interfaces.clone());
         for warning in warnings
             .iter()
             .chain(&settings.inherited_warnings(transport))
@@ -45,7 +46,7 @@ impl Network {
             names.join(", ")
         );
 
-        let process = Arc::new(Process::new(settings, transport));
+        let process = Arc::new(Process::new(settings, transport, interfaces));
         let devices: Vec<_> = members
             .into_iter()
             .map(|member| Device::new(process.clone(), vec![member]))
@@ -212,8 +213,7 @@ impl Network {
     }
 }
 
-fn find_members(settings: &Arc<Settings>) -> Result<(Transport, Vec<Member>)> {
-    let interfaces = find_interfaces(settings)?;
+fn find_members(settings: &Arc<Settings>, interfaces: Vec<Interface>) -> (Transport, Vec<Member>) {
     let tries_verbs = settings.transport != Some(Transport::Tcp) && !settings.verbs_disabled;
     let (ports, passed_over) = if tries_verbs {
         find_ports(settings)
@@ -230,7 +230,7 @@ fn find_members(settings: &Arc<Settings>) -> Result<(Transport, Vec<Member>)> {
         log::warn!(
             "no running IP interface fits NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY, so there are no devices"
         );
-        return Ok((transport, Vec::new()));
+        return (transport, Vec::new());
     };
 
     if transport == Transport::Tcp {
@@ -243,12 +243,12 @@ fn find_members(settings: &Arc<Settings>) -> Result<(Transport, Vec<Member>)> {
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
         let members = interfaces.into_iter().enumerate();
-        return Ok((
+        return (
             transport,
             members
                 .map(|(index, interface)| Member::new(index, interface, None))
                 .collect(),
-        ));
+        );
     }
     match (ports.is_empty(), passed_over.as_str()) {
         (true, _) if settings.verbs_disabled => {
@@ -262,10 +262,10 @@ fn find_members(settings: &Arc<Settings>) -> Result<(Transport, Vec<Member>)> {
         (false, why) => log::info!("passed over: {why}"),
     }
     let members = ports.into_iter().enumerate();
-    Ok((
+    (
         transport,
         members
             .map(|(index, port)| Member::new(index, first.clone(), Some(port)))
             .collect(),
-    ))
+    )
 }

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use super::acceptor::{AcceptQueue, Acceptors};
 use super::build::LaneFactory;
-use super::channel::Channel;
 use super::control::{Progress, SetupPlane};
-use super::socket::{Peer, SetupSocket};
-use crate::error::{Doing, Result, error};
+use super::socket::Circuit;
+use super::wire::Frame;
+use crate::error::{Error, Result, error};
 use crate::locks::lock;
 use crate::proto::LaneOf;
 use crate::runtime::{Connection, Facts, Kind, Shared, SharedHalf, Subscription};
@@ -15,9 +15,9 @@ use crate::telemetry::Gauge;
 
 /// What a half has once the two ends have introduced themselves.
 pub struct Introduced {
-    pub peer: Peer,
-    pub channel: Channel,
-    pub arrivals: AcceptQueue,
+    pub circuit: Circuit,
+    /// A receive half's.
+    pub arrivals: Option<AcceptQueue>,
     pub monitor: Arc<Subscription>,
     pub facts: Facts,
     pub gauge: Option<Gauge>,
@@ -25,7 +25,8 @@ pub struct Introduced {
 
 pub struct Opening {
     pub connection: Connection,
-    acceptors: Acceptors,
+    circuit: Arc<Circuit>,
+    acceptors: Option<Acceptors>,
     /// Shared with the control plane, which may be gone by the time it is read.
     progress: Arc<Mutex<Progress>>,
 }
@@ -41,19 +42,20 @@ impl Introduced {
             arrivals, monitor, ..
         } = self;
         let (facts, progress) = (Arc::new(self.facts), Arc::default());
-        let socket = SetupSocket::new(self.peer, self.channel, &monitor);
-        let acceptors = arrivals.acceptors.clone();
+        let circuit = Arc::new(self.circuit);
+        let acceptors = arrivals.as_ref().map(|it| it.acceptors.clone());
         let control = SetupPlane::new(
-            socket.doing("watch the set-up socket")?,
+            circuit.clone(),
             factory,
             arrivals,
-            monitor.clone(),
+            &monitor,
             facts.clone(),
             Arc::clone(&progress),
         )?;
         let half = Shared::new(half, self.gauge, Box::new(control), monitor, facts);
         Ok(Opening {
             connection: Connection::new(kind(half)),
+            circuit,
             acceptors,
             progress,
         })
@@ -64,12 +66,14 @@ impl Opening {
     /// Returns whether set-up is over, in which case the monitor has taken over.
     pub fn advance(&self) -> Result<bool> {
         let (half, leads) = (self.connection.half()?, self.connection.is_send_half());
-        self.acceptors.hurry();
+        let refuse = |why: &Error| self.circuit.send([Frame::Refusal(why.to_string())]);
+        (self.acceptors.iter()).try_for_each(|it| it.hurry().inspect_err(refuse))?;
+        self.circuit.hurry();
         half.serve();
         let progress = lock(&self.progress).clone();
         match progress {
             Progress::Refused(why) => {
-                return Err(error!(Remote, "the sender could not set up its end: {why}"));
+                return Err(error!(Remote, "the peer could not set up its end: {why}"));
             }
             // A sender may since have sent and gone. That is no failure of set-up, and what it sent
             // is still to be delivered.

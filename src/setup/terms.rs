@@ -1,16 +1,17 @@
 //! What a device tells and learns of a peer, and what follows from it for their connection.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::acceptor::AcceptQueue;
-use super::socket::Peer;
-use super::wire::{Introduction, Medium};
+use super::dial::Route;
+use super::wire::{Introduction, Medium, Size};
+use crate::clock;
 use crate::device::{Interface, LinkLayer, pair_members, same_subnet};
 use crate::error::Result;
 use crate::proto::Config;
-use crate::runtime::{Device, Member, Process};
-use crate::schedule::LaneFacts;
+use crate::runtime::{Device, Member};
+use crate::schedule::{LaneFacts, Widths};
 use crate::settings::Transport;
 use crate::tcp;
 use crate::telemetry::Gauge;
@@ -19,6 +20,14 @@ use crate::verbs::Shape;
 
 /// For each lane, the sender's and the receiver's member.
 pub type Plan = Vec<[usize; 2]>;
+
+impl Introduction {
+    pub fn reach_at(&mut self, arrivals: &AcceptQueue) {
+        self.token = arrivals.token;
+        let listeners = self.listeners.iter_mut().zip(arrivals.addresses());
+        listeners.for_each(|(listener, address)| *listener = address.into());
+    }
+}
 
 impl Member {
     pub fn medium(&self) -> Medium {
@@ -57,31 +66,33 @@ impl Device {
             .map_or(self, Arc::clone)
     }
 
-    pub fn wanted_lanes(&self, peer_members: usize) -> usize {
-        let Process {
-            settings,
-            transport,
-            ..
-        } = &*self.process;
-        let capped = *transport == Transport::Tcp && self.interfaces().any(Interface::caps_flows);
-        settings.lanes(*transport, self.members.len().max(peer_members), capped)
-    }
-
-    /// With the spare ones: as many as it would want if flows were known to be capped.
-    pub fn most_lanes(&self, peer_members: usize) -> usize {
+    /// For a connection whose larger end has so many `members`, and that may use `limit` lanes.
+    pub fn wanted_lanes(&self, members: usize, limit: usize) -> (Widths, Size) {
         let (settings, transport) = (&self.process.settings, self.process.transport);
-        match settings.allows_spare_lanes(transport) {
-            true => settings.lanes(transport, self.members.len().max(peer_members), true),
-            false => self.wanted_lanes(peer_members),
-        }
+        let is_tcp = transport == Transport::Tcp;
+        let lanes = |are_capped| settings.lanes(transport, members, are_capped).min(limit);
+        let usual = lanes(is_tcp && self.interfaces().any(Interface::caps_flows));
+        let widths = match settings.has_lanes_on_demand(transport) {
+            true => Widths::on_demand(members, usual, lanes(is_tcp && settings.rehash)),
+            false => Widths::fixed(usual),
+        };
+        let (first, shape) = (widths.least, Shape::of(widths));
+        (widths, Size { first, shape })
     }
 
     /// As much of `wanted` as this device can hold.
-    pub fn fit(&self, wanted: Shape) -> Result<Shape> {
-        match self.process.transport {
-            Transport::Verbs => wanted.fit(&self.ports()),
-            Transport::Tcp => Ok(wanted),
-        }
+    pub fn fit(&self, wanted: Size) -> Result<Size> {
+        // Later connections must get a lane too.
+        let fair = self.members.len() + self.budget.room(clock::now()) / 2;
+        let first = wanted.first.min(fair);
+        let lanes = wanted.shape.lanes - (wanted.first - first);
+        let shape = Shape {
+            lanes,
+            ..wanted.shape
+        };
+        let shape = shape.fit(&self.ports())?;
+        let first = first.min(shape.lanes);
+        Ok(Size { first, shape })
     }
 
     pub fn plan(&self, sender: &Introduction, receiver: &Introduction) -> Plan {
@@ -114,48 +125,67 @@ impl Device {
         }
     }
 
-    pub fn introduce(&self, arrivals: &AcceptQueue, shape: Shape, failover: bool) -> Introduction {
+    pub fn introduce(&self, Size { first, shape }: Size, failover: bool) -> Introduction {
         let mut introduction = Introduction::new(&self.name(), &self.addresses());
         introduction.medium = self.medium() as u8;
         introduction.failover = failover.into();
-        (introduction.lanes, introduction.depth) = (shape.lanes as u8, (shape.depth as u16).into());
-        introduction.token = arrivals.token;
-        introduction
-            .listeners
-            .iter_mut()
-            .zip(arrivals.addresses())
-            .for_each(|(listener, address)| *listener = address.into());
+        introduction.depth = (shape.depth as u16).into();
+        (introduction.lanes, introduction.spare_lanes) = (first as u8, (shape.lanes - first) as u8);
         introduction
     }
 
-    pub fn peer(&self, introduction: &Introduction) -> Peer {
-        let listeners = introduction
-            .listeners
-            .iter()
-            .take(introduction.members.into())
-            .zip(self.members.iter().cycle());
-        let listeners = listeners
-            .map(|(&listener, member)| member.interface.scoped(listener.into()))
-            .collect();
-        Peer {
-            token: introduction.token,
-            listeners,
+    /// A stream leaves from its member's address, since routing rules go by that. A peer on the
+    /// subnet of another interface could not answer there, and is reached from that one.
+    pub fn route(&self, member: usize, to: SocketAddr) -> Route {
+        let own = &self.members[member % self.members.len()].interface;
+        let mut all = std::iter::once(own).chain(&self.process.interfaces);
+        let from = all
+            .find(|it| it.subnet.contains(&to.ip()))
+            .unwrap_or(own)
+            .address;
+        let is_alike =
+            from.is_ipv4() == to.is_ipv4() && from.ip().is_loopback() == to.ip().is_loopback();
+        Route {
+            from: is_alike.then_some(from),
+            to: own.scoped(to),
         }
     }
 
-    pub fn config(&self, name: String, failover: bool, spare_lanes: u8) -> Config {
-        let Process {
-            settings,
-            transport,
-            rebuilds,
-            ..
-        } = &*self.process;
+    /// One to each member of the peer's device.
+    pub fn routes_to(&self, peer: &Introduction) -> Vec<Route> {
+        let members = 0..peer.members.into();
+        members
+            .map(|it| self.route(it, peer.listener(it)))
+            .collect()
+    }
+
+    /// `welcome` has what was agreed.
+    pub fn config(
+        &self,
+        name: String,
+        direction: Direction,
+        plan: &Plan,
+        welcome: &Introduction,
+    ) -> Config {
+        let (process, own, theirs) = (&self.process, self.addresses(), welcome.addresses());
+        let flows = |&[near, far]: &[usize; 2]| process.flows_between(own[near], theirs[far]);
+        let mut pairs = plan.iter().enumerate();
+        let period = pairs.position(|(lane, pair)| lane > 0 && *pair == plan[0]);
         Config {
             name,
-            failover,
-            spare_lanes: spare_lanes.into(),
-            outage_timeout: settings.outage_timeout(*transport),
-            rebuilds: rebuilds.clone(),
+            failover: welcome.failover != 0,
+            first_lanes: welcome.lanes.into(),
+            outage_timeout: process.settings.outage_timeout(process.transport),
+            rebuilds: process.rebuilds.clone(),
+            budget: self.budget.clone(),
+            flows: match direction {
+                Direction::Send => plan[..period.unwrap_or(plan.len())]
+                    .iter()
+                    .map(flows)
+                    .collect(),
+                // It chooses no flows, and a fault is the sender's to look into.
+                Direction::Receive => vec![Arc::default()],
+            },
         }
     }
 

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::firmware::{DESTROY, JOIN, MAKE};
 use super::model::Model;
 use super::network::{Fault, Lane};
 use super::socket::Frame;
 use super::world::{Place, RECEIVER, Shared, Thread, World};
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::Nanos;
 use crate::error::error;
-use crate::proto::{Input, LaneId, Output, SocketState};
+use crate::proto::{Ends, Input, LaneId, Order, Output, SocketState};
 use crate::runtime::{ControlPlane, Wake};
-
-const DIAL_TIME: Nanos = 900 * MILLISECOND;
 
 pub struct Threads(pub Shared, pub Place);
 
@@ -25,16 +24,23 @@ impl Wake for Threads {
     }
 }
 
+/// What ends at a later time. A number is a wire.
+enum Task<Lane> {
+    Dial(usize),
+    Make(Order, usize),
+    Answer(LaneId, usize),
+    Join(usize),
+    /// The lane goes on working until then.
+    Stop(LaneId, Lane),
+}
+
 pub struct Control<M: Model> {
     world: Shared,
     place: Place,
     socket: SocketState,
     /// For each lane, the sender's unanswered offer, or the last that the receiver answered.
     offers: BTreeMap<usize, (LaneId, usize)>,
-    /// When each dial ends, its wire, and whether it got through.
-    dials: Vec<(Nanos, usize, bool)>,
-    /// Lanes that go on working until then.
-    stops: Vec<(Nanos, LaneId, M::Lane)>,
+    tasks: Vec<(Nanos, Task<M::Lane>)>,
     timer: Nanos,
 }
 
@@ -53,8 +59,7 @@ impl<M: Model> Control<M> {
             place,
             socket: SocketState::Up,
             offers: BTreeMap::new(),
-            dials: Vec::new(),
-            stops: Vec::new(),
+            tasks: Vec::new(),
             timer: 0,
         }
     }
@@ -66,23 +71,30 @@ impl<M: Model> Control<M> {
             side: self.place.side,
         };
         let wire = &world.wires[wire];
-        Input::Built(wire.id, M::lane(world, end), format!("path {}", wire.path))
+        let ends = Ends {
+            words: format!("path {}", wire.path),
+            label: wire.label,
+        };
+        Input::Built(wire.id, M::lane(world, end), ends)
     }
 
-    fn begin(&mut self, world: &mut World, id: LaneId, inputs: &mut Vec<Input<M::Lane>>) {
+    fn after_commands(&mut self, world: &mut World, commands: u64, task: Task<M::Lane>) {
+        let done = world.run_commands(self.place.side, commands);
+        self.tasks.push((done, task));
+    }
+
+    fn begin(&mut self, world: &mut World, order: Order, inputs: &mut Vec<Input<M::Lane>>) {
         let odds = world.fabric.failing_builds;
         if odds > 0 && world.dice.one_in(odds) {
-            return inputs.push(Input::BuildFailed(id, error!(System, "no resources")));
+            return inputs.push(Input::BuildFailed(order.id, error!(System, "no resources")));
         }
-        let wire = world.add_wire(self.place.connection, id, M::IS_STREAM);
+        let wire = world.add_wire(self.place.connection, &order, M::IS_STREAM);
         if M::IS_STREAM {
-            let path = world.path_of(wire);
-            let connects = path.fault == Fault::None && 2 * path.delay < DIAL_TIME;
-            let time = if connects { 2 * path.delay } else { DIAL_TIME };
-            self.dials.push((world.now + time, wire, connects));
+            let connected = world.now + 2 * world.path_of(wire).delay;
+            self.tasks.push((connected, Task::Dial(wire)));
+            inputs.push(self.built(world, wire));
         } else {
-            self.offers.insert(id.lane, (id, wire));
-            world.say(self.place, Frame::Offer(id, wire));
+            self.after_commands(world, MAKE, Task::Make(order, wire));
         }
     }
 
@@ -91,35 +103,51 @@ impl<M: Model> Control<M> {
             Frame::Note(note) => inputs.push(Input::Note(note)),
             Frame::Offer(id, wire) => {
                 let latest = self.offers.get(&id.lane).map_or(0, |(id, _)| id.epoch);
+                let is_answering =
+                    |(_, task): &(_, _)| matches!(task, Task::Answer(it, _) if *it == id);
                 if id.epoch > latest {
                     self.offers.insert(id.lane, (id, wire));
-                    inputs.push(self.built(world, wire));
-                }
-                if id.epoch >= latest {
+                    self.after_commands(world, MAKE + JOIN, Task::Answer(id, wire));
+                } else if id.epoch == latest && !self.tasks.iter().any(is_answering) {
                     world.say(self.place, Frame::Answer(id, wire));
                 }
             }
             Frame::Answer(id, wire) if self.offers.get(&id.lane) == Some(&(id, wire)) => {
                 self.offers.remove(&id.lane);
-                inputs.push(self.built(world, wire));
+                self.after_commands(world, JOIN, Task::Join(wire));
             }
             Frame::Answer(..) => {}
         }
     }
 
-    fn finish_dials(&mut self, world: &mut World, inputs: &mut Vec<Input<M::Lane>>) {
-        let now = world.now;
-        let ended: Vec<_> = self.dials.extract_if(.., |dial| dial.0 <= now).collect();
-        for (_, wire, connects) in ended {
-            let socket = &mut world.sockets[self.place.connection];
-            if connects && !socket.gone[RECEIVER] {
-                socket.callers.push(wire);
-                world.stir_monitor(self.place.peer());
-                inputs.push(self.built(world, wire));
-            } else {
-                let id = world.wires[wire].id;
-                inputs.push(Input::BuildFailed(id, error!(System, "cannot connect")));
+    fn finish(&mut self, task: Task<M::Lane>, inputs: &mut Vec<Input<M::Lane>>) {
+        if let Task::Stop(id, lane) = task {
+            drop(lane);
+            return inputs.push(Input::Stopped(id, Ok(())));
+        }
+        let shared = self.world.clone();
+        let (world, connection) = (&mut *shared.borrow_mut(), self.place.connection);
+        match task {
+            Task::Dial(wire)
+                if world.path_of(wire).fault != Fault::None
+                    || world.sockets[connection].gone[RECEIVER] =>
+            {
+                world.end(wire, RECEIVER).closed = true;
             }
+            Task::Dial(wire) => {
+                world.sockets[connection].callers.push(wire);
+                world.stir_monitor(self.place.peer());
+            }
+            Task::Make(order, wire) if order.is_wanted() => {
+                self.offers.insert(order.id.lane, (order.id, wire));
+                world.say(self.place, Frame::Offer(order.id, wire));
+            }
+            Task::Answer(id, wire) => {
+                inputs.push(self.built(world, wire));
+                world.say(self.place, Frame::Answer(id, wire));
+            }
+            Task::Join(wire) => inputs.push(self.built(world, wire)),
+            Task::Make(..) | Task::Stop(..) => {}
         }
     }
 }
@@ -139,13 +167,13 @@ impl<M: Model> ControlPlane<Input<M::Lane>, Output<M::Lane>> for Control<M> {
                     log::debug!("the {side} says {note:?}");
                     world.say(self.place, Frame::Note(note));
                 }
-                Output::Build(id) => self.begin(world, id, &mut inputs),
-                Output::Stop(id, lane) => self.stops.push((now + world.fabric.stop_time, id, lane)),
+                Output::Build(order) => self.begin(world, order, &mut inputs),
+                Output::Stop(id, lane) => self.after_commands(world, DESTROY, Task::Stop(id, lane)),
                 Output::Weights(_) => {}
             }
         }
-        let stopped = self.stops.extract_if(.., |stop| stop.0 <= now);
-        inputs.extend(stopped.map(|(_, id, _)| Input::Stopped(id, Ok(()))));
+        let due: Vec<_> = self.tasks.extract_if(.., |task| task.0 <= now).collect();
+        (due.into_iter()).for_each(|(_, task)| self.finish(task, &mut inputs));
 
         let world = &mut *shared.borrow_mut();
         let news = world.listen(self.place);
@@ -160,13 +188,11 @@ impl<M: Model> ControlPlane<Input<M::Lane>, Output<M::Lane>> for Control<M> {
         for frame in news.frames {
             self.on_frame(world, frame, &mut inputs);
         }
-        self.finish_dials(world, &mut inputs);
         if std::mem::replace(&mut self.socket, news.link) != news.link {
             log::debug!("the {side}'s socket is {:?}", news.link);
             inputs.push(Input::Socket(news.link));
         }
-        let timers = self.dials.iter().map(|dial| dial.0).chain(news.timer);
-        let timer = timers.chain(self.stops.iter().map(|stop| stop.0)).min();
+        let timer = self.tasks.iter().map(|task| task.0).chain(news.timer).min();
         // These stand for events on descriptors, which are not rounded as the monitor's timers are.
         timer.inspect(|&timer| world.wake(self.place, Thread::Monitor, timer));
         self.timer = timer.unwrap_or(Nanos::MAX);

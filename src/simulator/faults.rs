@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::dice::Dice;
 use super::hosts::{Parcel, Receiving, Requests, Sending};
@@ -11,13 +12,13 @@ use super::network::Fault;
 use super::plan::{Cue, Deed, Ending, OUTAGE_TIMEOUT, Plan, Trouble};
 use super::process::Simulation;
 use super::tcp::Streams;
+use super::trace;
 use super::verbs::QueuePairs;
 use super::world::{DAWN, Place, RECEIVER, SENDER, World};
-use super::{config, trace};
 use crate::clock::{Nanos, SECOND};
 use crate::error::{Error, ErrorKind};
 use crate::harness::connection::calls_peer_a_liar;
-use crate::proto::Half;
+use crate::proto::{Budget, Config, Half};
 use crate::settings::Settings;
 
 const QUICK_SCHEDULES: u64 = 2000;
@@ -31,6 +32,7 @@ const LINGER: Nanos = 10 * SECOND;
 struct Play<M: Model> {
     plan: Plan,
     simulation: Simulation<M, Sending, Receiving>,
+    budgets: [Arc<Budget>; 2],
     /// What has been cued, by time.
     agenda: BTreeMap<(Nanos, usize), Deed>,
     /// When something was last done to the connection, or a request last finished.
@@ -69,14 +71,21 @@ impl<M: Model> Play<M> {
             .map(|side| Requests::new(plan.habits[side], dice.fork(), plan.lingers[side]));
         let hosts = (Sending::new(near, &receives), Receiving::new(far, receives));
         let settings = Settings::with(&plan.settings).0;
-        let mut config = config(&settings, Default::default());
-        (config.outage_timeout, config.spare_lanes) = (OUTAGE_TIMEOUT, plan.spare_lanes());
+        let widths = plan.widths();
+        let configs = plan.limits.map(|limit| Config {
+            failover: settings.failover,
+            outage_timeout: OUTAGE_TIMEOUT,
+            budget: Budget::new(limit, 1),
+            ..Config::alone("simulated", widths.least)
+        });
+        let budgets = configs.each_ref().map(|config| config.budget.clone());
         let mut simulation = Simulation::new(world);
-        simulation.connect(&settings, &vec![100_000; plan.lanes], config, hosts);
+        simulation.connect(&settings, (widths, 100_000), configs, hosts);
         Self {
             has_long_trouble: plan.cues.iter().any(|cue| cue.delay >= LINGER),
             plan,
             simulation,
+            budgets,
             agenda: BTreeMap::new(),
             last_change: DAWN,
             ended_at: None,
@@ -90,6 +99,9 @@ impl<M: Model> Play<M> {
             let mut world = self.simulation.world.borrow_mut();
             world.stir_host(place(side));
             return world.stir_monitor(place(side));
+        }
+        if let Trouble::Shortage(side) = trouble {
+            return self.budgets[side].on_shortage(self.simulation.now());
         }
         self.has_had_trouble = true;
         let is_dark = matches!(self.plan.ending, Some(Ending::Blackout { .. }));
@@ -127,7 +139,7 @@ impl<M: Model> Play<M> {
             }
             Trouble::SocketCut => cuts_socket = true,
             Trouble::SocketReset if on => world.reset_socket(0),
-            Trouble::SocketReset | Trouble::Stopped(_) => {}
+            Trouble::SocketReset | Trouble::Stopped(_) | Trouble::Shortage(_) => {}
         }
         if cuts_socket {
             world.set_socket_cut(0, on);
@@ -261,6 +273,12 @@ impl<M: Model> Play<M> {
             play.simulation.senders[0].half.is_none() && play.simulation.receivers[0].half.is_none()
         });
         self.simulation.receivers[0].host.requests.check_abandoned();
+        let room = self.budgets.each_ref().map(|it| it.room(Nanos::MAX));
+        assert_eq!(
+            room,
+            self.plan.limits.map(|limit| limit / 2),
+            "a share was not returned"
+        );
     }
 
     fn check_death_is_noticed(&mut self, survivor: usize) {
@@ -279,7 +297,7 @@ impl<M: Model> Play<M> {
             play.agenda.is_empty()
                 && [SENDER, RECEIVER].into_iter().all(|side| {
                     let lanes = process!(play, side, |process| process.lane_stats());
-                    play.is_fragile() || lanes.iter().all(|lane| lane.up)
+                    play.is_fragile() || lanes.iter().all(|lane| lane.up || lane.spare)
                 })
         });
         let lanes = self.simulation.senders[0].lane_stats();
@@ -288,6 +306,16 @@ impl<M: Model> Play<M> {
             self.has_had_trouble || self.plan.crawls() || fences == 0,
             "{fences} fences without a fault"
         );
+        if self.plan.idles && !self.is_fragile() {
+            self.simulation.run_for(75 * SECOND);
+            self.last_change = self.simulation.now();
+            for side in [SENDER, RECEIVER] {
+                let lanes = process!(self, side, |process| process.lane_stats());
+                let (first, rest) = lanes.split_at(self.plan.widths().least);
+                let is_narrow = first.iter().all(|it| it.up) && rest.iter().all(|it| it.spare);
+                assert!(is_narrow, "side {side} has long been idle with {lanes:?}");
+            }
+        }
     }
 }
 

@@ -1,10 +1,8 @@
 //! Connections that stream equal messages without end, for measuring a policy. Only sizes travel.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::calls::{self, Driver, Simulated};
-use super::config;
 use super::dice::Dice;
 use super::model::Model;
 use super::network::{Fabric, Path};
@@ -13,8 +11,9 @@ use super::world::{Polling, Shared, World};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::error::Result;
 use crate::memory::{Buffer, Span};
-use crate::proto::{RebuildBudget, Receiver, Request, Sender};
-use crate::settings::Settings;
+use crate::proto::{Config, Receiver, Request, Sender};
+use crate::schedule::Widths;
+use crate::settings::{Settings, Transport};
 use crate::tcp::COPY_LIMIT;
 
 /// Calls as NCCL's proxy does: it posts before it tests, and tests only its oldest request.
@@ -145,7 +144,7 @@ impl Load {
                 retry_time: 4295 * MILLISECOND,
                 socket_buffer: 1 << 20,
                 failing_builds: 0,
-                stop_time: 0,
+                command_time: 0,
                 apart_above: u32::MAX,
             },
             polling: Polling::STEADY,
@@ -174,7 +173,14 @@ impl Load {
         let fastest = self.fabric.paths.iter().map(|path| path.rate);
         let megabits = (8.0 * fastest.fold(12_500.0, f64::max)) as u32;
         let settings = Settings::with(self.settings).0;
-        let config = config(&settings, Arc::<RebuildBudget>::default());
+        let widths = match settings.has_lanes_on_demand(Transport::Verbs) {
+            true => Widths::on_demand(1, self.lanes, self.lanes),
+            false => Widths::fixed(self.lanes),
+        };
+        let configs = [(); 2].map(|()| Config {
+            failover: settings.failover,
+            ..Config::alone("simulated", widths.least)
+        });
         let mut simulation = Simulation::new(world);
         for connection in 0..self.connections {
             let pumps = (
@@ -186,8 +192,7 @@ impl Load {
                 ),
                 Pump::new(self.size, self.in_flight, Rhythm::default(), 0),
             );
-            let megabits = vec![megabits; self.lanes];
-            simulation.connect(&settings, &megabits, config.clone(), pumps);
+            simulation.connect(&settings, (widths, megabits), configs.clone(), pumps);
         }
         while !simulation.senders.iter().all(|sender| sender.is_ready) {
             simulation.run_for(100 * MICROSECOND);
@@ -218,8 +223,9 @@ impl<M: Model> Flood<M> {
         self.simulation.run_for(duration);
         let rate = |(after, before): (u64, u64)| (after - before) as f64 * 1e3 / duration as f64;
         let connections = self.delivered().into_iter().zip(before);
+        let padded = |lanes: Vec<u64>| lanes.into_iter().chain(std::iter::repeat(0));
         connections
-            .map(|(after, before)| after.into_iter().zip(before).map(rate).collect())
+            .map(|(after, before)| after.into_iter().zip(padded(before)).map(rate).collect())
             .collect()
     }
 

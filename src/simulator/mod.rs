@@ -5,6 +5,7 @@
 mod calls;
 mod control;
 mod dice;
+mod firmware;
 mod loans;
 mod model;
 mod network;
@@ -23,18 +24,3 @@ mod plan;
 // Policies.
 mod flood;
 mod scenarios;
-
-use std::sync::Arc;
-
-use crate::proto::{Config, RebuildBudget};
-use crate::settings::{Settings, Transport};
-
-fn config(settings: &Settings, rebuilds: Arc<RebuildBudget>) -> Config {
-    Config {
-        name: "simulated".into(),
-        failover: settings.failover,
-        spare_lanes: 0,
-        outage_timeout: settings.outage_timeout(Transport::Verbs),
-        rebuilds,
-    }
-}

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::world::{Place, RECEIVER, SENDER, Shared, World};
 use crate::clock::{Nanos, SECOND};
-use crate::proto::{Credit, LaneId, Message, Note};
+use crate::proto::{Credit, LaneId, Message, Note, Order};
 use crate::tcp::Destination;
 use crate::verbs::model::{Context, Work};
 
@@ -91,8 +91,8 @@ pub struct Fabric {
     pub socket_buffer: u32,
     /// One attempt in this many to build a lane fails. 0 is never.
     pub failing_builds: usize,
-    /// How long a queue pair goes on working once it is to be stopped.
-    pub stop_time: Nanos,
+    /// Of one firmware command. A queue pair goes on working until it has been destroyed.
+    pub command_time: Nanos,
     /// A longer write goes apart from its immediate, as under adaptive routing.
     pub apart_above: u32,
 }
@@ -180,6 +180,7 @@ pub struct Wire {
     pub connection: usize,
     pub id: LaneId,
     pub path: usize,
+    pub label: u32,
     pub is_stream: bool,
     /// The MB/s that congestion control allows it.
     pub throttle: Option<f64>,
@@ -211,12 +212,14 @@ impl Drop for Lane {
 }
 
 impl World {
-    pub fn add_wire(&mut self, connection: usize, id: LaneId, is_stream: bool) -> usize {
-        let paths = self.fabric.paths.len();
+    pub fn add_wire(&mut self, connection: usize, order: &Order, is_stream: bool) -> usize {
+        let (id, paths) = (order.id, self.fabric.paths.len());
         let path = match self.fabric.hashed {
-            true => self.dice.below(paths),
+            true => (order.label).map_or_else(|| self.dice.below(paths), |it| it as usize % paths),
             false => id.lane % paths,
         };
+        let fresh_label = (path + paths * (1 + self.wires.len() % 10_007)) as u32;
+        let has_label = self.fabric.hashed && !is_stream;
         let ends = [SENDER, RECEIVER].map(|side| Terminal {
             context: self
                 .node(Place { connection, side })
@@ -229,6 +232,11 @@ impl World {
             connection,
             id,
             path,
+            label: if has_label {
+                order.label.unwrap_or(fresh_label)
+            } else {
+                0
+            },
             is_stream,
             throttle: None,
             ends,

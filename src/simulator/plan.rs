@@ -8,6 +8,7 @@ use super::network::{Fabric, Fault, Path};
 use super::world::Polling;
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::limits::{MAX_GROUP, MAX_LANES};
+use crate::schedule::Widths;
 use crate::settings::{Settings, Transport};
 
 /// Longer than all passing troubles of a plan together.
@@ -29,6 +30,8 @@ pub enum Trouble {
     },
     SocketCut,
     SocketReset,
+    /// This side runs out of what lanes are made of, and so calls extra ones in.
+    Shortage(usize),
     /// This side's process, monitor and all.
     Stopped(usize),
 }
@@ -64,6 +67,12 @@ pub struct Cue {
 pub struct Plan {
     pub streams: bool,
     pub lanes: usize,
+    /// If the settings allow.
+    is_on_demand: bool,
+    /// How many lanes each side's system allows.
+    pub limits: [usize; 2],
+    /// Hosts that stay do so for long enough that lanes are given back.
+    pub idles: bool,
     pub settings: Vec<(&'static str, &'static str)>,
     pub fabric: Fabric,
     pub polling: Polling,
@@ -93,6 +102,9 @@ impl Plan {
         let mut plan = Self {
             streams,
             lanes,
+            is_on_demand: lanes < MAX_LANES && !dice.one_in(4),
+            limits: [(); 2].map(|()| dice.pick(&[4, 12, 1 << 16, 1 << 16, 1 << 16, 1 << 16])),
+            idles: dice.one_in(4),
             settings: draw_settings(dice),
             fabric: draw_fabric(dice, lanes, streams, is_laden),
             polling: Polling {
@@ -130,13 +142,13 @@ impl Plan {
         (plan, receives)
     }
 
-    /// Of its `lanes`. A laden connection goes on to build them.
-    pub fn spare_lanes(&self) -> usize {
+    /// A laden connection on streams goes on to try more than its usual `lanes`.
+    pub fn widths(&self) -> Widths {
         let settings = Settings::with(&self.settings).0;
-        let may_have = self.streams && settings.allows_spare_lanes(Transport::Tcp);
-        match may_have && self.lanes.is_multiple_of(2) {
-            true => self.lanes - self.lanes.div_ceil(4),
-            false => 0,
+        let most = self.lanes << u32::from(self.streams);
+        match self.is_on_demand && settings.has_lanes_on_demand(Transport::Tcp) {
+            true => Widths::on_demand(self.lanes.div_ceil(4), self.lanes, most),
+            false => Widths::fixed(self.lanes),
         }
     }
 
@@ -199,7 +211,7 @@ impl Plan {
         // Credits start on the first.
         let path = dice.below(self.fabric.paths.len()) * usize::from(!dice.one_in(3));
         let side = dice.below(2);
-        match dice.below(16) {
+        match dice.below(18) {
             0 | 1 => Trouble::Path(path, Fault::Silent),
             2 | 3 => Trouble::Path(path, Fault::LosesAcknowledgements),
             4 | 5 => Trouble::Path(path, Fault::LosesTowards(side)),
@@ -213,7 +225,8 @@ impl Plan {
             },
             13 => Trouble::SocketCut,
             14 => Trouble::SocketReset,
-            _ => Trouble::Stopped(side),
+            15 => Trouble::Stopped(side),
+            _ => Trouble::Shortage(side),
         }
     }
 }
@@ -247,9 +260,9 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
         },
         socket_buffer: dice.pick(&[4 << 10, 64 << 10, 1 << 20]),
         failing_builds: 0,
-        stop_time: match streams {
+        command_time: match streams {
             true => 0,
-            false => dice.pick(&[0, MILLISECOND, 4 * MILLISECOND, 100 * MILLISECOND]),
+            false => dice.pick(&[0, MILLISECOND / 2, 2 * MILLISECOND, 50 * MILLISECOND]),
         },
         apart_above: dice.pick(&[8192, u32::MAX]),
     }

@@ -12,7 +12,7 @@ use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::error::Error;
 use crate::proto::{Config, Receiver, Sender};
 use crate::runtime::State;
-use crate::schedule::Scheduler;
+use crate::schedule::{Scheduler, Widths};
 use crate::settings::Settings;
 use crate::telemetry::LaneStats;
 
@@ -68,7 +68,7 @@ impl<H: Simulated, T: Host<H>> Process<H, T> {
     pub fn lane_stats(&self) -> Vec<LaneStats> {
         let of_half = |half: &Driver<H>| {
             let half = &half.lock().half;
-            let lanes = 0..half.common().table.in_use();
+            let lanes = 0..half.common().table.listed();
             lanes.map(|lane| half.lane_stats(lane)).collect()
         };
         self.half.as_ref().map(of_half).unwrap_or_default()
@@ -190,21 +190,24 @@ impl<M: Model, S: Host<Sender<M>>, R: Host<Receiver<M>>> Simulation<M, S, R> {
         self.world.borrow().now
     }
 
-    /// `megabits` has each lane's nominal speed.
+    /// `megabits` is the lanes' nominal speed.
     pub fn connect(
         &mut self,
         settings: &Settings,
-        megabits: &[u32],
-        config: Config,
+        (widths, megabits): (Widths, u32),
+        [near_config, far_config]: [Config; 2],
         hosts: (S, R),
     ) {
-        let facts = M::facts(megabits.into(), self.world.borrow().fabric.hashed);
+        let facts = M::facts(
+            vec![megabits; widths.places],
+            self.world.borrow().fabric.hashed,
+        );
         let connection = self.world.borrow_mut().add_connection();
         let [near, far] = [SENDER, RECEIVER].map(|side| Place { connection, side });
-        let lanes = |place| M::half(&self.world, place, megabits.len());
-        let scheduler = Scheduler::new(settings, &facts);
-        let sender = Sender::new(lanes(near), scheduler, config.clone()).unwrap();
-        let receiver = Receiver::new(lanes(far), config);
+        let lanes = |place| M::half(&self.world, place, widths);
+        let scheduler = Scheduler::new(settings, &facts).on_demand(widths);
+        let sender = Sender::new(lanes(near), scheduler, near_config).unwrap();
+        let receiver = Receiver::new(lanes(far), far_config);
         let world = &self.world;
         self.senders
             .push(Process::new(sender, hosts.0, world, near));

@@ -125,7 +125,7 @@ impl World {
         let count = queue.iter().take_while(|due| due.0 <= horizon).count();
         let frames = queue.drain(..count).map(|(_, frame)| frame).collect();
         let link = match socket.connected {
-            _ if peer_is_gone && reachable && queue.is_empty() => SocketState::Refused,
+            _ if peer_is_gone && reachable && queue.is_empty() => SocketState::Gone,
             true => SocketState::Up,
             false => SocketState::Lost,
         };

@@ -16,7 +16,7 @@ use crate::proto::{
     CREDIT_SPAN, Credit, LaneFailure, LaneId, Lanes, Ledger, MAX_COPIES, Message, Note, Occasion,
     Pulse, Receive, ReceiveLanes, SendLanes,
 };
-use crate::schedule::LaneFacts;
+use crate::schedule::{LaneFacts, Widths};
 use crate::tcp::{
     CopyLanes, Destination, EarlyMatcher, Header, Hold, SMALLEST_PIECE, SendStreams, WINDOW_BYTES,
 };
@@ -79,7 +79,8 @@ impl Model for Streams {
         end
     }
 
-    fn half(world: &Shared, place: Place, lanes: usize) -> Self {
+    fn half(world: &Shared, place: Place, widths: Widths) -> Self {
+        let lanes = widths.places;
         Self {
             world: world.clone(),
             hold: Hold::new().unwrap(),
@@ -316,6 +317,7 @@ impl SendLanes for Streams {
     type Destination = Destination;
     type Matcher = EarlyMatcher;
 
+    const ATTEMPT: Nanos = SendStreams::ATTEMPT;
     const SLOW_POSTS: bool = true;
 
     fn credit(&self, number: u32, into: &mut Credit) -> bool {

@@ -10,7 +10,7 @@ use super::world::{Place, SENDER, Shared, World};
 use crate::harness::copy_of;
 use crate::limits::CUT_ALIGNMENT;
 use crate::memory::Span;
-use crate::schedule::LaneFacts;
+use crate::schedule::{LaneFacts, Widths};
 use crate::verbs::model::{CONTROL_KEY, Context, ModelLanes, ModelNic, Work};
 use crate::verbs::{Role, Shape};
 
@@ -23,8 +23,8 @@ impl Model for QueuePairs {
         LaneFacts::of_queue_pairs(megabits, hashes_lanes)
     }
 
-    fn half(world: &Shared, place: Place, lanes: usize) -> Self {
-        let nic = ModelNic::new(Shape::ideal(lanes));
+    fn half(world: &Shared, place: Place, widths: Widths) -> Self {
+        let nic = ModelNic::new(Shape::of(widths));
         world.borrow_mut().node(place).nic = Some(nic.clone());
         nic.lanes()
     }

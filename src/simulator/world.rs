@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::dice::Dice;
+use super::firmware::Firmware;
 use super::loans::Loans;
 use super::network::{Fabric, Signal, Wire};
 use super::socket::Socket;
@@ -76,6 +77,7 @@ pub struct World {
     pub now: Nanos,
     pub dice: Dice,
     pub fabric: Fabric,
+    pub firmware: [Firmware; 2],
     pub wires: Vec<Wire>,
     pub sockets: Vec<Socket>,
     /// `None` if only sizes travel, and no bytes.
@@ -94,6 +96,7 @@ impl World {
             now: DAWN,
             dice,
             fabric,
+            firmware: Default::default(),
             wires: Vec::new(),
             sockets: Vec::new(),
             loans: None,

@@ -41,8 +41,9 @@ impl Wire for Relay {
     const IS_STREAM: bool = true;
 
     fn halves(lanes: usize) -> ((), SendStreams, ReceiveStreams) {
-        let sending = SendStreams::new(lanes, Some(0)).unwrap();
-        ((), sending, ReceiveStreams::new(lanes, Some(0)).unwrap())
+        let sending = SendStreams::new(lanes, Some(0));
+        let receiving = ReceiveStreams::new(lanes, Some(0), Box::new(drop));
+        ((), sending, receiving.unwrap())
     }
 
     fn connect(_: &(), _: LaneId) -> (Self, [Stream; 2]) {

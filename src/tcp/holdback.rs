@@ -4,12 +4,6 @@
 //! carries several frames. In case it does not, an alarm brings the monitor, and nothing is held back
 //! from such a host for a while.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
-
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 /// The longest that anything waits for a host that has stopped calling.
@@ -23,27 +17,24 @@ const PROMPT: Nanos = 500 * MICROSECOND;
 const PENALTY: u64 = 20;
 const LONGEST_PENALTY: Nanos = SECOND;
 
+/// Asks for a tick at that time, and no longer at the last.
+pub type Alarm = Box<dyn Fn(Nanos) + Send + Sync>;
+
 pub struct Holdback {
-    alarm: TimerFd,
+    alarm: Alarm,
     rings_at: Nanos,
     since: Option<Nanos>,
     barred_until: Nanos,
 }
 
 impl Holdback {
-    pub fn new() -> io::Result<Self> {
-        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
-        Ok(Self {
+    pub fn new(alarm: Alarm) -> Self {
+        Self {
             alarm,
             rings_at: 0,
             since: None,
             barred_until: 0,
-        })
-    }
-
-    /// Becomes readable anew each time that it rings. It need not be read.
-    pub fn alarm(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+        }
     }
 
     pub fn is_holding(&self) -> bool {
@@ -52,10 +43,13 @@ impl Holdback {
 
     /// Returns whether something may wait, or go on waiting.
     pub fn hold(&mut self, now: Nanos) -> bool {
-        let may = now >= self.barred_until
-            && (now + ALARM_MARGIN < self.rings_at || self.set_alarm(now + ALARM_DELAY));
+        let may = now >= self.barred_until;
         if may {
             self.since.get_or_insert(now);
+            if now + ALARM_MARGIN >= self.rings_at {
+                self.rings_at = now + ALARM_DELAY;
+                (self.alarm)(self.rings_at);
+            }
         }
         may
     }
@@ -69,13 +63,6 @@ impl Holdback {
             }
         }
     }
-
-    fn set_alarm(&mut self, time: Nanos) -> bool {
-        let once = Expiration::OneShot(Duration::from_nanos(time).into());
-        let is_set = (self.alarm.set(once, TimerSetTimeFlags::TFD_TIMER_ABSTIME)).is_ok();
-        self.rings_at = if is_set { time } else { 0 };
-        is_set
-    }
 }
 
 #[cfg(test)]
@@ -84,7 +71,8 @@ mod tests {
 
     #[test]
     fn only_a_host_that_was_slow_to_come_back_is_refused() {
-        let mut holdback = Holdback::new().unwrap();
+        let (set, alarms) = std::sync::mpsc::channel();
+        let mut holdback = Holdback::new(Box::new(move |time| set.send(time).unwrap()));
         assert!(holdback.hold(SECOND));
         holdback.release(|| SECOND + PROMPT);
         assert!(holdback.hold(SECOND + PROMPT));
@@ -93,5 +81,7 @@ mod tests {
         assert!(!holdback.hold(late + PENALTY * ALARM_DELAY - 1));
         assert!(!holdback.is_holding());
         assert!(holdback.hold(late + PENALTY * ALARM_DELAY));
+        let expected = [SECOND, late + PENALTY * ALARM_DELAY].map(|time| time + ALARM_DELAY);
+        assert!(alarms.try_iter().eq(expected));
     }
 }

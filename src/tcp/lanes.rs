@@ -1,19 +1,19 @@
 //! What the two halves do alike with their streams.
 
-use std::io;
 use std::time::Duration;
 
-use super::frame::{self, Header};
+use super::frame::{self, Header, MAX_BODY};
 use super::set::StreamSet;
 use super::stream::Stream;
 use super::workers::Crew;
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::proto::{LaneFailure, LaneId, Lanes, NOTE_BYTES, Note, Pulse};
 
+/// The largest packet that Ethernet is usually set up for.
+const JUMBO_FRAME: usize = 9000;
+
 /// The state that only a sender or only a receiver has.
 pub trait Role: Sized {
-    fn new(lanes: usize) -> io::Result<Self>;
-
     fn on_install(&mut self, id: LaneId);
 
     fn on_fence(&mut self, lane: usize);
@@ -33,12 +33,9 @@ pub struct Streams<H> {
 }
 
 impl<H: Role> Streams<H> {
-    /// `threads` is what the settings say of workers.
-    pub fn new(lanes: usize, threads: Option<usize>) -> io::Result<Self> {
-        Ok(Self {
-            set: StreamSet::new(lanes, Crew::new(threads)),
-            half: H::new(lanes)?,
-        })
+    pub(super) fn of(half: H, lanes: usize, threads: Option<usize>) -> Self {
+        let set = StreamSet::new(lanes, Crew::new(threads));
+        Self { set, half }
     }
 
     /// What to wait on for anything to arrive or leave. `None` if the host had better call again.
@@ -80,7 +77,13 @@ impl<H: Role> Lanes for Streams<H> {
         self.half.on_fence(lane);
     }
 
-    fn probe(&mut self, lane: usize, _full: bool) {
+    /// A fresh stream's small packet is its SYN.
+    fn probe(&mut self, lane: usize, full: bool) {
+        if let Some(stream) = self.set.streams[lane].as_mut().filter(|_| full) {
+            for _ in 0..JUMBO_FRAME.div_ceil(MAX_BODY) {
+                (stream.outbox).push_frame(Header::new(frame::PROBE, MAX_BODY), &[0; MAX_BODY]);
+            }
+        }
         if !self.set.blocked.contains(lane) {
             self.set.send(lane, Header::new(frame::PROBE, 0), &[]);
         }

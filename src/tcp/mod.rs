@@ -34,6 +34,7 @@ pub use {
 pub use info::Info;
 pub use receive::ReceiveStreams;
 pub use send::SendStreams;
+pub use socket::{backlog, is_readable};
 pub use stream::Stream;
 
 /// Two are more than can be copied, so that a message which could go early is never cut.

@@ -37,6 +37,10 @@ impl Outbox {
         }
     }
 
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty() && self.piece.is_empty()
     }

@@ -1,7 +1,6 @@
 //! The receive half's streams.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
@@ -10,7 +9,7 @@ use super::credits::CreditRing;
 use super::debt::{Debt, Reply};
 use super::frame::{self, Acknowledgement, Header, MAX_BODY};
 use super::hold::Hold;
-use super::holdback::Holdback;
+use super::holdback::{Alarm, Holdback};
 use super::lanes::{Role, Streams};
 use super::stream::{Sink, Stream};
 use crate::clock;
@@ -39,9 +38,10 @@ pub struct Receiving {
 
 pub type ReceiveStreams = Streams<Receiving>;
 
-impl Role for Receiving {
-    fn new(lanes: usize) -> io::Result<Self> {
-        Ok(Self {
+impl ReceiveStreams {
+    /// `threads` is what the settings say of workers.
+    pub fn new(lanes: usize, threads: Option<usize>, alarm: Alarm) -> io::Result<Self> {
+        let half = Receiving {
             hold: Hold::new()?,
             unneeded: None,
             credits: CreditRing::new(),
@@ -50,10 +50,13 @@ impl Role for Receiving {
             gathering: LaneSet::EMPTY,
             credits_on: None,
             debt: Debt::new(),
-            holdback: Holdback::new()?,
-        })
+            holdback: Holdback::new(alarm),
+        };
+        Ok(Self::of(half, lanes, threads))
     }
+}
 
+impl Role for Receiving {
     fn on_install(&mut self, id: LaneId) {
         self.arrivals[id.lane] = (id.epoch, 0);
     }
@@ -66,13 +69,6 @@ impl Role for Receiving {
 
     fn is_holding(&self) -> bool {
         self.holdback.is_holding()
-    }
-}
-
-impl ReceiveStreams {
-    /// Whenever it becomes readable, the half is due a tick.
-    pub fn alarm(&self) -> BorrowedFd<'_> {
-        self.half.holdback.alarm()
     }
 }
 

@@ -1,7 +1,5 @@
 //! The send half's streams.
 
-use std::io;
-
 use zerocopy::FromBytes;
 
 use super::credits::CreditRing;
@@ -12,7 +10,7 @@ use super::pace::Pace;
 use super::run::Run;
 use super::socket;
 use super::stream::{Sink, Stream};
-use crate::clock::{self, Nanos};
+use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Result, error};
 use crate::lane_set::LaneSet;
 use crate::memory::Span;
@@ -46,9 +44,10 @@ pub struct Sending {
 
 pub type SendStreams = Streams<Sending>;
 
-impl Role for Sending {
-    fn new(lanes: usize) -> io::Result<Self> {
-        Ok(Self {
+impl SendStreams {
+    /// `threads` is what the settings say of workers.
+    pub fn new(lanes: usize, threads: Option<usize>) -> Self {
+        let half = Sending {
             credits: CreditRing::new(),
             tallies: vec![Tally::default(); lanes].into(),
             news: LaneSet::EMPTY,
@@ -56,9 +55,12 @@ impl Role for Sending {
             pace: Pace::default(),
             run: Run::default(),
             last_awaited: 0,
-        })
+        };
+        Self::of(half, lanes, threads)
     }
+}
 
+impl Role for Sending {
     fn on_install(&mut self, id: LaneId) {
         self.tallies[id.lane] = Tally {
             epoch: id.epoch,
@@ -146,6 +148,8 @@ impl SendLanes for SendStreams {
     type Destination = Destination;
     type Matcher = EarlyMatcher;
 
+    /// Longer than a delayed acknowledgement.
+    const ATTEMPT: Nanos = 50 * MILLISECOND;
     const SLOW_POSTS: bool = true;
 
     fn credit(&self, number: u32, into: &mut Credit) -> bool {
@@ -257,7 +261,7 @@ mod tests {
     /// Two lanes, with their far ends.
     fn connected() -> (SendStreams, [TcpStream; 2]) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut streams = SendStreams::new(2, Some(0)).unwrap();
+        let mut streams = SendStreams::new(2, Some(0));
         let peers = [0, 1].map(|lane| {
             let own = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             own.set_nodelay(true).unwrap();

@@ -29,6 +29,7 @@ const UNWATCHED: libc::pollfd = watch(NO_FD, 0);
 
 pub struct StreamSet {
     pub streams: Box<[Option<Stream>]>,
+    installed: LaneSet,
     /// Streams with bytes that neither the kernel nor a worker would take.
     pub blocked: LaneSet,
     /// Streams that have ended, and those that a worker has.
@@ -70,6 +71,7 @@ impl StreamSet {
     pub fn new(lanes: usize, crew: Crew) -> Self {
         Self {
             streams: (0..lanes).map(|_| None).collect(),
+            installed: LaneSet::EMPTY,
             blocked: LaneSet::EMPTY,
             ended: LaneSet::EMPTY,
             away: LaneSet::EMPTY,
@@ -91,6 +93,7 @@ impl StreamSet {
     pub fn install(&mut self, lane: usize, stream: Stream) {
         self.remove(lane);
         self.streams[lane] = Some(stream);
+        self.installed.insert(lane);
         self.rewatch(lane);
     }
 
@@ -98,7 +101,12 @@ impl StreamSet {
         let mut stream = self.streams[lane].take()?;
         stream.release_worker();
         self.sockets[lane] = UNWATCHED;
-        for set in [&mut self.blocked, &mut self.ended, &mut self.away] {
+        for set in [
+            &mut self.installed,
+            &mut self.blocked,
+            &mut self.ended,
+            &mut self.away,
+        ] {
             set.remove(lane);
         }
         self.forget_focus();
@@ -159,8 +167,11 @@ impl StreamSet {
 
     /// Reads and writes whatever can be, and returns whether anything was read.
     pub fn advance(&mut self, sink: &mut impl Sink) -> Result<bool> {
-        let (lane, streak) = self.focus;
-        let is_alone = self.streams.len() == 1;
+        let is_alone = self.installed.len() == 1;
+        let (lane, streak) = match self.installed.next_from(0) {
+            Some(only) if is_alone => (only, 0),
+            _ => self.focus,
+        };
         let is_focused = is_alone || streak >= FOCUS_AFTER;
         let mut has_read = self.collect(sink)?;
         if is_focused {
@@ -193,7 +204,7 @@ impl StreamSet {
     fn sweep(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let mut has_read = false;
         if socket::poll(&mut self.sockets) {
-            for lane in 0..self.streams.len() {
+            for lane in self.installed.iter() {
                 let ready = self.sockets[lane].revents;
                 if ready & libc::POLLOUT != 0 {
                     self.flush(lane);

@@ -112,6 +112,10 @@ pub fn poll(sockets: &mut [libc::pollfd]) -> bool {
     unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, 0) > 0 }
 }
 
+pub fn is_readable(socket: BorrowedFd) -> bool {
+    poll(&mut [watch(socket.as_raw_fd(), libc::POLLIN)])
+}
+
 /// As `poll`, but sleeps until there are some, or a signal comes.
 pub fn wait(sockets: &mut [libc::pollfd]) {
     // SAFETY: the slice is valid to read and write.

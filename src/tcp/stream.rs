@@ -74,6 +74,13 @@ impl Stream {
         }
     }
 
+    /// `greeting` leaves once it has connected.
+    pub fn connecting(socket: Socket, greeting: &[u8]) -> Self {
+        let mut stream = Self::new(socket);
+        stream.outbox.push_bytes(greeting);
+        stream
+    }
+
     pub(super) fn fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -173,7 +180,11 @@ impl Stream {
 
     pub(super) fn pulse(&mut self) -> Pulse {
         self.idle.unwrap_or_else(|| {
-            let (pulse, idle) = socket::pulse(self.socket.as_fd());
+            let (mut pulse, mut idle) = socket::pulse(self.socket.as_fd());
+            // It may have connected since the last write was tried.
+            if pulse.heard <= 1 && !self.outbox.is_empty() {
+                (pulse.waiting, idle) = (true, false);
+            }
             self.idle = (idle && self.job().is_none()).then_some(pulse);
             pulse
         })

@@ -12,6 +12,8 @@ pub struct LaneStats {
     pub pieces: u64,
     /// Whether the lane carries traffic now.
     pub up: bool,
+    /// It is not up because it is not needed now, as on a connection that has long been idle.
+    pub spare: bool,
     /// How often the lane was fenced.
     pub fences: u32,
     /// Payload bytes that were sent again on other lanes after those fences.

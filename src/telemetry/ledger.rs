@@ -175,6 +175,7 @@ fn add(link: &mut LinkTotals, tracker: &Tracker) {
             continue;
         }
         *match lane.state {
+            LaneState::Spare => continue,
             LaneState::Up => &mut sum.up,
             LaneState::Slow => &mut sum.slow,
             LaneState::Down | LaneState::Failed => &mut sum.down,

@@ -99,7 +99,7 @@ impl LaneSample {
     /// Returns whether the lane has been fenced since the last time.
     pub fn set_stats(&mut self, stats: LaneStats, now: Nanos) -> bool {
         let before = std::mem::replace(&mut self.stats, stats);
-        if before.up != stats.up {
+        if (before.up, before.spare) != (stats.up, stats.spare) {
             self.changed_at = now;
         }
         if before.fences != stats.fences {

@@ -80,6 +80,7 @@ impl Tracker {
             lane.state = match () {
                 _ if sample.failure.is_some() => LaneState::Failed,
                 _ if sample.ended => was,
+                _ if now.stats.spare && now.stats.stranded.is_none() => LaneState::Spare,
                 _ if is_down => LaneState::Down,
                 _ if window.is_slow() => LaneState::Slow,
                 _ => LaneState::Up,
@@ -113,7 +114,7 @@ impl Tracker {
             }
             let was_down = was == LaneState::Down || fences > 0;
             match (was, lane.state) {
-                (LaneState::Down, LaneState::Down) | (_, LaneState::Failed) => {}
+                (LaneState::Down, LaneState::Down) | (_, LaneState::Failed | LaneState::Spare) => {}
                 (_, LaneState::Down) if fences > 0 => {}
                 (_, LaneState::Down) => tell(now.changed_at, "down", format_args!("is down")),
                 _ if sample.ended => {}

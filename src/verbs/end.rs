@@ -13,6 +13,7 @@ use super::resources::{Member, Resources};
 use crate::builders::Destroy;
 use crate::device::{LinkLayer, Port, PortAddress, routable_lid};
 use crate::error::{Doing, Result, error};
+use crate::limits::NARROW_PACKET;
 use crate::random;
 use crate::settings::Settings;
 
@@ -33,7 +34,9 @@ pub struct LaneAddress {
     flow_label: U32,
     gid: [u8; 16],
     lid: U16,
+    /// Its port's, and the most that it will use.
     mtu: u8,
+    path_mtu: u8,
     needs_global_route: u8,
     member: u8,
     traffic_class: u8,
@@ -100,6 +103,7 @@ pub struct Service {
     level: u8,
     /// `None` for a fresh one.
     flow_label: Option<u32>,
+    is_narrow: bool,
 }
 
 impl Service {
@@ -112,6 +116,7 @@ impl Service {
                 .or(class.filter(|&class| class < 16))
                 .unwrap_or(0),
             flow_label: None,
+            is_narrow: false,
         }
     }
 
@@ -123,11 +128,17 @@ impl Service {
         }
     }
 
+    /// With packets that get through where full-sized ones do not.
+    pub fn narrow_if(self, is_narrow: bool) -> Self {
+        Self { is_narrow, ..self }
+    }
+
     pub fn of_receiver(settings: &Settings, offer: &LaneAddress) -> Self {
         Self {
             traffic_class: settings.credit_traffic_class.unwrap_or(offer.traffic_class),
             level: offer.service_level % 16,
             flow_label: Some(offer.flow_label.get() % FLOW_LABELS),
+            is_narrow: false,
         }
     }
 }
@@ -224,6 +235,10 @@ impl End {
             gid: place.gid.gid,
             lid: place.lid.into(),
             mtu: place.mtu as u8,
+            path_mtu: match service.is_narrow {
+                true => place.mtu.min((NARROW_PACKET / 128).ilog2()) as u8,
+                false => place.mtu as u8,
+            },
             needs_global_route: place.needs_global_route.into(),
             member: member as u8,
             traffic_class: service.traffic_class,
@@ -255,7 +270,7 @@ impl End {
         let negotiated = offered.is_some_and(|options| self.queue_pair.set_ece(options).is_ok());
         let ready_to_receive = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            path_mtu: self.place.mtu.min(peer.mtu.into()),
+            path_mtu: self.address.path_mtu.min(peer.path_mtu).into(),
             dest_qp_num: peer.queue_pair.get(),
             rq_psn: peer.psn.get() % PSNS,
             max_dest_rd_atomic: 1,

@@ -47,7 +47,7 @@ impl Slot {
         let (resources, (done, built)) = (resources.clone(), mpsc::channel());
         let make = move || Loopback::new(&resources, member).map(Deferred::new);
         let _strand = Strand::default();
-        _strand.run(move || drop(done.send(make())));
+        _strand.run(is_needed, move || drop(done.send(make())));
         let built = Mutex::new(built);
         Self::Building {
             _strand,

@@ -178,7 +178,10 @@ impl<N: Nic> Lanes for QueuePairs<N> {
 
     fn probe(&mut self, index: usize, full: bool) {
         let record = match full {
-            true => Record::FULL_PROBE,
+            true => {
+                self.post_control(index, Purpose::Control, Record::EMPTY, true);
+                Record::FULL_PROBE
+            }
             false => Record::EMPTY,
         };
         let now = clock::now();

@@ -6,6 +6,7 @@ use braid_verbs::sys::{ibv_send_wr, ibv_wc};
 
 use super::control::ControlMemory;
 use crate::limits::MAX_LANES;
+use crate::schedule::Widths;
 
 pub const MIN_DEPTH: usize = 8;
 const MAX_DEPTH: usize = 512;
@@ -24,6 +25,14 @@ impl Shape {
         Self {
             lanes,
             depth: (MAX_DEPTH / lanes).next_power_of_two().max(2 * MIN_DEPTH),
+        }
+    }
+
+    /// With a place for every lane, each as deep as the usual number of them need.
+    pub fn of(widths: Widths) -> Self {
+        Self {
+            lanes: widths.places,
+            ..Self::ideal(widths.usual)
         }
     }
 

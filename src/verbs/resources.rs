@@ -25,14 +25,9 @@ impl Shape {
 
     /// Gives up depth, then lanes, until the ports can hold it.
     pub fn fit(mut self, ports: &[Arc<Port>]) -> Result<Self> {
-        let mut spare_queue_pairs = 0;
         for port in ports {
-            let [requests, completions, queue_pairs] = [
-                port.limits.max_qp_wr,
-                port.limits.max_cqe,
-                port.limits.max_qp,
-            ]
-            .map(|limit| limit.max(0) as usize);
+            let [requests, completions] =
+                [port.limits.max_qp_wr, port.limits.max_cqe].map(|limit| limit.max(0) as usize);
             let fits =
                 |shape: Self| 2 * shape.depth <= requests && shape.completions() <= completions;
             while !fits(self) && self.depth > MIN_DEPTH {
@@ -45,11 +40,7 @@ impl Shape {
                     "{port} allows only {requests} requests per queue and {completions} completions"
                 ));
             }
-            // Half of the queue pairs are kept so that later connections get at least one lane.
-            let reserved = port.reserved_queue_pairs.load(Ordering::Relaxed);
-            spare_queue_pairs += (queue_pairs / 2).saturating_sub(reserved) / 4;
         }
-        self.lanes = self.lanes.min(ports.len() + spare_queue_pairs);
         Ok(self)
     }
 }
@@ -58,7 +49,6 @@ pub(super) struct Member {
     pub port: Arc<Port>,
     pub completions: Arc<CompletionQueue>,
     pub control: Region,
-    reserved: usize,
     lanes: AtomicUsize,
     had_lane: AtomicBool,
 }
@@ -91,13 +81,9 @@ impl Destroy for Held {
     fn destroy(self) -> Result<()> {
         let mut outcome = Ok(());
         for Member {
-            port,
-            mut control,
-            reserved,
-            ..
+            port, mut control, ..
         } in self.members
         {
-            (port.reserved_queue_pairs).fetch_sub(reserved, Ordering::Relaxed);
             let step = format_args!("deregister control memory on {port}");
             outcome = outcome.and(control.deregister().doing(step));
         }
@@ -129,13 +115,10 @@ impl Resources {
                     "register {length} bytes of control memory on {port} (see `ulimit -l`)"
                 ),
             )?;
-            let reserved = shape.lanes.div_ceil(ports.len());
-            (port.reserved_queue_pairs).fetch_add(reserved, Ordering::Relaxed);
             held.members.push(Member {
                 port: port.clone(),
                 completions,
                 control,
-                reserved,
                 lanes: AtomicUsize::new(0),
                 had_lane: AtomicBool::new(false),
             });

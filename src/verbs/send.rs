@@ -8,8 +8,9 @@ use super::lane::{Purpose, RequestId, Write};
 use super::lanes::QueuePairs;
 use super::matching::{Destination, InOrder};
 use super::nic::Nic;
+use crate::clock::Nanos;
 use crate::limits::MAX_MEMBERS;
-use crate::proto::{Credit, Message, SendLanes};
+use crate::proto::{Credit, Lanes, Message, SendLanes};
 
 /// The slots of the send queue that a piece may take, and one each for a probe and a note.
 const ROOM_FOR_PIECE: u32 = 4;
@@ -18,6 +19,7 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
     type Destination = Destination;
     type Matcher = InOrder;
 
+    const ATTEMPT: Nanos = <Self as Lanes>::PATIENCE / 2;
     const SLOW_POSTS: bool = false;
 
     #[inline]

@@ -13,7 +13,7 @@ use crate::memory::{Buffer, Span};
 use crate::proto::{
     Config, FIRST_CREDIT, Half, Input, LaneId, Note, Output, Receiver, Request, Sender, Target,
 };
-use crate::schedule::{LaneFacts, Scheduler};
+use crate::schedule::{LaneFacts, Scheduler, Widths};
 use crate::settings::Settings;
 
 /// With the ids of its signalled requests that have not been acknowledged.
@@ -26,24 +26,17 @@ struct Rig {
     credit: u32,
 }
 
-fn config(spare_lanes: usize) -> Config {
-    Config {
-        name: "scripted".into(),
-        failover: true,
-        spare_lanes,
-        outage_timeout: 300 * SECOND,
-        rebuilds: Default::default(),
-    }
-}
-
 impl Rig {
     fn new(lanes: usize, spare_lanes: usize) -> Self {
         VIRTUAL_TIME.set(Some(0));
         let facts = LaneFacts::of_queue_pairs(vec![100_000; lanes + spare_lanes], false);
-        let scheduler = Scheduler::new(&Settings::with(&[]).0, &facts);
+        let scheduler = Scheduler::new(&Settings::with(&[]).0, &facts).on_demand(Widths {
+            most: lanes + spare_lanes,
+            ..Widths::fixed(lanes)
+        });
         let nic = ModelNic::new(Shape::ideal(lanes + spare_lanes));
         let mut rig = Self {
-            sender: Sender::new(nic.lanes(), scheduler, config(spare_lanes)).unwrap(),
+            sender: Sender::new(nic.lanes(), scheduler, Config::alone("scripted", lanes)).unwrap(),
             nic,
             wires: Vec::new(),
             credit: FIRST_CREDIT,
@@ -53,7 +46,8 @@ impl Rig {
             let signals = wire.1.clone();
             let transmit = move |work: super::model::Work| signals.borrow_mut().extend(work.signal);
             let lane = wire.0.lane(id, Role::Sender, u32::MAX, transmit);
-            rig.sender.handle(Input::Built(id, lane, String::new()), 0);
+            rig.sender
+                .handle(Input::Built(id, lane, Default::default()), 0);
             rig.sender.handle(Input::Note(Note::Ready(id)), 0);
             rig.wires.push(wire);
         }
@@ -70,7 +64,7 @@ impl Rig {
 
     fn builds(&mut self) -> Vec<LaneId> {
         let build = |output| match output {
-            Output::Build(id) => Some(id),
+            Output::Build(order) => Some(order.id),
             _ => None,
         };
         self.tick().into_iter().filter_map(build).collect()
@@ -152,7 +146,7 @@ fn an_error_gives_a_buffer_back_only_once_every_lane_has_stopped() {
 }
 
 #[test]
-fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_seldom_tried() {
+fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_soon_given_up() {
     const STEP: Nanos = 10 * MILLISECOND;
     let mut rig = Rig::new(2, 2);
     let (mut requests, mut attempts) = (Vec::new(), Vec::new());
@@ -173,28 +167,33 @@ fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_seldom_tried() {
         }
         requests.retain(|&request| !rig.test(request).unwrap());
         assert!(requests.len() < 8, "nothing finished in step {step}");
+        // The receiver has room for whatever is asked.
+        (1..4).for_each(|serial| {
+            rig.sender
+                .handle(Input::Note(Note::Allow(serial, 4)), now())
+        });
         for id in rig.builds() {
             let failed = Input::BuildFailed(id, error!(System, "no descriptor"));
             rig.sender.handle(failed, now());
             attempts.push((step * STEP, id.lane));
         }
     }
-    // The trial is given up within five seconds, and then each is tried every ten.
-    attempts.retain(|&(time, _)| time > 5 * SECOND);
-    let mut lanes: Vec<_> = attempts.iter().map(|&(_, lane)| lane).collect();
-    lanes.sort_unstable();
-    assert_eq!(lanes, [2, 2, 3, 3], "{attempts:?}");
+    let last = attempts.last().map(|&(time, _)| time);
+    assert!(last.is_some_and(|time| time < 5 * SECOND), "{attempts:?}");
 }
 
 #[test]
 fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
     let (nic, id) = (ModelNic::new(Shape::ideal(1)), LaneId { lane: 0, epoch: 1 });
-    let (mut receiver, context) = (Receiver::new(nic.lanes(), config(0)), Context::new(&nic));
+    let (mut receiver, context) = (
+        Receiver::new(nic.lanes(), Config::alone("scripted", 1)),
+        Context::new(&nic),
+    );
     let writes = Rc::new(RefCell::new(Vec::new()));
     let seen = writes.clone();
     let transmit = move |work: super::model::Work| seen.borrow_mut().push(work.length.div_ceil(64));
     let lane = context.lane(id, Role::Receiver, u32::MAX, transmit);
-    receiver.handle(Input::Built(id, lane, String::new()), 0);
+    receiver.handle(Input::Built(id, lane, Default::default()), 0);
     receiver.handle(Input::Note(Note::Open(id)), 0);
     let post = |receiver: &mut Receiver<_>| {
         let request = receiver.receive([Ok((Buffer::default(), 0))].into_iter());

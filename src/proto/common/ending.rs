@@ -89,8 +89,9 @@ impl<L: Lanes> Common<L> {
     #[cold]
     pub(in crate::proto) fn fail(&mut self, error: Error, parting: Parting) -> Error {
         let now = L::now();
-        for lane in 0..self.table.in_use() {
+        for lane in 0..self.table.known() {
             self.table.enter(lane, Phase::Down, now);
+            self.table[lane].lead.attempt = None;
             self.stop(lane);
         }
         self.end(error, parting)
@@ -130,10 +131,9 @@ impl<L: Lanes> Common<L> {
     }
 
     pub(in crate::proto) fn is_goodbye_due(&mut self, now: Nanos) -> bool {
-        let is_refused = self.socket == SocketState::Refused;
+        let is_gone = self.socket == SocketState::Gone;
         let goodbye = self.goodbye.take();
-        let Some(mut goodbye) = goodbye.filter(|goodbye| now < goodbye.deadline && !is_refused)
-        else {
+        let Some(mut goodbye) = goodbye.filter(|goodbye| now < goodbye.deadline && !is_gone) else {
             return false;
         };
         let is_due = self.is_due(&mut goodbye.repeat, now);

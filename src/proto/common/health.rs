@@ -19,7 +19,7 @@ impl<L: Lanes> Common<L> {
     /// Fails a working lane at the next tick, as its NIC might.
     pub fn kill(&mut self, lane: usize) -> Result<()> {
         self.check()?;
-        let (name, count) = (&self.config.name, self.table.in_use());
+        let (name, count) = (&self.config.name, self.table.listed());
         if lane >= count {
             return Err(error!(
                 InvalidArgument,
@@ -51,7 +51,7 @@ impl<L: Lanes> Common<L> {
 
     pub(in crate::proto) fn on_socket(&mut self, state: SocketState) {
         if std::mem::replace(&mut self.socket, state) != state {
-            self.next_sweep = 0;
+            self.swept_at = 0;
         }
     }
 
@@ -73,23 +73,25 @@ impl<L: Lanes> Common<L> {
         let changes = self.lanes.port_changes();
         let port_event = std::mem::replace(&mut self.port_changes, changes) != changes;
         if port_event {
-            (self.alert_until, self.next_sweep) = (now + ALERT, 0);
+            (self.alert_until, self.swept_at) = (now + ALERT, 0);
         }
-        let all_up = self.table.up().len() == self.table.in_use();
+        let is_whole = self.table.is_whole();
         // Idle lanes say nothing by themselves, and now it matters whether any of them works.
         let in_doubt =
-            port_event || self.socket != SocketState::Up || !all_up || !self.overdue.is_empty();
-        if in_doubt && now >= self.next_sweep {
-            self.table
-                .up()
-                .iter()
-                .for_each(|lane| self.lanes.probe(lane, false));
-            self.next_sweep = now + SWEEP;
+            port_event || self.socket != SocketState::Up || !is_whole || !self.overdue.is_empty();
+        // Another connection's fault may lie on their paths too.
+        self.is_doubted |= (self.config.flows.iter()).any(|it| it.fault_at() > self.last_tick);
+        let pace = if self.is_doubted { L::PATIENCE } else { SWEEP };
+        if (in_doubt || self.is_doubted) && now >= self.swept_at + pace {
+            (self.table.up().iter()).for_each(|lane| self.lanes.probe(lane, false));
+            (self.swept_at, self.is_doubted) = (now, false);
+        } else if self.is_doubted {
+            self.wake_by(self.swept_at + pace);
         }
 
         let patience = self.patience(now);
         // If the peer has gone, what a lane carries no longer excuses its silence.
-        let excused = self.socket != SocketState::Refused;
+        let excused = self.socket != SocketState::Gone;
         let leeway = |lane| {
             if excused {
                 leeway(lane, &self.table[lane]) / (L::PATIENCE / patience)
@@ -103,11 +105,16 @@ impl<L: Lanes> Common<L> {
         if !findings.waiting.is_empty() {
             self.wake_soon(now);
         }
+        for lane in findings.heard.iter() {
+            (self.flows(lane)).on_heard(self.table[lane].ends.label, self.last_tick);
+        }
         self.overdue = findings.overdue;
         let outage = self.table.up().without(findings.overdue).is_empty();
         self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
 
-        let volunteer = findings.volunteer.filter(|_| all_up);
+        // Scouts need places. The last lane is kept, unless it is the only one there can be.
+        let needs_place = self.table.down().len() < 2 && self.table.up().len() > 1;
+        let volunteer = findings.volunteer.filter(|_| is_whole || needs_place);
         let may_fence = self.config.failover;
         Health {
             suspects: if may_fence {
@@ -117,13 +124,9 @@ impl<L: Lanes> Common<L> {
             },
             volunteer: volunteer.filter(|_| may_fence),
             waiting: findings.waiting,
-            outage,
+            silent: findings.silent,
             port_event,
         }
-    }
-
-    pub(in crate::proto) fn is_in_outage(&self) -> bool {
-        self.outage_since.is_some()
     }
 
     pub(in crate::proto) fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
@@ -166,9 +169,9 @@ impl<L: Lanes> Common<L> {
         let lasted = now.saturating_sub(*since);
         let (name, seconds) = (&self.config.name, lasted / SECOND);
         match self.socket {
-            SocketState::Refused => Some(error!(
+            SocketState::Gone => Some(error!(
                 Remote,
-                "{name}: the peer has gone without a goodbye: its machine refuses the connection and \
+                "{name}: the peer has gone without a goodbye: its set-up socket is closed and \
                  no lane answers; look in the peer's log for why it exited"
             )),
             _ if lasted < self.config.outage_timeout => None,
@@ -186,6 +189,19 @@ impl<L: Lanes> Common<L> {
                 )
             }),
         }
+    }
+
+    /// The error, if fresh lanes have passed their probes and then died for too long.
+    pub(in crate::proto) fn starvation(&self, evidence: &str) -> Option<Error> {
+        let lasted = self.ticked_at - self.starved_since?;
+        let (name, seconds) = (&self.config.name, lasted / SECOND);
+        (lasted >= self.config.outage_timeout).then(|| {
+            error!(
+                Remote,
+                "{name}: no payload has arrived for {seconds} s, though new lanes pass their probes; \
+                 last: {evidence}; check the switches between, or raise NCCL_BRAID_OUTAGE_TIMEOUT"
+            )
+        })
     }
 
     /// The error for a lane's failure, unless another lane can take over.

@@ -6,7 +6,9 @@ mod health;
 
 use std::sync::Arc;
 
+use super::budget::{Budget, Share};
 use super::events::{Output, SocketState};
+use super::flows::Flows;
 use super::lane_table::{LaneTable, Phase};
 use super::note::{LaneId, Note, Parting};
 use super::retry::{RebuildBudget, Repeat};
@@ -27,10 +29,29 @@ pub struct Config {
     /// Both ends, for log lines.
     pub name: String,
     pub failover: bool,
-    /// So many of the last lanes are built only if the sender finds a use for them.
-    pub spare_lanes: usize,
+    /// It starts with so many, and keeps them. Other places are filled on demand.
+    pub first_lanes: usize,
     pub outage_timeout: Nanos,
     pub rebuilds: Arc<RebuildBudget>,
+    pub budget: Arc<Budget>,
+    /// One for each pair of members, which the lanes take in turn.
+    pub flows: Vec<Arc<Flows>>,
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+impl Config {
+    /// For a connection that shares nothing with others.
+    pub fn alone(name: &str, first_lanes: usize) -> Self {
+        Self {
+            name: name.into(),
+            failover: true,
+            first_lanes,
+            outage_timeout: 300 * SECOND,
+            rebuilds: Arc::default(),
+            budget: Budget::new(1 << 17, 1),
+            flows: vec![Arc::default()],
+        }
+    }
 }
 
 /// What a look at the lanes found.
@@ -41,8 +62,8 @@ pub struct Health {
     pub volunteer: Option<usize>,
     /// Lanes with something in flight.
     pub waiting: LaneSet,
-    /// No lane is known to work.
-    pub outage: bool,
+    /// Those of them that have had no answer for a while, be they dead, paused or slow.
+    pub silent: LaneSet,
     pub port_event: bool,
 }
 
@@ -61,13 +82,20 @@ pub struct Common<L: Lanes> {
     /// Why nothing more can be started.
     pub(super) ended: Option<Error>,
     pub(super) config: Config,
+    pub(super) share: Share,
     pub(super) socket: SocketState,
+    /// Something says that its idle lanes may be dead.
+    pub(super) is_doubted: bool,
+    /// Since when its fences have been in vain, if they have.
+    pub(super) starved_since: Option<Nanos>,
     /// Each `Stop` that no `Stopped` has answered.
     stops: usize,
     /// A lane could not be stopped, and may still touch memory.
     stop_failure: Option<Error>,
     watchdog: Watchdog,
+    /// When the tick in progress began, and the one before.
     ticked_at: Nanos,
+    last_tick: Nanos,
     /// The time by which the tick in progress wants the next.
     next_tick: Nanos,
     overdue: LaneSet,
@@ -76,7 +104,7 @@ pub struct Common<L: Lanes> {
     outage_since: Option<Nanos>,
     port_changes: u64,
     alert_until: Nanos,
-    next_sweep: Nanos,
+    swept_at: Nanos,
     note_lane: usize,
     goodbye: Option<Goodbye>,
     peer_has_left: bool,
@@ -87,22 +115,26 @@ pub struct Common<L: Lanes> {
 impl<L: Lanes> Common<L> {
     pub(super) fn new(lanes: L, config: Config) -> Self {
         Self {
-            table: LaneTable::new(lanes.count(), config.spare_lanes),
+            table: LaneTable::new(lanes.count(), config.first_lanes),
             outputs: Vec::new(),
             ended: None,
+            share: Share::new(config.budget.clone(), config.first_lanes),
             config,
             socket: SocketState::Up,
+            is_doubted: false,
+            starved_since: None,
             stops: 0,
             stop_failure: None,
             watchdog: Watchdog::new(lanes.count()),
             ticked_at: 0,
+            last_tick: 0,
             next_tick: 0,
             overdue: LaneSet::EMPTY,
             killed: LaneSet::EMPTY,
             outage_since: None,
             port_changes: lanes.port_changes(),
             alert_until: 0,
-            next_sweep: 0,
+            swept_at: 0,
             note_lane: 0,
             goodbye: None,
             peer_has_left: false,
@@ -116,11 +148,16 @@ impl<L: Lanes> Common<L> {
         self.lanes.has_failures() || !self.outputs.is_empty()
     }
 
-    /// Whether all is well, and the last tick found nothing in flight.
+    pub(super) fn flows(&self, lane: usize) -> &Flows {
+        &self.config.flows[lane % self.config.flows.len()]
+    }
+
+    /// Whether all is well, it has no lane to give back, and the last tick found nothing in flight.
     pub fn is_at_rest(&self) -> bool {
         self.ended.is_none()
             && self.socket == SocketState::Up
-            && self.table.up().len() == self.table.in_use()
+            && self.table.up() == LaneSet::all(self.share.first())
+            && self.table.width == self.share.first()
             && self.next_tick == self.ticked_at + IDLE_PACE
     }
 
@@ -129,10 +166,13 @@ impl<L: Lanes> Common<L> {
         // This process was stopped. It tried nothing meanwhile, so that time counts towards no limit.
         let missed = now.saturating_sub(self.next_tick);
         if missed > STOPPED {
-            self.outage_since = self.outage_since.map(|since| now.min(since + missed));
+            for since in [&mut self.outage_since, &mut self.starved_since] {
+                *since = since.map(|since| now.min(since + missed));
+            }
             self.postpone_goodbye(missed, now);
         }
-        (self.ticked_at, self.next_tick) = (now, now + IDLE_PACE);
+        self.last_tick = std::mem::replace(&mut self.ticked_at, now);
+        self.next_tick = now + IDLE_PACE;
     }
 
     pub(super) fn wake_by(&mut self, time: Nanos) {
@@ -151,8 +191,7 @@ impl<L: Lanes> Common<L> {
     /// Says a note on the set-up socket and on a lane, since either may have failed.
     pub(super) fn say(&mut self, note: Note) {
         self.outputs.push(Output::Note(note));
-        let about_fresh_lane = matches!(note, Note::Ready(_) | Note::Open(_));
-        if about_fresh_lane && self.socket == SocketState::Up {
+        if !note.is_pressing() && self.socket == SocketState::Up {
             return;
         }
         let up = self.table.up();
@@ -189,10 +228,17 @@ impl<L: Lanes> Common<L> {
         notes
     }
 
+    pub(super) fn on_build_failed(&self, why: &Error, now: Nanos) {
+        if why.is_shortage() {
+            self.share.on_shortage(now);
+        }
+    }
+
     /// The lane has passed its probe.
     pub(super) fn open(&mut self, lane: usize, now: Nanos) {
+        let waited = now.saturating_sub(self.table[lane].since());
         self.table.enter(lane, Phase::Up, now);
-        self.watchdog.admit(lane, now);
+        self.watchdog.admit(lane, waited, now);
         let state = &mut self.table[lane];
         state.recoveries += u32::from(state.recoveries < state.fences);
     }

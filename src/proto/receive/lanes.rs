@@ -5,6 +5,7 @@ use crate::clock::Nanos;
 use crate::error::{Error, Result};
 use crate::proto::lane_table::Phase;
 use crate::proto::note::{CreditSet, LaneId, Note};
+use crate::proto::retry::Repeat;
 use crate::proto::transport::{Occasion, ReceiveLanes};
 
 impl<L: ReceiveLanes> Receiver<L> {
@@ -37,6 +38,15 @@ impl<L: ReceiveLanes> Receiver<L> {
             (Note::Farewell, _) => self.common.on_farewell(),
             _ if self.common.ended.is_some() => {}
             (Note::Open(id), Some(Phase::Probing)) => self.common.open(id.lane, now),
+            (Note::Abandon(id), Some(Phase::Probing | Phase::Suspected)) => {
+                self.common.stop(id.lane);
+                self.common.table.enter(id.lane, Phase::Down, now);
+            }
+            (Note::Want(serial, lanes), _) => {
+                let (share, lanes) = (&mut self.common.share, lanes.min(self.common.lanes.count()));
+                self.grant.on_want(share, serial, lanes, now);
+                self.common.say(self.grant.note(&self.common.share));
+            }
             (Note::Fence(id, _), Some(Phase::Down)) => self.say_count(id.lane),
             (Note::Fence(id, held), Some(Phase::Probing | Phase::Up | Phase::Suspected)) => {
                 self.on_fence(id.lane, held, now)
@@ -65,7 +75,8 @@ impl<L: ReceiveLanes> Receiver<L> {
     pub(super) fn on_stopped(&mut self, id: LaneId, outcome: Result<()>, now: Nanos) {
         if self.common.on_stopped(id, outcome) {
             self.common.table.enter(id.lane, Phase::Down, now);
-            self.common.table[id.lane].fences += 1;
+            let is_given_back = self.common.table.spares().contains(id.lane);
+            self.common.table[id.lane].fences += u32::from(!is_given_back);
             self.credits.recover(id.lane, self.ledger.next_credit());
             self.say_count(id.lane);
         }
@@ -107,7 +118,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             None => self.watch(now),
         }
         if self.common.is_goodbye_due(now) {
-            for lane in 0..self.common.lanes.count() {
+            for lane in 0..self.common.table.known() {
                 let note = Note::Final(self.common.table.id(lane), self.count(lane));
                 self.common.say(note);
             }
@@ -115,11 +126,27 @@ impl<L: ReceiveLanes> Receiver<L> {
         }
     }
 
+    fn review_width(&mut self, now: Nanos) {
+        let common = &mut self.common;
+        self.grant.review(&mut common.share, now);
+        if (self.grant.repeat.as_mut()).is_some_and(|repeat| common.is_due(repeat, now)) {
+            common.say(self.grant.note(&common.share));
+        }
+        common.table.set_width(common.share.lanes());
+    }
+
     fn watch(&mut self, now: Nanos) {
         self.reply(Occasion::Last);
         let (up, next_credit) = (self.common.table.up(), self.ledger.next_credit());
         (self.credits).review(&mut self.common.lanes, up, next_credit, now);
+        self.review_width(now);
         let health = self.common.examine(now, |_, _| 0);
+        // A sender that waits for a lost credit has nothing in flight to show it the fault.
+        if up.is_empty() || health.silent != up {
+            self.doubt = Repeat::default();
+        } else if self.doubt.is_due(now) {
+            self.common.say(Note::Doubt);
+        }
         for lane in health.suspects.iter() {
             // The lane stays up, since the sender may know that it is only slow.
             if now >= self.common.table[lane].repeat.due {
@@ -135,7 +162,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             self.common.break_down(error);
             return;
         }
-        for lane in 0..self.common.table.in_use() {
+        for lane in 0..self.common.table.known() {
             match self.common.table[lane].phase() {
                 Phase::Probing => self.common.repeat(lane, now, |_, id| Note::Ready(id)),
                 Phase::Suspected => self

@@ -11,7 +11,9 @@ use super::half::Half;
 use super::ledger::Ledger;
 use super::note::Parting;
 use super::requests::Request;
+use super::retry::Repeat;
 use super::transport::{Occasion, ReceiveLanes};
+use super::width::Grant;
 use crate::clock::Nanos;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
@@ -21,6 +23,9 @@ pub struct Receiver<L: ReceiveLanes> {
     common: Common<L>,
     ledger: Ledger,
     credits: Credits,
+    grant: Grant,
+    /// For telling the sender that no lane is answered.
+    doubt: Repeat,
     /// The host has tested since it last had no receive, so it does not leave that until all are sent.
     is_streaming: bool,
     /// An end that is certain, put off until what is already on its way has been delivered.
@@ -33,6 +38,8 @@ impl<L: ReceiveLanes> Receiver<L> {
             ledger: Ledger::new(lanes.count(), config.name.clone()),
             credits: Credits::new(),
             common: Common::new(lanes, config),
+            grant: Grant::default(),
+            doubt: Repeat::default(),
             is_streaming: false,
             pending_end: None,
         }
@@ -171,7 +178,7 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
             Input::Note(note) => self.on_note(note, now),
             Input::Socket(state) => self.common.on_socket(state),
             Input::Built(id, lane, _) => self.on_built(id, lane, now),
-            Input::BuildFailed(..) => {}
+            Input::BuildFailed(_, why) => self.common.on_build_failed(&why, now),
             Input::Stopped(id, outcome) => self.on_stopped(id, outcome, now),
         }
     }

@@ -2,7 +2,8 @@
 
 use super::Sender;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
+use crate::proto::common::Health;
 use crate::proto::lane_table::Phase;
 use crate::proto::note::{CreditSet, LaneId, Note, Parting};
 use crate::proto::retry::backoff;
@@ -34,6 +35,9 @@ impl<L: SendLanes> Sender<L> {
         let has_flapped = state.lead.is_faulty && !has_drained && now < state.since() + STABLE;
         state.lead.flaps = if has_flapped { state.lead.flaps + 1 } else { 0 };
         (state.lead.is_faulty, state.evidence) = (!has_drained, failure.evidence);
+        if !has_drained {
+            (self.common.flows(lane)).on_fault(self.common.table[lane].ends.label, now);
+        }
         self.common.begin_fence(lane, now);
         self.update_scheduler();
     }
@@ -67,17 +71,28 @@ impl<L: SendLanes> Sender<L> {
             ));
             return;
         }
+        let has_lost = self.traffic.pieces_on(lane) > 0;
         let resent = self.traffic.evacuate(lane);
+        if has_lost {
+            let delivered = self.traffic.delivered_pieces();
+            let earlier = self.last_loss.replace((delivered, lane));
+            let is_in_vain = earlier.is_some_and(|(then, _)| then == delivered);
+            let since = &mut self.common.starved_since;
+            *since = is_in_vain.then(|| since.unwrap_or(now));
+        }
         self.common.table.enter(lane, Phase::Down, now);
+        let is_spare = self.common.table.spares().contains(lane);
         let state = &mut self.common.table[lane];
         state.lead.due = match state.lead.flaps {
             0 => now,
             flaps => now + backoff(50 * MILLISECOND, flaps, HOLD_DOWN_LIMIT),
         };
         if !state.lead.is_faulty {
-            log::info!(
-                "{name}: lane {lane} stays slow, and is replaced in the hope of another path"
-            );
+            if !is_spare {
+                log::info!(
+                    "{name}: lane {lane} stays slow, and is replaced in the hope of another path"
+                );
+            }
             return;
         }
         state.fences += 1;
@@ -89,12 +104,19 @@ impl<L: SendLanes> Sender<L> {
                 log::Level::Warn
             }
         };
-        let (ends, evidence) = (&state.ends, &state.evidence);
+        let (ends, evidence) = (&state.ends.words, &state.evidence);
         log::log!(
             level,
             "{name}: lane {lane} ({ends}) was fenced: {evidence}; {resent} bytes go again on other lanes, \
              and it will be replaced"
         );
+    }
+
+    /// The error, if lanes have been replaced for the outage timeout and no piece has arrived.
+    pub(super) fn starved(&self, health: &Health) -> Option<Error> {
+        let (delivered, lane) = self.last_loss.filter(|_| !health.silent.is_empty())?;
+        let evidence = &self.common.table[lane].evidence;
+        (delivered == self.traffic.delivered_pieces()).then(|| self.common.starvation(evidence))?
     }
 
     /// The receiver's goodbye is a fence of every lane, after which nothing is sent again.
@@ -104,9 +126,10 @@ impl<L: SendLanes> Sender<L> {
             return;
         }
         // On a lane the goodbye can overtake the counts. It will be repeated.
-        let mut counts = self.common.table.iter().map(|state| state.lead.final_count);
-        if counts.all(|count| count.is_some()) {
-            drop(counts);
+        let is_settled = |lane: usize| {
+            self.traffic.pieces_on(lane) == 0 || self.common.table[lane].lead.final_count.is_some()
+        };
+        if (0..self.common.table.known()).all(is_settled) {
             let error = self.common.on_goodbye(parting);
             self.traffic.poll::<false>(&mut self.common.lanes);
             self.common.break_down(error);
@@ -119,7 +142,7 @@ impl<L: SendLanes> Sender<L> {
         if !self.common.has_stopped() {
             return;
         }
-        for lane in 0..self.common.table.in_use() {
+        for lane in 0..self.common.table.known() {
             if let Some((epoch, pieces)) = self.common.table[lane].lead.final_count
                 && epoch == self.common.table.id(lane).epoch
             {

@@ -1,11 +1,13 @@
-//! The send half. This file and `traffic` are its data path; `lanes` and `fence` look after its
-//! lanes.
+//! The send half. This file and `traffic` are its data path; `lanes` looks after its lanes.
 
+mod builds;
 mod fence;
 mod lanes;
+mod probe;
 mod queue;
 mod traffic;
 
+use builds::Stranded;
 use traffic::{Send, Traffic};
 
 use super::common::{Common, Config};
@@ -16,6 +18,7 @@ use super::note::{Note, Parting};
 use super::requests::Request;
 use super::retry::Repeat;
 use super::transport::{Matcher, SendLanes};
+use super::width::Bid;
 use crate::clock::Nanos;
 use crate::error::Result;
 use crate::limits::MAX_REQUESTS;
@@ -30,6 +33,8 @@ struct FailedBuilds {
     latest: Nanos,
     /// The latest one's.
     lane: usize,
+    /// This machine lacked something for it, whatever the paths are like.
+    is_shortage: bool,
 }
 
 pub struct Sender<L: SendLanes> {
@@ -40,7 +45,11 @@ pub struct Sender<L: SendLanes> {
     held: usize,
     /// Set-up is over.
     is_established: bool,
+    stranded: Option<Stranded>,
     failed_builds: Option<FailedBuilds>,
+    bid: Bid,
+    /// The pieces that had been delivered at the last fence that lost any, and its lane.
+    last_loss: Option<(u64, usize)>,
     /// The host has closed it, and it ends once its copies are delivered.
     is_closing: bool,
     /// While that is urgent: when to ask for their acknowledgements.
@@ -49,14 +58,16 @@ pub struct Sender<L: SendLanes> {
 
 impl<L: SendLanes> Sender<L> {
     /// Its first tick asks for the lanes.
-    pub fn new(lanes: L, mut scheduler: Scheduler, config: Config) -> Result<Self> {
-        scheduler.keep_spare(config.spare_lanes);
+    pub fn new(lanes: L, scheduler: Scheduler, config: Config) -> Result<Self> {
         Ok(Self {
-            traffic: Traffic::new(lanes.count() - config.spare_lanes, scheduler, &config.name)?,
+            traffic: Traffic::new(config.first_lanes, scheduler, &config.name)?,
             common: Common::new(lanes, config),
             held: 0,
             is_established: false,
+            stranded: None,
             failed_builds: None,
+            bid: Bid::default(),
+            last_loss: None,
             is_closing: false,
             nudge: None,
         })

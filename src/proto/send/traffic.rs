@@ -45,7 +45,7 @@ pub struct Traffic<L: SendLanes> {
     pub sends: Pool<Send<L::Destination>>,
     pub matcher: L::Matcher,
     pub scheduler: Scheduler,
-    /// Spare lanes have none.
+    /// One for each lane that the table knows.
     lanes: Vec<LaneTraffic>,
     /// Lanes with pieces that wait for room.
     backlog: LaneSet,
@@ -274,6 +274,12 @@ impl<L: SendLanes> Traffic<L> {
     pub fn widen(&mut self, lanes: usize) {
         self.lanes
             .resize_with(lanes, || LaneTraffic::new(Self::SLOTS));
+    }
+
+    /// In all lives of all lanes.
+    pub fn delivered_pieces(&self) -> u64 {
+        let of_lane = |lane: &LaneTraffic| lane.stats.pieces + lane.queue.delivered;
+        self.lanes.iter().map(of_lane).sum()
     }
 
     /// Whether a piece that has not arrived belongs to a send that `matches`.

@@ -5,9 +5,8 @@ use std::sync::{Arc, Mutex};
 use crate::clock::Nanos;
 use crate::fork::Socket;
 use crate::locks::lock;
-use crate::proto::{Input, LaneId};
+use crate::proto::{Input, LaneId, Order};
 use crate::runtime::Subscription;
-use crate::setup::socket::SetupSocket;
 use crate::setup::wire::Frame;
 
 /// Where builder threads leave their results.
@@ -39,8 +38,10 @@ impl<T: Send + 'static> Replies<T> {
 
 /// What a factory works with.
 pub struct Site<'a, Lane> {
-    pub socket: &'a mut SetupSocket,
-    pub monitor: &'a Subscription,
+    /// For the peer.
+    pub frames: Vec<Frame>,
+    /// What was said before may have been lost.
+    pub is_renewed: bool,
     /// For the half: now, and from a builder.
     pub inputs: &'a mut Vec<Input<Lane>>,
     pub replies: &'a Replies<Input<Lane>>,
@@ -52,7 +53,7 @@ pub trait LaneFactory: Send + 'static {
     type Lane: Send;
 
     /// The send half wants this lane.
-    fn build(&mut self, _id: LaneId, _site: &mut Site<Self::Lane>) {}
+    fn build(&mut self, _order: Order, _site: &mut Site<Self::Lane>) {}
 
     fn stop(id: LaneId, lane: Self::Lane, site: &mut Site<Self::Lane>);
 

@@ -1,62 +1,49 @@
-//! A TCP lane is a stream from the sender to the receiver's listening socket. Each has a new source port, and
-//! so perhaps a new path.
+//! A TCP lane is a stream from the sender to the receiver's listening socket. It counts as built at
+//! once, and its probe shows whether it has connected.
 
 use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use socket2::SockRef;
+use zerocopy::IntoBytes;
 
 use super::factory::{LaneFactory, Site};
-use crate::clock::Nanos;
-use crate::error::{Doing, Result, error};
+use crate::error::{Doing, Result};
 use crate::fork::Socket;
-use crate::proto::Input;
-use crate::proto::LaneId;
-use crate::runtime::Subscription;
+use crate::proto::{Ends, Input, LaneId, Order};
+use crate::runtime::{Process, Subscription};
 use crate::settings::Settings;
-use crate::setup::dial::Dial;
-use crate::setup::socket::{DIAL_TIME, Peer};
-use crate::setup::terms::Plan;
-use crate::setup::wire::Purpose;
+use crate::setup::dial::Route;
+use crate::setup::wire::{Greeting, Purpose, Token};
 use crate::tcp::{ReceiveStreams, SendStreams, Stream};
 
 /// None of them is built yet.
-pub fn send_streams(lanes: usize, settings: &Settings) -> Result<SendStreams> {
-    SendStreams::new(lanes, settings.socket_threads).doing("make a half's streams")
+pub fn send_streams(lanes: usize, settings: &Settings) -> SendStreams {
+    SendStreams::new(lanes, settings.socket_threads)
 }
 
 /// Their alarm brings the monitor.
 pub fn receive_streams(
     lanes: usize,
     settings: &Settings,
-    monitor: &Subscription,
+    monitor: Arc<Subscription>,
 ) -> Result<ReceiveStreams> {
-    let streams = ReceiveStreams::new(lanes, settings.socket_threads);
-    let streams = streams.doing("make a timer and a window")?;
-    monitor.watch(streams.alarm()).doing("watch a timer")?;
-    Ok(streams)
+    let alarm = Box::new(move |time| monitor.wake_at(time));
+    ReceiveStreams::new(lanes, settings.socket_threads, alarm).doing("make a window")
 }
 
-pub struct StreamTaker {
-    receive_buffer: Option<usize>,
-    send_buffer: Option<usize>,
-}
+pub struct StreamTaker(pub Arc<Process>);
 
 impl StreamTaker {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
-            receive_buffer: settings.receive_buffer,
-            send_buffer: settings.send_buffer,
+    fn prepare(&self, stream: &Socket, site: &Site<Stream>) -> io::Result<()> {
+        let (socket, settings) = (SockRef::from(stream), &self.0.settings);
+        // The kernel gives out the lowest number that is free, so this shows what the host uses too.
+        if stream.as_raw_fd() as usize >= self.0.limits.descriptors / 4 * 3 {
+            self.0.descriptors.on_shortage(site.now);
         }
-    }
-
-    fn finish(&self, id: LaneId, stream: Socket) -> io::Result<Input<Stream>> {
-        let socket = SockRef::from(&stream);
-        self.receive_buffer
-            .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
-        self.send_buffer
-            .map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
-        let ends = format!("{} to {}", stream.local_addr()?, stream.peer_addr()?);
-        Ok(Input::Built(id, Stream::new(stream), ends))
+        (settings.receive_buffer).map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
+        (settings.send_buffer).map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))
     }
 }
 
@@ -71,30 +58,33 @@ impl LaneFactory for StreamTaker {
 
     /// If it is dropped here, the sender sees it close.
     fn on_stream(&mut self, id: LaneId, stream: Socket, site: &mut Site<Stream>) {
-        site.inputs.extend(self.finish(id, stream).ok());
+        if self.prepare(&stream, site).is_ok() {
+            (site.inputs).push(Input::Built(id, Stream::new(stream), Ends::default()));
+        }
     }
 }
 
 pub struct StreamDialler {
-    peer: Peer,
-    plan: Plan,
-    taker: StreamTaker,
-    dials: Vec<(LaneId, Dial)>,
+    pub taker: StreamTaker,
+    /// The receive half's.
+    pub token: Token,
+    /// Each lane's.
+    pub routes: Vec<Route>,
 }
 
 impl StreamDialler {
-    pub fn new(peer: Peer, plan: Plan, settings: &Settings) -> Self {
-        Self {
-            peer,
-            plan,
-            taker: StreamTaker::new(settings),
-            dials: Vec::new(),
-        }
-    }
-
-    fn failure(&self, id: LaneId, cause: io::Error) -> Input<Stream> {
-        let listener = self.peer.listeners[self.plan[id.lane][1]];
-        Input::BuildFailed(id, error!(System, "cannot connect to {listener}: {cause}"))
+    fn dial(&self, order: &Order, site: &Site<Stream>) -> Result<Input<Stream>> {
+        let (id, route) = (order.id, self.routes[order.id.lane]);
+        let socket = route.dial(order.is_narrow)?;
+        let prepared = self.taker.prepare(&socket, site);
+        let from = (prepared.and_then(|()| socket.local_addr())).doing("set a socket up")?;
+        let ends = Ends {
+            words: format!("{from} to {}", route.to),
+            label: 0,
+        };
+        let greeting = Greeting::new(self.token, Purpose::Lane(id));
+        let stream = Stream::connecting(socket, greeting.as_bytes());
+        Ok(Input::Built(id, stream, ends))
     }
 }
 
@@ -105,34 +95,8 @@ impl LaneFactory for StreamDialler {
         StreamTaker::stop(id, stream, site);
     }
 
-    fn build(&mut self, id: LaneId, site: &mut Site<Stream>) {
-        match self.peer.dial(
-            self.plan[id.lane][1],
-            Purpose::Lane(id),
-            site.now + DIAL_TIME,
-            site.monitor,
-        ) {
-            Ok(dial) => self.dials.push((id, dial)),
-            Err(cause) => site.inputs.push(self.failure(id, cause)),
-        }
-    }
-
-    fn advance(&mut self, site: &mut Site<Stream>) -> Option<Nanos> {
-        for (id, mut dial) in std::mem::take(&mut self.dials) {
-            let built = match dial.advance(site.now) {
-                Ok(false) => {
-                    self.dials.push((id, dial));
-                    continue;
-                }
-                Ok(true) => {
-                    site.monitor.forget(&dial.stream);
-                    self.taker.finish(id, dial.stream)
-                }
-                Err(cause) => Err(cause),
-            };
-            site.inputs
-                .push(built.unwrap_or_else(|cause| self.failure(id, cause)));
-        }
-        self.dials.iter().map(|(_, dial)| dial.deadline).min()
+    fn build(&mut self, order: Order, site: &mut Site<Stream>) {
+        let built = self.dial(&order, site);
+        (site.inputs).push(built.unwrap_or_else(|why| Input::BuildFailed(order.id, why)));
     }
 }

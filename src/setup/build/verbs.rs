@@ -10,7 +10,7 @@ use super::factory::{LaneFactory, Replies, Site};
 use crate::builders::Strand;
 use crate::clock::{MILLISECOND, Nanos};
 use crate::error::{Error, Result, error};
-use crate::proto::{Input, LaneId};
+use crate::proto::{Ends, Input, LaneId, Order};
 use crate::runtime::Subscription;
 use crate::settings::Settings;
 use crate::setup::terms::Plan;
@@ -48,11 +48,11 @@ fn built(id: LaneId, end: LaneEnd, peer: &LaneAddress) -> Result<Input<VerbsLane
     if own.mtu_bytes() != peer.mtu_bytes() && !HAS_WARNED.swap(true, Ordering::Relaxed) {
         log::warn!("the MTUs of this end ({own}) and of a peer ({peer}) differ; using the smaller");
     }
-    Ok(Input::Built(
-        id,
-        end.into_lane(id, peer)?,
-        format!("{own} to {peer}"),
-    ))
+    let ends = Ends {
+        words: format!("{own} to {peer}"),
+        label: own.flow_label(),
+    };
+    Ok(Input::Built(id, end.into_lane(id, peer)?, ends))
 }
 
 fn stop(id: LaneId, lane: VerbsLane, site: &Site<VerbsLane>) {
@@ -65,7 +65,7 @@ type Strands = BTreeMap<[usize; 2], Strand>;
 
 /// An offer waits for its answer however long the peer's process takes.
 struct Offer {
-    id: LaneId,
+    order: Order,
     end: LaneEnd,
     setbacks: u32,
     /// When to make it, unless it is waiting for its answer.
@@ -73,9 +73,9 @@ struct Offer {
 }
 
 impl Offer {
-    fn new(id: LaneId, end: LaneEnd) -> Self {
+    fn new(order: Order, end: LaneEnd) -> Self {
         Self {
-            id,
+            order,
             end,
             setbacks: 0,
             due: Some(0),
@@ -116,32 +116,48 @@ impl Offerer {
 
     fn take_answered(&mut self, id: LaneId) -> Option<Offer> {
         let offer = self.offers.get(&id.lane)?;
-        (offer.id == id && offer.due.is_none()).then(|| self.offers.remove(&id.lane))?
+        (offer.order.id == id && offer.due.is_none()).then(|| self.offers.remove(&id.lane))?
     }
 
     fn on_setback(&mut self, mut offer: Offer, setback: Setback, site: &mut Site<VerbsLane>) {
         if !setback.passing || offer.setbacks >= self.settings.join_retries {
-            return site.inputs.push(Input::BuildFailed(offer.id, setback.why));
+            return site
+                .inputs
+                .push(Input::BuildFailed(offer.order.id, setback.why));
         }
         offer.setbacks += 1;
         let pause = u64::from(offer.setbacks) * self.settings.join_pause_millis * MILLISECOND;
         offer.due = Some(site.now + pause);
-        self.offers.insert(offer.id.lane, offer);
+        self.keep(offer);
+    }
+
+    /// One that is no longer wanted may have a successor in its place.
+    fn keep(&mut self, offer: Offer) {
+        if offer.order.is_wanted() {
+            self.offers.insert(offer.order.id.lane, offer);
+        }
     }
 }
 
 impl LaneFactory for Offerer {
     type Lane = VerbsLane;
 
-    fn build(&mut self, id: LaneId, site: &mut Site<VerbsLane>) {
-        let (resources, service, members) =
-            (self.resources.clone(), self.service, self.plan[id.lane]);
+    fn build(&mut self, order: Order, site: &mut Site<VerbsLane>) {
+        let (resources, members) = (self.resources.clone(), self.plan[order.id.lane]);
+        let service = self
+            .service
+            .with_flow_label(order.label)
+            .narrow_if(order.is_narrow);
         let (give_back, reply) = (self.returned.sender(), site.replies.sender());
-        let make = move || match LaneEnd::new(&resources, Role::Sender, members[0], service) {
-            Ok(end) => give_back((Offer::new(id, end), None)),
-            Err(why) => reply(Input::BuildFailed(id, why)),
-        };
-        self.strands.entry(members).or_default().run(make);
+        let strand = self.strands.entry(members).or_default();
+        strand.run(order.is_urgent, move || {
+            let make = || LaneEnd::new(&resources, Role::Sender, members[0], service);
+            match order.is_wanted().then(make) {
+                Some(Ok(end)) => give_back((Offer::new(order, end), None)),
+                Some(Err(why)) => reply(Input::BuildFailed(order.id, why)),
+                None => {}
+            }
+        });
     }
 
     fn stop(id: LaneId, lane: VerbsLane, site: &mut Site<VerbsLane>) {
@@ -157,12 +173,14 @@ impl LaneFactory for Offerer {
                 };
                 let (give_back, reply) = (self.returned.sender(), site.replies.sender());
                 let strand = self.strands.entry(self.plan[id.lane]).or_default();
-                strand.run(move || match join(&mut offer.end, &peer) {
-                    Ok(()) => reply(
-                        built(id, offer.end, &peer)
-                            .unwrap_or_else(|why| Input::BuildFailed(id, why)),
-                    ),
-                    Err(setback) => give_back((offer, Some(setback))),
+                strand.run(offer.order.is_urgent, move || {
+                    match join(&mut offer.end, &peer) {
+                        Ok(()) => reply(
+                            built(id, offer.end, &peer)
+                                .unwrap_or_else(|why| Input::BuildFailed(id, why)),
+                        ),
+                        Err(setback) => give_back((offer, Some(setback))),
+                    }
                 });
             }
             Frame::Decline { id, passing, why } => {
@@ -179,13 +197,19 @@ impl LaneFactory for Offerer {
         for (offer, setback) in self.returned.take() {
             match setback {
                 Some(setback) => self.on_setback(offer, setback, site),
-                None => drop(self.offers.insert(offer.id.lane, offer)),
+                None => self.keep(offer),
             }
         }
-        for Offer { id, end, due, .. } in self.offers.values_mut() {
-            if due.take_if(|due| site.now >= *due).is_some() || site.socket.renewed {
-                let offer = LaneOffer::new(*id, self.plan[id.lane][1], end.address());
-                site.socket.queue(&Frame::Offer(offer));
+        self.offers.retain(|_, offer| offer.order.is_wanted());
+        for Offer {
+            order, end, due, ..
+        } in self.offers.values_mut()
+        {
+            if due.take_if(|due| site.now >= *due).is_some() || site.is_renewed {
+                let mut offer =
+                    LaneOffer::new(order.id, self.plan[order.id.lane][1], end.address());
+                offer.is_urgent = order.is_urgent.into();
+                site.frames.push(Frame::Offer(offer));
             }
         }
         self.offers.values().filter_map(|offer| offer.due).min()
@@ -257,12 +281,13 @@ impl LaneFactory for Answerer {
         for (id, answered) in self.answered.take() {
             let lane = &mut self.lanes[id.lane];
             lane.is_building = false;
-            site.socket.queue(&match answered {
+            site.frames.push(match answered {
                 Ok((answer, built)) => {
                     site.inputs.push(built);
                     Frame::Answer(*lane.latest.insert(answer))
                 }
                 Err(Setback { why, passing }) => {
+                    site.inputs.push(Input::BuildFailed(id, why.clone()));
                     let why = why.to_string();
                     Frame::Decline { id, passing, why }
                 }
@@ -272,7 +297,7 @@ impl LaneFactory for Answerer {
             match (lane.waiting.take(), lane.latest) {
                 (None, _) => {}
                 (Some(offer), Some(answer)) if offer.id().epoch <= answer.id().epoch => {
-                    site.socket.queue(&Frame::Answer(answer))
+                    site.frames.push(Frame::Answer(answer))
                 }
                 (Some(offer), _) => {
                     lane.is_building = true;
@@ -280,7 +305,9 @@ impl LaneFactory for Answerer {
                     let service = Service::of_receiver(&self.settings, &offer.address);
                     let members = [offer.for_member.get() as usize, offer.address.member()];
                     let strand = self.strands.entry(members).or_default();
-                    strand.run(move || reply((offer.id(), answer(&resources, &offer, service))));
+                    strand.run(offer.is_urgent != 0, move || {
+                        reply((offer.id(), answer(&resources, &offer, service)))
+                    });
                 }
             }
         }

@@ -10,9 +10,9 @@ use crate::error::{Result, error};
 use crate::proto::LaneId;
 
 /// Both ends must speak the same.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
-/// Whoever holds it may reach one listener or one half of a connection.
+/// Whoever holds it may reach one listener, set-up socket or half of a connection.
 pub type Token = [u8; 16];
 
 const MAGIC: [u8; 8] = *b"braid\r\n\0";
@@ -75,9 +75,9 @@ impl Handle {
 /// Why a stream was opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// The set-up socket of a new connection.
+    /// A new set-up socket.
     Connect,
-    /// In place of a set-up socket that was lost.
+    /// In place of a set-up socket's stream that was lost.
     Relink,
     Lane(LaneId),
 }
@@ -141,7 +141,7 @@ mod tests {
     fn the_frozen_layouts_have_not_moved() {
         let listener: SocketAddr = "192.0.2.1:4660".parse().unwrap();
         let handle = Handle::new(listener, &[listener.ip(); 2], [7; 16]).to_bytes();
-        assert_eq!(handle[..10], *b"braid\r\n\0\x03\0");
+        assert_eq!(handle[..10], *b"braid\r\n\0\x04\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);
         assert_eq!(
@@ -151,7 +151,7 @@ mod tests {
         let greeting = Greeting::new([7; 16], Purpose::Lane(LaneId { lane: 3, epoch: 4 }));
         assert_eq!(
             greeting.as_bytes()[8..],
-            [&[3, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
+            [&[4, 0, 2, 3, 4, 0, 0, 0][..], &[7; 16]].concat()
         );
     }
 

@@ -1,6 +1,6 @@
 //! What the two ends tell each other before they build lanes.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -9,6 +9,7 @@ use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
 use super::handle::Token;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::text::printable;
+use crate::verbs::Shape;
 
 /// What lanes are made of. Both ends must have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,14 @@ impl Medium {
     }
 }
 
+/// How large a connection is. Its shape has a place for every lane that it could come to have.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    /// The lanes that it starts with.
+    pub first: usize,
+    pub shape: Shape,
+}
+
 /// What each end says of itself: the sender with what it wants, the receiver with what is agreed.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -39,7 +48,7 @@ pub struct Introduction {
     pub members: u8,
     pub lanes: u8,
     pub depth: U16,
-    /// For streams to this end.
+    /// For streams to this end: to the sender's set-up socket, or to the receive half.
     pub token: Token,
     /// One for each member.
     pub listeners: [WireAddress; MAX_MEMBERS],
@@ -72,6 +81,18 @@ impl Introduction {
     /// The end's host and device.
     pub fn name(&self) -> String {
         printable(String::from_utf8_lossy(&self.name).trim_end_matches('\0'))
+    }
+
+    pub fn listener(&self, member: usize) -> SocketAddr {
+        self.listeners[member].into()
+    }
+
+    pub fn size(&self) -> Size {
+        let (lanes, depth) = (self.all_lanes(), self.depth.get().into());
+        Size {
+            first: self.lanes.into(),
+            shape: Shape { lanes, depth },
+        }
     }
 
     pub fn all_lanes(&self) -> usize {

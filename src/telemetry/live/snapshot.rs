@@ -89,6 +89,8 @@ pub struct Connection {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LaneState {
+    /// It has been given back, and is built again if it is needed.
+    Spare,
     #[default]
     Up,
     /// Far behind the best lane of its connection.

@@ -159,7 +159,7 @@ fn lanes(processes: &[Process], most: usize) -> Vec<Line> {
             // Of a process that has gone, only what may explain it.
             let matters = |lane: &Lane| {
                 !process.state.has_ended()
-                    || lane.state != LaneState::Up
+                    || lane.state > LaneState::Up
                     || lane.counters.failovers > 0
             };
             let lanes = lanes.filter(|(_, lane)| matters(lane));
@@ -206,6 +206,7 @@ fn lane_row(
     &(process, connection, index, lane): &(&Process, &Connection, usize, &Lane),
 ) -> (Tone, Vec<String>) {
     let (tone, state) = match lane.state {
+        LaneState::Spare => (Tone::Plain, "spare"),
         LaneState::Up => (Tone::Plain, "up"),
         LaneState::Slow => (Tone::Warning, "slow"),
         LaneState::Down => (Tone::Alarm, "down"),
