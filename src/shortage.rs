@@ -13,6 +13,10 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub fn streams(self) -> usize {
+        self.descriptors.min(self.ports)
+    }
+
     pub fn read() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         let range = std::fs::read_to_string(PORT_RANGE).unwrap_or_default();

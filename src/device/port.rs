@@ -54,6 +54,11 @@ pub struct PortAddress {
 }
 
 impl Port {
+    /// That its device allows, in all processes together.
+    pub fn queue_pairs(&self) -> usize {
+        self.limits.max_qp.max(0) as usize
+    }
+
     fn gid(&self) -> GidEntry {
         self.later_gid.lock().unwrap_or(self.first_gid)
     }

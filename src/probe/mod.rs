@@ -19,5 +19,5 @@ mod verbs;
 
 pub use counters::Counters;
 pub use flow::{Fate, Flow, Pace, Speed, Step};
-pub use survey::{Gid, LinkState, Medium, Nic, Setting, Survey};
+pub use survey::{Gid, LaneLimits, LinkState, Medium, Nic, Setting, Survey};
 pub use trial::{Greeting, Machine, Receiver, Sender};

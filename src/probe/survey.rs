@@ -15,7 +15,9 @@ use super::{netdev, tcp, verbs};
 use crate::device::{self, Found, Interface, Port};
 use crate::error::Result;
 use crate::machine::{boot_id, host_name};
+use crate::proto::{Budget, EXTRA_LANES};
 use crate::settings::{Settings, Transport, UNUSED};
+use crate::shortage::Limits;
 
 /// About what NCCL registers for one communicator.
 const TRIAL_REGISTRATION: usize = 128 << 20;
@@ -27,7 +29,10 @@ pub struct Survey {
     pub machine: String,
     pub uses_verbs: bool,
     pub policy: String,
+    /// Of a busy connection, and whether it starts with one.
     pub lanes: usize,
+    pub lanes_on_demand: bool,
+    pub limits: LaneLimits,
     /// What carries the lanes.
     pub nics: Vec<Nic>,
     /// The other RDMA ports, and the interfaces that the settings name but that are not running.
@@ -45,6 +50,19 @@ pub struct Survey {
     pub settings: Vec<Setting>,
     /// NCCL's settings that braid knows and ignores, each with the reason.
     pub unused_settings: Vec<(String, String)>,
+}
+
+/// What bounds the lanes of one process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneLimits {
+    pub descriptors: usize,
+    pub ports: usize,
+    /// Of the NIC that has the fewest. `None` on TCP.
+    pub queue_pairs: Option<usize>,
+    /// Lanes beyond each connection's first are built only while there are fewer than this in all, and
+    /// only so many for each NIC.
+    pub lanes: usize,
+    pub extra_lanes: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -160,6 +178,8 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
         uses_verbs,
         policy: format!("{:?}", settings.policy()).to_lowercase(),
         lanes: settings.lanes(transport, 1, flows_are_capped),
+        lanes_on_demand: settings.has_lanes_on_demand(transport),
+        limits: lane_limits(&ports),
         nics,
         idle,
         setup_interface: interfaces
@@ -175,6 +195,18 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
         unused_settings: UNUSED.map(|(name, why)| (name.into(), why.into())).into(),
     };
     Ok((survey, probers))
+}
+
+fn lane_limits(ports: &[&Arc<Port>]) -> LaneLimits {
+    let system = Limits::read();
+    let queue_pairs = ports.iter().map(|port| port.queue_pairs()).min();
+    LaneLimits {
+        descriptors: system.descriptors,
+        ports: system.ports,
+        queue_pairs,
+        lanes: Budget::new(queue_pairs.unwrap_or(system.streams()), 1).room(0),
+        extra_lanes: EXTRA_LANES,
+    }
 }
 
 fn machine() -> String {

@@ -33,6 +33,8 @@ pub struct Order {
     pub is_narrow: bool,
     /// Its connection stands still, so it goes before lanes that would only add speed.
     pub is_urgent: bool,
+    /// The connection is being set up.
+    pub is_first: bool,
     pub(super) ticket: Weak<()>,
 }
 

@@ -1,9 +1,11 @@
 //! What all connections between two NICs have learned of the paths there. These are hints: they
 //! expire, and each lane still passes its own probe. So they need no lock and no ordering.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use super::crowd::Crowd;
 use crate::clock::{MICROSECOND, Nanos, SECOND};
 use crate::limits::LONGEST_PAUSE;
 
@@ -11,11 +13,19 @@ use crate::limits::LONGEST_PAUSE;
 const LABELS: usize = 64;
 const LABEL_BITS: u32 = 20;
 
+/// The scouts that may be out at once with a fresh label. What one finds serves all.
+const BLIND_SCOUTS: usize = 16;
+
 /// How long fresh lanes keep to small packets after a full one was last lost.
 const NARROW: Nanos = 600 * SECOND;
 
 #[derive(Debug)]
 pub struct Flows {
+    pub crowd: Crowd,
+    /// Whether a lane can take another's path by taking its label.
+    has_labels: bool,
+    /// Each scout with a fresh label holds it.
+    blind: Arc<()>,
     /// Each has a label, and above it the microsecond after which that last got through.
     heard: [AtomicU64; LABELS],
     turn: AtomicUsize,
@@ -27,24 +37,26 @@ pub struct Flows {
     has_told_of_mtu: AtomicBool,
 }
 
-impl Default for Flows {
-    fn default() -> Self {
-        Self {
+impl Flows {
+    pub fn new(has_labels: bool) -> Arc<Self> {
+        Arc::new(Self {
+            crowd: Crowd::default(),
+            has_labels,
+            blind: Arc::default(),
             heard: [const { AtomicU64::new(0) }; LABELS],
             turn: AtomicUsize::new(0),
             fault_at: AtomicU64::new(0),
             full_lost: Default::default(),
             has_told_of_mtu: AtomicBool::new(false),
-        }
+        })
     }
-}
 
-/// It wraps every 203 days.
-fn stamp(time: Nanos) -> u64 {
-    (time / MICROSECOND) << LABEL_BITS
-}
+    /// What a scout with a fresh label holds while it is out. `None` if it had better wait for others.
+    pub fn blind_pass(&self) -> Option<Arc<()>> {
+        let has_room = !self.has_labels || Arc::strong_count(&self.blind) <= BLIND_SCOUTS;
+        has_room.then(|| self.blind.clone())
+    }
 
-impl Flows {
     fn slot(&self, label: u32) -> &AtomicU64 {
         &self.heard[label as usize % LABELS]
     }
@@ -99,6 +111,11 @@ impl Flows {
     }
 }
 
+/// It wraps every 203 days.
+fn stamp(time: Nanos) -> u64 {
+    (time / MICROSECOND) << LABEL_BITS
+}
+
 fn label_of(entry: u64) -> u32 {
     (entry % (1 << LABEL_BITS)) as u32
 }
@@ -110,7 +127,7 @@ mod tests {
     #[test]
     fn labels_that_have_worked_since_take_turns_until_they_die() {
         // Across the wrap of the stamps.
-        let (flows, start) = (Flows::default(), (MICROSECOND << 44) - SECOND);
+        let (flows, start) = (Flows::new(true), (MICROSECOND << 44) - SECOND);
         for (label, seconds) in [(7, 0), (8, 1), (9, 2), (0, 2)] {
             flows.on_heard(label, start + seconds * SECOND);
         }
@@ -124,7 +141,7 @@ mod tests {
 
     #[test]
     fn packets_shrink_only_after_losses_that_outlast_a_pause_and_not_for_ever() {
-        let flows = Flows::default();
+        let flows = Flows::new(true);
         let after_loss = |time| {
             flows.on_full_probe_lost(time);
             flows.is_narrow(time)

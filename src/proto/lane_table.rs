@@ -54,13 +54,14 @@ pub struct Attempt {
     pub is_urgent: bool,
     pub is_hedge: bool,
     pub is_narrow: bool,
-    /// The small packet of its probe has arrived, and the full one.
+    /// The small packet of its probe has arrived.
     pub is_heard: bool,
-    pub has_passed: bool,
     /// The receiver has said `Ready`.
     pub is_ready: bool,
     /// Its order is wanted until this is dropped.
     pub _ticket: Arc<()>,
+    /// If it is a scout with a fresh label.
+    pub _pass: Option<Arc<()>>,
 }
 
 /// What only the sender keeps of a lane, since it leads.

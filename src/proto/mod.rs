@@ -8,6 +8,7 @@
 
 mod budget;
 mod common;
+mod crowd;
 mod events;
 mod flows;
 mod half;

@@ -48,6 +48,12 @@ impl RebuildBudget {
         self.spend_within(Self::BURST / 4, now)
     }
 
+    /// A connection that stands still has taken a lane, and others may be waiting for the firmware.
+    pub fn exhaust(&self, now: Nanos) {
+        let all = Self::BURST * SECOND / Self::PER_SECOND;
+        self.spent_until.fetch_max(now + all, Ordering::Relaxed);
+    }
+
     fn spend_within(&self, burst: u64, now: Nanos) -> bool {
         let cost = SECOND / Self::PER_SECOND;
         let spend =

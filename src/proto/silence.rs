@@ -1,5 +1,6 @@
 //! Tells a dead lane from a slow one, long before its transport gives up on it.
 
+use super::crowd::{Crowd, LONG, Member};
 use super::transport::Lanes;
 use crate::clock::Nanos;
 use crate::lane_set::LaneSet;
@@ -12,7 +13,7 @@ const WITNESSES: usize = 3;
 /// at least as long as flow control is expected to last.
 const UNWITNESSED: Nanos = 8;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Stall {
     since: Nanos,
     probed: Option<Nanos>,
@@ -22,9 +23,11 @@ struct Stall {
     witnessed: Option<Nanos>,
     /// The longest silence that another lane has come out of meanwhile, if that was overdue too.
     outlasted: Nanos,
+    /// Once it is long.
+    member: Option<Member>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Watch {
     heard: u64,
     stall: Option<Stall>,
@@ -76,9 +79,7 @@ impl Watchdog {
     }
 
     pub fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
-        self.lanes[lane]
-            .stall
-            .map_or(0, |stall| now.saturating_sub(stall.since))
+        (self.lanes[lane].stall.as_ref()).map_or(0, |stall| now.saturating_sub(stall.since))
     }
 
     /// How long queues could keep a lane silent, were its path to slow down.
@@ -91,7 +92,7 @@ impl Watchdog {
     pub fn check(
         &mut self,
         lanes: &mut impl Lanes,
-        up: LaneSet,
+        (up, crowd): (LaneSet, &Crowd),
         now: Nanos,
         patience: Nanos,
         leeway: impl Fn(usize) -> Nanos,
@@ -99,10 +100,20 @@ impl Watchdog {
         let (mut heard, mut stalled) = (LaneSet::EMPTY, LaneSet::EMPTY);
         let mut ended = std::mem::take(&mut self.admitted_after);
         self.queueing = 0;
+        for (lane, watch) in self.lanes.iter_mut().enumerate() {
+            // One that has been fenced stays in the crowd a while, or the last would lack its evidence.
+            let is_stale =
+                |it: &mut Stall| !up.contains(lane) && now > it.since + UNWITNESSED * patience;
+            watch.stall.take_if(is_stale);
+        }
         for lane in up.iter() {
             let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
             if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
-                let silence = watch.stall.take().map(|it| now.saturating_sub(it.since));
+                let stall = watch.stall.take();
+                if stall.as_ref().is_some_and(|it| it.member.is_some()) {
+                    crowd.on_revived(now);
+                }
+                let silence = stall.map(|it| now.saturating_sub(it.since));
                 (ended, self.last_heard) = (ended.max(silence.unwrap_or(0)), now);
                 heard.insert(lane);
             }
@@ -113,7 +124,7 @@ impl Watchdog {
                 watch.slowest = (pulse.round_trip, now);
             }
             watch.stall = pulse.waiting.then(|| {
-                watch.stall.unwrap_or(Stall {
+                watch.stall.take().unwrap_or(Stall {
                     since: now,
                     ..Stall::default()
                 })
@@ -160,10 +171,17 @@ impl Watchdog {
                 leeway(lane).max(for_queues),
                 4 * slowest.0.min(patience * 4),
             );
-            if age >= (patience / 2).max(excuse / 4) + for_trips && now >= probed + patience / 4 {
-                findings.silent.insert(lane);
+            let is_late = now >= probed + patience / 4;
+            if is_late && age >= (patience / 2).max(excuse / LONG) {
+                stall.member.get_or_insert_with(|| crowd.join());
+                if age >= patience / 2 + for_trips {
+                    findings.silent.insert(lane);
+                }
             }
-            let limit = patience.max(excuse).max(for_turn) + for_trips;
+            let limit = patience
+                .max(crowd.shorten(excuse, stall.since))
+                .max(for_turn)
+                + for_trips;
             if age < limit || now < probed + patience / 2 {
                 continue;
             }

@@ -46,7 +46,7 @@ impl Process {
             transport,
             weight_log,
             rebuilds: Arc::default(),
-            descriptors: Budget::new(limits.descriptors.min(limits.ports), interfaces.len()),
+            descriptors: Budget::new(limits.streams(), interfaces.len()),
             interfaces,
             limits,
             flows: PerProcess::new(),
@@ -54,7 +54,7 @@ impl Process {
     }
 
     /// It is kept for as long as a connection joins the two.
-    pub fn flows_between(&self, own: IpAddr, peer: IpAddr) -> Arc<Flows> {
+    pub fn flows_between(&self, own: IpAddr, peer: IpAddr, has_labels: bool) -> Arc<Flows> {
         let mut all = self.flows.lock();
         all.get(&[own, peer])
             .and_then(Weak::upgrade)
@@ -62,7 +62,7 @@ impl Process {
                 if all.len() == all.capacity() {
                     all.retain(|_, flows| flows.strong_count() > 0);
                 }
-                let flows = Arc::default();
+                let flows = Flows::new(has_labels);
                 all.insert([own, peer], Arc::downgrade(&flows));
                 flows
             })
@@ -127,7 +127,7 @@ impl Device {
                 .collect::<Vec<_>>(),
         );
         let ports = members.iter().filter_map(Member::port);
-        let queue_pairs = ports.map(|port| port.limits.max_qp.max(0) as usize).sum();
+        let queue_pairs = ports.map(|port| port.queue_pairs()).sum();
         Arc::new(Self {
             budget: match process.transport {
                 Transport::Verbs => Budget::new(queue_pairs, members.len()),

@@ -21,13 +21,20 @@ impl Scheduler {
     }
 
     /// Returns how many lanes it wants, counting from the first. Those that are `waiting` have bytes in
-    /// the network.
-    pub fn widen(&mut self, waiting: LaneSet, now: Nanos, permit: impl FnOnce() -> bool) -> usize {
+    /// the network, and `pieces` have been delivered.
+    pub fn widen(
+        &mut self,
+        waiting: LaneSet,
+        pieces: u64,
+        now: Nanos,
+        permit: impl FnOnce() -> bool,
+    ) -> usize {
         let (width, proven) = (self.widening.width, self.widening.proven_width());
         let in_use = LaneSet::all(width);
         let look = Look {
             are_up: in_use.without(self.usable).is_empty(),
             are_full: 4 * in_use.shared_with(waiting).len() >= 3 * width,
+            pieces,
         };
         self.widening.advance(look, &self.load, now, permit);
         if self.widening.proven_width() != proven {

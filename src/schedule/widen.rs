@@ -7,8 +7,11 @@
 use super::meter::{Load, Mark};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 
-/// A connection is busy if within this time it delivers so many bytes, and has some queued for so long.
-const BUSY: (Nanos, u64, Nanos) = (SECOND, 64 << 10, 4 * MILLISECOND);
+/// A connection is busy if, within a second, it has had something queued for this long, and has
+/// delivered so many bytes or so many pieces.
+const BUSY_TIME: Nanos = 4 * MILLISECOND;
+const BUSY_BYTES: u64 = 64 << 10;
+const BUSY_PIECES: u64 = 128;
 
 /// Longer than the pauses of a job that is running.
 const LONG_IDLE: Nanos = 60 * SECOND;
@@ -69,6 +72,8 @@ pub struct Look {
     pub are_up: bool,
     /// Nearly all have bytes in the network, so it may be the limit.
     pub are_full: bool,
+    /// All that they have ever delivered.
+    pub pieces: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -98,8 +103,8 @@ pub struct Widening {
     stage: Stage,
     /// When it was last found busy, unless that is long ago.
     busy_at: Option<Nanos>,
-    /// Since when it is being watched for that.
-    watch: (Nanos, Mark),
+    /// Since when it is being watched for that, with its bytes and pieces then.
+    watch: (Nanos, Mark, u64),
 }
 
 impl Widening {
@@ -110,7 +115,7 @@ impl Widening {
             widths,
             stage: Stage::Pausing { until: 0 },
             busy_at: None,
-            watch: (0, Mark::at(&Load::default())),
+            watch: (0, Mark::at(&Load::default()), 0),
         }
     }
 
@@ -127,11 +132,16 @@ impl Widening {
         self.stage = Stage::Pausing { until: 0 };
     }
 
-    fn follow_demand(&mut self, load: &Load, now: Nanos) {
-        let (within, bytes, time) = BUSY;
-        let is_busy = self.watch.1.rate(load, bytes, time).is_some();
-        if is_busy || now >= self.watch.0 + within {
-            self.watch = (now, Mark::at(load));
+    fn follow_demand(&mut self, pieces: u64, load: &Load, now: Nanos) {
+        let (since, mark, earlier) = self.watch;
+        let bytes = if pieces >= earlier + BUSY_PIECES {
+            0
+        } else {
+            BUSY_BYTES
+        };
+        let is_busy = mark.rate(load, bytes, BUSY_TIME).is_some();
+        if is_busy || now >= since + SECOND {
+            self.watch = (now, Mark::at(load), pieces);
         }
         if is_busy && self.busy_at.replace(now).is_none() {
             self.start_at(self.widths.usual);
@@ -142,7 +152,7 @@ impl Widening {
 
     /// `permit` is asked before a trial.
     pub fn advance(&mut self, look: Look, load: &Load, now: Nanos, permit: impl FnOnce() -> bool) {
-        self.follow_demand(load, now);
+        self.follow_demand(look.pieces, load, now);
         let rate_since = |mark: Mark| mark.rate(load, QUEUES * load.queued_bytes, PERIOD);
         match &mut self.stage {
             _ if self.busy_at.is_none() || self.proven.0 == self.widths.most => {}
@@ -210,12 +220,21 @@ mod tests {
             Load::default(),
             0,
         );
-        let (are_up, are_full) = (true, false);
+        let (are_up, are_full, pieces) = (true, false, 0);
         spells.map(|(seconds, bytes, micros)| {
             for _ in 0..seconds {
                 load.delivered_bytes += bytes;
                 (load.busy, now) = (load.busy + 1000 * micros, now + SECOND);
-                widening.advance(Look { are_up, are_full }, &load, now, || true);
+                widening.advance(
+                    Look {
+                        are_up,
+                        are_full,
+                        pieces,
+                    },
+                    &load,
+                    now,
+                    || true,
+                );
             }
             widening.width
         })
@@ -238,7 +257,11 @@ mod tests {
             load.delivered_bytes += 250_000 * widening.width.min(flows) as u64;
             load.busy += 10 * MILLISECOND;
             let are_up = widening.width <= buildable;
-            let look = Look { are_up, are_full };
+            let look = Look {
+                are_up,
+                are_full,
+                pieces: 0,
+            };
             widening.advance(look, &load, step * 10 * MILLISECOND, || permit);
             widths.push(widening.width);
         }

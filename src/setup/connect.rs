@@ -237,7 +237,7 @@ impl Connecting {
                     token: welcome.token,
                     routes: plan.iter().map(route).collect(),
                 };
-                let half = Sender::new(send_streams(plan.len(), settings), scheduler, config)?;
+                let half = Sender::new(send_streams(plan.len(), settings)?, scheduler, config)?;
                 introduced.open(half, factory, Kind::TcpSend)
             }
         }

@@ -9,7 +9,7 @@ use super::wire::{Introduction, Medium, Size};
 use crate::clock;
 use crate::device::{Interface, LinkLayer, pair_members, same_subnet};
 use crate::error::Result;
-use crate::proto::Config;
+use crate::proto::{Config, Flows};
 use crate::runtime::{Device, Member};
 use crate::schedule::{LaneFacts, Widths};
 use crate::settings::Transport;
@@ -168,7 +168,9 @@ impl Device {
         welcome: &Introduction,
     ) -> Config {
         let (process, own, theirs) = (&self.process, self.addresses(), welcome.addresses());
-        let flows = |&[near, far]: &[usize; 2]| process.flows_between(own[near], theirs[far]);
+        let flows = |&[near, far]: &[usize; 2]| {
+            process.flows_between(own[near], theirs[far], self.medium() == Medium::Roce)
+        };
         let mut pairs = plan.iter().enumerate();
         let period = pairs.position(|(lane, pair)| lane > 0 && *pair == plan[0]);
         Config {
@@ -184,7 +186,7 @@ impl Device {
                     .map(flows)
                     .collect(),
                 // It chooses no flows, and a fault is the sender's to look into.
-                Direction::Receive => vec![Arc::default()],
+                Direction::Receive => vec![Flows::new(false)],
             },
         }
     }

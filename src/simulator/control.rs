@@ -128,15 +128,15 @@ impl<M: Model> Control<M> {
         let shared = self.world.clone();
         let (world, connection) = (&mut *shared.borrow_mut(), self.place.connection);
         match task {
-            Task::Dial(wire)
-                if world.path_of(wire).fault != Fault::None
-                    || world.sockets[connection].gone[RECEIVER] =>
-            {
-                world.end(wire, RECEIVER).closed = true;
-            }
             Task::Dial(wire) => {
-                world.sockets[connection].callers.push(wire);
-                world.stir_monitor(self.place.peer());
+                let is_sound = world.path_of(wire).fault == Fault::None;
+                let has_arrived = is_sound || !world.end(wire, RECEIVER).unread.is_empty();
+                if has_arrived && !world.sockets[connection].gone[RECEIVER] {
+                    world.sockets[connection].callers.push(wire);
+                    world.stir_monitor(self.place.peer());
+                } else {
+                    world.reset(wire, RECEIVER);
+                }
             }
             Task::Make(order, wire) if order.is_wanted() => {
                 self.offers.insert(order.id.lane, (order.id, wire));

@@ -18,7 +18,7 @@ use super::world::{DAWN, Place, RECEIVER, SENDER, World};
 use crate::clock::{Nanos, SECOND};
 use crate::error::{Error, ErrorKind};
 use crate::harness::connection::calls_peer_a_liar;
-use crate::proto::{Budget, Config, Half};
+use crate::proto::{Budget, Config, Flows, Half};
 use crate::settings::Settings;
 
 const QUICK_SCHEDULES: u64 = 2000;
@@ -76,6 +76,7 @@ impl<M: Model> Play<M> {
             failover: settings.failover,
             outage_timeout: OUTAGE_TIMEOUT,
             budget: Budget::new(limit, 1),
+            flows: vec![Flows::new(plan.fabric.hashed && !M::IS_STREAM)],
             ..Config::alone("simulated", widths.least)
         });
         let budgets = configs.each_ref().map(|config| config.budget.clone());

@@ -6,12 +6,12 @@ use super::calls::{self, Driver, Simulated};
 use super::dice::Dice;
 use super::model::Model;
 use super::network::{Fabric, Path};
-use super::process::{Activity, Host, Simulation};
+use super::process::{Activity, Host, Process, Simulation};
 use super::world::{Polling, Shared, World};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::error::Result;
 use crate::memory::{Buffer, Span};
-use crate::proto::{Config, Receiver, Request, Sender};
+use crate::proto::{Config, Flows, Receiver, Request, Sender};
 use crate::schedule::Widths;
 use crate::settings::{Settings, Transport};
 use crate::tcp::COPY_LIMIT;
@@ -165,8 +165,22 @@ impl Load {
         }
     }
 
-    /// The connections belong to one process. It returns when they are set up.
+    /// As `open`, but it also lets them take on their lanes, for which they have 100 ms.
     pub fn start<M: Model>(&self) -> Flood<M> {
+        let mut flood = self.open::<M>();
+        let is_wide =
+            |it: &Process<_, _>| it.lane_stats().iter().filter(|it| it.up).count() >= self.lanes;
+        for _ in 0..1000 {
+            if flood.simulation.senders.iter().all(is_wide) {
+                break;
+            }
+            flood.simulation.run_for(100 * MICROSECOND);
+        }
+        flood
+    }
+
+    /// The connections belong to one process. It returns when they are set up.
+    pub fn open<M: Model>(&self) -> Flood<M> {
         assert!(!M::IS_STREAM || self.size > COPY_LIMIT);
         let mut world = World::new(Dice::new(self.seed), self.fabric.clone());
         world.polling = self.polling;
@@ -179,6 +193,7 @@ impl Load {
         };
         let configs = [(); 2].map(|()| Config {
             failover: settings.failover,
+            flows: vec![Flows::new(self.fabric.hashed && !M::IS_STREAM)],
             ..Config::alone("simulated", widths.least)
         });
         let mut simulation = Simulation::new(world);

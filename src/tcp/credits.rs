@@ -4,6 +4,7 @@ use arrayvec::ArrayVec;
 use zerocopy::little_endian::{I32, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::ring::Ring;
 use crate::limits::MAX_GROUP;
 use crate::proto::{CREDIT_SPAN, Credit, Room, Target};
 
@@ -15,22 +16,18 @@ struct WireTarget {
     tag: I32,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Slot {
     number: u32,
     /// Empty until the slot is first used.
     targets: ArrayVec<WireTarget, MAX_GROUP>,
 }
 
-pub struct CreditRing(Box<[Slot]>);
+pub struct CreditRing(Ring<Slot, CREDIT_SPAN>);
 
 impl CreditRing {
     pub fn new() -> Self {
-        Self(vec![Slot::default(); CREDIT_SPAN].into())
-    }
-
-    fn slot(&mut self, number: u32) -> &mut Slot {
-        &mut self.0[number as usize % CREDIT_SPAN]
+        Self(Ring::new())
     }
 
     pub fn store(&mut self, number: u32, targets: impl Iterator<Item = Target>) {
@@ -38,14 +35,14 @@ impl CreditRing {
             size: target.size.into(),
             tag: target.tag.into(),
         });
-        *self.slot(number) = Slot {
+        *self.0.at(number) = Slot {
             number,
             targets: targets.collect(),
         };
     }
 
     pub fn body(&mut self, number: u32) -> &[u8] {
-        self.slot(number).targets.as_bytes()
+        self.0.at(number).targets.as_bytes()
     }
 
     /// `None` if `body` is no credit.
@@ -53,7 +50,7 @@ impl CreditRing {
         let targets = <[WireTarget]>::ref_from_bytes(body)
             .ok()
             .filter(|targets| !targets.is_empty())?;
-        *self.slot(number) = Slot {
+        *self.0.at(number) = Slot {
             number,
             targets: targets.try_into().ok()?,
         };
@@ -61,15 +58,15 @@ impl CreditRing {
     }
 
     pub fn read(&self, number: u32, into: &mut Credit) -> bool {
-        let slot = &self.0[number as usize % CREDIT_SPAN];
-        let present = slot.number == number && !slot.targets.is_empty();
-        if present {
-            into.clear();
-            into.extend(slot.targets.iter().map(|target| Room {
-                size: target.size.get(),
-                tag: target.tag.get(),
-            }));
-        }
-        present
+        let is_present = |slot: &&Slot| slot.number == number && !slot.targets.is_empty();
+        let Some(slot) = self.0.get(number).filter(is_present) else {
+            return false;
+        };
+        into.clear();
+        into.extend(slot.targets.iter().map(|target| Room {
+            size: target.size.get(),
+            tag: target.tag.get(),
+        }));
+        true
     }
 }

@@ -41,7 +41,7 @@ impl Wire for Relay {
     const IS_STREAM: bool = true;
 
     fn halves(lanes: usize) -> ((), SendStreams, ReceiveStreams) {
-        let sending = SendStreams::new(lanes, Some(0));
+        let sending = SendStreams::new(lanes, Some(0)).unwrap();
         let receiving = ReceiveStreams::new(lanes, Some(0), Box::new(drop));
         ((), sending, receiving.unwrap())
     }

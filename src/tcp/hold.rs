@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::frame::{COPY_LIMIT, EARLY, Early, Header, WINDOW_BYTES};
+use super::ring::Ring;
 use crate::error::{Result, error};
 use crate::memory::{Arena, Span};
 use crate::proto::{Announcement, FIRST_CREDIT, Ledger, MAX_COPIES, too_long};
@@ -16,7 +17,7 @@ struct Held {
 pub struct Hold {
     arena: Arena,
     /// Those that overtook an earlier one on another lane, by number.
-    ahead: Box<[Option<Held>]>,
+    ahead: Ring<Option<Held>, MAX_COPIES>,
     next: u32,
     /// Those whose turn has come, in order.
     waiting: VecDeque<Held>,
@@ -29,7 +30,7 @@ impl Hold {
     pub fn new() -> std::io::Result<Self> {
         Ok(Self {
             arena: Arena::new(WINDOW_BYTES as usize)?,
-            ahead: vec![None; MAX_COPIES].into(),
+            ahead: Ring::new(),
             next: 0,
             waiting: VecDeque::with_capacity(MAX_COPIES),
             search_from: FIRST_CREDIT,
@@ -47,7 +48,7 @@ impl Hold {
         }
         let (early, length) = (header.early(), header.length.get());
         let fits = early.number.wrapping_sub(self.next) as usize + self.waiting.len() < MAX_COPIES
-            && self.ahead[early.number as usize % MAX_COPIES].is_none();
+            && self.ahead.get(early.number).is_none_or(Option::is_none);
         // SAFETY: the half that owns the hold is the only one to read its streams, and a stream lets
         // go of its worker before the hold is dropped.
         let bytes = unsafe { self.arena.span() }.part(early.offset, length);
@@ -65,9 +66,9 @@ impl Hold {
             return ledger.on_arrived(lane, header.announcement());
         }
         let (early, bytes) = (header.early(), self.locate(ledger, header)?);
-        self.ahead[early.number as usize % MAX_COPIES] = Some(Held { early, bytes });
+        *self.ahead.at(early.number) = Some(Held { early, bytes });
         ledger.on_carried(lane, bytes.len());
-        while let Some(held) = self.ahead[self.next as usize % MAX_COPIES].take() {
+        while let Some(held) = self.ahead.at(self.next).take() {
             self.next = self.next.wrapping_add(1);
             match self.buffer_for(ledger, held.early) {
                 Some((credit, buffer, span)) => fill(ledger, credit, buffer, span, held)?,

@@ -1,5 +1,6 @@
 //! What the two halves do alike with their streams.
 
+use std::io;
 use std::time::Duration;
 
 use super::frame::{self, Header, MAX_BODY};
@@ -33,9 +34,9 @@ pub struct Streams<H> {
 }
 
 impl<H: Role> Streams<H> {
-    pub(super) fn of(half: H, lanes: usize, threads: Option<usize>) -> Self {
-        let set = StreamSet::new(lanes, Crew::new(threads));
-        Self { set, half }
+    pub(super) fn of(half: H, lanes: usize, threads: Option<usize>) -> io::Result<Self> {
+        let set = StreamSet::new(lanes, Crew::new(threads))?;
+        Ok(Self { set, half })
     }
 
     /// What to wait on for anything to arrive or leave. `None` if the host had better call again.

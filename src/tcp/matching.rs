@@ -1,6 +1,7 @@
 //! Matches sends to credits, where a small message is copied and need not wait for its own.
 
 use super::frame::{COPY_LIMIT, Destination};
+use super::ring::Ring;
 use super::window::Window;
 use crate::error::{Doing, Result};
 use crate::limits::MAX_REQUESTS;
@@ -18,7 +19,7 @@ pub trait CopyLanes: SendLanes<Destination = Destination> {
 pub struct EarlyMatcher {
     window: Window,
     /// Those from `oldest` up to `next` have been read, and `oldest` is unfilled.
-    groups: Box<[Group]>,
+    groups: Ring<Group, MAX_REQUESTS>,
     oldest: u32,
     next: u32,
     /// Stands for the receive of a message that goes early.
@@ -28,7 +29,7 @@ pub struct EarlyMatcher {
 
 impl EarlyMatcher {
     fn group(&mut self, number: u32) -> &mut Group {
-        &mut self.groups[number as usize % MAX_REQUESTS]
+        self.groups.at(number)
     }
 
     fn skip_filled(&mut self) {
@@ -40,7 +41,7 @@ impl EarlyMatcher {
     /// Reads the credits that have come, and gives early messages their buffers, as the receiver does.
     fn absorb(&mut self, lanes: &impl SendLanes) -> Result<()> {
         while (self.next.wrapping_sub(self.oldest) as usize) < MAX_REQUESTS {
-            let group = &mut self.groups[self.next as usize % MAX_REQUESTS];
+            let group = self.groups.at(self.next);
             if !lanes.credit(self.next, &mut group.credit) {
                 break;
             }
@@ -93,7 +94,7 @@ impl<L: CopyLanes> Matcher<L> for EarlyMatcher {
         unknown.credit.push(Default::default());
         Ok(Self {
             window: Window::new().doing("map the send window")?,
-            groups: vec![Group::default(); MAX_REQUESTS].into(),
+            groups: Ring::new(),
             oldest: FIRST_CREDIT,
             next: FIRST_CREDIT,
             unknown,

@@ -16,6 +16,7 @@ mod matching;
 mod outbox;
 mod pace;
 mod receive;
+mod ring;
 mod run;
 mod send;
 mod set;

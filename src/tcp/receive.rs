@@ -52,7 +52,7 @@ impl ReceiveStreams {
             debt: Debt::new(),
             holdback: Holdback::new(alarm),
         };
-        Ok(Self::of(half, lanes, threads))
+        Self::of(half, lanes, threads)
     }
 }
 

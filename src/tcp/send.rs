@@ -1,5 +1,7 @@
 //! The send half's streams.
 
+use std::io;
+
 use zerocopy::FromBytes;
 
 use super::credits::CreditRing;
@@ -46,7 +48,7 @@ pub type SendStreams = Streams<Sending>;
 
 impl SendStreams {
     /// `threads` is what the settings say of workers.
-    pub fn new(lanes: usize, threads: Option<usize>) -> Self {
+    pub fn new(lanes: usize, threads: Option<usize>) -> io::Result<Self> {
         let half = Sending {
             credits: CreditRing::new(),
             tallies: vec![Tally::default(); lanes].into(),
@@ -261,7 +263,7 @@ mod tests {
     /// Two lanes, with their far ends.
     fn connected() -> (SendStreams, [TcpStream; 2]) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut streams = SendStreams::new(2, Some(0));
+        let mut streams = SendStreams::new(2, Some(0)).unwrap();
         let peers = [0, 1].map(|lane| {
             let own = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             own.set_nodelay(true).unwrap();

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 
+use memmap2::MmapMut;
+
 use super::frame::{self, Header};
 use super::socket::{self, watch};
 use super::stream::{ReadError, Sink, Stream};
@@ -41,7 +43,8 @@ pub struct StreamSet {
     /// The stream that was last read, and how many times in a row.
     focus: (usize, u32),
     swept: Nanos,
-    scratch: Box<[u8]>,
+    /// Mapped, so that only what is read into takes memory.
+    scratch: MmapMut,
     pub notes: Vec<Note>,
     pub failures: VecDeque<LaneFailure>,
 }
@@ -68,8 +71,8 @@ impl<S: Sink> Sink for Sorter<'_, S> {
 }
 
 impl StreamSet {
-    pub fn new(lanes: usize, crew: Crew) -> Self {
-        Self {
+    pub fn new(lanes: usize, crew: Crew) -> std::io::Result<Self> {
+        Ok(Self {
             streams: (0..lanes).map(|_| None).collect(),
             installed: LaneSet::EMPTY,
             blocked: LaneSet::EMPTY,
@@ -79,10 +82,10 @@ impl StreamSet {
             crew,
             focus: (0, 0),
             swept: 0,
-            scratch: vec![0; SCRATCH_BYTES].into(),
+            scratch: MmapMut::map_anon(SCRATCH_BYTES)?,
             notes: Vec::new(),
             failures: VecDeque::new(),
-        }
+        })
     }
 
     /// `None` while a worker has a job, whose end only polling shows.

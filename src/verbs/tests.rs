@@ -51,7 +51,8 @@ impl Rig {
             rig.sender.handle(Input::Note(Note::Ready(id)), 0);
             rig.wires.push(wire);
         }
-        rig.acknowledge_one_each();
+        // A first probe has two parts.
+        (0..2).for_each(|_| rig.acknowledge_one_each());
         rig.tick();
         assert!(rig.sender.is_ready().unwrap());
         rig

@@ -44,6 +44,10 @@ impl Child {
         &self.channel
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         // It cannot fail: the id is the child's, alive or dead, until it is reaped.
         let _ = kill(Pid::from_raw(self.process.id() as i32), signal);

@@ -99,9 +99,10 @@ impl<L: Lanes> Common<L> {
                 0
             }
         };
+        let lanes = (self.table.up(), &self.config.flows[0].crowd);
         let findings = self
             .watchdog
-            .check(&mut self.lanes, self.table.up(), now, patience, leeway);
+            .check(&mut self.lanes, lanes, now, patience, leeway);
         if !findings.waiting.is_empty() {
             self.wake_soon(now);
         }

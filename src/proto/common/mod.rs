@@ -49,7 +49,7 @@ impl Config {
             outage_timeout: 300 * SECOND,
             rebuilds: Arc::default(),
             budget: Budget::new(1 << 17, 1),
-            flows: vec![Arc::default()],
+            flows: vec![Flows::new(false)],
         }
     }
 }

@@ -19,9 +19,8 @@ use crate::proto::transport::SendLanes;
 /// The longest wait between attempts on a dead path.
 pub const RETRY_LIMIT: Nanos = 500 * MILLISECOND;
 
-/// The most scouts at once, and how many begin where no flow is known to work.
+/// The most scouts at once.
 const SCOUTS: usize = 8;
-const BLIND_SCOUTS: usize = 2;
 
 /// After so long of scouting in vain all paths are probably dead, and one scout at a time will do.
 const HURRY: Nanos = 2 * SECOND;
@@ -36,8 +35,11 @@ const TENURE: Nanos = SECOND;
 pub struct Stranded {
     /// From when a flow that got through says something of the fault.
     since: Nanos,
-    /// When a scout first failed or was late.
+    /// When the second round of scouts left.
     missed_at: Option<Nanos>,
+    /// The rounds that have had fresh labels, and those that have had known ones.
+    rounds: [u32; 2],
+    /// The scouts that have failed.
     pub misses: u32,
 }
 
@@ -50,6 +52,7 @@ impl<L: SendLanes> Sender<L> {
             self.stranded.unwrap_or(Stranded {
                 since: now - silence.min().unwrap_or(0),
                 missed_at: None,
+                rounds: [0; 2],
                 misses: 0,
             })
         });
@@ -90,8 +93,8 @@ impl<L: SendLanes> Sender<L> {
     }
 
     pub(super) fn start_builds(&mut self, now: Nanos) {
-        if self.stranded.is_some() && self.is_under_way() {
-            self.send_scouts(now);
+        if let Some(stranded) = self.stranded.filter(|_| self.is_under_way()) {
+            self.send_scouts(stranded, now);
         }
         // Longest overdue first, so that no lane keeps the rate limit from the others.
         loop {
@@ -111,7 +114,7 @@ impl<L: SendLanes> Sender<L> {
             let fault_at = self.common.flows(lane).fault_at();
             let is_wary = !self.is_established && fault_at > 0 && now < fault_at + STABLE;
             let label = is_wary.then(|| self.common.flows(lane).working_since(fault_at));
-            self.build(lane, label.flatten(), false, now);
+            self.build(lane, label.flatten(), Attempt::default(), now);
         }
     }
 
@@ -120,66 +123,77 @@ impl<L: SendLanes> Sender<L> {
         self.common.table.id(0).epoch > 0
     }
 
-    /// Neither the rate limit nor a lane's back-off holds these back.
-    fn send_scouts(&mut self, now: Nanos) {
-        let (out, wanted) = self.scouts_wanted(now);
-        let wanted = self.common.share.hold_scouts(wanted, now);
-        let Some(stranded) = self.stranded else {
+    /// A round leaves when all that are out are late, and is twice the size of the last. Neither the rate
+    /// limit nor a lane's back-off holds it back.
+    fn send_scouts(&mut self, mut stranded: Stranded, now: Nanos) {
+        let Some(out) = self.late_scouts(now) else {
             return;
         };
-        let is_late = stranded.missed_at.is_some_and(|at| now >= at + HURRY);
-        for nth in out..wanted {
-            let table = &self.common.table;
-            let free_at = |lane: usize| match self.failed_builds {
-                Some(failed) if is_late => failed.latest + RETRY_LIMIT / 2,
-                _ if table[lane].lead.failures > 0 => table[lane].since() + SCOUT_PACE,
-                _ => 0,
+        let is_first = out == 0 && stranded.misses == 0;
+        let is_hurried = is_first || now < *stranded.missed_at.get_or_insert(now) + HURRY;
+        let is_known = self.common.flows(0).working_since(stranded.since).is_some();
+        let round = &mut stranded.rounds[usize::from(is_known)];
+        let wanted = match is_hurried {
+            true => SCOUTS.min(out + ((2 - usize::from(is_known)) << (*round).min(3))),
+            false => 1,
+        };
+        let mut has_sent = false;
+        for nth in out..self.common.share.hold_scouts(wanted, now) {
+            let Some(lane) = self.free_place(is_hurried, now) else {
+                break;
             };
-            let down = table.down().iter();
-            // The fewest failures first, so that every member of a fused device gets its turn.
-            let places = down.map(|lane| (free_at(lane).max(now), table[lane].lead.failures, lane));
-            let Some((due, _, lane)) = places.min() else {
-                return;
-            };
-            if due > now {
-                return self.common.wake_by(due);
+            let flows = self.common.flows(lane);
+            // What is known may be wrong, so of a larger round some try new flows.
+            let label = (nth < out + 2)
+                .then(|| flows.working_since(stranded.since))
+                .flatten();
+            let _pass = flows.blind_pass().filter(|_| label.is_none());
+            if label.is_none() && _pass.is_none() {
+                self.common.wake_soon(now);
+                break;
             }
-            // What is known may be wrong, so every second scout tries a new flow.
-            let label =
-                (nth % 2 == 0).then(|| self.common.flows(lane).working_since(stranded.since));
-            self.build(lane, label.flatten(), nth > 0, now);
-        }
-    }
-
-    /// How many are out, and how many should be.
-    fn scouts_wanted(&mut self, now: Nanos) -> (usize, usize) {
-        let (mut out, mut is_late, mut is_answered) = (0, false, false);
-        for state in self.common.table.iter() {
-            let Some(attempt) = state.lead.attempt.as_ref().filter(|it| it.is_urgent) else {
-                continue;
+            let scout = Attempt {
+                is_hedge: nth > 0,
+                _pass,
+                ..Attempt::default()
             };
-            out += 1;
-            is_answered |= attempt.has_passed;
-            is_late |= state.phase() == Phase::Probing && now >= state.since() + L::ATTEMPT;
+            self.build(lane, label, scout, now);
+            has_sent = true;
         }
-        let Some(stranded) = &mut self.stranded else {
-            return (out, 0);
-        };
-        if is_late || stranded.misses > 0 {
-            stranded.missed_at.get_or_insert(now);
+        if has_sent && is_hurried {
+            *round += 1;
+            self.common.config.rebuilds.exhaust(now);
         }
-        let knows_a_flow = || self.common.flows(0).working_since(stranded.since).is_some();
-        let wanted = match stranded.missed_at {
-            // The path works, and it is the peer's process that takes its time.
-            _ if is_answered => out,
-            Some(missed_at) if now < missed_at + HURRY => SCOUTS,
-            None if self.is_established && !knows_a_flow() => BLIND_SCOUTS,
-            _ => 1,
-        };
-        (out, wanted)
+        self.stranded = Some(stranded);
     }
 
-    fn build(&mut self, lane: usize, label: Option<u32>, is_hedge: bool, now: Nanos) {
+    /// How many are out, unless one may yet get through in time.
+    fn late_scouts(&self, now: Nanos) -> Option<usize> {
+        let mut scouts = self.common.table.iter().filter_map(|state| {
+            let attempt = state.lead.attempt.as_ref().filter(|it| it.is_urgent)?;
+            let is_unanswered = state.phase() == Phase::Probing && !attempt.is_heard;
+            Some(is_unanswered && now >= state.since() + L::ATTEMPT)
+        });
+        scouts.try_fold(0, |count, is_late| is_late.then_some(count + 1))
+    }
+
+    /// The one with the fewest failures, so that every member of a fused device gets its turn.
+    fn free_place(&mut self, is_hurried: bool, now: Nanos) -> Option<usize> {
+        let table = &self.common.table;
+        let free_at = |lane: usize| match self.failed_builds {
+            Some(failed) if !is_hurried => failed.latest + RETRY_LIMIT / 2,
+            _ if table[lane].lead.failures > 0 => table[lane].since() + SCOUT_PACE,
+            _ => 0,
+        };
+        let place = |lane| (free_at(lane).max(now), table[lane].lead.failures, lane);
+        let (due, _, lane) = table.down().iter().map(place).min()?;
+        if due > now {
+            self.common.wake_by(due);
+        }
+        (due == now).then_some(lane)
+    }
+
+    fn build(&mut self, lane: usize, label: Option<u32>, attempt: Attempt, now: Nanos) {
         let is_narrow = self.common.flows(lane).is_narrow(now);
         let (table, is_urgent) = (&mut self.common.table, self.stranded.is_some());
         let epoch = table.id(lane).epoch + 1;
@@ -190,14 +204,14 @@ impl<L: SendLanes> Sender<L> {
             label,
             is_narrow,
             is_urgent,
+            is_first: !self.is_established,
             ticket: Arc::downgrade(&ticket),
         }));
         table[lane].lead.attempt = Some(Attempt {
             is_urgent,
-            is_hedge,
             is_narrow,
             _ticket: ticket,
-            ..Attempt::default()
+            ..attempt
         });
         self.traffic.widen(table.known());
     }

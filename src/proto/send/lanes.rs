@@ -73,7 +73,7 @@ impl<L: SendLanes> Sender<L> {
                 self.common.say(Note::Abandon(id))
             }
             (Note::Suspect(id, silence), Some(_))
-                if silence >= self.reverse_leeway(id.lane, now) =>
+                if silence >= self.reverse_leeway(id.lane, silence, now) =>
             {
                 self.give_up(id.lane, "the receiver found it dead".into(), now)
             }
@@ -90,9 +90,10 @@ impl<L: SendLanes> Sender<L> {
 
     /// How long the receiver may hear nothing on a lane that is only slow. Its small writes take turns
     /// with whatever else is on the path, and only this end knows how fast that is.
-    fn reverse_leeway(&self, lane: usize, now: Nanos) -> Nanos {
+    fn reverse_leeway(&self, lane: usize, silence: Nanos, now: Nanos) -> Nanos {
         let for_a_packet = self.traffic.scheduler.longest_time(lane, LARGEST_PACKET);
-        for_a_packet.max(self.common.leeway_for_queues(lane, now))
+        let leeway = for_a_packet.max(self.common.leeway_for_queues(lane, now));
+        (self.common.flows(0).crowd).shorten(leeway, now.saturating_sub(silence))
     }
 
     pub(super) fn give_up(&mut self, lane: usize, evidence: String, now: Nanos) {
@@ -152,6 +153,7 @@ impl<L: SendLanes> Sender<L> {
 
     /// The scheduler may want a slow lane replaced, or another number of lanes.
     fn follow_advice(&mut self, health: &Health, now: Nanos) {
+        let pieces = self.traffic.delivered_pieces();
         let (scheduler, common) = (&mut self.traffic.scheduler, &mut self.common);
         let permit =
             || common.socket == SocketState::Up && common.config.rebuilds.try_spend_spare(now);
@@ -159,7 +161,7 @@ impl<L: SendLanes> Sender<L> {
             common.table.enter(lane, Phase::Draining, now);
             common.table[lane].lead.is_paid = true;
         }
-        let wanted = scheduler.widen(health.waiting, now, permit);
+        let wanted = scheduler.widen(health.waiting, pieces, now, permit);
         (self.bid).review(&mut common.share, wanted, scheduler.busy_time(), now);
         if (self.bid.repeat.as_mut()).is_some_and(|repeat| common.is_due(repeat, now)) {
             common.say(self.bid.note(&common.share));

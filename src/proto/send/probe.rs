@@ -60,7 +60,6 @@ impl<L: SendLanes> Sender<L> {
         if pulse.heard != 0 && !std::mem::replace(&mut attempt.is_heard, true) {
             lead.due = now + (2 * L::PATIENCE).max(8 * now.saturating_sub(since));
         }
-        attempt.has_passed = !pulse.waiting;
         match pulse.waiting {
             false if attempt.is_ready => self.open(lane, now),
             false => {}

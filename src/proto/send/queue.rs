@@ -15,8 +15,8 @@ pub struct Piece {
 
 /// The counts run over one life of the lane, so they are also what a fence compares.
 pub struct Queue {
-    /// Its length is a power of two.
-    ring: Box<[Piece]>,
+    /// Its length is a power of two, and grows into its capacity.
+    ring: Vec<Piece>,
     pub delivered: u64,
     pub posted: u64,
     /// Those beyond `posted` wait for room on the lane.
@@ -25,8 +25,10 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(capacity: usize) -> Self {
+        let mut ring = Vec::with_capacity(capacity.next_power_of_two());
+        ring.push(Piece::default());
         Self {
-            ring: vec![Piece::default(); capacity.next_power_of_two()].into(),
+            ring,
             delivered: 0,
             posted: 0,
             queued: 0,
@@ -49,7 +51,8 @@ impl Queue {
         if self.len() == self.ring.len() {
             self.grow();
         }
-        self.ring[self.place(self.queued)] = piece;
+        let place = self.place(self.queued);
+        self.ring[place] = piece;
         self.queued += 1;
         self.queued == self.posted + 1
     }
@@ -76,7 +79,7 @@ impl Queue {
 
     #[cold]
     fn grow(&mut self) {
-        self.ring = self.ring.repeat(2).into();
+        self.ring.extend_from_within(..);
     }
 }
 

@@ -19,8 +19,8 @@ use crate::setup::wire::{Greeting, Purpose, Token};
 use crate::tcp::{ReceiveStreams, SendStreams, Stream};
 
 /// None of them is built yet.
-pub fn send_streams(lanes: usize, settings: &Settings) -> SendStreams {
-    SendStreams::new(lanes, settings.socket_threads)
+pub fn send_streams(lanes: usize, settings: &Settings) -> Result<SendStreams> {
+    SendStreams::new(lanes, settings.socket_threads).doing("map a buffer")
 }
 
 /// Their alarm brings the monitor.

@@ -120,7 +120,9 @@ impl Offerer {
     }
 
     fn on_setback(&mut self, mut offer: Offer, setback: Setback, site: &mut Site<VerbsLane>) {
-        if !setback.passing || offer.setbacks >= self.settings.join_retries {
+        // Later, the half must hear of it, to try other members and to time the outage.
+        if !offer.order.is_first || !setback.passing || offer.setbacks >= self.settings.join_retries
+        {
             return site
                 .inputs
                 .push(Input::BuildFailed(offer.order.id, setback.why));

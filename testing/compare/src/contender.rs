@@ -18,6 +18,8 @@ pub struct Contender {
     pub environment: Vec<(OsString, OsString)>,
     pub fabric: Option<Fabric>,
     pub network: Option<Network>,
+    /// Each end of a stream has one of the fabric's devices, and so its firmware, to itself.
+    pub has_two_nics: bool,
 }
 
 impl Contender {

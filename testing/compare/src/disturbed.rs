@@ -92,6 +92,7 @@ impl Trial {
         time: Duration,
     ) -> Result<f64> {
         let work = Work {
+            connections: 1,
             size,
             varied: false,
             check: matches!(
@@ -100,7 +101,9 @@ impl Trial {
             ),
             members: ground.members(),
         };
-        let run = Run::start(contender, work, time)?;
+        let run = Run::spawn(contender, work, time)?;
+        run.connect()?;
+        run.allow(ENDLESS)?;
         let rates = ground.rates();
         let (path, sum) = (usize::from(round) % rates.len(), rates.iter().sum::<f64>());
         let (settling, enough) = match ground.is_tcp() {
@@ -152,7 +155,7 @@ impl Trial {
     }
 }
 
-struct Run<'a> {
+pub struct Run<'a> {
     ranks: [Rank; 2],
     contender: &'a Contender,
     work: Work,
@@ -160,10 +163,12 @@ struct Run<'a> {
     time: Duration,
 }
 
-const ENDS: [End; 2] = [End::Sender, End::Receiver];
+pub const ENDS: [End; 2] = [End::Sender, End::Receiver];
+
+const LOOK_PACE: Duration = Duration::from_millis(400);
 
 impl<'a> Run<'a> {
-    fn start(contender: &'a Contender, work: Work, time: Duration) -> Result<Self> {
+    pub fn spawn(contender: &'a Contender, work: Work, time: Duration) -> Result<Self> {
         let spawn = |end| {
             let mut command = Command::new(std::env::current_exe()?);
             command.arg("stream").stdout(std::io::stderr());
@@ -171,30 +176,43 @@ impl<'a> Run<'a> {
             if let Some(network) = &contender.network {
                 network.enter(end, &mut command)?;
             }
+            if contender.has_two_nics {
+                command.env("NCCL_IB_HCA", format!("=soft{}", end as usize));
+            }
             Rank::spawn(command)
         };
-        let ranks = [spawn(End::Sender)?, spawn(End::Receiver)?];
-        braid_faults::connect(&ranks[0], &ranks[1], work)?;
-        for rank in &ranks {
-            if let Some(failure) = rank.status()?.failure {
-                bail!("connecting: {}", failure.text);
-            }
-        }
-        ranks.iter().try_for_each(|rank| rank.allow(ENDLESS))?;
         Ok(Self {
-            ranks,
+            ranks: [spawn(End::Sender)?, spawn(End::Receiver)?],
             contender,
             work,
             time,
         })
     }
 
-    fn fabric(&self) -> Result<&Fabric> {
+    pub fn connect(&self) -> Result<()> {
+        braid_faults::connect(&self.ranks[0], &self.ranks[1], self.work)?;
+        for rank in &self.ranks {
+            if let Some(failure) = rank.status()?.failure {
+                bail!("connecting: {}", failure.text);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn rank(&self, end: End) -> &Rank {
+        &self.ranks[end as usize]
+    }
+
+    pub fn allow(&self, messages: u64) -> Result<()> {
+        self.ranks.iter().try_for_each(|rank| rank.allow(messages))
+    }
+
+    pub fn fabric(&self) -> Result<&Fabric> {
         let fabric = self.contender.fabric.as_ref();
         fabric.context("this needs the soft fabric")
     }
 
-    fn set_silent(&self, path: usize, silent: bool) -> Result<()> {
+    pub fn set_silent(&self, path: usize, silent: bool) -> Result<()> {
         let (fault, treatment) = match silent {
             true => (Fault::Silent, Treatment::Drop),
             false => (Fault::None, Treatment::Forward),
@@ -205,7 +223,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn status(&self, end: End) -> Result<Status> {
+    pub fn status(&self, end: End) -> Result<Status> {
         let status = self.ranks[end as usize].status()?;
         match &status.failure {
             None => Ok(status),
@@ -215,7 +233,7 @@ impl<'a> Run<'a> {
     }
 
     /// Fails if either rank has.
-    fn timeline(&self, end: End) -> Result<Timeline> {
+    pub fn timeline(&self, end: End) -> Result<Timeline> {
         ENDS.iter()
             .try_for_each(|&end| self.status(end).map(drop))?;
         Ok(Timeline {
@@ -225,10 +243,10 @@ impl<'a> Run<'a> {
     }
 
     /// Looks seldom, so as not to disturb what it measures.
-    fn wait<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    pub fn wait<T>(&self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let deadline = now() + self.time;
         loop {
-            sleep(Duration::from_millis(400));
+            sleep(LOOK_PACE);
             match look()? {
                 Some(found) => return Ok(found),
                 None if now() > deadline => return Err(Shortfall::Never.into()),
@@ -243,6 +261,22 @@ impl<'a> Run<'a> {
         let finished = |end| self.status(end).map(|status| status.finished);
         self.wait(|| {
             Ok((finished(End::Sender)?.min(finished(End::Receiver)?) > goal).then_some(()))
+        })
+    }
+
+    pub fn take_stall(&self) -> Result<Duration> {
+        Ok(self.ranks[0].take_stall()?.max(self.ranks[1].take_stall()?))
+    }
+
+    /// Waits until every connection moves, and returns the longest stall since the last was taken.
+    pub fn wait_for_all(&self) -> Result<Duration> {
+        let mut longest = self.take_stall()?;
+        self.wait(|| {
+            ENDS.iter()
+                .try_for_each(|&end| self.status(end).map(drop))?;
+            let stall = self.take_stall()?;
+            longest = longest.max(stall);
+            Ok((stall < LOOK_PACE).then_some(longest))
         })
     }
 

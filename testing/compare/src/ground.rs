@@ -8,6 +8,8 @@ pub enum Ground {
     Delayed(&'static str, u64),
     /// The same as RoCE, with lanes hashed onto paths by the round's number.
     Hashed(&'static str),
+    /// The same with a device for each end, whose firmware commands take 0.5 ms.
+    Spines(&'static str),
     /// The same with two devices, fused. Lanes alternate between them.
     Fused(&'static str),
     /// The same with one device, and the set-up socket between network namespaces.
@@ -18,15 +20,23 @@ pub enum Ground {
     Isolated,
     /// TCP between network namespaces, on paths with these rates.
     Namespaces(&'static str),
+    /// The same, with each stream on a path by chance.
+    Routed(&'static str),
 }
 
 impl Ground {
     pub fn is_tcp(self) -> bool {
-        matches!(self, Self::Loopback | Self::Isolated | Self::Namespaces(_))
+        matches!(
+            self,
+            Self::Loopback | Self::Isolated | Self::Namespaces(_) | Self::Routed(_)
+        )
     }
 
     pub fn has_namespaces(self) -> bool {
-        matches!(self, Self::Apart(_) | Self::Isolated | Self::Namespaces(_))
+        matches!(
+            self,
+            Self::Apart(_) | Self::Isolated | Self::Namespaces(_) | Self::Routed(_)
+        )
     }
 
     pub fn members(self) -> usize {
@@ -38,6 +48,8 @@ impl Ground {
             Self::SoftFabric(paths)
             | Self::Delayed(paths, _)
             | Self::Hashed(paths)
+            | Self::Spines(paths)
+            | Self::Routed(paths)
             | Self::Fused(paths)
             | Self::Apart(paths)
             | Self::Namespaces(paths) => paths,

@@ -15,6 +15,7 @@ mod peer;
 mod report;
 mod rounds;
 mod rows;
+mod scale;
 mod setup;
 mod summary;
 mod timed;

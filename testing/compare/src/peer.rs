@@ -89,6 +89,11 @@ pub const NET_IB_4: Peer = Peer {
     ..NET_IB
 };
 
+pub const NET_IB_ROCE: Peer = Peer {
+    settings: &[("NCCL_IB_GID_INDEX", "3")],
+    ..NET_IB
+};
+
 /// For a message that braid cuts over four lanes.
 pub const NET_IB_SPLIT: Peer = Peer {
     settings: &queue_pairs("4", "1"),

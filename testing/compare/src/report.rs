@@ -37,6 +37,8 @@ fn ground(ground: Ground) -> String {
         ref all => all.join("/"),
     };
     match ground {
+        Ground::Spines(paths) => format!("soft spines {paths}"),
+        Ground::Routed(paths) => format!("TCP routed {paths}"),
         Ground::SoftFabric(_) | Ground::Apart(_) => format!("soft fabric {paths}"),
         Ground::Delayed(_, micros) => format!("soft {micros} µs {paths}"),
         Ground::Hashed(_) => format!("soft hashed {paths}"),
@@ -51,6 +53,7 @@ fn measure(measure: Measure) -> String {
         Measure::Bandwidth(size) => ("MB/s", size),
         Measure::BandwidthInTurn(size) => ("MB/s in turn", size),
         Measure::HelperTime(size) => ("helpers' µs/MB", size),
+        Measure::Scale(scale) => return scale.unit(),
         Measure::Crowd(Crowd::Idle(count)) => return format!("% of a core, {count} idle"),
         Measure::Crowd(Crowd::Busy(count, size)) => {
             return format!("MB/s, {} × {count}", format_size(size));

@@ -29,7 +29,7 @@ pub struct Method {
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     duration: Option<Duration>,
 
-    /// The first seed from which the rounds under real NCCL draw their shapes and hashes
+    /// The first seed from which the rounds draw their shapes and hashes
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u32,
 
@@ -62,6 +62,7 @@ impl Method {
     fn pace(&self, row: &Row) -> (u16, Duration, Summary) {
         // Modelled paths are steady. What runs as fast as it can is noisy, and needs many short rounds.
         let (rounds, milliseconds, summary) = match (row.measure, row.ground) {
+            (Measure::Scale(scale), _) => scale.pace(),
             (Measure::Stream(trial, _), ground) => trial.pace(ground),
             (Measure::Job(jobs::Trial::Share(..) | jobs::Trial::ShareAfterLoad(..)), _) => {
                 (5, 0, Summary::Smallest)
@@ -251,7 +252,10 @@ impl<'a> Rounds<'a> {
             return self.sample_job(row, trial, side, round, time);
         }
         let is_peer = |peer: Peer| side == Side::Peer && row.peer.name == peer.name;
-        let contender = self.method.setup.enter(row, side, round)?;
+        let contender =
+            self.method
+                .setup
+                .enter(row, side, round.wrapping_add(self.method.seed as u16))?;
         let bench = Bench {
             command: &self.method.setup.build.command,
             contender: &contender,
@@ -264,6 +268,7 @@ impl<'a> Rounds<'a> {
             Measure::Bandwidth(size) => timed::bandwidth(&contender, size, false, time)?,
             Measure::BandwidthInTurn(size) => timed::bandwidth_in_turn(&contender, size, time)?,
             Measure::HelperTime(size) => timed::helper_time(&contender, size, time)?,
+            Measure::Scale(scale) => scale.run(&contender, time)?,
             Measure::Crowd(crowd) => crowd::measure(&contender, crowd, time)?,
             Measure::BandwidthAfterSmall(size) => {
                 timed::bandwidth_after_small(&contender, size, time)?

@@ -127,7 +127,12 @@ impl Setup {
             true => ("tcp", None),
         };
         let network = row.ground.has_namespaces();
-        let network = network.then(|| Network::new(&row.ground.rates()));
+        let network = network
+            .then(|| Network::new(&row.ground.rates()))
+            .transpose()?;
+        if let (Some(network), Ground::Routed(_)) = (&network, row.ground) {
+            network.deal_by_chance()?;
+        }
         let mut environment: Vec<(OsString, OsString)> = Vec::new();
         let fixed = [
             ("NCCL_SOCKET_IFNAME", "lo"),
@@ -151,10 +156,11 @@ impl Setup {
             source.push(symbol.into());
         }
         Ok(Contender {
+            has_two_nics: matches!(row.ground, Ground::Spines(_)),
             source,
             environment,
             fabric,
-            network: network.transpose()?,
+            network,
         })
     }
 }
@@ -165,7 +171,10 @@ fn fabric(ground: Ground, round: u16) -> Result<Fabric> {
     if let Ground::Delayed(_, micros) = ground {
         config = config.with_delay(Duration::from_micros(micros));
     }
-    if let Ground::Hashed(_) = ground {
+    if let Ground::Spines(_) = ground {
+        (config.devices, config.firmware_time) = (2, Duration::from_micros(500));
+    }
+    if let Ground::Hashed(_) | Ground::Spines(_) = ground {
         config.link_layer = LinkLayer::Roce;
         config.placement = Placement::Hash { seed: round.into() };
     }

@@ -4,6 +4,7 @@
 //! MPI would not do here: it ends a job whose rank is killed, and needs the network under test.
 
 mod clock;
+mod holdings;
 mod namespaces;
 mod protocol;
 mod rank;
@@ -14,6 +15,7 @@ pub mod soak;
 mod stream;
 
 pub use clock::now;
+pub use holdings::Holdings;
 pub use namespaces::{Cable, Cluster, Network, Treatment};
 pub use protocol::{Cause, ENDLESS, End, Failure, IN_FLIGHT, Lane, Status, Work};
 pub use rank::{Rank, connect};

@@ -31,6 +31,8 @@ impl End {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Work {
+    /// Between the two ranks. Each carries the same messages.
+    pub connections: usize,
     /// Of each message, or of the largest if they vary.
     pub size: usize,
     pub varied: bool,
@@ -42,11 +44,14 @@ pub struct Work {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
+    /// When its last connection was ready.
+    pub opened_at: Duration,
+    /// On the connection that is furthest.
     pub posted: u64,
-    /// Messages that have finished, along with all before them.
+    /// Messages that have finished on every connection, along with all before them.
     pub finished: u64,
     pub failure: Option<Failure>,
-    /// Empty unless the plugin is braid.
+    /// Of all connections. Empty unless the plugin is braid.
     pub lanes: Vec<Lane>,
     /// If the rank was given [`crate::Calls`].
     pub resiliency: Option<Resiliency>,
@@ -93,10 +98,11 @@ pub enum Cause {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
     Listen(Work),
-    Connect(Work, Vec<u8>),
+    Connect(Work, Vec<Vec<u8>>),
     Allow(u64),
     Test(bool),
     Close,
     Status,
     Timeline,
+    Stall,
 }

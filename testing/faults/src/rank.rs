@@ -8,7 +8,7 @@ use braid_process::{Child, Signal};
 use serde::de::DeserializeOwned;
 
 use crate::protocol::Order;
-use crate::{Status, Work};
+use crate::{Holdings, Status, Work};
 
 const REPLY_TIME: Duration = Duration::from_secs(60);
 
@@ -17,8 +17,8 @@ pub struct Rank(Child);
 
 /// Starts the set-up. A rank's next status shows how it went.
 pub fn connect(sender: &Rank, receiver: &Rank, work: Work) -> Result<()> {
-    let handle = receiver.ask(Order::Listen(work))?;
-    sender.tell(Order::Connect(work, handle))
+    let handles = receiver.ask(Order::Listen(work))?;
+    sender.tell(Order::Connect(work, handles))
 }
 
 impl Rank {
@@ -54,6 +54,15 @@ impl Rank {
     pub fn timeline(&self) -> Result<Vec<Duration>> {
         let nanoseconds: Vec<u64> = self.ask(Order::Timeline)?;
         Ok(nanoseconds.into_iter().map(Duration::from_nanos).collect())
+    }
+
+    /// The longest that a connection has gone without finishing a message, since this was last asked.
+    pub fn take_stall(&self) -> Result<Duration> {
+        self.ask(Order::Stall)
+    }
+
+    pub fn holdings(&self) -> Result<Holdings> {
+        Holdings::of(self.0.pid())
     }
 
     pub fn kill(&self) {

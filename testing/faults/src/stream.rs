@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use braid_host::{Buffer, Comm, Pattern, RecvComm, Region, Request, SendComm};
 
-use crate::{Calls, End, IN_FLIGHT, Lane, Status, Work, now};
+use crate::{End, IN_FLIGHT, Lane, Work, now};
 
 pub enum Half {
     Send(SendComm),
@@ -46,6 +46,8 @@ pub struct Stream {
     pending: VecDeque<(u64, Request)>,
     /// The next message's buffer is ready, but the plugin has not yet taken it.
     prepared: bool,
+    last_finish: Duration,
+    longest_stall: Duration,
 }
 
 impl Stream {
@@ -59,12 +61,32 @@ impl Stream {
             posted: 0,
             pending: VecDeque::new(),
             prepared: false,
+            last_finish: now(),
+            longest_stall: Duration::ZERO,
         })
     }
 
-    /// One pass of posting and testing. The timeline gains an entry for each finished message.
-    pub fn advance(&mut self, allowed: u64, testing: bool, timeline: &mut Vec<u64>) -> Result<()> {
-        let before = (self.posted, timeline.len());
+    pub fn comm(&self) -> &Comm {
+        self.half.comm()
+    }
+
+    /// Along with all before them.
+    pub fn finished(&self) -> u64 {
+        self.posted - self.pending.len() as u64
+    }
+
+    pub fn is_busy(&self, allowed: u64, testing: bool) -> bool {
+        let pending = self.pending.len() as u64;
+        pending > 0 && testing || pending < IN_FLIGHT && self.posted < allowed
+    }
+
+    pub fn take_stall(&mut self) -> Duration {
+        std::mem::take(&mut self.longest_stall).max(now() - self.last_finish)
+    }
+
+    /// One pass of posting and testing. Returns whether it got anywhere.
+    pub fn advance(&mut self, allowed: u64, testing: bool) -> Result<bool> {
+        let before = (self.posted, self.finished());
         while self.posted < allowed && self.pending.len() < IN_FLIGHT as usize && self.post()? {}
         if testing {
             // NCCL's proxy tests only the oldest, but a check wants each buffer back at once.
@@ -77,15 +99,20 @@ impl Stream {
         }
         while self.pending.front().is_some_and(|(_, r)| r.is_done()) {
             self.pending.pop_front();
-            timeline.push(now().as_nanos() as u64);
         }
-        if before == (self.posted, timeline.len()) {
-            match self.work.check {
-                true => thread::sleep(Duration::from_micros(50)),
-                false => thread::yield_now(),
-            }
+        if self.finished() > before.1 {
+            let last = std::mem::replace(&mut self.last_finish, now());
+            self.longest_stall = self.longest_stall.max(self.last_finish - last);
         }
-        Ok(())
+        Ok(before != (self.posted, self.finished()))
+    }
+
+    /// After a pass that got nowhere.
+    pub fn rest(&self) {
+        match self.work.check {
+            true => thread::sleep(Duration::from_micros(50)),
+            false => thread::yield_now(),
+        }
     }
 
     fn post(&mut self) -> Result<bool> {
@@ -148,10 +175,9 @@ impl Stream {
         start..start + size / divisor
     }
 
-    pub fn describe(&self, status: &mut Status, calls: Option<&Calls>) {
-        status.resiliency = calls.map(|calls| calls.read(self.half.comm()));
+    pub fn lanes(&self) -> Vec<Lane> {
         let lanes = self.half.comm().lane_stats().unwrap_or_default();
-        status.lanes = lanes
+        lanes
             .iter()
             .map(|lane| Lane {
                 bytes: lane.bytes,
@@ -159,7 +185,7 @@ impl Stream {
                 fences: lane.fences,
                 up: lane.up != 0,
             })
-            .collect();
+            .collect()
     }
 
     /// Nothing may be pending.

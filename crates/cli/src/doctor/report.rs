@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use braid::probe::{Counters, LinkState, Nic};
+use braid::probe::{Counters, LaneLimits, LinkState, Nic};
 use serde::{Deserialize, Serialize};
 
 use super::fabric::Probe;
@@ -46,6 +46,8 @@ pub struct RankReport {
     pub transport: &'static str,
     pub policy: String,
     pub lanes: usize,
+    pub lanes_on_demand: bool,
+    pub limits: LaneLimits,
     pub setup_interface: Option<String>,
     pub locked_memory_limit: Option<u64>,
     pub gpu: Option<String>,
@@ -145,6 +147,8 @@ fn of_rank((number, rank): (usize, &Rank)) -> RankReport {
         transport: if survey.uses_verbs { "verbs" } else { "tcp" },
         policy: survey.policy.clone(),
         lanes: survey.lanes,
+        lanes_on_demand: survey.lanes_on_demand,
+        limits: survey.limits,
         setup_interface: survey.setup_interface.clone(),
         locked_memory_limit: survey.locked_memory_limit,
         gpu: rank.gpu.clone(),

@@ -113,10 +113,29 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
         )
     });
     let transport = format!(
-        "{}, policy {}, {}",
+        "{}, policy {}, {}{}",
         rank.transport,
         rank.policy,
-        counted(rank.lanes, "lane")
+        counted(rank.lanes, "lane"),
+        if rank.lanes_on_demand {
+            " when busy"
+        } else {
+            ""
+        }
+    );
+    let limits = rank.limits;
+    let queue_pairs = limits
+        .queue_pairs
+        .map(|count| format!(", {count} queue pairs"));
+    let system = format!(
+        "{} descriptors, {} ports{}",
+        limits.descriptors,
+        limits.ports,
+        queue_pairs.unwrap_or_default()
+    );
+    let budget = format!(
+        "{} extra lanes for each NIC, while there are under {} in all",
+        limits.extra_lanes, limits.lanes
     );
     let limit = rank
         .locked_memory_limit
@@ -128,6 +147,8 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
             "Set-up over".into(),
             rank.setup_interface.clone().unwrap_or("nothing".into()),
         ),
+        ("Limits".into(), system),
+        ("Lane budget".into(), budget),
         ("Locked memory".into(), limit.unwrap_or("unlimited".into())),
         (
             "GPU".into(),

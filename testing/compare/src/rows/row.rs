@@ -10,6 +10,7 @@ use crate::ground::Ground;
 use crate::jobs;
 use crate::operations::{Collective, OneSided};
 use crate::peer::{Peer, Settings};
+use crate::scale::Scale;
 
 /// Which of a workload's instruction counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,7 @@ pub enum Measure {
     /// The processor time that the plugin's own threads take for it.
     HelperTime(usize),
     Crowd(Crowd),
+    Scale(Scale),
     /// As `Bandwidth`, while every byte is verified.
     CheckedBandwidth(usize),
     /// The same, unverified, on a connection that has carried some small messages.
@@ -118,6 +120,7 @@ impl Row {
         match self.measure {
             Measure::Stream(Trial::Outage(seconds), _) => seconds > 5,
             Measure::Stream(trial, _) => matches!(trial, Trial::MeanShare | Trial::Fences),
+            Measure::Scale(scale) => matches!(scale, Scale::Loss(..)),
             _ => false,
         }
     }

@@ -12,6 +12,9 @@ use crate::jobs::{self, DRAWN};
 use crate::operations::Collective::{Allreduce, Barrier};
 use crate::operations::OneSided::{Atomic, Get, Put};
 use crate::peer::*;
+use crate::scale::Cost::*;
+use crate::scale::Doing::*;
+use crate::scale::Scale::{Loss, Quiet};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -25,12 +28,14 @@ const FAR: Ground = Ground::Delayed("240,240,240,240", 5000);
 const PORT: Ground = Ground::Delayed("3125,3125,3125,3125", 2);
 const RAGGED: Ground = Ground::SoftFabric("300,30,150,90");
 const HASHED: Ground = Ground::Hashed("240,240,240,240");
+const SPINES: Ground = Ground::Spines("240,240,240,240");
 const APART: Ground = Ground::Apart("240,240,240,240");
 const FUSED: Ground = Ground::Fused("240,240,240,240");
 const UNEQUAL: Ground = Ground::Fused("240,120");
 // A quarter of the rates, because two cores also have to do the routing.
 const NS_UNEVEN: Ground = Ground::Namespaces("60,60,60,15");
 const NS_RAGGED: Ground = Ground::Namespaces("75,7.5,37.5,22.5");
+const ROUTED: Ground = Ground::Routed("60,60,60,60");
 const NS_EQUAL: Ground = Ground::Namespaces("60,60,60,60");
 /// Each new stream gets the next path, so a flow is capped, and sixteen reach the machine's limit.
 const CAPPED: Ground = Ground::Namespaces("25,25,25,25,25,25,25,25,25,25,25,25,25,25,25,25");
@@ -245,8 +250,8 @@ pub const ROWS: &[Row] = {
         row("fault-lost-acks",      EQUAL,     Stream(LostAcks, 512 * KIB),       NET_IB_4, DEFAULTS, Some(Within(100.0))),
         row("fault-port-event",     FUSED,     Stream(PortDown, 512 * KIB),       NET_IB_4, DEFAULTS, Some(Within(20.0))),
         row("fault-return",         EQUAL,     Stream(Return, 512 * KIB),         NET_IB_4, DEFAULTS, Some(Within(2000.0))),
-        row("fault-kill-sender",    EQUAL,     Stream(Kill(Sender), 512 * KIB),   NET_IB_4, DEFAULTS, Some(Within(1000.0))),
-        row("fault-kill-receiver",  EQUAL,     Stream(Kill(Receiver), 512 * KIB), NET_IB_4, DEFAULTS, Some(Within(1000.0))),
+        row("fault-kill-sender",    EQUAL,     Stream(Kill(Sender), 512 * KIB),   NET_IB_4, DEFAULTS, Some(Within(100.0))),
+        row("fault-kill-receiver",  EQUAL,     Stream(Kill(Receiver), 512 * KIB), NET_IB_4, DEFAULTS, Some(Within(100.0))),
         row("fault-none-loaded",    EQUAL,     Stream(Fences, 512 * KIB),         CAST,     DEFAULTS, Some(Within(0.0))),
         row("outage-5s",            APART,     Stream(Outage(5), 512 * KIB),      NET_IB_4, DEFAULTS, Some(Within(5000.0))),
         row("outage-30s",           APART,     Stream(Outage(30), 512 * KIB),     NET_IB_4, DEFAULTS, Some(Within(5000.0))),
@@ -257,6 +262,46 @@ pub const ROWS: &[Row] = {
         row("netns-ragged-512k",    NS_RAGGED, Stream(Share, 512 * KIB),          SOCKET_4, DEFAULTS, Some(Reaches(85.0))),
         row("netns-silent",         NS_EQUAL,  Stream(Silence, 512 * KIB),        SOCKET_4, DEFAULTS, Some(Within(500.0))),
         row("netns-return",         NS_EQUAL,  Stream(Return, 512 * KIB),         SOCKET_4, DEFAULTS, Some(Within(5000.0))),
+
+        row("quiet-verbs-256-queue-pairs",    SPINES,   Scale(Quiet(256, QueuePairs)),     NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-256-descriptors",    SPINES,   Scale(Quiet(256, Descriptors)),    NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-256-ports",          SPINES,   Scale(Quiet(256, Ports)),          NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-256-memory",         SPINES,   Scale(Quiet(256, Kibibytes)),      NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-256-time",           SPINES,   Scale(Quiet(256, Microseconds)),   NET_IB_ROCE, DEFAULTS, Some(AtMost(0.5))),
+        row("quiet-verbs-2000-queue-pairs",   SPINES,   Scale(Quiet(2000, QueuePairs)),    NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-2000-descriptors",   SPINES,   Scale(Quiet(2000, Descriptors)),   NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-2000-ports",         SPINES,   Scale(Quiet(2000, Ports)),         NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-2000-memory",        SPINES,   Scale(Quiet(2000, Kibibytes)),     NET_IB_ROCE, DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-verbs-2000-time",          SPINES,   Scale(Quiet(2000, Microseconds)),  NET_IB_ROCE, DEFAULTS, Some(AtMost(0.5))),
+        row("quiet-tcp-256-descriptors",      Loopback, Scale(Quiet(256, Descriptors)),    SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-256-ports",            Loopback, Scale(Quiet(256, Ports)),          SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-256-memory",           Loopback, Scale(Quiet(256, Kibibytes)),      SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-256-time",             Loopback, Scale(Quiet(256, Microseconds)),   SOCKET,      DEFAULTS, None),
+        row("quiet-tcp-2000-descriptors",     Loopback, Scale(Quiet(2000, Descriptors)),   SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-2000-ports",           Loopback, Scale(Quiet(2000, Ports)),         SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-2000-memory",          Loopback, Scale(Quiet(2000, Kibibytes)),     SOCKET,      DEFAULTS, Some(AtMost(1.1))),
+        row("quiet-tcp-2000-time",            Loopback, Scale(Quiet(2000, Microseconds)),  SOCKET,      DEFAULTS, None),
+
+        row("spine-verbs-32-1",               SPINES,   Scale(Loss(32, 1, Streaming)),     NET_IB_ROCE, DEFAULTS, Some(Within(150.0))),
+        row("spine-verbs-32-2",               SPINES,   Scale(Loss(32, 2, Streaming)),     NET_IB_ROCE, DEFAULTS, Some(Within(150.0))),
+        row("spine-verbs-32-3",               SPINES,   Scale(Loss(32, 3, Streaming)),     NET_IB_ROCE, DEFAULTS, Some(Within(150.0))),
+        row("spine-verbs-32-3-resting",       SPINES,   Scale(Loss(32, 3, Resting)),       NET_IB_ROCE, DEFAULTS, Some(Within(150.0))),
+        row("spine-verbs-32-3-opening",       SPINES,   Scale(Loss(32, 3, Opening)),       NET_IB_ROCE, DEFAULTS, Some(Within(150.0))),
+        row("spine-verbs-256-1",              SPINES,   Scale(Loss(256, 1, Streaming)),    NET_IB_ROCE, DEFAULTS, Some(Within(300.0))),
+        row("spine-verbs-256-2",              SPINES,   Scale(Loss(256, 2, Streaming)),    NET_IB_ROCE, DEFAULTS, Some(Within(300.0))),
+        row("spine-verbs-256-3",              SPINES,   Scale(Loss(256, 3, Streaming)),    NET_IB_ROCE, DEFAULTS, Some(Within(300.0))),
+        row("spine-verbs-256-3-resting",      SPINES,   Scale(Loss(256, 3, Resting)),      NET_IB_ROCE, DEFAULTS, Some(Within(300.0))),
+        row("spine-verbs-256-3-opening",      SPINES,   Scale(Loss(256, 3, Opening)),      NET_IB_ROCE, DEFAULTS, Some(Within(300.0))),
+        row("spine-tcp-32-1",                 ROUTED,   Scale(Loss(32, 1, Streaming)),     SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-32-2",                 ROUTED,   Scale(Loss(32, 2, Streaming)),     SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-32-3",                 ROUTED,   Scale(Loss(32, 3, Streaming)),     SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-32-3-resting",         ROUTED,   Scale(Loss(32, 3, Resting)),       SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-32-3-opening",         ROUTED,   Scale(Loss(32, 3, Opening)),       SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-256-1",                ROUTED,   Scale(Loss(256, 1, Streaming)),    SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-256-2",                ROUTED,   Scale(Loss(256, 2, Streaming)),    SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-256-3",                ROUTED,   Scale(Loss(256, 3, Streaming)),    SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-256-3-resting",        ROUTED,   Scale(Loss(256, 3, Resting)),      SOCKET,      DEFAULTS, Some(Within(1000.0))),
+        row("spine-tcp-256-3-opening",        ROUTED,   Scale(Loss(256, 3, Opening)),      SOCKET,      DEFAULTS, Some(Within(1000.0))),
     ]
 };
 

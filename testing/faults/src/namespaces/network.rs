@@ -1,6 +1,6 @@
 //! Two machines and a router between them, as network namespaces.
 //!
-//! The router deals new TCP streams to its paths in turn.
+//! The router deals new TCP streams to its paths in turn, or by chance.
 
 use std::process::Command;
 
@@ -18,6 +18,10 @@ pub enum Treatment {
     Lose,
     /// Streams can be opened, but are reset at their next packet.
     Reset,
+    /// A firewall answers every packet with a reset.
+    Refuse,
+    /// Packets of over 1,500 bytes are dropped without a word.
+    DropLarge,
 }
 
 pub struct Network {
@@ -117,6 +121,21 @@ impl Network {
         machines.try_for_each(|machine| machine.await_carrier(wire, true))
     }
 
+    /// From now on each new stream takes a path by chance, as it would behind a hash.
+    pub fn deal_by_chance(&self) -> Result<()> {
+        let rule = format!(
+            "ct mark 0 ct mark set numgen random mod {} offset 1",
+            self.paths
+        );
+        let script = format!("nft 'insert rule ip router forward {rule}'");
+        self.router.run(&script).map(drop)
+    }
+
+    /// Runs a shell script on a machine.
+    pub fn run(&self, end: End, script: &str) -> Result<String> {
+        self.machines[end as usize].run(script)
+    }
+
     /// Makes the command run on one of the machines.
     pub fn enter(&self, end: End, command: &mut Command) -> Result<()> {
         command.env("NCCL_SOCKET_IFNAME", format!("={}", Self::INTERFACE));
@@ -129,6 +148,8 @@ impl Network {
             Treatment::Drop => "drop",
             Treatment::Lose => "numgen random mod 100 == 0 drop",
             Treatment::Reset => "tcp flags & (syn | rst) == 0 reject with tcp reset",
+            Treatment::Refuse => "tcp flags & rst == 0 reject with tcp reset",
+            Treatment::DropLarge => "meta length > 1500 drop",
         };
         let chain = format!("ip router path{path}");
         let script = format!("nft 'flush chain {chain}; add rule {chain} {rule}'");

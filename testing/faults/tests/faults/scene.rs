@@ -45,6 +45,7 @@ impl Plan {
         let plan = Self {
             fabric: Some("40,40,40,40".parse().unwrap()),
             work: Work {
+                connections: 1,
                 size: 256 << 10,
                 varied: true,
                 check: true,
