@@ -56,6 +56,8 @@ pub struct Attempt {
     pub is_narrow: bool,
     /// The small packet of its probe has arrived.
     pub is_heard: bool,
+    /// How long its probe was seen to be in flight.
+    pub waited: Nanos,
     /// The receiver has said `Ready`.
     pub is_ready: bool,
     /// Its order is wanted until this is dropped.

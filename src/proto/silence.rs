@@ -55,6 +55,7 @@ pub struct Findings {
 
 pub struct Watchdog {
     lanes: Box<[Watch]>,
+    checked_at: Nanos,
     last_heard: Nanos,
     /// The longest that a lane admitted since the last check had waited for its probe.
     admitted_after: Nanos,
@@ -66,6 +67,7 @@ impl Watchdog {
     pub fn new(lanes: usize) -> Self {
         Self {
             lanes: vec![Watch::default(); lanes].into(),
+            checked_at: 0,
             last_heard: 0,
             admitted_after: 0,
             queueing: 0,
@@ -113,7 +115,8 @@ impl Watchdog {
                 if stall.as_ref().is_some_and(|it| it.member.is_some()) {
                     crowd.on_revived(now);
                 }
-                let silence = stall.map(|it| now.saturating_sub(it.since));
+                // It may have been heard at any time since the last check.
+                let silence = stall.map(|it| self.checked_at.saturating_sub(it.since));
                 (ended, self.last_heard) = (ended.max(silence.unwrap_or(0)), now);
                 heard.insert(lane);
             }
@@ -133,6 +136,8 @@ impl Watchdog {
                 stalled.insert(lane);
             }
         }
+
+        self.checked_at = now;
 
         let mut findings = Findings {
             heard,
@@ -178,10 +183,9 @@ impl Watchdog {
                     findings.silent.insert(lane);
                 }
             }
-            let limit = patience
-                .max(crowd.shorten(excuse, stall.since))
-                .max(for_turn)
-                + for_trips;
+            let shorten = |leeway| crowd.shorten(leeway, stall.since);
+            let limit =
+                patience.max(shorten(excuse)).max(for_turn) + shorten(for_trips).max(for_trips / 3);
             if age < limit || now < probed + patience / 2 {
                 continue;
             }

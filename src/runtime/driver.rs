@@ -9,8 +9,9 @@ use crate::proto::{Half, Input, LaneOf, Lanes, Output};
 use crate::telemetry::Gauge;
 use crate::verbs::Flusher;
 
-/// A waiting host reads the clock once in this many calls.
-const CALLS_PER_CLOCK: u32 = 64;
+/// A waiting host reads the clock once in so many calls: fewer if they are far apart, as they are
+/// when it serves many connections.
+const CALLS_PER_CLOCK: [u32; 2] = [8, 64];
 
 pub struct State<H> {
     pub half: H,
@@ -19,8 +20,9 @@ pub struct State<H> {
     pub flusher: Option<Box<Flusher>>,
     /// `None` if telemetry is off.
     gauge: Option<Gauge>,
-    /// Calls that said "not yet" since the clock was read.
-    fruitless: u32,
+    /// Calls that may say "not yet" until the clock is read: from now, and from one reading.
+    calls_left: u32,
+    stride: u32,
     /// When a waiting host does the next tick.
     pub due: Nanos,
 }
@@ -32,7 +34,8 @@ impl<H> State<H> {
             regions: Regions::default(),
             flusher: None,
             gauge,
-            fruitless: 0,
+            calls_left: CALLS_PER_CLOCK[1],
+            stride: CALLS_PER_CLOCK[1],
             due: 0,
         }
     }
@@ -85,8 +88,8 @@ where
         // After an error the half may have a goodbye to say.
         let outcome = body(state).inspect_err(|_| self.host_tick(state))?;
         if outcome.is_none() {
-            state.fruitless += 1;
-            if state.fruitless == CALLS_PER_CLOCK {
+            state.calls_left -= 1;
+            if state.calls_left == 0 {
                 self.look_at_clock(state);
             }
         }
@@ -96,8 +99,14 @@ where
     /// The tick is left to the next call: it could finish a request that this one has called unfinished.
     #[cold]
     pub fn look_at_clock(&self, state: &mut State<H>) {
-        state.fruitless = 0;
-        if state.half.needs_tick() || clock::now() >= state.due {
+        let (now, [fewest, most]) = (clock::now(), CALLS_PER_CLOCK);
+        if now < state.due {
+            state.stride = most.min(2 * state.stride);
+        } else if now > state.due + H::Lanes::PATIENCE / 8 {
+            state.stride = fewest.max(state.stride / 2);
+        }
+        state.calls_left = state.stride;
+        if state.half.needs_tick() || now >= state.due {
             self.ask_for_tick();
         }
     }

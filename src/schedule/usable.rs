@@ -38,6 +38,8 @@ impl Scheduler {
         };
         self.widening.advance(look, &self.load, now, permit);
         if self.widening.proven_width() != proven {
+            // What a lane did among another number says little, and would keep it apart from the rest.
+            self.meters.iter_mut().for_each(|meter| meter.rate.expire());
             let lanes = self.widening.proven_width();
             self.rehash = self.rehash.take().map(|_| Rehash::new(lanes));
         }

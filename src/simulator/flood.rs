@@ -176,6 +176,8 @@ impl Load {
             }
             flood.simulation.run_for(100 * MICROSECOND);
         }
+        // Until the new lanes have been measured.
+        flood.simulation.run_for(MILLISECOND);
         flood
     }
 
@@ -283,6 +285,10 @@ impl<M: Model> Flood<M> {
 
     pub fn change_path(&mut self, path: usize, change: impl FnOnce(&mut Path)) {
         change(&mut self.simulation.world.borrow_mut().fabric.paths[path]);
+    }
+
+    pub fn forget_stalls(&mut self) {
+        (self.simulation.receivers.iter_mut()).for_each(|it| it.host.longest_stall = 0);
     }
 
     /// The longest that any receiver has waited between two messages.

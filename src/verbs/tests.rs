@@ -229,5 +229,5 @@ fn a_lane_gets_its_turn_while_another_was_silent_for_long_too() {
         })
     };
     assert!(matches!(fenced_after(1), Some(32..=40)));
-    assert!(matches!(fenced_after(100), Some(400..=410)));
+    assert!(matches!(fenced_after(100), Some(396..=410)));
 }

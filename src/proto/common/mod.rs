@@ -234,9 +234,8 @@ impl<L: Lanes> Common<L> {
         }
     }
 
-    /// The lane has passed its probe.
-    pub(super) fn open(&mut self, lane: usize, now: Nanos) {
-        let waited = now.saturating_sub(self.table[lane].since());
+    /// The lane has passed its probe, for which it has `waited` at least so long.
+    pub(super) fn open(&mut self, lane: usize, waited: Nanos, now: Nanos) {
         self.table.enter(lane, Phase::Up, now);
         self.watchdog.admit(lane, waited, now);
         let state = &mut self.table[lane];

@@ -37,7 +37,7 @@ impl<L: ReceiveLanes> Receiver<L> {
             }
             (Note::Farewell, _) => self.common.on_farewell(),
             _ if self.common.ended.is_some() => {}
-            (Note::Open(id), Some(Phase::Probing)) => self.common.open(id.lane, now),
+            (Note::Open(id), Some(Phase::Probing)) => self.common.open(id.lane, 0, now),
             (Note::Abandon(id), Some(Phase::Probing | Phase::Suspected)) => {
                 self.common.stop(id.lane);
                 self.common.table.enter(id.lane, Phase::Down, now);

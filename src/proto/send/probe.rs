@@ -63,7 +63,10 @@ impl<L: SendLanes> Sender<L> {
         match pulse.waiting {
             false if attempt.is_ready => self.open(lane, now),
             false => {}
-            true if now < lead.due => self.common.wake_soon(now),
+            true if now < lead.due => {
+                attempt.waited = now.saturating_sub(since);
+                self.common.wake_soon(now)
+            }
             true if attempt.is_heard => {
                 self.common.flows(lane).on_full_probe_lost(now);
                 let evidence =
@@ -76,7 +79,7 @@ impl<L: SendLanes> Sender<L> {
 
     fn open(&mut self, lane: usize, now: Nanos) {
         let (id, state) = (self.common.table.id(lane), &mut self.common.table[lane]);
-        let is_narrow = state.lead.attempt.take().is_some_and(|it| it.is_narrow);
+        let attempt = state.lead.attempt.take().unwrap_or_default();
         state.lead.failures = 0;
         let (state, name) = (&self.common.table[lane], &self.common.config.name);
         if state.recoveries < state.fences {
@@ -84,7 +87,7 @@ impl<L: SendLanes> Sender<L> {
         }
         let flows = self.common.flows(lane);
         flows.on_heard(state.ends.label, state.since());
-        if !is_narrow {
+        if !attempt.is_narrow {
             flows.on_full_probe_passed();
         } else if flows.should_tell_of_mtu() {
             log::warn!(
@@ -94,7 +97,7 @@ impl<L: SendLanes> Sender<L> {
             );
         }
         self.common.say(Note::Open(id));
-        self.common.open(lane, now);
+        self.common.open(lane, attempt.waited, now);
         self.update_scheduler();
     }
 

@@ -3,6 +3,7 @@
 mod congestion;
 mod failures;
 mod hashing;
+mod scale;
 mod shapes;
 mod sharing;
 

@@ -35,7 +35,7 @@ const UNEQUAL: Ground = Ground::Fused("240,120");
 // A quarter of the rates, because two cores also have to do the routing.
 const NS_UNEVEN: Ground = Ground::Namespaces("60,60,60,15");
 const NS_RAGGED: Ground = Ground::Namespaces("75,7.5,37.5,22.5");
-const ROUTED: Ground = Ground::Routed("60,60,60,60");
+const ROUTED: Ground = Ground::Routed("2000,2000,2000,2000");
 const NS_EQUAL: Ground = Ground::Namespaces("60,60,60,60");
 /// Each new stream gets the next path, so a flow is capped, and sixteen reach the machine's limit.
 const CAPPED: Ground = Ground::Namespaces("25,25,25,25,25,25,25,25,25,25,25,25,25,25,25,25");
