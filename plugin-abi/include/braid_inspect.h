@@ -77,9 +77,11 @@ struct braidLaneStats {
   uint64_t rttNs;       /* the policy's estimate; 0 where it has none */
   uint64_t resentBytes; /* sent again on other lanes after its fences */
   uint32_t fences;
-  uint32_t up; /* 1 if it carries traffic now */
+  uint32_t up;    /* 1 if it carries traffic now */
+  uint64_t spare; /* 1 if it is not up because it is not needed now */
 };
 
+/* It grows as a connection takes on lanes. */
 braidResult_t braidGetLaneCount(void* comm, int* out);
 
 /* Pass sizeof(struct braidLaneStats) as outSize. */

@@ -128,7 +128,9 @@ pub unsafe extern "C" fn ncclIbCastGetResiliencyState(
             let state = match () {
                 () if status.ended => member_state::FAILED,
                 () if lanes().any(|lane| lane.stranded.is_some()) => member_state::ERROR,
-                () if lanes().any(|lane| !lane.up && lane.fences > lane.recoveries) => {
+                () if lanes()
+                    .any(|lane| !lane.up && !lane.spare && lane.fences > lane.recoveries) =>
+                {
                     member_state::RECOVERING
                 }
                 () if recoveries > 0 => member_state::RECOVERED,
@@ -191,6 +193,7 @@ pub unsafe extern "C" fn braidGetLaneStats(
             resent_bytes: found.resent_bytes,
             fences: found.fences,
             up: found.up.into(),
+            spare: found.spare.into(),
         };
         let (out, known) = (out.cast::<u8>(), out_size.min(size_of::<LaneStats>()));
         // SAFETY: `out` has `out_size` bytes. Fields of a later header than ours read as 0.

@@ -160,7 +160,7 @@ impl Connecting {
     fn failure(&self, why: impl std::fmt::Display) -> Error {
         error!(
             Remote,
-            "{} cannot reach the peer at {}: {why}",
+            "{} cannot connect to the peer at {}: {why}",
             self.device.name(),
             self.listener
         )

@@ -61,6 +61,8 @@ pub struct LaneStats {
     pub fences: u32,
     /// 1 if the lane carries traffic now.
     pub up: u32,
+    /// 1 if it is not up because it is not needed now.
+    pub spare: u64,
 }
 
 /// `ncclIbCastGetSchedState`.

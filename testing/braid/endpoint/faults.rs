@@ -82,7 +82,7 @@ fn failing_paths(#[values(Fault::Silent, Fault::LoseAcks)] fault: Fault) {
             until("all lanes are up", || {
                 let statuses = near.status(to);
                 let mut lanes = statuses.iter().flat_map(|status| &status.lanes);
-                lanes.all(|(lane, _)| lane.up)
+                lanes.all(|(lane, _)| lane.up || lane.spare)
             });
         };
         let fences = stream_through(4, |path, _, _| fabric.set_fault(path, fault), mend);

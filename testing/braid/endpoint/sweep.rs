@@ -195,24 +195,28 @@ fn transfers_of_many_chunks_cross_both_ways_and_use_several_lanes(
         let writable = pair.far.expose(&put_here, Access::Write).unwrap();
         let readable = pair.far.expose(&theirs, Access::Read).unwrap();
 
-        let receive = near.receive(Filter::PLAIN, &[received.all()]).unwrap();
-        let put = near.put(to_far, writable.key().at(0), &[ours.all()], None);
-        let get = near.get(to_far, readable.key().at(0), &[got.all()]);
-        let send = far.send(pair.to_near.context(0), Envelope::PLAIN, &[theirs.all()]);
-        for operation in [put.unwrap(), get.unwrap(), receive] {
-            done(&mut near, operation);
-        }
-        done(&mut far, send.unwrap());
-        assert!(contents(&put_here) == contents(&ours));
-        assert!(contents(&got) == contents(&theirs) && contents(&received) == contents(&theirs));
+        until("both directions have taken on lanes", || {
+            let receive = near.receive(Filter::PLAIN, &[received.all()]).unwrap();
+            let put = near.put(to_far, writable.key().at(0), &[ours.all()], None);
+            let get = near.get(to_far, readable.key().at(0), &[got.all()]);
+            let send = far.send(pair.to_near.context(0), Envelope::PLAIN, &[theirs.all()]);
+            for operation in [put.unwrap(), get.unwrap(), receive] {
+                done(&mut near, operation);
+            }
+            done(&mut far, send.unwrap());
+            assert!(contents(&put_here) == contents(&ours));
+            assert!(
+                contents(&got) == contents(&theirs) && contents(&received) == contents(&theirs)
+            );
 
-        let busy_lanes = |status: &braid::Status| {
-            let lanes = status.lanes.iter();
-            lanes.filter(|(lane, _)| lane.bytes > 1 << 20).count()
-        };
-        let statuses = near.status(to_far);
-        let spread = statuses.iter().filter(|status| busy_lanes(status) > 1);
-        assert_eq!(spread.count(), 2, "{statuses:?}");
+            let busy_lanes = |status: &braid::Status| {
+                let lanes = status.lanes.iter();
+                lanes.filter(|(lane, _)| lane.bytes > 1 << 20).count()
+            };
+            let statuses = near.status(to_far);
+            let spread = statuses.iter().filter(|status| busy_lanes(status) > 1);
+            spread.count() == 2
+        });
     });
 }
 

@@ -63,6 +63,7 @@ pub struct Lane {
     pub resent_bytes: u64,
     pub fences: u32,
     pub up: bool,
+    pub spare: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

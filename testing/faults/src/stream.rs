@@ -184,6 +184,7 @@ impl Stream {
                 resent_bytes: lane.resent_bytes,
                 fences: lane.fences,
                 up: lane.up != 0,
+                spare: lane.spare != 0,
             })
             .collect()
     }

@@ -217,7 +217,7 @@ fn the_header_has_the_layouts_of_the_rust_types() {
         do_wrr = doWrr,
         split_data = splitData
     });
-    layout!(LaneStats = braidLaneStats { bytes = bytes, pieces = pieces, rtt_ns = rttNs, resent_bytes = resentBytes, fences = fences, up = up });
+    layout!(LaneStats = braidLaneStats { bytes = bytes, pieces = pieces, rtt_ns = rttNs, resent_bytes = resentBytes, fences = fences, up = up, spare = spare });
     let file = scratch("layouts.c");
     fs::write(&file, source).unwrap();
     output_of(c_compiler().arg("-fsyntax-only").arg(file));

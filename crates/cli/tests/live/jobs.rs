@@ -64,6 +64,7 @@ fn a_slow_and_then_a_dead_path_show_and_outlive_a_crash() {
     let job = Job::start(
         braid(LONG_BENCH)
             .env("NCCL_BRAID_TRANSPORT", "verbs")
+            .env("NCCL_BRAID_LANES", "4")
             .envs(fabric.env(libraries.path()))
             .env("SLURM_JOB_ID", "4711")
             .env(DIRECTORY, shared.path()),

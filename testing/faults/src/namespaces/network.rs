@@ -20,8 +20,6 @@ pub enum Treatment {
     Reset,
     /// A firewall answers every packet with a reset.
     Refuse,
-    /// Packets of over 1,500 bytes are dropped without a word.
-    DropLarge,
 }
 
 pub struct Network {
@@ -131,6 +129,17 @@ impl Network {
         self.router.run(&script).map(drop)
     }
 
+    /// From now on the router drops packets of over 1,500 bytes, and sends no ICMP.
+    pub fn drop_large_packets(&self) -> Result<()> {
+        let mut script = "nft 'add chain ip router output { type filter hook output priority 0; }
+                               add rule ip router output ip protocol icmp drop'\n"
+            .to_owned();
+        for (port, subnet) in SUBNETS.iter().enumerate() {
+            script += &format!("ip route replace {subnet}.0/24 dev port{port} mtu lock 1500\n");
+        }
+        self.router.run(&script).map(drop)
+    }
+
     /// Runs a shell script on a machine.
     pub fn run(&self, end: End, script: &str) -> Result<String> {
         self.machines[end as usize].run(script)
@@ -149,7 +158,6 @@ impl Network {
             Treatment::Lose => "numgen random mod 100 == 0 drop",
             Treatment::Reset => "tcp flags & (syn | rst) == 0 reject with tcp reset",
             Treatment::Refuse => "tcp flags & rst == 0 reject with tcp reset",
-            Treatment::DropLarge => "meta length > 1500 drop",
         };
         let chain = format!("ip router path{path}");
         let script = format!("nft 'flush chain {chain}; add rule {chain} {rule}'");

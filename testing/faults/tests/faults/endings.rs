@@ -22,7 +22,7 @@ fn assert_names_both_ends(line: &str) {
 }
 
 #[rstest]
-fn an_outage_ends_after_its_timeout(#[values(Adaptive, Cast, Even)] policy: Policy) {
+fn an_outage_ends_after_its_timeout(#[values(Defaults, Adaptive, Cast, Even)] policy: Policy) {
     let scene = impatient(policy).start();
     scene.flow();
     let start = Instant::now();
@@ -36,7 +36,7 @@ fn an_outage_ends_after_its_timeout(#[values(Adaptive, Cast, Even)] policy: Poli
 
 #[test]
 fn a_path_that_never_worked_fails_the_set_up() {
-    let scene = Plan::verbs(Adaptive).spawn();
+    let scene = Plan::verbs(Defaults).spawn();
     scene.set_all_paths(Fault::Silent);
     scene.connect();
     let line = scene.remote_error(End::Sender, "no lane ever has");
@@ -47,7 +47,7 @@ fn a_path_that_never_worked_fails_the_set_up() {
 
 #[rstest]
 fn a_killed_peer_is_a_remote_error(
-    #[values(Adaptive, Cast, Even)] policy: Policy,
+    #[values(Defaults, Cast, Even)] policy: Policy,
     #[values([End::Sender, End::Receiver], [End::Receiver, End::Sender])] ends: [End; 2],
     #[values(true, false)] busy: bool,
 ) {
@@ -64,6 +64,7 @@ fn a_killed_peer_is_a_remote_error(
 
 /// The fence that a fault starts meanwhile goes unanswered for longer than the outage timeout.
 #[rstest]
+#[case(Defaults, End::Receiver, true)]
 #[case(Adaptive, End::Sender, false)]
 #[case(Adaptive, End::Receiver, false)]
 #[case(Cast, End::Sender, true)]

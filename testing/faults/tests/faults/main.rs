@@ -2,6 +2,7 @@
 
 mod endings;
 mod failover;
+mod field;
 mod inspect;
 mod recovery;
 mod scene;

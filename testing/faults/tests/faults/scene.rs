@@ -21,6 +21,8 @@ pub const PATHS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
+    /// `adaptive`, with lanes on demand. The others have four from the start.
+    Defaults,
     Adaptive,
     Cast,
     /// Splits, so that a message depends on every lane.
@@ -32,13 +34,14 @@ pub struct Plan {
     pub fabric: Option<Config>,
     pub work: Work,
     settings: Vec<(&'static str, String)>,
+    descriptors: Option<[u64; 2]>,
 }
 
 impl Plan {
     /// Lane *i* is on path *i*, and so are its replacements.
     pub fn verbs(policy: Policy) -> Self {
         let (name, split) = match policy {
-            Policy::Adaptive => ("adaptive", 0),
+            Policy::Defaults | Policy::Adaptive => ("adaptive", 0),
             Policy::Cast => ("cast", 0),
             Policy::Even => ("even", 1),
         };
@@ -51,7 +54,10 @@ impl Plan {
                 check: true,
                 members: 1,
             },
-            settings: Vec::new(),
+            settings: Vec::from_iter(
+                (policy == Policy::Adaptive).then(|| ("NCCL_BRAID_LANES", "4".into())),
+            ),
+            descriptors: None,
         };
         plan.set("NCCL_BRAID_TRANSPORT", "verbs")
             .set("NCCL_BRAID_POLICY", name)
@@ -68,6 +74,12 @@ impl Plan {
 
     pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
         self.settings.push((name, value.to_string()));
+        self
+    }
+
+    /// Each end's `ulimit -n`.
+    pub fn descriptors(mut self, limits: [u64; 2]) -> Self {
+        self.descriptors = Some(limits);
         self
     }
 
@@ -88,13 +100,18 @@ impl Plan {
 
     /// The same, with paths of these MB/s.
     pub fn start_across(self, rates: &[f64]) -> Option<Scene> {
+        self.spawn_across(rates).map(Scene::connected)
+    }
+
+    /// Does not connect yet.
+    pub fn spawn_across(self, rates: &[f64]) -> Option<Scene> {
         serve_if_rank();
         if let Some(reason) = Network::obstacle() {
             braid_skip::lacking(reason);
             return None;
         }
         let network = Network::new(rates).unwrap();
-        Some(self.spawn_on(Some(network)).connected())
+        Some(self.spawn_on(Some(network)))
     }
 
     /// Does not connect yet.
@@ -107,7 +124,11 @@ impl Plan {
         let fabric = self.fabric.map(|config| Fabric::create(&config).unwrap());
         let logs = [nameless_file(), nameless_file()];
         let [sender, receiver] = [End::Sender, End::Receiver].map(|end| {
-            let mut command = Command::new(std::env::current_exe().unwrap());
+            let mut command = Command::new("prlimit");
+            command.args(
+                (self.descriptors).map(|limits| format!("--nofile={}", limits[end as usize])),
+            );
+            command.arg("--").arg(std::env::current_exe().unwrap());
             command.args(["--exact", &case_name(), "--nocapture", "--include-ignored"]);
             braid_faults::forget_host_settings(&mut command);
             command.env(MARKER, "1").env("NCCL_SOCKET_IFNAME", "lo");
@@ -188,7 +209,15 @@ pub struct Scene {
 
 impl Scene {
     pub fn connect(&self) {
-        braid_faults::connect(&self.sender, &self.receiver, self.work).unwrap();
+        self.connect_more(self.work.connections);
+    }
+
+    pub fn connect_more(&self, connections: usize) {
+        let work = Work {
+            connections,
+            ..self.work
+        };
+        braid_faults::connect(&self.sender, &self.receiver, work).unwrap();
     }
 
     pub fn connected(self) -> Self {

@@ -1,5 +1,7 @@
 //! Lanes on the soft fabric, and the set-up socket between namespaces where it can be cut.
 
+use std::time::Instant;
+
 use braid_faults::{End, IN_FLIGHT, Treatment};
 use braid_soft_fabric::Fault;
 use rstest::rstest;
@@ -22,7 +24,7 @@ fn mend(scene: &Scene) {
 }
 
 #[rstest]
-fn losing_it_alone_is_no_error(#[values(Adaptive, Cast, Even)] policy: Policy) {
+fn losing_it_alone_is_no_error(#[values(Defaults, Cast, Even)] policy: Policy) {
     let plan = Plan::verbs(policy).set("NCCL_BRAID_OUTAGE_TIMEOUT", 1);
     let Some(scene) = plan.set("NCCL_IB_TIMEOUT", 14).start_apart() else {
         return;
@@ -75,7 +77,9 @@ fn a_lane_wakes_an_idle_receiver_without_it(#[values(Adaptive, Cast, Even)] poli
 }
 
 #[rstest]
-fn it_goes_down_and_returns_with_the_only_port(#[values(Adaptive, Cast, Even)] policy: Policy) {
+fn it_goes_down_and_returns_with_the_only_port(
+    #[values(Defaults, Adaptive, Cast, Even)] policy: Policy,
+) {
     let Some(scene) = Plan::verbs(policy).start_apart() else {
         return;
     };
@@ -86,6 +90,53 @@ fn it_goes_down_and_returns_with_the_only_port(#[values(Adaptive, Cast, Even)] p
     scene.fabric().set_port_up(0, true);
     mend(&scene);
     scene.flow();
-    scene.until_lanes("every lane", |lanes| lanes.iter().all(|lane| lane.up));
+    scene.until_lanes("every lane", |lanes| {
+        lanes.iter().all(|lane| lane.up || lane.spare)
+    });
+    scene.finish();
+}
+
+/// Nobody is told, and the kernel would take ten seconds to give the socket up.
+#[test]
+fn it_moves_at_once_when_it_dies_with_the_only_lane() {
+    let Some(scene) = Plan::verbs(Defaults).start_apart() else {
+        return;
+    };
+    let streams = || {
+        let list = "ss --no-header --tcp --numeric state established";
+        let list = scene.network().run(End::Sender, list).unwrap();
+        Vec::from_iter(
+            list.lines()
+                .map(|it| it.split_whitespace().skip(2).collect::<String>()),
+        )
+    };
+    let (old, start) = (streams(), Instant::now());
+    for path in 0..PATHS - 1 {
+        scene.network().treat(path, Treatment::Drop).unwrap();
+        scene.fabric().set_fault(path, Fault::Silent);
+    }
+    scene.allow(1);
+    scene.until_finished(1);
+    until("the old stream to go", || !streams().contains(&old[0]));
+    assert!(start.elapsed().as_secs() < 9);
+    scene.finish();
+}
+
+#[rstest]
+fn all_connections_to_a_peer_share_it(#[values(Plan::verbs, Plan::tcp)] plan: fn(Policy) -> Plan) {
+    let mut plan = plan(Defaults);
+    (plan.work.connections, plan.work.size) = (50, 64);
+    let lanes = if plan.fabric.is_some() { 0 } else { 50 };
+    let Some(scene) = plan.start_apart() else {
+        return;
+    };
+    scene.allow(1);
+    scene.until_finished(1);
+    assert_eq!(scene.lanes().len(), 50);
+    // A busy machine can make the socket look stalled, so that both ends dial.
+    let streams = || scene.network().open_streams(End::Sender).unwrap();
+    until("one socket", || {
+        (lanes + 1..=lanes + 3).contains(&streams())
+    });
     scene.finish();
 }
