@@ -29,6 +29,7 @@ pub struct Channel {
     pub is_heard: bool,
     /// What was written has had no answer, so its path may be dead.
     pub is_stalled: bool,
+    has_broken: bool,
     unread: Vec<u8>,
     unsent: Vec<u8>,
     written: u64,
@@ -53,6 +54,7 @@ impl Channel {
             token: None,
             is_heard: true,
             is_stalled: false,
+            has_broken: false,
             unread: Vec::new(),
             unsent: Vec::new(),
             written: 0,
@@ -85,7 +87,12 @@ impl Channel {
     pub fn flush(&mut self, now: Nanos) {
         if !self.unsent.is_empty() {
             let socket = SockRef::from(&self.stream);
-            let sent = (socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL)).unwrap_or(0);
+            let sent = socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL);
+            // A reset is reported once, after which the stream reads as if it had been closed.
+            self.has_broken |= (sent.as_ref()).is_err_and(|it| {
+                !matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::BrokenPipe)
+            });
+            let sent = sent.unwrap_or(0);
             self.watch
                 .get_or_insert((now + self.patience(), self.written));
             self.unsent.drain(..sent);
@@ -128,6 +135,7 @@ impl Channel {
         let (mut chunk, mut has_read) = ([0; 8192], false);
         loop {
             match self.stream.read(&mut chunk) {
+                Ok(0) if self.has_broken => return Err(ErrorKind::ConnectionReset.into()),
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the peer hung up")),
                 Ok(count) => self.unread.extend(&chunk[..count]),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,

@@ -116,6 +116,10 @@ impl Streams {
     ) -> Result<Channel, Option<Nanos>> {
         (self.channels.iter_mut()).for_each(|(channel, _)| channel.review(now));
         let is_broken = self.channels.iter().all(|(it, _)| it.is_stalled);
+        if (self.channels.iter()).any(|(it, _)| it.is_heard && !it.is_stalled) {
+            let stalled = self.channels.extract_if(.., |(it, _)| it.is_stalled);
+            stalled.for_each(|(channel, _)| channel.abort());
+        }
         let Some(greeting) = is_broken.then(greeting).flatten() else {
             self.race.pause(&mut self.share);
             return Err(None);

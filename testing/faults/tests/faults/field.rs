@@ -91,7 +91,9 @@ fn small(connections: usize) -> Plan {
 fn with_100_ports(connections: usize) -> Option<Scene> {
     let scene = small(connections).spawn_across(&[400.0; PATHS])?;
     let script = "echo 40000 40099 >/proc/sys/net/ipv4/ip_local_port_range";
-    ENDS.map(|end| scene.network().run(end, script).unwrap());
+    for end in ENDS {
+        scene.network().run(end, script).unwrap();
+    }
     Some(scene)
 }
 
@@ -185,6 +187,8 @@ fn a_refusal_that_lasts_three_seconds_is_an_error() {
     scene.flow();
     let start = Instant::now();
     scene.network().treat_all(Treatment::Refuse).unwrap();
-    ENDS.map(|end| scene.remote_error(end, "gone without a goodbye"));
+    for end in ENDS {
+        scene.remote_error(end, "gone without a goodbye");
+    }
     assert!(start.elapsed().as_secs() >= 3);
 }

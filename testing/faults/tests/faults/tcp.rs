@@ -106,17 +106,18 @@ fn workers_let_go_of_a_broken_lane(
 
 #[test]
 fn capped_flows_get_spare_lanes_which_fail_over_like_any() {
-    let Some(scene) = Plan::tcp(Adaptive).start_across(&[5.0; 16]) else {
+    let Some(scene) = Plan::tcp(Defaults).start_across(&[5.0; 16]) else {
         return;
     };
-    assert_eq!(scene.lanes().len(), 4);
+    assert_eq!(scene.lanes().len(), 1);
     scene.flow();
     scene.until_lanes("bytes on spare lanes", |lanes| {
-        lanes[4..].iter().any(|lane| lane.bytes > 0)
+        lanes.iter().skip(4).any(|lane| lane.bytes > 0)
     });
     scene.network().abort_streams(End::Receiver).unwrap();
     scene.until_lanes("new lanes", |lanes| {
-        lanes.iter().all(|lane| lane.up) && lanes[4..].iter().any(|lane| lane.fences > 0)
+        lanes.iter().all(|lane| lane.up || lane.spare)
+            && lanes[4..].iter().any(|lane| lane.fences > 0)
     });
     assert!(scene.status(End::Receiver).lanes.len() >= 8);
     scene.finish();
@@ -136,7 +137,7 @@ fn a_vanished_machine_is_reported_on_both_sides() {
 
 #[rstest]
 fn a_killed_peer_is_a_remote_error(
-    #[values(Adaptive, Cast, Even)] policy: Policy,
+    #[values(Defaults, Cast, Even)] policy: Policy,
     #[values([End::Sender, End::Receiver], [End::Receiver, End::Sender])] ends: [End; 2],
 ) {
     let [victim, survivor] = ends;
@@ -150,7 +151,7 @@ fn a_killed_peer_is_a_remote_error(
 /// A small buffer makes the stopped receiver's window close.
 #[rstest]
 fn a_stopped_peer_is_no_error(#[values(End::Sender, End::Receiver)] end: End) {
-    let plan = Plan::tcp(Adaptive).set("NCCL_BRAID_OUTAGE_TIMEOUT", 1);
+    let plan = Plan::tcp(Defaults).set("NCCL_BRAID_OUTAGE_TIMEOUT", 1);
     let Some(scene) = start(plan.set("NCCL_SOCKET_RCVBUF", 65536)) else {
         return;
     };

@@ -413,6 +413,14 @@ fn the_report_is_as_pinned() {
     let mut ranks = ranks(3, 1);
     for rank in &mut ranks {
         (rank.survey.policy, rank.survey.lanes) = ("adaptive".into(), 4);
+        rank.survey.lanes_on_demand = true;
+        rank.survey.limits = braid::probe::LaneLimits {
+            descriptors: 1024,
+            ports: 28_232,
+            queue_pairs: Some(131_072),
+            lanes: 65_536,
+            extra_lanes: 384,
+        };
         let (path, name) = ("/usr/lib/libnccl-net-braid.so".into(), "braid".into());
         rank.library = Some(super::super::local::Library {
             path,
