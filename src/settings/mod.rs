@@ -120,8 +120,8 @@ settings! {
         None => "`cast` if any `IB_QP_SCHED_*` setting is present, else `adaptive`",
         "The rule that assigns pieces to lanes. The sender's applies.";
     chosen_lanes: Option<usize> = "NCCL_BRAID_LANES", Optional(Integer(1, MAX_LANES)),
-        None => "NCCL's queue pair or socket count if set, else 4 per member (16 on AWS's TCP)",
-        "Lanes of each connection. The sender's count applies.";
+        None => "NCCL's queue pair or socket count if set, else 1 per member, and 4 (16 on AWS's TCP) while it is busy",
+        "A fixed number of lanes for each connection, in place of [lanes on demand](design.md#lanes-on-demand). The sender's applies.";
     failover: bool = "NCCL_BRAID_FAILOVER", Flag, true => "1",
         "Fence and replace lanes that fail. With 0, a failed lane fails its connection. The sender's applies.";
     rehash: bool = "NCCL_BRAID_REHASH", Flag, true => "1",
@@ -205,7 +205,7 @@ settings! {
     fatal_events_fail: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", NumericFlag, true => "1",
         "Fail a connection as soon as all its members have had a fatal error. With 0 that is an outage like any other.";
     join_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", Integer(0, 1_000_000), 34 => "34",
-        "Retries when connecting a queue pair times out.";
+        "Retries when connecting a queue pair times out during set-up. Later, the outage timeout applies.";
     join_pause_millis: u64 = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",
         "Milliseconds before the first such retry; the wait grows linearly.";
     join_retries_all: bool = "NCCL_IB_MQP_RETRY_ALL", NumericFlag, false => "0", "Retry on any error.";
@@ -229,7 +229,7 @@ settings! {
     smallest_piece: Option<u32> = "NCCL_SOCKET_MIN_TASKSIZE", Optional(Integer(1, 1 << 30)),
         None => "automatic", "The smallest piece that `adaptive` cuts on TCP; never under 8 KiB.";
     dial_retries: Option<u32> = "NCCL_SOCKET_RETRY_CNT", Optional(Integer(0, 1_000_000)),
-        None => "34, but 2 if the peer's machine refuses", "Retries of the first connection to a peer.";
+        None => "34, but 3 s if the peer's machine refuses", "The first connection to a peer is tried for as long as so many of NCCL's retries would take.";
     dial_pause_millis: u64 = "NCCL_SOCKET_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",
         "Milliseconds before the first such retry; the wait grows linearly.";
     receive_buffer: Option<usize> = "NCCL_SOCKET_RCVBUF", Optional(Integer(1, i32::MAX as usize)),

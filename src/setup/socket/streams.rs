@@ -88,7 +88,11 @@ impl Streams {
         let (mut all, mut is_closed, mut has_successor) = (Vec::new(), false, false);
         self.channels.retain_mut(|(channel, is_replaced)| {
             let (mut envelopes, was_heard) = (Vec::new(), channel.is_heard);
-            let outcome = channel.receive(&mut envelopes);
+            let mut outcome = channel.receive(&mut envelopes);
+            // The peer closes a stream that it turns away, which says nothing of its others.
+            if envelopes.iter().any(Envelope::is_dismissal) {
+                outcome = Err(ErrorKind::ConnectionRefused.into());
+            }
             has_successor |= outcome.is_ok() && channel.is_heard && !was_heard && !*is_replaced;
             is_closed |= channel.is_heard
                 && (outcome.as_ref()).is_err_and(|cause| cause.kind() == ErrorKind::UnexpectedEof);

@@ -160,6 +160,10 @@ impl Frame {
 }
 
 impl Envelope {
+    pub fn is_dismissal(&self) -> bool {
+        matches!(self, Self::Unknown | Self::Refusal(_))
+    }
+
     pub fn encode(&self, into: &mut Vec<u8>) {
         let (kind, mut body): (u16, Vec<u8>) = match self {
             Self::Refusal(why) => (3, why.as_bytes().into()),

@@ -1,4 +1,4 @@
-//! Two ranks of real NCCL on the stand-in GPU.
+//! Jobs of real NCCL on the stand-in GPU.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -46,6 +46,17 @@ pub enum Trial {
     Congested(Weather, usize),
     /// As `Share`, from the second operation after both cores were busy with other work for a second.
     ShareAfterLoad(Work, usize),
+    /// The time in which four ranks start seven more communicators.
+    Start,
+}
+
+impl Trial {
+    pub fn has_control(self) -> bool {
+        matches!(
+            self,
+            Self::Share(..) | Self::DrawnShare { .. } | Self::ShareAfterLoad(..)
+        )
+    }
 }
 
 /// What one round runs.
@@ -65,6 +76,7 @@ impl Round {
                 (ground.rates(), work, channels)
             }
             Trial::Speed(work) => (ground.rates(), work, 2),
+            Trial::Start => (ground.rates(), STALLED_WORK, 2),
             Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
             Trial::Congested(_, channels) => (ground.rates(), CONGESTED_WORK, channels),
             Trial::DrawnShare { .. } => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
@@ -90,12 +102,17 @@ impl Round {
         Ok(control)
     }
 
-    /// In MB/s, or for a stall in milliseconds.
+    /// In MB/s, or for a time in milliseconds.
     pub fn measure(&self, plan: Plan, patience: Duration) -> Result<f64> {
         let mut plan = self.place(plan, &self.rates)?;
         match self.trial {
             Trial::Stall(_) => return self.stall(&Plan { patience, ..plan }),
             Trial::Congested(weather, _) => return self.congested(&plan, weather),
+            Trial::Start => {
+                let mut job = plan.crowded().start()?;
+                let took = job.open_many()?;
+                return job.end().map(|_| took.as_secs_f64() * 1e3);
+            }
             Trial::ShareAfterLoad(..) => return self.bandwidth_after_load(&plan),
             Trial::DrawnShare { lane_for_each } if lane_for_each || plan.net == Net::Own => {
                 let name = match plan.carrier() {

@@ -62,6 +62,7 @@ fn measure(measure: Measure) -> String {
         Measure::Instructions(_, Workload::Flush) => return "instructions, a flush".into(),
         Measure::Instructions(_, Workload::Recorded) => return "instructions, recorded".into(),
         Measure::Job(Trial::Speed(work)) => return format!("MB/s, {work}"),
+        Measure::Job(Trial::Start) => return "ms, 7 communicators".into(),
         Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),
         Measure::CheckedBandwidth(size) => ("MB/s checked", size),
         Measure::Latency(size) => ("µs one way", size),

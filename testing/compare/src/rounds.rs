@@ -75,7 +75,9 @@ impl Method {
             (Measure::Instructions(..) | Measure::Doorbells(_), _) => {
                 (1 + u16::from(self.side.is_none()), 0, Summary::Median)
             }
-            (Measure::Job(jobs::Trial::Speed(_)), _) => (5, 0, Summary::Median),
+            (Measure::Job(jobs::Trial::Speed(_) | jobs::Trial::Start), _) => {
+                (5, 0, Summary::Median)
+            }
             (Measure::Crowd(Crowd::Idle(_)), _) => (1, 10_000, Summary::Largest),
             (Measure::Crowd(_), _) => (3, 1000, Summary::Median),
             (Measure::HelperTime(_), _) => (7, 300, Summary::Median),
@@ -235,7 +237,7 @@ impl<'a> Rounds<'a> {
         let seed = u64::from(self.method.seed) + u64::from(number);
         let round = jobs::Round::new(trial, row.ground, seed);
         let figure = round.measure(setup.job(row, side), time)?;
-        if let jobs::Trial::Speed(_) | jobs::Trial::Stall(_) | jobs::Trial::Congested(..) = trial {
+        if !trial.has_control() {
             return Ok(figure);
         }
         let control = match self.controls.entry((row.name, number)) {

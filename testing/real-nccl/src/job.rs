@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::protocol::{Answer, Order};
 use crate::shapes::Calls;
 use crate::site::{Site, Wires};
-use crate::{Failure, Log, Plan, Work};
+use crate::{Failure, Log, Operation, Plan, Work};
 
 const REPLY_TIME: Duration = Duration::from_secs(60);
 const DEAD: &str = "a rank has died";
@@ -74,6 +74,19 @@ impl Job {
         });
         self.communicators += 1;
         self.judge::<()>(self.answers()).map(drop)
+    }
+
+    /// Adds seven communicators. NCCL connects ranks when they first talk, so each of the eight does
+    /// an allreduce and an all-to-all. Returns how long the seven took.
+    pub fn open_many(&mut self) -> Result<Duration> {
+        let talk = |job: &mut Self| {
+            job.run(Operation::Allreduce.of(1 << 10))?;
+            job.run(Operation::AllToAll.of(64 << 10)).map(drop)
+        };
+        talk(self)?;
+        let start = Instant::now();
+        (1..8).try_for_each(|_| self.init().and_then(|()| talk(self)))?;
+        Ok(start.elapsed())
     }
 
     /// Adds a communicator of the ranks that have the same remainder by `parts`.
@@ -187,14 +200,14 @@ impl Job {
         self.site.log(process)
     }
 
-    /// # Panics
-    /// On any ground but [`crate::Ground::Verbs`].
     /// The lanes that its processes have warned of.
     pub fn fences(&self) -> usize {
         let count = |process| self.log(process).0.matches("was fenced").count();
         self.processes().map(count).sum()
     }
 
+    /// # Panics
+    /// On any ground but [`crate::Ground::Verbs`].
     pub fn fabric(&self) -> &Fabric {
         self.fabric_if_any().expect("the job is on a soft fabric")
     }

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::Result;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::resource::{Resource, setrlimit};
 
 const LINK: &str = r#"link_speed="32.0 GT/s PCIe" link_width="16""#;
 /// Where the stand-in says that it is.
@@ -85,4 +86,10 @@ pub fn enter_sysfs(root: &Path, command: &mut Command) {
             Ok(())
         })
     };
+}
+
+/// Sets the hard limit too, up to which NCCL would raise the soft one.
+pub fn limit_descriptors(limit: u64, command: &mut Command) {
+    // SAFETY: it is one system call.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?)) };
 }

@@ -24,6 +24,8 @@ pub struct Plan {
     pub functions: &'static [&'static str],
     /// How NICs reach the stand-in's memory, if they do.
     pub gpu_direct: Option<GpuDirect>,
+    /// Each rank's `ulimit -n`.
+    pub descriptors: Option<u64>,
     /// For NCCL and braid. None is inherited.
     pub settings: Vec<(String, String)>,
     /// How long an operation may take.
@@ -100,6 +102,7 @@ impl Plan {
             ranks: 2,
             functions: &[],
             gpu_direct: None,
+            descriptors: None,
             settings: Vec::new(),
             patience: Duration::from_secs(30),
             hides_release: false,
@@ -150,6 +153,16 @@ impl Plan {
         self.set("NCCL_NET_GDR_LEVEL", "SYS")
             .set("NCCL_NET_GDR_READ", 1)
             .set("NCCL_NET_FORCE_FLUSH", 1)
+    }
+
+    /// For [`crate::Job::open_many`], under the usual limit on descriptors.
+    #[must_use]
+    pub fn crowded(mut self) -> Self {
+        self.descriptors = Some(1024);
+        if let Ground::Verbs(config) = &mut self.ground {
+            config.firmware_time = Duration::from_micros(500);
+        }
+        self.ranks(4)
     }
 
     /// Why this machine cannot run it, if it cannot.

@@ -173,6 +173,9 @@ impl Site {
         if self.plan.gpu_direct == Some(GpuDirect::DmaBuf) {
             command.env("STAND_IN_GPU_DMA_BUF", "1");
         }
+        if let Some(limit) = self.plan.descriptors {
+            machine::limit_descriptors(limit, &mut command);
+        }
         if self.plan.has_own_sysfs() {
             machine::enter_sysfs(self.files.path(), &mut command);
         }

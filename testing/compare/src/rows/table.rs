@@ -121,6 +121,8 @@ pub const ROWS: &[Row] = {
         row("nccl-netns-all-slow",      Namespaces("30,30,30,30"), congested(Weather::AllSlow, 16),    SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-netns-lossy",         Namespaces("30,30,30,30"), congested(Weather::Lossy, 2),       SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-after-load",          SoftFabric("45,20,8,37"),  after_load(Operation::Allreduce, 8), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nccl-start-verbs",         INSTANT,  Job(jobs::Trial::Start),                      NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("nccl-start-tcp",           Loopback, Job(jobs::Trial::Start),                      SOCKET,         DEFAULTS, Some(AtMost(1.0))),
         row("nccl-tcp-allreduce-1k",    Loopback, speed(Operation::Allreduce, KIB),             SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
         row("nccl-tcp-allreduce-64k",   Loopback, speed(Operation::Allreduce, 64 * KIB),        SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
         row("nccl-tcp-allreduce-1m",    Loopback, speed(Operation::Allreduce, MIB),             SOCKET,         DEFAULTS, Some(AtLeast(1.0))),

@@ -15,6 +15,8 @@ matrix! {
     full tcp_split_abort_and_again = split_abort_and_again(tcp());
     quick verbs_killed_rank = killed_rank(Ground::verbs("5,5,5,5")?);
     full tcp_killed_rank = killed_rank(Ground::Routed(vec![5.0; 4]));
+    quick tcp_many_with_few_descriptors = many_with_few_descriptors(tcp());
+    full verbs_many_with_few_descriptors = many_with_few_descriptors(verbs());
     full abort_while_the_network_is_dead;
 }
 
@@ -38,6 +40,14 @@ fn split_abort_and_again(release: &str, ground: Ground) -> Result<()> {
             ensure!((left.live_qps, left.live_cqs) == (0, 0), "{left:?}");
         }
         Ok(())
+    })
+    .map(drop)
+}
+
+fn many_with_few_descriptors(release: &str, ground: Ground) -> Result<()> {
+    play(&Plan::new(release, ground).crowded(), |job| {
+        job.open_many()?;
+        job.warm_up(AllToAll.of(4 * MIB))
     })
     .map(drop)
 }

@@ -40,7 +40,7 @@ fn fail_over(rank: &Rank, links: &[MpiLink], regions: &[braid_host::Region], kil
 fn the_hosts_thread_issues_no_command_while_lanes_are_replaced(
     #[values(SENDER, RECEIVER)] killer: usize,
 ) {
-    on_ranks(2, SoftRoce, Env::default(), |rank| {
+    on_ranks(2, SoftRoce, four_lanes(), |rank| {
         let (links, fabric) = (rank.links(16), rank.fabric());
         let regions: Vec<_> = links.iter().map(|link| link.register(64 * KIB)).collect();
         rank.arrange(|fabric| fabric.set_firmware_time(Duration::from_millis(2)));
@@ -61,7 +61,7 @@ fn the_hosts_thread_issues_no_command_while_lanes_are_replaced(
 /// No call could return if it waited for a command, whichever thread had issued it.
 #[test]
 fn traffic_flows_on_other_lanes_and_devices_while_firmware_is_stalled() {
-    on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
+    on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
         let links = [0, 1].map(|device| rank.link_on(device));
         let regions = links.each_ref().map(|link| link.register(64 * KIB));
         rank.arrange(|fabric| fabric.set_firmware_stalled(0, true));
@@ -86,7 +86,7 @@ fn traffic_flows_on_other_lanes_and_devices_while_firmware_is_stalled() {
 
 #[test]
 fn a_dead_neighbour_holds_up_only_its_own_lanes() {
-    on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
+    on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
         let stuck: Vec<_> = (0..16).map(|_| rank.link_on(0)).collect();
         let free = [rank.link_on(1)];
         let regions = [free[0].register(64 * KIB)];
@@ -107,7 +107,7 @@ fn a_dead_neighbour_holds_up_only_its_own_lanes() {
 
 #[test]
 fn deregistering_under_a_receive_waits_until_the_lanes_have_stopped() {
-    on_ranks(1, SoftInfiniBand, Env::default(), |rank| {
+    on_ranks(1, SoftInfiniBand, four_lanes(), |rank| {
         let (fabric, is_stalled) = (rank.fabric(), AtomicBool::new(true));
         let (_sender, receiver) = rank.plugin().pair(0, PATIENCE).unwrap();
         // The second keeps the registration alive, so that ending the first is no command itself.
@@ -135,7 +135,7 @@ fn deregistering_under_a_receive_waits_until_the_lanes_have_stopped() {
 
 #[test]
 fn closing_an_idle_connection_does_not_wait_for_its_lanes() {
-    on_ranks(1, SoftInfiniBand, Env::default(), |rank| {
+    on_ranks(1, SoftInfiniBand, four_lanes(), |rank| {
         let (sender, receiver) = rank.plugin().pair(0, PATIENCE).unwrap();
         let fabric = rank.fabric();
         let before = fabric.firmware_commands(0);
@@ -161,7 +161,7 @@ fn closing_an_idle_connection_does_not_wait_for_its_lanes() {
 
 #[rstest]
 fn a_lane_that_cannot_be_stopped_fails_its_connection(#[values(SENDER, RECEIVER)] broken: usize) {
-    on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
+    on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
         let link = rank.link_on(rank.index as i32);
         let region = link.register(KIB);
         rank.arrange(|fabric| fabric.set_destroy_qp_error(broken, Some(libc::EBUSY)));
@@ -192,7 +192,7 @@ fn a_lane_that_cannot_be_stopped_fails_its_connection(#[values(SENDER, RECEIVER)
 
 #[test]
 fn a_failed_deregistration_is_an_error_and_fails_its_connection() {
-    on_ranks(1, SoftInfiniBand, Env::default(), |rank| {
+    on_ranks(1, SoftInfiniBand, four_lanes(), |rank| {
         let (_sender, receiver) = rank.plugin().pair(0, PATIENCE).unwrap();
         let [first, second] = [0, 1].map(|_| receiver.register(&Buffer::new(KIB)).unwrap());
         rank.fabric().set_dereg_mr_error(0, Some(libc::EBUSY));

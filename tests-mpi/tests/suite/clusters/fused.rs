@@ -61,7 +61,7 @@ fn any_member_can_be_lost_and_regained(#[values(0, 1, 2, 3)] lost: usize) {
     on_ranks(2, SoftRoce, Env::default().devices(4), |rank| {
         let first = 2 * rank.index as i32;
         let link = rank.link_on(rank.plugin().fuse(&[first, first + 1]).unwrap());
-        exercise(&link);
+        exercise_until(rank, &link, "every lane", || lanes_up(&link) == 8);
         let region = link.register(8 * MIB);
         rank.arrange(|fabric| {
             let slow = "100".parse().unwrap();
@@ -183,7 +183,7 @@ fn infiniband_and_roce_are_never_fused_or_paired() {
 
 #[rstest]
 fn numbers_hold_while_any_communicator_lives(#[values(10, 11, 12)] version: u8) {
-    on_ranks(2, SoftRoce, Env::default().devices(3), |rank| {
+    on_ranks(2, SoftRoce, Env::default().devices(3).lanes(8), |rank| {
         let first = Communicator::new(version, Some(8));
         assert_eq!(first.plugin.fuse(&[0, 1]), Ok(3));
         let second = Communicator::new(version, Some(12));
@@ -250,7 +250,7 @@ fn cable(fabric: &Fabric, rails: &[usize]) {
 
 #[test]
 fn members_pair_by_subnet_however_they_are_cabled() {
-    on_ranks(2, SoftRoce, Env::default().devices(4), |rank| {
+    on_ranks(2, SoftRoce, Env::default().devices(4).lanes(8), |rank| {
         let rails = [0, 1, 1, 0];
         rank.arrange(|fabric| cable(fabric, &rails));
         let first = 2 * rank.index as i32;

@@ -32,7 +32,7 @@ fn doze(rank: &Rank) {
 
 #[rstest]
 fn they_cost_nothing_and_fail_over_as_before(#[values(SoftInfiniBand, Tcp)] ground: Ground) {
-    on_ranks(2, ground, Env::default(), |rank| {
+    on_ranks(2, ground, four_lanes(), |rank| {
         let link = rank.link();
         exercise(&link);
         doze(rank);

@@ -170,10 +170,13 @@ fn a_path_dies_under_a_huge_message() {
 }
 
 #[test]
-fn a_switch_that_drops_large_packets_is_found_at_set_up() {
+fn a_switch_that_drops_large_packets_gets_small_ones() {
     on_ranks(2, SoftRoce, Env::default(), |rank| {
         rank.arrange(|fabric| (0..4).for_each(|path| fabric.set_largest_packet(path, Some(1500))));
-        expect_refusal(rank, 0, &["MTU", "4096"]);
+        exercise(&rank.link());
+        if rank.index == SENDER {
+            rank.expect_warning(&["full-sized packets", "MTU", "4096"]);
+        }
     });
 }
 

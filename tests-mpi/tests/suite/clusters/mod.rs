@@ -15,6 +15,11 @@ use std::fs;
 use braid_soft_fabric::QueuePair;
 use braid_tests_mpi::*;
 
+/// For a case that needs them from the start, and not only once it is busy.
+fn four_lanes() -> Env {
+    Env::default().lanes(4)
+}
+
 /// This rank's.
 fn queue_pairs(rank: &Rank) -> Vec<QueuePair> {
     let mut all = rank.fabric().queue_pairs();

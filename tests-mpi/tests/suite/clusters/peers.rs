@@ -138,7 +138,7 @@ fn a_sender_of_an_unknown_wire_version_is_told_both() {
         .concat();
         let mut sender = client(&handle, &greeting);
         assert!(until_some("accept", || listener.accept().transpose()).is_err());
-        rank.expect_warning(&["wire version 999", "version 3"]);
+        rank.expect_warning(&["wire version 999", "version 4"]);
         sender.set_nonblocking(false).unwrap();
         let mut answer = Vec::new();
         sender.read_to_end(&mut answer).unwrap();

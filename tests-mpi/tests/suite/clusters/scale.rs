@@ -24,10 +24,11 @@ fn a_thousand_connections_share_one_monitor_thread(#[values(SoftInfiniBand, Tcp)
                 link.finish_all(wave);
             }
         }
-        assert!(links.iter().all(|link| link.lane_count() == Ok(4)));
+        let lanes = links.iter().map(lanes_up).sum::<usize>();
+        assert!(lanes < 1500, "{lanes} lanes are beyond the budget");
         let mut threads = threads();
         // These come with the load, and not with the connections.
-        threads.retain(|name| !matches!(&**name, "braid pool" | "braid worker"));
+        threads.retain(|name| !matches!(&**name, "braid pool" | "braid worker" | "braid builder"));
         assert_eq!(
             threads
                 .iter()

@@ -43,7 +43,7 @@ fn the_traffic_class_reaches_every_queue_pair(
     #[case] of_credits: Option<u8>,
     #[case] expected: [u8; 2],
 ) {
-    on_ranks(2, SoftRoce, Env::default(), |rank| {
+    on_ranks(2, SoftRoce, four_lanes(), |rank| {
         let (name, value) = [("NCCL_IB_FIFO_TC", of_credits), ("NCCL_IB_TC", setting)][rank.index];
         rank.set(name, value.map_or(-1, i32::from));
         let host = Communicator::new(12, of_communicator.filter(|_| rank.index == SENDER));
@@ -61,7 +61,7 @@ fn service_level_partition_and_timers_reach_every_queue_pair(
     #[case] setting: i32,
     #[case] level: u8,
 ) {
-    let env = Env::default()
+    let env = four_lanes()
         .set("NCCL_IB_PKEY", 2)
         .set("NCCL_IB_TIMEOUT", 22)
         .set("NCCL_IB_RETRY_CNT", 6);
@@ -82,7 +82,7 @@ fn service_level_partition_and_timers_reach_every_queue_pair(
 #[case::range("NCCL_IB_ADDR_RANGE", "198.51.100.0/24", 7)]
 #[case::version("NCCL_IB_ROCE_VERSION_NUM", "1", 2)]
 fn the_gid_reaches_every_queue_pair(#[case] name: &str, #[case] value: &str, #[case] index: u8) {
-    on_ranks(2, SoftRoce, Env::default().set(name, value), |rank| {
+    on_ranks(2, SoftRoce, four_lanes().set(name, value), |rank| {
         rank.arrange(|fabric| {
             let address = "::ffff:198.51.100.1".parse().unwrap();
             fabric.set_gid(0, 7, fabric.gid(0, 3).map(|gid| Gid { address, ..gid }));
@@ -98,7 +98,7 @@ fn the_gid_reaches_every_queue_pair(#[case] name: &str, #[case] value: &str, #[c
 #[case::neither([0, 0], None)]
 #[case::not_the_sender([1, 0], None)]
 fn ece_is_negotiated_unless_switched_off(#[case] enabled: [u8; 2], #[case] options: Option<u32>) {
-    on_ranks(2, SoftRoce, Env::default().devices(2), |rank| {
+    on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
         rank.arrange(|fabric| {
             fabric.set_ece(0, 0b0111);
             fabric.set_ece(1, 0b1110);

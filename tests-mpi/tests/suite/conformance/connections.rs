@@ -5,6 +5,7 @@ use std::thread;
 
 use braid_host::Plugin;
 use braid_tests_mpi::{Ground::*, *};
+use nix::sys::resource::{Resource, getrlimit};
 use rstest::rstest;
 
 cases!([Adaptive]: threads_have_a_connection_each, a_hundred_connections_at_once, closing_returns_every_resource);
@@ -43,6 +44,15 @@ fn threads_have_a_connection_each(rank: &Rank, _: usize) {
 
 fn a_hundred_connections_at_once(rank: &Rank, lanes: usize) {
     let links = rank.links(scaled(100, (400 / lanes).min(20)));
+    // Streams get scarcer from a quarter of the limit on descriptors.
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    let in_full = match rank.ground.is_tcp() {
+        true => limit as usize / 4 / lanes,
+        false => links.len(),
+    };
+    for link in links.iter().take(in_full) {
+        assert_eq!(link.lane_count(), Ok(lanes as i32));
+    }
     let regions: Vec<_> = links.iter().map(|link| link.register(320 * KIB)).collect();
     for (count, size) in [(8, 100), (4, 20_000), (1, 300_001)] {
         let start = |(link, region): (&MpiLink, _)| link.start_batch(region, 0, count, size);
@@ -50,9 +60,6 @@ fn a_hundred_connections_at_once(rank: &Rank, lanes: usize) {
         for (link, wave) in links.iter().zip(waves) {
             link.finish_all(wave);
         }
-    }
-    for link in &links {
-        assert_eq!(link.lane_count(), Ok(lanes as i32));
     }
 }
 

@@ -1,6 +1,7 @@
 //! What any host may rely on, whatever the transport, lane count and policy.
 
-/// Makes a case of `fn name(rank, lanes)` for each transport, lane count and listed policy.
+/// Makes a case of `fn name(rank, lanes)` for each transport, lane count and listed policy, and for
+/// the defaults, under which it starts with one lane.
 macro_rules! cases {
     (every policy: $($name:ident),+) => {
         cases!([Adaptive, Cast, CastSplit, Even, EvenSplit]: $($name),+);
@@ -20,6 +21,11 @@ macro_rules! cases {
             ) {
                 let env = Env::default().lanes(lanes).policy(policy);
                 on_ranks(2, ground, env, |rank| super::$name(rank, lanes));
+            }
+
+            #[rstest::rstest]
+            fn on_demand(#[values(Verbs, Tcp)] ground: Ground) {
+                on_ranks(2, ground, Env::default(), |rank| super::$name(rank, 1));
             }
         }
     };
