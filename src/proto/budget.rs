@@ -16,6 +16,9 @@ pub const EXTRA_LANES: usize = 384;
 /// How long a shortage lowers the ceiling.
 const SHORTAGE: Nanos = 60 * SECOND;
 
+/// Longer than a refused connection waits before it asks again.
+const CONTEST: Nanos = 3 * SECOND;
+
 #[derive(Debug, Default)]
 pub struct Budget {
     /// First and extra lanes together, and the extra ones alone.
@@ -28,6 +31,8 @@ pub struct Budget {
     lowered_until: AtomicU64,
     /// A busy connection has been refused, and none has made way since.
     has_suitor: AtomicBool,
+    /// Until then, room that comes free is kept for busy connections.
+    contested_until: AtomicU64,
 }
 
 impl Budget {
@@ -96,7 +101,7 @@ impl Share {
     }
 
     /// Returns whether there was room. There always is for fewer.
-    pub fn resize(&mut self, lanes: usize, now: Nanos) -> bool {
+    fn resize(&mut self, lanes: usize, now: Nanos) -> bool {
         let (budget, extra) = (&self.budget, lanes.saturating_sub(self.first));
         let spare = (budget.extra_ceiling).saturating_sub(budget.extras.load(Relaxed));
         let fits = extra.saturating_sub(self.extra) <= budget.room(now).min(spare);
@@ -108,9 +113,22 @@ impl Share {
         fits
     }
 
-    /// Asks that an idler make way.
-    pub fn appeal(&self) {
-        self.budget.has_suitor.store(true, Relaxed);
+    /// As `resize`. A busy connection that is refused asks an idler to make way, and comes first.
+    pub fn claim(&mut self, lanes: usize, is_busy: bool, now: Nanos) -> bool {
+        let is_contested = now < self.budget.contested_until.load(Relaxed);
+        let is_granted =
+            (is_busy || !is_contested || lanes <= self.lanes()) && self.resize(lanes, now);
+        if is_busy && !is_granted {
+            self.budget.has_suitor.store(true, Relaxed);
+            self.budget.contested_until.store(now + CONTEST, Relaxed);
+        }
+        is_granted
+    }
+
+    /// All but its first lanes.
+    pub fn give_back(&mut self) {
+        self.resize(0, 0);
+        self.hold_scouts(0, 0);
     }
 
     /// Whether it has extra lanes that it must give back now.
@@ -137,8 +155,7 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.resize(0, 0);
-        self.hold_scouts(0, 0);
+        self.give_back();
         self.budget.lanes.fetch_sub(self.first, Relaxed);
     }
 }
@@ -176,14 +193,15 @@ mod tests {
     }
 
     #[test]
-    fn one_idler_makes_way_for_each_appeal() {
+    fn one_idler_makes_way_for_a_busy_connection_and_no_other() {
         let mut all = shares(&Budget::new(100, 1), 20);
         widen(&mut all, 0);
         assert_eq!(give_back(&mut all, true, 0), 0);
-        all[19].appeal();
+        assert!(!all[19].claim(4, true, 0));
         assert_eq!(give_back(&mut all, false, 0), 0);
         assert_eq!(give_back(&mut all, true, 0), 1);
-        assert!(all[19].resize(4, 0));
+        assert!(!all[18].claim(4, false, 0));
+        assert!(all[19].claim(4, true, 0));
     }
 
     #[test]

@@ -80,6 +80,11 @@ impl Watchdog {
         (self.last_heard, self.admitted_after) = (now, self.admitted_after.max(waited));
     }
 
+    /// Its lanes leave the crowd.
+    pub fn clear(&mut self) {
+        self.lanes.fill(Watch::default());
+    }
+
     pub fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {
         (self.lanes[lane].stall.as_ref()).map_or(0, |stall| now.saturating_sub(stall.since))
     }

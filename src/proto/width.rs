@@ -39,14 +39,12 @@ impl Bid {
         let held = share.lanes();
         if share.is_called_in(self.duty < 0.125, now) {
             self.abstains_until = now + ABSTINENCE;
-            share.resize(0, now);
-        } else if wanted < held || wanted > held && now >= self.abstains_until {
-            match share.resize(wanted, now) {
-                // What it did with fewer lanes says little.
-                true => (self.duty, self.period) = (1.0, (now, busy)),
-                false if self.duty >= 0.5 => share.appeal(),
-                false => {}
-            }
+            share.claim(0, false, now);
+        } else if (wanted < held || wanted > held && now >= self.abstains_until)
+            && share.claim(wanted, self.duty >= 0.5, now)
+        {
+            // What it did with fewer lanes says little.
+            (self.duty, self.period) = (1.0, (now, busy));
         }
         if share.lanes() != held {
             self.renew();
@@ -69,7 +67,7 @@ impl Bid {
         self.repeat = None;
         if lanes.max(share.first()) < share.lanes() {
             self.abstains_until = now + ABSTINENCE;
-            share.resize(lanes, now);
+            share.claim(lanes, false, now);
             self.renew();
         }
         true
@@ -80,6 +78,8 @@ impl Bid {
 #[derive(Default)]
 pub struct Grant {
     serial: u32,
+    /// The pieces that had arrived at the last review, and since when that many.
+    progress: (u64, Nanos),
     /// While it has lowered what it allows, and the sender has not said that it knows.
     pub repeat: Option<Repeat>,
 }
@@ -88,18 +88,51 @@ impl Grant {
     pub fn on_want(&mut self, share: &mut Share, serial: u32, lanes: usize, now: Nanos) {
         if serial > self.serial {
             (self.serial, self.repeat) = (serial, None);
-            share.resize(lanes, now);
+            share.claim(lanes, !self.is_idler(now), now);
         }
     }
 
-    pub fn review(&mut self, share: &mut Share, now: Nanos) {
-        if share.is_called_in(false, now) {
-            share.resize(0, now);
+    /// A receiver cannot tell how long bytes were queued, but only that none come.
+    fn is_idler(&self, now: Nanos) -> bool {
+        now >= self.progress.1 + 4 * PERIOD
+    }
+
+    /// `pieces` is how many have ever arrived.
+    pub fn review(&mut self, share: &mut Share, pieces: u64, now: Nanos) {
+        if pieces != self.progress.0 {
+            self.progress = (pieces, now);
+        }
+        if share.is_called_in(self.is_idler(now), now) {
+            share.claim(0, false, now);
             self.repeat = Some(Repeat::default());
         }
     }
 
     pub fn note(&self, share: &Share) -> Note {
         Note::Allow(self.serial, share.lanes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::Budget;
+
+    #[test]
+    fn a_receiver_that_gets_nothing_makes_way_for_one_that_does() {
+        let budget = Budget::new(10, 1);
+        let [mut early, mut late] =
+            [0, 1].map(|_| (Grant::default(), Share::new(budget.clone(), 1)));
+        let ask = |(grant, share): &mut (Grant, Share), serial: u32, now| {
+            grant.review(share, serial.into(), now);
+            grant.on_want(share, serial, 4, now);
+            share.lanes()
+        };
+        assert_eq!([ask(&mut early, 1, 0), ask(&mut late, 1, 0)], [4, 1]);
+        assert_eq!(ask(&mut early, 1, SECOND / 2), 4);
+        assert_eq!(
+            [ask(&mut early, 1, SECOND), ask(&mut late, 2, SECOND)],
+            [1, 4]
+        );
     }
 }

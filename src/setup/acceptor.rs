@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use socket2::{Domain, Type};
 use zerocopy::{FromZeros, IntoBytes};
@@ -45,11 +45,17 @@ pub struct Acceptors(Vec<Arc<Acceptor>>);
 
 impl Acceptors {
     /// Does the monitor's work at them, so that set-up need not wait for its thread to run.
-    /// The error says that streams have long been left waiting.
     pub fn hurry(&self) -> Result<()> {
-        self.0
-            .iter()
-            .try_for_each(|acceptor| acceptor.admit_if_free())
+        self.0.iter().for_each(|acceptor| acceptor.admit_if_free());
+        self.check()
+    }
+
+    /// The error says that streams have long been left waiting.
+    pub fn check(&self) -> Result<()> {
+        self.0.iter().try_for_each(|it| match &*lock(&it.failure) {
+            Some((why, since)) if clock::now() >= since + REFUSAL_TIME => Err(why.clone()),
+            _ => Ok(()),
+        })
     }
 }
 
@@ -83,7 +89,7 @@ impl AcceptQueue {
         })
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> + Clone {
         self.acceptors.0.iter().map(|acceptor| acceptor.address)
     }
 
@@ -111,6 +117,7 @@ struct Acceptor {
     pending: Mutex<VecDeque<Pending>>,
     /// Why streams cannot be accepted, and since when.
     failure: Mutex<Option<(Error, Nanos)>>,
+    warning: Once,
     descriptors: Arc<Budget>,
     monitor: Subscription,
 }
@@ -132,6 +139,7 @@ impl Acceptor {
             address,
             pending: Mutex::default(),
             failure: Mutex::default(),
+            warning: Once::new(),
             descriptors: descriptors.clone(),
             monitor,
         });
@@ -140,13 +148,9 @@ impl Acceptor {
         Ok(acceptor)
     }
 
-    fn admit_if_free(&self) -> Result<()> {
+    fn admit_if_free(&self) {
         let next = try_lock(&self.pending).and_then(|mut pending| self.admit(&mut pending));
         next.inspect(|&time| self.monitor.wake_at(time));
-        match &*lock(&self.failure) {
-            Some((why, since)) if clock::now() >= since + REFUSAL_TIME => Err(why.clone()),
-            _ => Ok(()),
-        }
     }
 
     fn admit(&self, pending: &mut VecDeque<Pending>) -> Option<Nanos> {
@@ -186,7 +190,11 @@ impl Acceptor {
                 Err(cause) => {
                     self.descriptors.on_shortage(now);
                     let why = Error::refused(format_args!("accept on {}", self.address), cause);
-                    lock(&self.failure).get_or_insert((why, now));
+                    let failure = &mut *lock(&self.failure);
+                    let (why, since) = failure.get_or_insert((why, now));
+                    if now >= *since + REFUSAL_TIME {
+                        self.warning.call_once(|| why.report());
+                    }
                     // No new event will come for the streams that are already waiting.
                     return Some(now + 20 * MILLISECOND);
                 }

@@ -129,9 +129,9 @@ impl Connecting {
         let Stage::Calling(circuit) = &self.stage else {
             return Ok(());
         };
-        let (setback, now) = (circuit.setback(), clock::now());
-        self.cut_off_at = setback.as_ref().map(|_| self.cut_off_at.unwrap_or(now));
-        let Some((setback, since)) = setback.zip(self.cut_off_at) else {
+        let (failure, now) = (circuit.dial_failure(), clock::now());
+        self.cut_off_at = failure.as_ref().map(|_| self.cut_off_at.unwrap_or(now));
+        let Some((failure, since)) = failure.zip(self.cut_off_at) else {
             return Ok(());
         };
         let settings = &self.device.process.settings;
@@ -140,14 +140,14 @@ impl Connecting {
             pauses.saturating_mul(settings.dial_pause_millis * MILLISECOND)
         };
         let lasted = now - since;
-        let is_over = match (settings.dial_retries, setback.refused_for) {
+        let is_over = match (settings.dial_retries, failure.refused_for()) {
             // The listener existed before its handle did, so a lasting refusal is final.
             (None, Some(refused_for)) => refused_for.min(lasted) >= REFUSAL_TIME,
-            (None, None) if setback.why.is_shortage() => lasted >= REFUSAL_TIME,
+            (None, None) if failure.why.is_shortage() => lasted >= REFUSAL_TIME,
             (retries, Some(_)) => lasted >= time_for(retries.unwrap_or(RETRIES)),
             (retries, None) => lasted >= time_for(retries.unwrap_or(RETRIES)).max(REFUSAL_TIME),
         };
-        match (is_over, setback.why) {
+        match (is_over, failure.why) {
             (false, _) => Ok(()),
             (true, why) if why.is_shortage() => Err(why),
             (true, why) => Err(self.failure(format_args!(

@@ -128,8 +128,14 @@ impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlan
         {
             self.circuit.insist(Frame::Established);
         }
-        if std::mem::replace(&mut self.state, news.state) != news.state {
-            inputs.push(Input::Socket(news.state));
+        // While no stream can be accepted, waiting for a lane counts as an outage.
+        let is_shut = (self.arrivals.iter()).any(|it| it.acceptors.check().is_err());
+        let state = match news.state {
+            SocketState::Up if is_shut => SocketState::Lost,
+            state => state,
+        };
+        if std::mem::replace(&mut self.state, state) != state {
+            inputs.push(Input::Socket(state));
         }
         inputs
     }

@@ -10,7 +10,7 @@ use crate::error::{Doing, Result, error};
 use crate::fork::Socket;
 use crate::limits::NARROW_PACKET;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     /// With port 0. `None` leaves the choice to the kernel.
     pub from: Option<SocketAddr>,

@@ -24,7 +24,8 @@ pub type Plan = Vec<[usize; 2]>;
 impl Introduction {
     pub fn reach_at(&mut self, arrivals: &AcceptQueue) {
         self.token = arrivals.token;
-        let listeners = self.listeners.iter_mut().zip(arrivals.addresses());
+        // A set-up socket may have been opened by a device with fewer members.
+        let listeners = self.listeners.iter_mut().zip(arrivals.addresses().cycle());
         listeners.for_each(|(listener, address)| *listener = address.into());
     }
 }

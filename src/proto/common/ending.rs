@@ -94,6 +94,8 @@ impl<L: Lanes> Common<L> {
             self.table[lane].lead.attempt = None;
             self.stop(lane);
         }
+        self.share.give_back();
+        self.watchdog.clear();
         self.end(error, parting)
     }
 

@@ -128,7 +128,8 @@ impl<L: ReceiveLanes> Receiver<L> {
 
     fn review_width(&mut self, now: Nanos) {
         let common = &mut self.common;
-        self.grant.review(&mut common.share, now);
+        let pieces = self.ledger.lanes.iter().map(|lane| lane.pieces).sum();
+        self.grant.review(&mut common.share, pieces, now);
         if (self.grant.repeat.as_mut()).is_some_and(|repeat| common.is_due(repeat, now)) {
             common.say(self.grant.note(&common.share));
         }

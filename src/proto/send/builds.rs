@@ -133,8 +133,10 @@ impl<L: SendLanes> Sender<L> {
         let is_hurried = is_first || now < *stranded.missed_at.get_or_insert(now) + HURRY;
         let is_known = self.common.flows(0).working_since(stranded.since).is_some();
         let round = &mut stranded.rounds[usize::from(is_known)];
+        // A label that is known to work needs no second try beside it.
+        let first_round = if is_known { 1 } else { 2 };
         let wanted = match is_hurried {
-            true => SCOUTS.min(out + ((2 - usize::from(is_known)) << (*round).min(3))),
+            true => SCOUTS.min(out + (first_round << (*round).min(SCOUTS.ilog2()))),
             false => 1,
         };
         let mut has_sent = false;

@@ -29,6 +29,8 @@ pub struct Channel {
     pub is_heard: bool,
     /// What was written has had no answer, so its path may be dead.
     pub is_stalled: bool,
+    /// A stream has been dialled to replace it.
+    pub is_replaced: bool,
     has_broken: bool,
     unread: Vec<u8>,
     unsent: Vec<u8>,
@@ -54,6 +56,7 @@ impl Channel {
             token: None,
             is_heard: true,
             is_stalled: false,
+            is_replaced: false,
             has_broken: false,
             unread: Vec::new(),
             unsent: Vec::new(),

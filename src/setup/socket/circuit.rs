@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::race::Setback;
+use super::race::DialFailure;
 use super::{Key, SetupSocket};
 use crate::clock;
 use crate::error::Result;
@@ -87,14 +87,19 @@ impl Circuit {
     ) -> Result<Self> {
         let socket = SetupSocket::at(Key::To(route), device, vec![route])?;
         hello.reach_at(&socket.arrivals);
+        let hello = *hello;
+        let call = Frame::Hello(Box::new(Call { listener, hello }));
+        let mailbox = Mailbox {
+            standing: Some(call.clone()),
+            ..Mailbox::default()
+        };
         let mut state = lock(&socket.state);
         state.last_circuit += 1;
         let number = state.last_circuit;
-        state.circuits.insert(number, Mailbox::default());
+        state.circuits.insert(number, mailbox);
         drop(state);
         let circuit = Self::new(socket, number);
-        let hello = *hello;
-        circuit.insist(Frame::Hello(Box::new(Call { listener, hello })));
+        circuit.send([call]);
         Ok(circuit)
     }
 
@@ -106,14 +111,14 @@ impl Circuit {
     /// `monitor` is woken for each piece of news. `routes` lead to the peer too.
     pub fn attach(&self, monitor: Arc<Subscription>, routes: &[Route]) {
         self.with_mailbox(|mailbox| mailbox.monitor = Some(monitor));
-        lock(&self.socket.state).streams.learn(routes);
+        lock(&self.socket.state).channels.learn(routes);
     }
 
     pub fn send(&self, frames: impl IntoIterator<Item = Frame>) {
-        let streams = &mut lock(&self.socket.state).streams;
-        let (before, number) = (streams.timer(), self.number);
-        (frames.into_iter()).for_each(|frame| streams.queue(&Envelope::On(number, frame)));
-        if let Some(time) = streams.flush(clock::now()).filter(|_| before.is_none()) {
+        let channels = &mut lock(&self.socket.state).channels;
+        let (before, number) = (channels.timer(), self.number);
+        (frames.into_iter()).for_each(|frame| channels.queue(&Envelope::On(number, frame)));
+        if let Some(time) = channels.flush(clock::now()).filter(|_| before.is_none()) {
             self.socket.monitor.wake_at(time);
         }
     }
@@ -147,8 +152,8 @@ impl Circuit {
     }
 
     /// Why the socket has no stream, if it has none.
-    pub fn setback(&self) -> Option<Setback> {
-        lock(&self.socket.state).streams.setback().cloned()
+    pub fn dial_failure(&self) -> Option<DialFailure> {
+        lock(&self.socket.state).channels.dial_failure().cloned()
     }
 }
 
@@ -158,9 +163,8 @@ impl Drop for Circuit {
         if self.birth.is_inherited() {
             return std::mem::forget(self.socket.clone());
         }
-        let mailbox = lock(&self.socket.state).circuits.remove(&self.number);
-        if mailbox.is_some_and(|mailbox| !mailbox.is_over) {
-            self.send([Frame::Gone]);
-        }
+        lock(&self.socket.state).circuits.remove(&self.number);
+        // Even if the other end has gone: a late copy of the call may have made another.
+        self.send([Frame::Gone]);
     }
 }

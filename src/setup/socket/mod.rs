@@ -2,20 +2,20 @@
 //! numbered [`Circuit`] on it. The *caller* has the send halves, and the socket lasts as long as a circuit.
 
 mod channel;
+mod channels;
 mod circuit;
 mod lobby;
 mod race;
-mod streams;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 pub use channel::Channel;
+pub use channels::REFUSAL_TIME;
+use channels::{Channels, Mending};
 pub use circuit::Circuit;
 use circuit::Mailbox;
 pub use lobby::Lobby;
-pub use streams::REFUSAL_TIME;
-use streams::Streams;
 
 use super::acceptor::AcceptQueue;
 use super::dial::Route;
@@ -26,18 +26,18 @@ use crate::locks::{PerProcess, lock, try_lock};
 use crate::proto::{Share, SocketState};
 use crate::runtime::{Device, Subscription, Watched};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
     To(Route),
     /// By the token of the caller's socket.
     From(Token),
 }
 
-static SOCKETS: PerProcess<BTreeMap<Key, Weak<SetupSocket>>> = PerProcess::new();
+static SOCKETS: PerProcess<HashMap<Key, Weak<SetupSocket>>> = PerProcess::new();
 
 struct State {
-    streams: Streams,
-    /// That of the peer's socket. A caller learns it from `Adopted`.
+    channels: Channels,
+    /// That of the peer's socket. A caller learns it from `Adopted`, which begins every stream.
     peer: Option<Token>,
     circuits: HashMap<u64, Mailbox>,
     last_circuit: u64,
@@ -62,7 +62,7 @@ impl SetupSocket {
         let monitor = Arc::new(Subscription::new()?);
         let arrivals = AcceptQueue::new(device, monitor.clone())?;
         let state = State {
-            streams: Streams::new(routes, Share::new(device.process.descriptors.clone(), 1)),
+            channels: Channels::new(routes, Share::new(device.process.descriptors.clone(), 1)),
             peer: match key {
                 Key::To(_) => None,
                 Key::From(caller) => Some(caller),
@@ -78,16 +78,17 @@ impl SetupSocket {
             own: own.clone(),
         });
         socket.monitor.start(socket.own.clone());
-        sockets.retain(|_, other| other.strong_count() > 0);
+        if sockets.len() == sockets.capacity() {
+            sockets.retain(|_, other| other.strong_count() > 0);
+        }
         sockets.insert(key, socket.own.clone());
         Ok(socket)
     }
 
     /// Takes a stream that the peer has dialled.
-    fn adopt(&self, state: &mut State, mut channel: Channel) {
+    fn adopt(&self, state: &mut State, channel: Channel) {
         if self.monitor.watch(&channel.stream).is_ok() {
-            channel.queue(&Envelope::Adopted(self.arrivals.token));
-            state.add(channel);
+            state.add(channel, self.arrivals.token);
         }
     }
 
@@ -104,15 +105,19 @@ impl SetupSocket {
         }
         let (now, mut calls) = (clock::now(), Vec::new());
         let early = early.into_iter().map(|envelope| (envelope, None));
-        for (envelope, token) in early.chain(state.streams.receive()) {
+        for (envelope, token) in early.chain(state.channels.receive(now)) {
             let call = state.sort(envelope, token).zip(self.own.upgrade());
             calls.extend(call.map(|((number, call), own)| (Circuit::new(own, number), call)));
         }
         let greeting = || greeting(state.peer, &state.circuits);
-        let mended = state.streams.mend(greeting, &self.monitor, now);
-        let next_dial = mended.map(|channel| state.add(channel)).err().flatten();
-        let next_look = state.streams.flush(now);
-        if std::mem::replace(&mut state.verdict, state.streams.state()) != state.verdict {
+        let mut next_dial = None;
+        match state.channels.mend(greeting, &self.monitor, now) {
+            Mending::Connected(channel) => state.add(channel, self.arrivals.token),
+            Mending::NextDial(time) => next_dial = Some(time),
+            Mending::Needless => {}
+        }
+        let next_look = state.channels.flush(now);
+        if std::mem::replace(&mut state.verdict, state.channels.state()) != state.verdict {
             state.circuits.values().for_each(Mailbox::wake);
         }
         (next_dial.into_iter().chain(next_look).min(), calls)
@@ -149,8 +154,9 @@ fn greeting(peer: Option<Token>, circuits: &HashMap<u64, Mailbox>) -> Option<Gre
 
 impl State {
     /// What was said on earlier streams may have been lost.
-    fn add(&mut self, channel: Channel) {
-        let channel = self.streams.add(channel);
+    fn add(&mut self, channel: Channel, own: Token) {
+        let channel = self.channels.add(channel);
+        channel.queue(&Envelope::Adopted(own));
         for (&number, mailbox) in self.circuits.iter_mut().filter(|(_, it)| !it.is_over) {
             if let Some(frame) = mailbox.standing.clone() {
                 channel.queue(&Envelope::On(number, frame));
@@ -186,7 +192,7 @@ impl State {
                     self.circuits.insert(number, Mailbox::default());
                     return Some((number, *call));
                 }
-                (None, _) => self.streams.queue(&Envelope::On(number, Frame::Gone)),
+                (None, _) => self.channels.queue(&Envelope::On(number, Frame::Gone)),
             },
         }
         None

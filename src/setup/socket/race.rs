@@ -19,10 +19,17 @@ const DIALS: usize = 4;
 
 /// Why no stream has connected.
 #[derive(Clone)]
-pub struct Setback {
+pub struct DialFailure {
     pub why: Error,
-    /// For how long the peer's machine, or something in the way, has refused every dial.
-    pub refused_for: Option<Nanos>,
+    /// Since when the peer's machine, or something in the way, has refused every dial.
+    refused_since: Option<Nanos>,
+    at: Nanos,
+}
+
+impl DialFailure {
+    pub fn refused_for(&self) -> Option<Nanos> {
+        self.refused_since.map(|since| self.at - since)
+    }
 }
 
 #[derive(Default)]
@@ -31,8 +38,7 @@ pub struct Race {
     rounds: u32,
     next_round: Nanos,
     turn: usize,
-    refused_since: Option<Nanos>,
-    pub setback: Option<Setback>,
+    pub failure: Option<DialFailure>,
 }
 
 impl Race {
@@ -96,10 +102,7 @@ impl Race {
         for index in (0..self.dials.len()).rev() {
             match is_connected(&self.dials[index]) {
                 Ok(false) => {}
-                Ok(true) => {
-                    self.refused_since = None;
-                    return Some(self.dials.remove(index));
-                }
+                Ok(true) => return Some(self.dials.remove(index)),
                 Err(cause) => {
                     let is_refusal = cause.kind() == ErrorKind::ConnectionRefused;
                     self.dials.remove(index);
@@ -110,9 +113,19 @@ impl Race {
         None
     }
 
-    fn on_failure(&mut self, why: Error, is_refusal: bool, now: Nanos) {
-        self.refused_since = is_refusal.then(|| self.refused_since.unwrap_or(now));
-        let refused_for = self.refused_since.map(|since| now - since);
-        self.setback = Some(Setback { why, refused_for });
+    pub fn on_failure(&mut self, why: Error, is_refusal: bool, at: Nanos) {
+        self.forget(at);
+        let earlier = self.failure.as_ref().and_then(|it| it.refused_since);
+        let refused_since = is_refusal.then(|| earlier.unwrap_or(at));
+        self.failure = Some(DialFailure {
+            why,
+            refused_since,
+            at,
+        });
+    }
+
+    /// While dials fail, every round renews the failure.
+    pub fn forget(&mut self, now: Nanos) {
+        self.failure.take_if(|it| now > it.at + 3 * PACE[1]);
     }
 }

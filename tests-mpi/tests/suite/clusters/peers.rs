@@ -101,6 +101,29 @@ fn a_dial_that_is_never_answered_has_a_deadline() {
     });
 }
 
+/// As behind a proxy, or at a port that another program has taken over.
+#[rstest]
+#[case::nothing(b"", "be heard")]
+#[case::another_protocol(b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak braid")]
+fn a_port_that_accepts_but_is_not_braids_fails_the_attempt(
+    #[case] answer: &'static [u8],
+    #[case] words: &str,
+) {
+    on_ranks(1, Tcp, on_loopback(), |rank| {
+        let other = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let port = other.local_addr().unwrap().port();
+        std::thread::spawn(move || {
+            for mut stream in other.incoming().flatten() {
+                let _ = (stream.read(&mut [0; 4096]), stream.write_all(answer));
+            }
+        });
+        let handle = redirected(rank.plugin().listen(0).unwrap().1, port);
+        let failure = rank.plugin().connect_within(0, handle, PATIENCE);
+        assert_eq!(failure.err().unwrap().code(), Some(Code::Remote));
+        rank.expect_warning(&["cannot connect to the peer at", words]);
+    });
+}
+
 #[test]
 fn a_machine_with_only_ipv6_needs_no_setting() {
     let furnish = "ip link add veth0 type veth peer name eth0; ip link set veth0 up; \
