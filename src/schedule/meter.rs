@@ -94,7 +94,14 @@ impl Meter {
     }
 
     #[inline]
-    pub fn on_delivered(&mut self, length: u32, evidence: Evidence, load: &mut Load, now: Nanos) {
+    pub fn on_delivered(
+        &mut self,
+        length: u32,
+        evidence: Evidence,
+        queued_at: Nanos,
+        load: &mut Load,
+        now: Nanos,
+    ) {
         self.count_out(length);
         let length = std::mem::take(&mut self.untimed_bytes);
         let pieces = std::mem::take(&mut self.untimed_pieces);
@@ -118,11 +125,16 @@ impl Meter {
             self.latency = self.latency.min(took);
             self.turnaround = took.min(SLOWEST_SAMPLE as Nanos * self.turnaround.max(HOSTS_DELAY));
             load.quickest = Some(load.quickest.unwrap_or(took).min(took));
-            self.is_guess = self.latency_within(load) > took / 2;
-            took -= self.latency_within(load).min(took - took / 4);
-        } else {
-            self.is_guess = false;
         }
+        // No answer comes sooner than a round trip after its piece, even if another was still on its
+        // way. To count that wait would make a lane that is given little seem able to do no more.
+        // The round trip is an estimate, so it explains only so much of a sample.
+        let wait = match pieces {
+            1 => (queued_at + self.latency_within(load) + took).saturating_sub(now),
+            _ => 0,
+        };
+        self.is_guess = wait > took / 2;
+        took -= wait.min(took - took / if started_idle { 4 } else { 2 });
         // A lane that nobody watched until it had run dry was at least this fast, and no more is known.
         let is_bound = evidence == Evidence::Late && self.queued_pieces == 0;
         let slowest = if is_bound { 1.0 } else { SLOWEST_SAMPLE };

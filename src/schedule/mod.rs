@@ -225,24 +225,23 @@ impl Scheduler {
         has_successor
     }
 
-    /// `posted` is when it left, if its placement asked for a round trip.
     #[inline]
     pub fn on_delivered(
         &mut self,
         lane: usize,
         length: u32,
         evidence: Evidence,
-        posted: Option<Nanos>,
+        (timing, queued_at): (Timing, Nanos),
         now: Nanos,
     ) {
         self.load.on_delivered(length, now);
-        self.meters[lane].on_delivered(length, evidence, &mut self.load, now);
-        match (&mut self.rule, evidence, posted) {
+        self.meters[lane].on_delivered(length, evidence, queued_at, &mut self.load, now);
+        match (&mut self.rule, evidence, timing) {
             (Rule::Adaptive(adaptive, _), ..) if self.load.queued_bytes == 0 => {
                 adaptive.on_idle(&self.load, evidence)
             }
-            (Rule::Cast(cast), Evidence::Prompt, Some(posted)) => {
-                cast.sample(lane, now.saturating_sub(posted), length, now)
+            (Rule::Cast(cast), Evidence::Prompt, Timing::RoundTrip) => {
+                cast.sample(lane, now.saturating_sub(queued_at), length, now)
             }
             _ => {}
         }

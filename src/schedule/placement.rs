@@ -44,7 +44,7 @@ pub enum Timing {
     Counted,
     /// When it is queued and when it is delivered.
     Metered,
-    /// With its delivery, also when it was queued.
+    /// The same, and the time between them is a sample for `cast`.
     RoundTrip,
 }
 

@@ -59,7 +59,7 @@ fn sample(scheduler: &mut Scheduler, lane: usize, micros: u64, now: Nanos) {
         lane,
         0,
         Evidence::Prompt,
-        Some(now - micros * MICROSECOND),
+        (Timing::RoundTrip, now - micros * MICROSECOND),
         now,
     );
 }
@@ -133,7 +133,7 @@ fn a_weight_favours_the_newest_sample() {
 fn a_piece_that_beats_the_nominal_speed_gives_the_smallest_sample() {
     let mut scheduler = scheduler(1, &[CAST]);
     scheduler.on_queued(0, 1 << 30, 0);
-    scheduler.on_delivered(0, 1 << 30, Evidence::Prompt, Some(0), 10);
+    scheduler.on_delivered(0, 1 << 30, Evidence::Prompt, (Timing::RoundTrip, 0), 10);
     assert_eq!(scheduler.rtt(0), MICROSECOND);
 }
 
@@ -193,14 +193,14 @@ fn exchange(
                 scheduler.on_queued(piece.lane, piece.length, *now);
                 let took = f64::from(piece.length) * nanos_per_byte(piece.lane);
                 free[piece.lane] = free[piece.lane].max(*now) + 1 + took as Nanos;
-                due.push(Reverse((free[piece.lane], piece.lane, piece.length)));
+                due.push(Reverse((free[piece.lane], piece.lane, piece.length, *now)));
                 rest.left -= piece.length;
                 all.push(piece);
                 rest.is_idle = false;
             }
         }
         due.sort_unstable();
-        let Some(Reverse((time, lane, length))) = due.pop() else {
+        let Some(Reverse((time, lane, length, queued_at))) = due.pop() else {
             return all;
         };
         *now = time;
@@ -210,7 +210,7 @@ fn exchange(
         } else {
             Evidence::None
         };
-        scheduler.on_delivered(lane, length, evidence, None, time);
+        scheduler.on_delivered(lane, length, evidence, (Timing::Metered, queued_at), time);
     }
 }
 
@@ -223,7 +223,13 @@ fn a_lane_whose_piece_sat_out_a_fault_gets_its_share_back(#[case] stuck: u32) {
     exchange(&mut scheduler, 256 << 10, &mut now, at_40_megabytes);
     scheduler.on_queued(0, stuck, now);
     now += 5 * SECOND;
-    scheduler.on_delivered(0, stuck, Evidence::Prompt, None, now);
+    scheduler.on_delivered(
+        0,
+        stuck,
+        Evidence::Prompt,
+        (Timing::Metered, now - 5 * SECOND),
+        now,
+    );
 
     let (mut bytes, back) = ([0; 4], now + 3 * SECOND);
     while now < back + SECOND {
@@ -303,7 +309,7 @@ fn a_piece_that_is_found_with_a_copy_is_no_sample() {
             scheduler.on_queued(0, 8192, now);
         }
         for evidence in [Evidence::None, Evidence::Prompt] {
-            scheduler.on_delivered(0, 8192, evidence, None, now + 16_384);
+            scheduler.on_delivered(0, 8192, evidence, (Timing::Metered, now), now + 16_384);
         }
     }
     assert_eq!(scheduler.longest_time(0, 1 << 20), before);
@@ -361,7 +367,7 @@ proptest! {
                     rest.left -= length;
                     let done = now + lanes[lane].1 * MICROSECOND;
                     scheduler.on_queued(lane, length, now);
-                    scheduler.on_delivered(lane, length, Evidence::Prompt, Some(now), done);
+                    scheduler.on_delivered(lane, length, Evidence::Prompt, (Timing::RoundTrip, now), done);
                 }
                 if rest.left == 0 {
                     break;

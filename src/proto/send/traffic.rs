@@ -242,7 +242,7 @@ impl<L: SendLanes> Traffic<L> {
         if evidence == Evidence::Prompt && piece.timing != Timing::Counted {
             (self.lanes[lane].round_trips).record(now.saturating_sub(piece.queued_at));
         }
-        let posted = (piece.timing == Timing::RoundTrip).then_some(piece.queued_at);
+        let posted = (piece.timing, piece.queued_at);
         (self.scheduler).on_delivered(lane, piece.length, evidence, posted, now);
     }
 

@@ -276,7 +276,7 @@ fn equal_paths_lose_little_to_even_at_any_window() {
         &ratios[..6]
     );
     // The worst are messages of 12 KiB, which are nearly all round trip.
-    assert!(ratios[0].0 >= 80.0 && 20 * under <= ratios.len());
+    assert!(ratios[0].0 >= 90.0 && 50 * under <= ratios.len());
 }
 
 #[test]
