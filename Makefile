@@ -33,7 +33,7 @@ soft-fabric:
 	@ci/packaging/check-rust
 	$(CARGO) build --release --locked -p braid-soft-fabric -p braid-soft-fabric-verbs
 	@$(call place,$(TARGET)/libsoft_fabric.so,$(FABRIC)/libibverbs.so.1)
-	@ln -sf libibverbs.so.1 $(FABRIC)/libibverbs.so
+	@for name in libibverbs.so libmlx5.so libmlx5.so.1; do ln -sf libibverbs.so.1 $(FABRIC)/$$name; done
 	@$(call place,$(TARGET)/soft-fabric,$(FABRIC)/soft-fabric)
 
 # One library is the CUDA runtime, the driver and NVML.

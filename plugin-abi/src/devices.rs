@@ -120,7 +120,7 @@ pub fn open(host: Host, logger: Option<Logger>, is_first: impl FnOnce() -> bool)
         let _one_at_a_time = OPENING.lock();
         let is_first = is_first();
         FUSED.lock().listed &= !is_first;
-        NETWORK.get_or_try_init(|| Network::open().map(Box::new))?;
+        NETWORK.get_or_try_init(|| Network::open_for(host.release).map(Box::new))?;
         Ok(())
     });
 }
@@ -253,7 +253,7 @@ pub fn describe(version: u8, device: c_int) -> Result<v12::Properties> {
             | bit(found.peer_memory, memory::GPU)
             | bit(found.dma_buf, memory::DMA_BUF),
         reg_is_global: (network.transport() == Transport::Verbs).into(),
-        force_flush: 0,
+        force_flush: found.must_flush.into(),
         speed: found.megabits as c_int,
         port: found.port as c_int,
         latency: 0.0,

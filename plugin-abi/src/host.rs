@@ -12,6 +12,8 @@ pub struct Host {
     /// NCCL or RCCL, rather than a program that drives a plugin itself. It places a fused device
     /// in its PCI tree by the first member, and loses it if that has no PCI parent.
     pub is_nccl: bool,
+    /// As `ncclGetVersion` gives it. Of an NCCL that does not tell, the last with its table.
+    pub release: Option<u32>,
     /// Whether it is NCCL 2.24 to 2.26; `None` if it could be that or 2.27. Those ask for every
     /// port to be fused, if only alone, and if that has added devices they use no others. They
     /// lose a fused device whose members report one PCI path.
@@ -23,6 +25,7 @@ pub struct Host {
 impl Host {
     pub const UNKNOWN: Self = Self {
         is_nccl: false,
+        release: None,
         fuses_every_port: Some(false),
         insists: false,
     };
@@ -34,6 +37,11 @@ impl Host {
         let is_nccl = release.is_some() || profiler.is_some();
         Self {
             is_nccl,
+            release: release.or(is_nccl.then_some(match table {
+                ..=10 => 22_707,
+                11 => 22_907,
+                _ => u32::MAX,
+            })),
             fuses_every_port: match table {
                 10 => release.map(|code| code < 22_700),
                 _ => Some(table == 9),
@@ -49,7 +57,7 @@ impl Host {
 }
 
 /// What `ncclGetVersion` gives in the library that holds `logger`, as in 22602 for 2.26.2.
-fn release_of(logger: Logger) -> Option<c_int> {
+fn release_of(logger: Logger) -> Option<u32> {
     let mut place = MaybeUninit::<libc::Dl_info>::uninit();
     let mut code = 0;
     // SAFETY: `place` is read only once it is filled, no new library is loaded, and the function
@@ -60,6 +68,6 @@ fn release_of(logger: Logger) -> Option<c_int> {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
         let library = libloading::os::unix::Library::open(Some(name), flags).ok()?;
         let get = library.get::<unsafe extern "C" fn(&mut c_int) -> Status>("ncclGetVersion");
-        (get.ok()?(&mut code) == Status::SUCCESS).then_some(code)
+        (get.ok()?(&mut code) == Status::SUCCESS).then_some(code as u32)
     }
 }

@@ -127,6 +127,10 @@ pub(super) fn choose(mut addresses: Vec<Interface>, settings: &Settings) -> Vec<
             chosen.push(interface);
         }
     }
-    chosen.truncate(MAX_INTERFACES);
+    for Interface { name, .. } in chosen.drain(chosen.len().min(MAX_INTERFACES)..) {
+        log::info!(
+            "{name} is beyond the first {MAX_INTERFACES} interfaces; choose with NCCL_SOCKET_IFNAME"
+        );
+    }
     chosen
 }

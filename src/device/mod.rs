@@ -1,8 +1,11 @@
 //! Finds the ports and interfaces that braid may use.
 
 mod gid;
+mod gpu_direct;
 mod interface;
 mod ip;
+mod losses;
+mod neighbours;
 mod pairing;
 mod port;
 mod properties;
@@ -11,8 +14,11 @@ mod survey;
 mod tests;
 
 pub use gid::{describe as describe_gid, explain as explain_gid, routable_lid};
+pub use gpu_direct::Gpus;
 pub use interface::{Interface, find_interfaces};
+use losses::losses;
+pub use losses::{Feature, Loss};
 pub use pairing::{pair_members, same_subnet};
-pub use port::{Port, PortAddress, find_ports, take_inventory};
+pub use port::{Inventory, Port, PortAddress, take_inventory};
 pub use properties::Properties;
 pub use survey::{Found, LinkLayer};

@@ -2,35 +2,32 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use braid_verbs::sys::*;
-use braid_verbs::{Context, Domain, GidEntry, GidType};
+use braid_verbs::{Context, Domain, GidEntry, GidType, Route};
 
+use once_cell::race::OnceBool;
+
+use super::neighbours::Neighbours;
 use super::survey::{self, Chosen, Found, LinkLayer};
-use super::{Properties, gid};
+use super::{Gpus, Properties, gid};
 use crate::error::{Doing, Result, error};
 use crate::locks::PerProcess;
 use crate::settings::Settings;
-
-/// Under `/sys`: NVIDIA's modules, then AMD's.
-const PEER_MEMORY_MODULES: [&str; 6] = [
-    "module/nvidia_peermem/version",
-    "kernel/mm/memory_peers/nv_mem/version",
-    "kernel/mm/memory_peers/nv_mem_nc/version",
-    "kernel/mm/memory_peers/amdkfd/version",
-    "kernel/memory_peers/amdkfd/version",
-    "memory_peers/amdkfd/version",
-];
 
 pub struct Port {
     pub properties: Properties,
     pub domain: Arc<Domain>,
     pub number: u8,
     pub link_layer: LinkLayer,
+    pub route: Route,
+    pub gpus: Gpus,
     pub limits: ibv_device_attr,
+    pub neighbours: Neighbours,
+    /// Whether its driver sends the flow label that it is given, once a queue pair has shown that.
+    pub keeps_labels: OnceBool,
     /// Counts events that changed the port's state or addresses.
     pub changes: AtomicU64,
     /// By the last event, or the last query since.
@@ -59,7 +56,7 @@ impl Port {
         self.limits.max_qp.max(0) as usize
     }
 
-    fn gid(&self) -> GidEntry {
+    pub fn gid(&self) -> GidEntry {
         self.later_gid.lock().unwrap_or(self.first_gid)
     }
 
@@ -103,31 +100,38 @@ impl Port {
         context: &Arc<Context>,
         number: u8,
         chosen: Chosen,
+        gpus: Gpus,
         settings: &Arc<Settings>,
     ) -> Result<Self> {
         let Chosen {
             mut properties,
             link_layer,
+            route,
             gid,
             ..
         } = chosen;
+        let first_gid = gid.map_err(|why| error!(System, "{why}"))?;
         let limits = context
             .attributes()
             .doing(format_args!("query {}", properties.name))?;
         let domain = Domain::new(context).doing(format_args!("use {}", properties.name))?;
-        properties.peer_memory = has_peer_memory(Path::new("/sys"));
-        properties.dma_buf = domain.supports_dma_buf();
+        properties.peer_memory = gpus.peer_memory;
+        properties.dma_buf = domain.supports_dma_buf(route);
         Ok(Self {
             properties,
             domain,
             number,
             link_layer,
+            route,
+            gpus,
             limits,
+            neighbours: Neighbours::new(),
+            keeps_labels: OnceBool::new(),
             changes: AtomicU64::new(0),
             is_down: AtomicBool::new(false),
             has_died: AtomicBool::new(false),
             settings: settings.clone(),
-            first_gid: gid,
+            first_gid,
             later_gid: PerProcess::new(),
         })
     }
@@ -145,12 +149,6 @@ impl fmt::Display for Port {
     }
 }
 
-pub(super) fn has_peer_memory(sysfs: &Path) -> bool {
-    PEER_MEMORY_MODULES
-        .iter()
-        .any(|module| sysfs.join(module).exists())
-}
-
 fn gid_table(context: &Context, port: u8, attributes: &ibv_port_attr) -> Vec<GidEntry> {
     let slots = (0..=u8::MAX).take(attributes.gid_tbl_len.max(0) as usize);
     slots.filter_map(|index| context.gid(port, index)).collect()
@@ -159,8 +157,14 @@ fn gid_table(context: &Context, port: u8, attributes: &ibv_port_attr) -> Vec<Gid
 fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Context>)>> {
     let context = device.context?;
     let limits = context.attributes()?;
+    // The kernel may name the function and yet refuse to register through it.
+    let can_register =
+        || Domain::new(&context).is_ok_and(|it| it.supports_dma_buf(Route::DataDirect));
+    let direct_path = context.data_direct_path().filter(|_| can_register());
     let port = |number| {
-        let attributes = context.port(number).unwrap_or_default();
+        let queried = context.port(number);
+        let failure = queried.as_ref().err().map(ToString::to_string);
+        let attributes = queried.unwrap_or_default();
         let found = Found {
             device: device.name.clone(),
             number,
@@ -169,6 +173,8 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
             is_iwarp: context.is_iwarp(),
             gids: gid_table(&context, number, &attributes),
             attributes,
+            failure,
+            direct_path: direct_path.clone(),
             sysfs: context.sysfs().to_owned(),
         };
         (found, context.clone())
@@ -176,25 +182,44 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
     Ok((1..=limits.phys_port_cnt).map(port).collect())
 }
 
+/// A device in net_ib's order.
+pub struct Listed {
+    /// Its place among what was found.
+    pub found: usize,
+    pub properties: Properties,
+    pub port: Result<Arc<Port>>,
+}
+
+#[derive(Default)]
 pub struct Inventory {
-    pub usable: Vec<Arc<Port>>,
+    pub listed: Vec<Listed>,
     /// Every port, usable or not.
     pub found: Vec<Found>,
-    /// Why the settings or their state rule ports out.
-    pub passed_over: Vec<String>,
+    /// Why the settings or their state keep ports off the list, by their places in `found`.
+    pub passed_over: Vec<(usize, String)>,
     /// Why hardware could not be listed or opened.
     pub failures: Vec<String>,
     pub warnings: Vec<String>,
+    pub gpus: Gpus,
 }
 
-/// Returns the usable ports, and for all other RDMA hardware the reason that it is passed over.
-pub fn find_ports(settings: &Arc<Settings>) -> (Vec<Arc<Port>>, Vec<String>) {
-    let inventory = take_inventory(settings);
-    for warning in &inventory.warnings {
-        log::warn!("{warning}");
+impl Inventory {
+    pub fn usable(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.listed.iter().flat_map(|it| &it.port)
     }
-    let reasons = [inventory.failures, inventory.passed_over].concat();
-    (inventory.usable, reasons)
+
+    /// Why each port that is meant to work does not.
+    pub fn troubles(&self) -> Vec<String> {
+        let unusable = self.listed.iter().filter_map(|it| it.port.as_ref().err());
+        (self.failures.iter().cloned())
+            .chain(unusable.map(ToString::to_string))
+            .collect()
+    }
+
+    pub fn losses(&self, settings: &Settings) -> Vec<super::Loss> {
+        let ports = Vec::from_iter(self.usable().map(|port| &port.properties));
+        super::losses(&ports, self.gpus, settings)
+    }
 }
 
 pub fn take_inventory(settings: &Arc<Settings>) -> Inventory {
@@ -215,20 +240,25 @@ pub fn take_inventory(settings: &Arc<Settings>) -> Inventory {
     let (found, contexts): (Vec<_>, Vec<_>) = opened.flatten().unzip();
 
     let selection = survey::select(&found, settings);
-    let ports = selection.chosen.into_iter().filter_map(|chosen| {
-        let opened = Port::open(
-            &contexts[chosen.found],
-            found[chosen.found].number,
+    let gpus = Gpus::find("/".as_ref(), settings);
+    let open = |chosen: Chosen| {
+        let (place, properties) = (chosen.found, chosen.properties.clone());
+        let port = Port::open(
+            &contexts[place],
+            found[place].number,
             chosen,
+            gpus,
             settings,
         );
-        opened
-            .inspect_err(|why| failures.push(why.to_string()))
-            .ok()
-            .map(Arc::new)
-    });
+        Listed {
+            found: place,
+            properties,
+            port: port.map(Arc::new),
+        }
+    };
     Inventory {
-        usable: ports.collect(),
+        listed: selection.chosen.into_iter().map(open).collect(),
+        gpus,
         found,
         passed_over: selection.passed_over,
         failures,

@@ -27,6 +27,8 @@ pub struct Properties {
     pub peer_memory: bool,
     /// Whether GPU memory can be registered by a dma-buf.
     pub dma_buf: bool,
+    /// Whether received GPU memory must be flushed on any GPU, because completions take another PCI path.
+    pub must_flush: bool,
     /// The devices that it is made of: itself, unless it is fused.
     pub members: Vec<usize>,
 }
@@ -49,6 +51,7 @@ impl Properties {
             plane: shared(|member| member.plane),
             peer_memory: members.iter().all(|member| member.peer_memory),
             dma_buf: members.iter().all(|member| member.dma_buf),
+            must_flush: members.iter().any(|member| member.must_flush),
             members: members
                 .iter()
                 .flat_map(|member| member.members.clone())

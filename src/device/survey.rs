@@ -3,8 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use braid_verbs::GidEntry;
 use braid_verbs::sys::*;
+use braid_verbs::{GidEntry, Route};
 
 use super::gid;
 use super::properties::{Properties, UNKNOWN_MEGABITS, pci_path};
@@ -36,25 +36,33 @@ pub struct Found {
     pub guid: u64,
     pub is_iwarp: bool,
     pub attributes: ibv_port_attr,
+    /// Why there are no attributes.
+    pub failure: Option<String>,
+    /// The sysfs directory of its Data Direct function.
+    pub direct_path: Option<String>,
     /// The slots that are in use.
     pub gids: Vec<GidEntry>,
     /// The device's directory, which need not exist.
     pub sysfs: PathBuf,
 }
 
+/// A port that net_ib would list. It keeps its number even if braid cannot use it.
+#[derive(Clone)]
 pub struct Chosen {
     /// Its place among what was found.
     pub found: usize,
     pub properties: Properties,
     pub link_layer: LinkLayer,
-    pub gid: GidEntry,
+    pub route: Route,
+    /// Or why it is unusable.
+    pub gid: Result<GidEntry, String>,
 }
 
 #[derive(Default)]
 pub struct Selection {
     pub chosen: Vec<Chosen>,
-    /// Why each other port is not used.
-    pub passed_over: Vec<String>,
+    /// Each other port's place among what was found, and why it is left out.
+    pub passed_over: Vec<(usize, String)>,
     pub warnings: Vec<String>,
 }
 
@@ -86,7 +94,7 @@ impl Found {
         from_sysfs.or_else(queried).unwrap_or(UNKNOWN_MEGABITS)
     }
 
-    pub fn choose(
+    fn choose(
         &self,
         found: usize,
         settings: &Settings,
@@ -95,27 +103,30 @@ impl Found {
         let name = self.name();
         if !settings.hca.admits(&self.device, Some(self.number)) {
             return Err(format!("NCCL_IB_HCA leaves out {name}"));
+        } else if let Some(cause) = &self.failure {
+            return Err(format!("cannot query {name}: {cause}"));
+        } else if matches!(self.attributes.state, IBV_PORT_INIT | IBV_PORT_ARMED) {
+            return Err(format!(
+                "{name} has a link, but no subnet manager has made it active"
+            ));
         } else if self.attributes.state != IBV_PORT_ACTIVE {
             return Err(format!("{name} is down"));
         }
         // By the link layer alone: a RoCE port may have a LID too.
         let (link_layer, gid) = match self.attributes.link_layer {
-            IBV_LINK_LAYER_ETHERNET if !self.is_iwarp => {
-                (LinkLayer::Roce, gid::choose_roce(&self.gids, settings))
+            IBV_LINK_LAYER_ETHERNET if self.is_iwarp => {
+                (LinkLayer::Roce, Err("it is iWARP".into()))
             }
+            IBV_LINK_LAYER_ETHERNET => (LinkLayer::Roce, gid::choose_roce(&self.gids, settings)),
             IBV_LINK_LAYER_INFINIBAND => (
                 LinkLayer::InfiniBand,
                 gid::choose_infiniband(&self.gids, settings),
             ),
             _ => return Err(format!("{name} is neither InfiniBand nor RoCE")),
         };
-        let (gid, doubt) = gid
-            .map_err(|why| format!("{name} is unusable: {why}"))
-            .inspect_err(|why| {
-                // A forced slot that is wrong for only some ports would otherwise go unnoticed.
-                warnings.extend(settings.gid_index.map(|_| why.clone()));
-            })?;
+        let doubt = gid.as_ref().ok().and_then(|(_, doubt)| doubt.as_ref());
         warnings.extend(doubt.map(|doubt| format!("{name}: {doubt}")));
+        let gid = (gid.map(|(gid, _)| gid)).map_err(|why| format!("{name} is unusable: {why}"));
         let item = settings.hca.matching_item(&self.device, Some(self.number));
         let function_path = pci_path(&self.sysfs);
         let properties = Properties {
@@ -133,8 +144,33 @@ impl Found {
             found,
             properties,
             link_layer,
+            route: Route::Own,
             gid,
         })
+    }
+
+    /// The devices that it is offered as.
+    fn offers(&self, own: Chosen, settings: &Settings) -> Vec<Chosen> {
+        let Some(path) = self
+            .direct_path
+            .as_ref()
+            .filter(|_| settings.data_direct() > 0)
+        else {
+            return vec![own];
+        };
+        let direct = Chosen {
+            properties: Properties {
+                name: format!("{}_dma", own.properties.name),
+                pci_path: Some(path.clone()),
+                function_path: Some(path.clone()),
+                must_flush: true,
+                ..own.properties.clone()
+            },
+            route: Route::DataDirect,
+            ..own.clone()
+        };
+        let own = Some(own).filter(|_| settings.data_direct() == 2);
+        own.into_iter().chain([direct]).collect()
     }
 }
 
@@ -145,24 +181,24 @@ pub fn select(found: &[Found], settings: &Settings) -> Selection {
     };
     for (index, port) in found.iter().enumerate() {
         match port.choose(index, settings, &mut selection.warnings) {
-            Ok(chosen) => selection.chosen.push(chosen),
-            Err(why) => selection.passed_over.push(why),
+            Ok(chosen) => selection.chosen.extend(port.offers(chosen, settings)),
+            Err(why) => selection.passed_over.push((index, why)),
         }
     }
     let chosen = &mut selection.chosen;
-    chosen.truncate(MAX_PORTS);
-    if settings.pci_order {
-        let bus_id = |port: &Chosen| {
-            Some(
-                port.properties
-                    .pci_path
-                    .as_ref()?
-                    .rsplit('/')
-                    .next()?
-                    .to_owned(),
+    for port in chosen.drain(chosen.len().min(MAX_PORTS)..) {
+        let name = port.properties.name;
+        let why = format!("{name} is beyond the first {MAX_PORTS} ports; choose with NCCL_IB_HCA");
+        selection.passed_over.push((port.found, why));
+    }
+    if settings.sorts_by_pci() {
+        chosen.sort_by_cached_key(|port| {
+            let path = pci_path(&found[port.found].sysfs);
+            (
+                path.is_none(),
+                path.and_then(|path| Some(path.rsplit_once('/')?.1.to_owned())),
             )
-        };
-        chosen.sort_by_key(|port| (port.properties.pci_path.is_none(), bus_id(port)));
+        });
     }
     // NCCL takes ports with one path for one card, and tells them apart by their numbers.
     for index in 0..chosen.len() {
@@ -172,7 +208,9 @@ pub fn select(found: &[Found], settings: &Settings) -> Selection {
         let Some(path) = &mut port.properties.pci_path else {
             continue;
         };
-        *path = card_path(path, settings.merge_functions);
+        if port.route == Route::Own {
+            *path = card_path(path, settings.merge_functions);
+        }
         let on_card = earlier
             .iter()
             .filter(|other| other.properties.pci_path.as_ref() == Some(path));

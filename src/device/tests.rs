@@ -53,7 +53,8 @@ fn selected(ports: &[Found], settings: &[(&str, &str)]) -> Selection {
 }
 
 fn gid_indices(selection: &Selection) -> Vec<u8> {
-    selection.chosen.iter().map(|port| port.gid.index).collect()
+    let gids = selection.chosen.iter().flat_map(|port| &port.gid);
+    gids.map(|gid| gid.index).collect()
 }
 
 fn names(selection: &Selection) -> Vec<&str> {
@@ -96,8 +97,8 @@ fn an_iwarp_port_is_not_taken_for_roce() {
         &[],
     );
     assert_eq!(
-        selection.passed_over,
-        ["cxgb4_0 is neither InfiniBand nor RoCE"]
+        selection.chosen[0].gid,
+        Err("cxgb4_0 is unusable: it is iWARP".into())
     );
 }
 
@@ -113,11 +114,11 @@ fn each_port_has_its_own_gid_and_a_forced_empty_slot_is_refused_with_the_table()
     let ports = [roce("mlx5_0", table(&USUAL, false)), roce("mlx5_1", other)];
     assert_eq!(gid_indices(&selected(&ports, &[])), [3, 6]);
     let forced = selected(&ports, &[("NCCL_IB_GID_INDEX", "3")]);
-    assert_eq!(names(&forced), ["mlx5_0"]);
+    assert_eq!(gid_indices(&forced), [3]);
+    let why = forced.chosen[1].gid.as_ref().unwrap_err();
     assert!(
-        forced.warnings[0].contains("empty slot; in use: [5: ::ffff:192.0.2.2 v1, 6: "),
-        "{:?}",
-        forced.warnings
+        why.contains("empty slot; in use: [5: ::ffff:192.0.2.2 v1, 6: "),
+        "{why}"
     );
 }
 
@@ -247,14 +248,62 @@ fn a_cards_functions_share_a_path_and_differ_in_port() {
 }
 
 #[test]
-fn either_vendors_peer_memory_module_is_seen() {
-    for module in ["module/nvidia_peermem", "kernel/mm/memory_peers/amdkfd"] {
+fn peer_memory_is_seen_as_either_vendors_library_sees_it() {
+    let (kfd, built_in) = (
+        ("dev/kfd", ""),
+        "0000 T ib_register_peer_memory_client\t[ib_uverbs]\n",
+    );
+    let mere_name = "0000 r __ksymtab_ib_register_peer_memory_client\n";
+    for (files, is_forced, expected) in [
+        (&[][..], 0, false),
+        (&[("sys/module/nvidia_peermem/version", "1")], 0, true),
+        (
+            &[("sys/kernel/mm/memory_peers/amdkfd/version", "1")],
+            0,
+            true,
+        ),
+        (&[kfd, ("proc/kallsyms", built_in)], 0, true),
+        (&[kfd, ("proc/kallsyms", mere_name)], 0, false),
+        (&[("proc/kallsyms", built_in)], 0, false),
+        (&[kfd], 1, true),
+        (&[], 1, false),
+    ] {
         let root = tempfile::tempdir().unwrap();
-        std::fs::create_dir_all(root.path().join(module)).unwrap();
-        assert!(!port::has_peer_memory(root.path()));
-        std::fs::write(root.path().join(module).join("version"), "1").unwrap();
-        assert!(port::has_peer_memory(root.path()));
+        for (file, text) in files {
+            std::fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
+            std::fs::write(root.path().join(file), text).unwrap();
+        }
+        let (settings, _) = Settings::with(&[("RCCL_FORCE_ENABLE_GDRDMA", &is_forced.to_string())]);
+        assert_eq!(
+            Gpus::find(root.path(), &settings).peer_memory,
+            expected,
+            "{files:?}"
+        );
     }
+}
+
+#[test]
+fn every_port_that_is_left_out_has_its_true_reason() {
+    let mut ports =
+        Vec::from_iter((0..37).map(|nth| roce(&format!("p{nth}"), table(&USUAL, false))));
+    ports[1].attributes.state = IBV_PORT_DOWN;
+    ports[2].attributes.state = IBV_PORT_INIT;
+    (ports[3].attributes, ports[3].failure) = (Default::default(), Some("I/O error".into()));
+    let selection = selected(&ports, &[("NCCL_IB_HCA", "^=p0")]);
+    let reasons = [
+        (0, "NCCL_IB_HCA leaves out p0"),
+        (1, "p1 is down"),
+        (2, "p2 has a link, but no subnet manager has made it active"),
+        (3, "cannot query p3: I/O error"),
+        (
+            36,
+            "p36 is beyond the first 32 ports; choose with NCCL_IB_HCA",
+        ),
+    ];
+    assert_eq!(
+        selection.passed_over,
+        reasons.map(|(at, why)| (at, why.into()))
+    );
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::locks::lock;
 /// How many regions that start below an address are tried. Giving up only costs a registration.
 const NEIGHBOURS: usize = 16;
 
-/// What memory is registered for. It gets no other rights.
+/// What memory is registered for. Host memory gets no other rights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     Send,
@@ -44,15 +44,15 @@ impl Memory<'_> {
         !matches!(self, Self::Host)
     }
 
+    /// GPU memory gets the same rights on both halves. NCCL 2.20 to 2.23 register a user's buffer on a
+    /// send half, and then again for each receive, where they count on finding it.
     fn access(self, purpose: Use) -> u32 {
-        let flush = if self.is_on_gpu() {
-            IBV_ACCESS_REMOTE_READ
-        } else {
-            0
-        };
-        match purpose {
-            Use::Send => 0,
-            Use::Receive => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | flush,
+        const RECEIVE: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+        match (self.is_on_gpu(), purpose) {
+            // A flush reads it.
+            (true, _) => RECEIVE | IBV_ACCESS_REMOTE_READ,
+            (false, Use::Receive) => RECEIVE,
+            (false, Use::Send) => 0,
         }
     }
 }
@@ -72,20 +72,24 @@ impl Identity {
     #[inline]
     fn of(memory: Memory, address: u64, page: u64) -> Self {
         static UNKNOWN: AtomicU64 = AtomicU64::new(0);
+        let allocation = || super::gpu::allocation_id(address).map(Self::Allocation);
         let known = match memory {
             Memory::Host => Some(Self::Host),
-            Memory::Gpu => super::gpu::allocation_id(address).map(Self::Allocation),
+            Memory::Gpu => allocation(),
+            // NCCL exports its shared buffer anew for each connection, so the file comes second.
             // Before Linux 5.3 all dma-bufs share one inode, whose size is 0.
-            Memory::DmaBuf { fd, offset } => nix::sys::stat::fstat(fd)
-                .ok()
-                .filter(|file| file.st_size > 0)
-                .map(|file| {
-                    Self::File(
-                        file.st_dev,
-                        file.st_ino,
-                        (offset / page).wrapping_sub(address / page),
-                    )
-                }),
+            Memory::DmaBuf { fd, offset } => allocation().or_else(|| {
+                nix::sys::stat::fstat(fd)
+                    .ok()
+                    .filter(|file| file.st_size > 0)
+                    .map(|file| {
+                        Self::File(
+                            file.st_dev,
+                            file.st_ino,
+                            (offset / page).wrapping_sub(address / page),
+                        )
+                    })
+            }),
         };
         known.unwrap_or_else(|| Self::Unknown(UNKNOWN.fetch_add(1, Ordering::Relaxed)))
     }
@@ -95,6 +99,7 @@ struct Entry {
     start: u64,
     end: u64,
     identity: Identity,
+    /// With its ordering.
     access: u32,
     pinned: Weak<Pinned>,
 }
@@ -103,12 +108,13 @@ struct Pinned {
     region: Region,
     start: u64,
     cache: Arc<Cache>,
+    /// Where a send's ordering will not do for a receive: the region that such a host will look for.
+    twin: Option<Lease>,
 }
 
 pub struct Cache {
     port: Arc<Port>,
     page: u64,
-    has_amd_gpus: bool,
     /// By their starts. Shifting even ten thousand takes less than the registration that causes it.
     entries: Mutex<Vec<Entry>>,
 }
@@ -159,19 +165,20 @@ impl Cache {
         Arc::new(Self {
             port,
             page: super::page_size() as u64,
-            has_amd_gpus: std::path::Path::new("/dev/kfd").exists(),
             entries: Mutex::default(),
         })
     }
 
-    fn ordering(&self, memory: Memory, purpose: Use) -> u32 {
+    #[inline]
+    fn access(&self, memory: Memory, purpose: Use) -> u32 {
         // RCCL does not trust a read to flush relaxed writes to an AMD GPU, and a read is our flush.
-        let unflushable = self.has_amd_gpus && memory.is_on_gpu() && purpose == Use::Receive;
-        match self.port.settings.relaxed_ordering {
+        let unflushable = self.port.gpus.amd && memory.is_on_gpu() && purpose == Use::Receive;
+        let ordering = match self.port.settings.relaxed_ordering {
             0 => 0,
             2 if unflushable => 0,
             _ => IBV_ACCESS_RELAXED_ORDERING,
-        }
+        };
+        memory.access(purpose) | ordering
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
@@ -189,11 +196,12 @@ impl Cache {
         purpose: Use,
     ) -> Result<Lease> {
         let identity = Identity::of(memory, address, self.page);
-        let (end, access) = (address + length, memory.access(purpose));
+        let (end, access) = (address + length, self.access(memory, purpose));
         let entries = self.entries();
         let below = &entries[..entries.partition_point(|entry| entry.start <= address)];
         let covers = |entry: &&Entry| {
-            entry.end >= end && entry.access & access == access && entry.identity == identity
+            let is_alike = (entry.access ^ access) & (access | IBV_ACCESS_RELAXED_ORDERING) == 0;
+            entry.end >= end && is_alike && entry.identity == identity
         };
         let mut covering = below.iter().rev().take(NEIGHBOURS).filter(covers);
         if let Some(pinned) = covering.find_map(|entry| entry.pinned.upgrade()) {
@@ -218,25 +226,28 @@ impl Cache {
         let start = address & !(self.page - 1);
         let (end, access) = (
             (address + length).next_multiple_of(self.page),
-            memory.access(purpose),
+            self.access(memory, purpose),
         );
-        let (domain, bytes, flags) = (
-            &self.port.domain,
-            (end - start) as usize,
-            access | self.ordering(memory, purpose),
-        );
+        let (domain, bytes) = (&self.port.domain, (end - start) as usize);
+        let needs_twin = memory.is_on_gpu()
+            && access != self.access(memory, Use::Receive)
+            && matches!(self.port.settings.nccl_release, Some(22_000..22_400));
+        // SAFETY: the caller's range is mapped, and no peer hears of this key before a receive is posted.
+        let twin = needs_twin.then(|| unsafe { self.lease(address, length, memory, Use::Receive) });
+        let twin = twin.transpose()?;
         // SAFETY: the caller's range is mapped, so the pages around it are; peers are only ever
         // told of buffers within the range.
         let region = unsafe {
             match memory {
-                Memory::Host | Memory::Gpu => Region::new(domain, start, bytes, flags),
+                Memory::Host | Memory::Gpu => Region::new(domain, start, bytes, access),
                 Memory::DmaBuf { fd, offset } => Region::of_dma_buf(
                     domain,
+                    self.port.route,
                     fd.as_raw_fd(),
                     offset & !(self.page - 1),
                     start,
                     bytes,
-                    flags,
+                    access,
                 ),
             }
         }
@@ -245,6 +256,7 @@ impl Cache {
             region,
             start,
             cache: self.clone(),
+            twin,
         });
         let entry = Entry {
             start,
@@ -298,7 +310,8 @@ impl Cache {
             entries.remove(first + place);
         }
         drop(entries);
-        pinned.region.deregister().map_err(|cause| {
+        let twin = pinned.twin.as_mut().map_or(Ok(()), Lease::release);
+        let own = pinned.region.deregister().map_err(|cause| {
             error!(
                 System,
                 "cannot deregister the memory at {:#x} on {}: {cause}; the NIC can still reach it, \
@@ -306,6 +319,7 @@ impl Cache {
                 pinned.start,
                 pinned.cache.port.properties.name
             )
-        })
+        });
+        own.and(twin)
     }
 }

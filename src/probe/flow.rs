@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 /// What became of one queue pair or TCP stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Flow {
-    /// The RoCE flow label or TCP source port, which with the addresses decides the path.
+    /// The RoCE flow label or TCP source port, which with the addresses decides the path. 0 if
+    /// the same path cannot be asked for again.
     pub label: u32,
     /// Source and destination, where the medium has them.
     pub ports: Option<[u16; 2]>,

@@ -17,7 +17,8 @@ mod tcp;
 mod trial;
 mod verbs;
 
+pub use crate::device::{Feature, Loss};
 pub use counters::Counters;
 pub use flow::{Fate, Flow, Pace, Speed, Step};
-pub use survey::{Gid, LaneLimits, LinkState, Medium, Nic, Setting, Survey};
+pub use survey::{Gid, LaneLimits, LinkState, Medium, Nic, Numbered, Setting, Survey};
 pub use trial::{Greeting, Machine, Receiver, Sender};

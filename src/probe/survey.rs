@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::{interface_of, read_number};
 use super::{netdev, tcp, verbs};
-use crate::device::{self, Found, Interface, Port};
+use crate::device::{self, Found, Interface, Inventory, Loss, Port, Properties};
 use crate::error::Result;
 use crate::machine::{boot_id, host_name};
 use crate::proto::{Budget, EXTRA_LANES};
@@ -37,6 +37,9 @@ pub struct Survey {
     pub nics: Vec<Nic>,
     /// The other RDMA ports, and the interfaces that the settings name but that are not running.
     pub idle: Vec<Nic>,
+    /// The devices that the host is given.
+    pub numbered: Vec<Numbered>,
+    pub losses: Vec<Loss>,
     /// Where connections are set up.
     pub setup_interface: Option<String>,
     /// Why RDMA hardware could not be listed or opened.
@@ -50,6 +53,14 @@ pub struct Survey {
     pub settings: Vec<Setting>,
     /// NCCL's settings that braid knows and ignores, each with the reason.
     pub unused_settings: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Numbered {
+    pub name: String,
+    /// Equal for the ports of a card. `None` if it cannot be fused.
+    pub card: Option<String>,
+    pub is_usable: bool,
 }
 
 /// What bounds the lanes of one process.
@@ -133,33 +144,41 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
     let inventory = device::take_inventory(settings);
     let uses_verbs = match settings.transport {
         Some(transport) => transport == Transport::Verbs,
-        None => !settings.verbs_disabled && !inventory.usable.is_empty(),
+        None => !settings.verbs_disabled && inventory.usable().next().is_some(),
     };
     let transport = if uses_verbs {
         Transport::Verbs
     } else {
         Transport::Tcp
     };
-    let usable = inventory.usable.iter();
-    let ports: Vec<_> = usable
-        .filter(|_| uses_verbs && !settings.verbs_disabled)
-        .collect();
-
-    let mut idle: Vec<_> = inventory
-        .found
-        .iter()
-        .map(|found| of_port(found, settings))
-        .collect();
-    let (mut nics, mut probers) = (Vec::new(), Vec::new());
-    for &port in &ports {
-        if let Some(place) = idle.iter().position(|nic| nic.name == port.properties.name) {
-            nics.push(in_use(idle.remove(place), port));
+    let is_on = uses_verbs && !settings.verbs_disabled;
+    // Hosts before v9 have RDMA cards fused for them, and later ones ask for any card.
+    let may_fuse = settings.fuse && (is_on || settings.nccl_release >= Some(22_400));
+    let number = |properties: &Properties, is_usable| Numbered {
+        name: properties.name.clone(),
+        card: properties.pci_path.clone().filter(|_| may_fuse),
+        is_usable,
+    };
+    let (mut nics, mut probers, mut ports) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut places, mut numbered) = (Vec::new(), Vec::new());
+    for listed in inventory.listed.iter().filter(|_| is_on) {
+        numbered.push(number(&listed.properties, listed.port.is_ok()));
+        // With Data Direct a port can be listed twice.
+        if let Ok(port) = &listed.port
+            && !places.contains(&listed.found)
+        {
+            places.push(listed.found);
+            nics.push(of_port(&inventory, listed.found, settings));
             probers.push(Prober::Verbs(verbs::VerbsProber::new(port.clone())));
+            ports.push(port);
         }
     }
+    let unused = (0..inventory.found.len()).filter(|place| !places.contains(place));
+    let mut idle = Vec::from_iter(unused.map(|place| of_port(&inventory, place, settings)));
     if !uses_verbs {
         for interface in &interfaces {
             nics.push(of_interface(interface));
+            numbered.push(number(&interface.properties(0), true));
             probers.push(Prober::Tcp(tcp::TcpProber::new(interface, &interfaces)));
         }
     }
@@ -185,8 +204,18 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
         setup_interface: interfaces
             .first()
             .map(|first| format!("{} {}", first.name, first.address.ip())),
-        failures: inventory.failures,
-        warnings: [inventory.warnings, settings.inherited_warnings(transport)].concat(),
+        losses: if ports.is_empty() {
+            Vec::new()
+        } else {
+            inventory.losses(settings)
+        },
+        numbered,
+        failures: inventory.failures.clone(),
+        warnings: [
+            inventory.warnings.clone(),
+            settings.inherited_warnings(transport),
+        ]
+        .concat(),
         locked_memory_limit: limit.filter(|&limit| limit != libc::RLIM_INFINITY),
         registration_failure: registration
             .and_then(Result::err)
@@ -224,7 +253,8 @@ fn of_settings(settings: &Settings) -> Vec<Setting> {
     each.collect()
 }
 
-fn of_port(found: &Found, settings: &Settings) -> Nic {
+fn of_port(inventory: &Inventory, place: usize, settings: &Settings) -> Nic {
+    let found: &Found = &inventory.found[place];
     let attributes = &found.attributes;
     let infiniband = attributes.link_layer == IBV_LINK_LAYER_INFINIBAND;
     let interface = interface_of(&found.sysfs, found.number).filter(|_| !infiniband);
@@ -242,8 +272,10 @@ fn of_port(found: &Found, settings: &Settings) -> Nic {
         _ if read_number(&losses) == Some(0) => LinkState::NeverUp,
         _ => LinkState::Down,
     };
-    let choice = found.choose(0, settings, &mut Vec::new());
-    let gid = choice.as_ref().ok().map(|chosen| chosen.gid);
+    let listed = inventory.listed.iter().find(|it| it.found == place);
+    let passed_over = inventory.passed_over.iter().find(|it| it.0 == place);
+    let port = listed.and_then(|it| it.port.as_ref().ok());
+    let gid = port.map(|port| port.gid());
     let filter = &settings.hca;
     let item = filter.matching_item(&found.device, Some(found.number));
     Nic {
@@ -266,16 +298,12 @@ fn of_port(found: &Found, settings: &Settings) -> Nic {
         interface,
         is_excluded: found.is_iwarp || !filter.admits(&found.device, Some(found.number)),
         is_named: !filter.excludes && item.is_some_and(|item| item.name == found.device),
-        obstacle: choice.err(),
-        ..Nic::default()
-    }
-}
-
-fn in_use(nic: Nic, port: &Port) -> Nic {
-    Nic {
-        peer_memory: port.properties.peer_memory,
-        dma_buf: port.properties.dma_buf,
-        ..nic
+        obstacle: match listed {
+            Some(listed) => listed.port.as_ref().err().map(ToString::to_string),
+            None => passed_over.map(|(_, why)| why.clone()),
+        },
+        peer_memory: port.is_some_and(|port| port.properties.peer_memory),
+        dma_buf: port.is_some_and(|port| port.properties.dma_buf),
     }
 }
 

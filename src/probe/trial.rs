@@ -29,8 +29,12 @@ pub struct Machine {
 
 impl Machine {
     /// `lookup` gives a setting's text. No socket is opened until a trial needs it.
-    pub fn open(lookup: &dyn Fn(&str) -> Option<String>) -> Result<(Self, Survey)> {
+    pub fn open(
+        lookup: &dyn Fn(&str) -> Option<String>,
+        nccl_release: Option<u32>,
+    ) -> Result<(Self, Survey)> {
         let (mut settings, _) = Settings::read(lookup);
+        settings.nccl_release = nccl_release;
         // With NCCL's 4 s, one lost packet would look like a dead path. This is 67 ms.
         (settings.ack_timeout, settings.retry_count) = (14, 7);
         let (survey, probers) = survey::take(&Arc::new(settings))?;

@@ -139,7 +139,6 @@ impl VerbsProber {
             completions,
             shared,
             depth,
-            is_roce_v2: port.is_roce_v2(),
         })
     }
 }
@@ -151,7 +150,6 @@ pub struct Ends {
     completions: Arc<CompletionQueue>,
     shared: Arc<Shared>,
     depth: u32,
-    is_roce_v2: bool,
 }
 
 impl Ends {
@@ -175,17 +173,17 @@ impl Ends {
 
     pub fn measure(mut self, answer: &Greeting, pace: Pace) -> Step<Vec<Flow>> {
         self.join(answer)?;
-        let addresses = self.ends.iter().flatten().map(|end| end.address);
-        let labels: Vec<_> = addresses.map(|address| address.flow_label()).collect();
+        let ends = self.ends.iter().flatten();
+        let labels: Vec<_> = ends.map(|end| (end.flow_label(), end.udp_port())).collect();
         let reached = self.reach(answer, pace.patience)?;
         let flows = reached.into_iter().zip(labels).enumerate();
-        let flows = flows.map(|(flow, (reached, label))| {
+        let flows = flows.map(|(flow, (reached, (label, port)))| {
             let speed = reached.and_then(|()| self.flood(flow, answer, pace.window));
             // What it still has queued must not slow the next.
             self.ends[flow] = None;
             Flow {
-                label,
-                ports: self.is_roce_v2.then(|| [udp_port(label), ROCE_V2_PORT]),
+                label: label.unwrap_or(0),
+                ports: port.map(|port| [port, ROCE_V2_PORT]),
                 fate: speed.map_or_else(|fate| fate, Fate::Passed),
             }
         });
@@ -305,19 +303,5 @@ impl Ends {
                 return Ok(Speed::new(bytes, unit, start.elapsed(), waited));
             }
         }
-    }
-}
-
-/// The UDP source port that Linux derives from a RoCE v2 flow label.
-fn udp_port(label: u32) -> u16 {
-    (label & 0x3fff ^ label >> 14 & 0x3f) as u16 | 0xc000
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_label_folds_into_the_top_quarter_of_the_udp_ports() {
-        let ports = [1, 0x3fff, 0x4000, 0xfffff].map(super::udp_port);
-        assert_eq!(ports, [0xc001, 0xffff, 0xc001, 0xffc0]);
     }
 }

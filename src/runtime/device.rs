@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::port_events::PortEvents;
 use crate::device::{Interface, Port, Properties};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::locks::PerProcess;
 use crate::machine::host_name;
 use crate::memory::{Cache, Memory, Registered, Use};
@@ -76,6 +76,8 @@ pub struct Member {
     /// Where its streams arrive: on verbs, only set-up sockets.
     pub interface: Interface,
     verbs: Option<(Arc<Port>, Arc<Cache>)>,
+    /// Why it only holds a number, and carries nothing.
+    pub obstacle: Option<Error>,
 }
 
 impl Member {
@@ -90,6 +92,26 @@ impl Member {
             properties,
             interface,
             verbs: port.map(|port| (port.clone(), Cache::new(port))),
+            obstacle: None,
+        }
+    }
+
+    /// For a port that net_ib would count. Its speed keeps NCCL from choosing it.
+    pub fn unusable(
+        index: usize,
+        interface: Interface,
+        properties: Properties,
+        why: Error,
+    ) -> Self {
+        Self {
+            properties: Properties {
+                megabits: 1,
+                members: vec![index],
+                ..properties
+            },
+            interface,
+            verbs: None,
+            obstacle: Some(why),
         }
     }
 
@@ -106,6 +128,7 @@ impl Member {
         let Interface { name, address, .. } = &self.interface;
         match &self.verbs {
             Some((port, _)) => format!("{port} set up over {name} {}", address.ip()),
+            None if self.obstacle.is_some() => format!("{} (unusable)", self.properties.name),
             None => format!("{name} {}", address.ip()),
         }
     }

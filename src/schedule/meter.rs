@@ -134,7 +134,7 @@ impl Meter {
             _ => 0,
         };
         self.is_guess = wait > took / 2;
-        took -= wait.min(took - took / if started_idle { 4 } else { 2 });
+        took -= wait.min(took - took / if started_idle { 4 } else { 3 });
         // A lane that nobody watched until it had run dry was at least this fast, and no more is known.
         let is_bound = evidence == Evidence::Late && self.queued_pieces == 0;
         let slowest = if is_bound { 1.0 } else { SLOWEST_SAMPLE };

@@ -1,4 +1,4 @@
-//! What several settings imply together: the policy, the number of lanes and the outage timeout.
+//! What several settings imply together: the policy, the number of lanes, the devices and the outage timeout.
 
 use super::{Policy, Settings, Transport};
 use crate::clock::{Nanos, SECOND};
@@ -49,6 +49,20 @@ impl Settings {
     pub fn has_lanes_on_demand(&self, transport: Transport) -> bool {
         let fixed = self.chosen_lanes.or(self.inherited_lanes(transport));
         self.policy() == Policy::Adaptive && self.failover && fixed.is_none()
+    }
+
+    /// As that release's net_ib does, since NCCL's GIN opens NICs by the plugin's numbers.
+    pub fn sorts_by_pci(&self) -> bool {
+        (self.pci_order).unwrap_or(self.nccl_release.is_none_or(|code| code >= 22_907))
+    }
+
+    /// 0 to 2, as the setting has it. A host must export its dma-bufs for that path, and must be able to
+    /// hear that it has to flush.
+    pub fn data_direct(&self) -> u8 {
+        match self.nccl_release {
+            Some(..22_700) => 0,
+            release => self.data_direct.unwrap_or(release.is_some().into()),
+        }
     }
 
     /// Warns of settings meant for NCCL's own transports that take away what braid is for.

@@ -52,9 +52,11 @@ pub enum Family {
 const FAMILIES: Choice<Family> = Choice(&[("AF_INET", Family::V4), ("AF_INET6", Family::V6)]);
 
 /// Settings of NCCL's own transports that have nothing to act on here, each with the reason.
-pub const UNUSED: [(&str, &str); 5] = [
-    ("NCCL_IB_DATA_DIRECT", "braid uses no mlx5-specific feature"),
-    ("NCCL_IB_OOO_RQ", "braid uses no mlx5-specific feature"),
+pub const UNUSED: [(&str, &str); 4] = [
+    (
+        "NCCL_IB_OOO_RQ",
+        "braid's receives have no buffers, so their order does not matter",
+    ),
     (
         "NCCL_IB_RESILIENCY_PORT_FAILOVER",
         "failover is on unless NCCL_BRAID_FAILOVER=0",
@@ -86,6 +88,8 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(#[doc = $help] pub $field: $type,)*
+            /// Of the NCCL or RCCL that the devices are for, as `ncclGetVersion` gives it.
+            pub nccl_release: Option<u32>,
             in_effect: Vec<InEffect>,
         }
 
@@ -93,6 +97,7 @@ macro_rules! settings {
             fn read_each(reader: &mut Reader) -> Self {
                 Self {
                     $($field: reader.read(&[$($name),+], $kind, $shown).unwrap_or($default),)*
+                    nccl_release: None,
                     in_effect: std::mem::take(&mut reader.in_effect),
                 }
             }
@@ -201,7 +206,10 @@ settings! {
     fuse: bool = "NCCL_IB_MERGE_NICS", NumericFlag, true => "1", "Allow devices to be fused.";
     merge_functions: bool = "NCCL_IB_MERGE_VFS", NumericFlag, true => "1",
         "Report a card's virtual functions under one PCI path.";
-    pci_order: bool = "NCCL_IB_DEVICE_PCI_ORDER", NumericFlag, true => "1", "Number devices by PCI bus id.";
+    pci_order: Option<bool> = "NCCL_IB_DEVICE_PCI_ORDER", Optional(NumericFlag),
+        None => "1, but 0 under NCCL before 2.29.7", "Number devices by PCI bus id.";
+    data_direct: Option<u8> = "NCCL_IB_DATA_DIRECT", Optional(Integer(0, 2)), None => "1 under NCCL 2.27 and later, else 0",
+        "With 1, a NIC that has Data Direct is offered as `NAME_dma` and reaches GPU memory that way. 2 offers it both ways.";
     fatal_events_fail: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", NumericFlag, true => "1",
         "Fail a connection as soon as all its members have had a fatal error. With 0 that is an outage like any other.";
     join_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", Integer(0, 1_000_000), 34 => "34",
@@ -215,6 +223,10 @@ settings! {
         "The length of an IPv4 subnet, for that and for pairing the members of fused devices.";
     skip_flush: bool = "NCCL_GDR_FLUSH_DISABLE", NumericFlag, false => "0",
         "Do not read GPU memory back after a receive.";
+    forces_peer_memory: bool = "RCCL_FORCE_ENABLE_GDRDMA", NumericFlag, false => "0",
+        "With AMD GPUs, offer GPUDirect although the kernel shows no peer memory.";
+    wants_sharp: bool = "NCCL_COLLNET_ENABLE", NumericFlag, false => "0",
+        "Only draws a warning: there is [no SHARP under braid](install.md#what-changes-on-switching).";
 
     interfaces: NameFilter = "NCCL_SOCKET_IFNAME", Names, NameFilter::default() => "automatic",
         "Interfaces for TCP; verbs sets up over the first. Same form as `NCCL_IB_HCA`.";

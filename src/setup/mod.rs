@@ -8,6 +8,7 @@ mod dial;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzzing;
 mod listen;
+mod members;
 mod network;
 mod opening;
 mod socket;

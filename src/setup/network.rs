@@ -5,13 +5,13 @@ use std::task::Waker;
 
 use super::connect::Connecting;
 use super::listen::Listener;
+use super::members::find_members;
 use super::wire::Handle;
-use crate::device::{Interface, Properties, find_interfaces, find_ports};
+use crate::device::{Properties, find_interfaces};
 use crate::error::{Result, error};
 use crate::fork::Birth;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::locks::Inherited;
-use crate::machine::host_name;
 use crate::runtime::{Device, Member, Process};
 use crate::settings::{Settings, Transport};
 
@@ -28,7 +28,14 @@ pub struct Network {
 impl Network {
     /// Finding no device is not an error. Warnings go to the `log` crate.
     pub fn open() -> Result<Self> {
-        let (settings, warnings) = Settings::from_environment();
+        Self::open_for(None)
+    }
+
+    /// With the devices and numbers that net_ib has in this release of NCCL, given as in 22602.
+    #[doc(hidden)]
+    pub fn open_for(nccl_release: Option<u32>) -> Result<Self> {
+        let (mut settings, warnings) = Settings::from_environment();
+        settings.nccl_release = nccl_release;
         let settings = Arc::new(settings);
         let interfaces = find_interfaces(&settings)?;
         let (transport, members) = find_members(&settings, interfaces.clone());
@@ -92,6 +99,8 @@ impl Network {
         } else if members.len() > 1 && !self.process.settings.fuse {
             log::info!("not fusing devices, since NCCL_IB_MERGE_NICS=0");
             return Ok(None);
+        } else if members.len() > 1 && members.iter().any(|it| it.obstacle.is_some()) {
+            return Ok(None);
         } else if let Some(other) = members
             .iter()
             .find(|member| member.medium() != members[0].medium())
@@ -131,7 +140,7 @@ impl Network {
                 properties.guid,
                 members[0].medium(),
             ))
-            .filter(|_| self.process.settings.fuse)
+            .filter(|_| self.process.settings.fuse && members[0].obstacle.is_none())
         };
         for device in 0..all.len() {
             let joins = |card: &&mut Vec<usize>| {
@@ -187,7 +196,9 @@ impl Network {
     /// The devices that may stand in for one on the wrong subnet.
     fn alternatives(&self) -> Vec<Arc<Device>> {
         if self.process.settings.route_by_subnet {
-            self.devices.lock().clone()
+            let mut all = self.devices.lock().clone();
+            all.retain(|device| device.members[0].obstacle.is_none());
+            all
         } else {
             Vec::new()
         }
@@ -198,7 +209,8 @@ impl Network {
         if self.transport() == Transport::Verbs {
             self.birth.check("RDMA device")?;
         }
-        self.device(index)
+        let device = self.device(index)?;
+        device.members[0].obstacle.clone().map_or(Ok(device), Err)
     }
 
     fn device(&self, index: usize) -> Result<Arc<Device>> {
@@ -211,61 +223,4 @@ impl Network {
             )
         })
     }
-}
-
-fn find_members(settings: &Arc<Settings>, interfaces: Vec<Interface>) -> (Transport, Vec<Member>) {
-    let tries_verbs = settings.transport != Some(Transport::Tcp) && !settings.verbs_disabled;
-    let (ports, passed_over) = if tries_verbs {
-        find_ports(settings)
-    } else {
-        Default::default()
-    };
-    let passed_over = passed_over.join("; ");
-    let transport = settings.transport.unwrap_or(if ports.is_empty() {
-        Transport::Tcp
-    } else {
-        Transport::Verbs
-    });
-    let Some(first) = interfaces.first().cloned() else {
-        log::warn!(
-            "no running IP interface fits NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY, so there are no devices"
-        );
-        return (transport, Vec::new());
-    };
-
-    if transport == Transport::Tcp {
-        if !passed_over.is_empty() {
-            // Whatever NCCL_DEBUG is: the job would run, many times slower, and nobody would know why.
-            let line = format!(
-                "braid: {} has RDMA hardware but is using TCP: {passed_over}\n",
-                host_name()
-            );
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-        }
-        let members = interfaces.into_iter().enumerate();
-        return (
-            transport,
-            members
-                .map(|(index, interface)| Member::new(index, interface, None))
-                .collect(),
-        );
-    }
-    match (ports.is_empty(), passed_over.as_str()) {
-        (true, _) if settings.verbs_disabled => {
-            log::warn!("NCCL_BRAID_TRANSPORT is verbs, but NCCL_IB_DISABLE is set")
-        }
-        (true, "") => log::warn!(
-            "NCCL_BRAID_TRANSPORT is verbs, but there is no RDMA device or no libibverbs"
-        ),
-        (true, why) => log::warn!("NCCL_BRAID_TRANSPORT is verbs, but no port is usable: {why}"),
-        (false, "") => {}
-        (false, why) => log::info!("passed over: {why}"),
-    }
-    let members = ports.into_iter().enumerate();
-    (
-        transport,
-        members
-            .map(|(index, port)| Member::new(index, first.clone(), Some(port)))
-            .collect(),
-    )
 }

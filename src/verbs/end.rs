@@ -14,11 +14,15 @@ use crate::builders::Destroy;
 use crate::device::{LinkLayer, Port, PortAddress, routable_lid};
 use crate::error::{Doing, Result, error};
 use crate::limits::NARROW_PACKET;
+use crate::locks::lock;
 use crate::random;
 use crate::settings::Settings;
 
 /// Holds a credit for one buffer, and keeps a request within two cache lines.
 pub const INLINE_BYTES: u32 = 64;
+
+/// How many of a half's last queue pairs a new one differs from, where the number decides the path.
+const PAST_NUMBERS: usize = 8;
 
 const PSNS: u32 = 1 << 24;
 const FLOW_LABELS: u32 = 1 << 20;
@@ -197,10 +201,12 @@ impl End {
         };
         // No query says how much a device can inline.
         let sizes = [INLINE_BYTES, 48].into_iter().filter(|_| settings.inline);
-        let inlining = sizes.map(create).find(io::Result::is_ok);
-        let queue_pair = inlining
-            .unwrap_or_else(|| create(0))
-            .doing(format_args!("create a queue pair on {port}"))?;
+        let make = || {
+            let inlining = sizes.clone().map(create).find(io::Result::is_ok);
+            inlining.unwrap_or_else(|| create(0))
+        };
+        let queue_pair =
+            with_new_number(own, make).doing(format_args!("create a queue pair on {port}"))?;
         let initial = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index: settings.partition_index,
@@ -280,8 +286,8 @@ impl End {
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         let responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        self.queue_pair
-            .modify(ready_to_receive, IBV_QP_STATE | path | responder)?;
+        let modify = || (self.queue_pair).modify(ready_to_receive, IBV_QP_STATE | path | responder);
+        port.neighbours.resolve(peer.gid, modify)?;
 
         let ready_to_send = ibv_qp_attr {
             qp_state: IBV_QPS_RTS,
@@ -297,9 +303,28 @@ impl End {
             ready_to_send,
             IBV_QP_STATE | retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
         )?;
+        if port.is_roce_v2() {
+            let is_kept = |label| label == self.address.flow_label();
+            let ask = || self.queue_pair.flow_label().map(is_kept);
+            port.keeps_labels.get_or_try_init(ask)?;
+        }
         self.address
             .set_ece(negotiated.then(|| self.queue_pair.ece()).flatten());
         Ok(())
+    }
+
+    /// The flow label that decides its path. `None` where the driver ignores it.
+    pub fn flow_label(&self) -> Option<u32> {
+        let is_ignored = self.member().port.keeps_labels.get() == Some(false);
+        (!is_ignored).then(|| self.address.flow_label())
+    }
+
+    /// The UDP source port on RoCE v2, once it is joined. It may wait for firmware.
+    pub fn udp_port(&self) -> Option<u16> {
+        // Broadcom's newer drivers report the port in the label's place, and older ones 0.
+        let reported = || u16::try_from(self.queue_pair.flow_label().ok()?).ok();
+        let port = self.flow_label().map(udp_port).or_else(reported);
+        port.filter(|&port| port != 0 && self.member().port.is_roce_v2())
     }
 
     fn route(&self, port: &Port, peer: &LaneAddress) -> ibv_ah_attr {
@@ -324,5 +349,42 @@ impl End {
             port_num: port.number,
             ..Default::default()
         }
+    }
+}
+
+/// Where the driver ignores flow labels, the number may be all that tells a replacement from the lane
+/// that failed, and firmware gives a free number out again. So those are held until another comes.
+fn with_new_number(
+    member: &Member,
+    make: impl Fn() -> io::Result<QueuePair>,
+) -> io::Result<QueuePair> {
+    let keeps_labels = member.port.keeps_labels.get();
+    let (mut made, mut held) = (make()?, Vec::new());
+    if keeps_labels == Some(true) || !member.port.is_roce_v2() {
+        return Ok(made);
+    }
+    let past = lock(&member.numbers).clone();
+    while keeps_labels.is_some() && past.contains(&made.number()) {
+        // On a NIC that is full, the old path is better than none.
+        let Ok(other) = make() else { break };
+        held.push(std::mem::replace(&mut made, other));
+    }
+    let mut numbers = lock(&member.numbers);
+    numbers.push_front(made.number());
+    numbers.truncate(PAST_NUMBERS);
+    Ok(made)
+}
+
+/// The one that Linux derives from a flow label.
+fn udp_port(label: u32) -> u16 {
+    (label & 0x3fff ^ label >> 14 & 0x3f) as u16 | 0xc000
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_label_folds_into_the_top_quarter_of_the_udp_ports() {
+        let ports = [1, 0x3fff, 0x4000, 0xfffff].map(super::udp_port);
+        assert_eq!(ports, [0xc001, 0xffff, 0xc001, 0xffc0]);
     }
 }

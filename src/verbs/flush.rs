@@ -2,172 +2,95 @@
 //! way to GPU memory, but a read through the same NIC cannot.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 
-use braid_verbs::sys::*;
-use braid_verbs::{CompletionQueue, status_text};
-
-use super::end::{End, Service, Wanted};
-use super::resources::Resources;
-use crate::builders::{Deferred, Destroy, Strand};
-use crate::error::{Doing, Error, Result, error};
+use super::loopback::Loopback;
+use super::resources::{Member, Resources};
+use crate::builders::{Deferred, Strand};
+use crate::clock::{self, MILLISECOND, Nanos};
+use crate::error::{Error, Result, error};
 use crate::limits::{MAX_MEMBERS, MAX_REQUESTS};
 use crate::locks::lock;
 use crate::memory::Buffer;
+use crate::settings::Transport;
 
-/// A queue pair that is joined to itself. It crosses no path, so it is never fenced.
-struct Loopback {
-    end: End,
-    completions: Arc<CompletionQueue>,
-    batch: Vec<ibv_wc>,
-    depth: u64,
-    posted: u64,
-    completed: u64,
-}
+/// Loopbacks in a row that may fail on a port that is up. The port's event can come after the first.
+const ATTEMPTS: u32 = 3;
+const PAUSE: Nanos = 10 * MILLISECOND;
 
-impl Destroy for Loopback {
-    fn destroy(self) -> Result<()> {
-        self.end.destroy()
-    }
-}
+/// How long a read through a port that is down is waited for. On some NICs it works.
+const GRACE: Nanos = 20 * MILLISECOND;
 
-/// A member's loopback, from when a builder is asked for it.
+#[derive(Default)]
 enum Slot {
+    #[default]
+    Empty,
     Building {
         _strand: Strand,
         built: Mutex<mpsc::Receiver<Result<Deferred<Loopback>>>>,
-        /// A flush is what asked. Otherwise the member may be down and never be needed.
-        is_needed: bool,
     },
     Built(Deferred<Loopback>),
 }
 
 impl Slot {
-    fn build(resources: &Arc<Resources>, member: usize, is_needed: bool) -> Self {
+    fn build(resources: &Arc<Resources>, member: usize, is_urgent: bool) -> Self {
         let (resources, (done, built)) = (resources.clone(), mpsc::channel());
         let make = move || Loopback::new(&resources, member).map(Deferred::new);
         let _strand = Strand::default();
-        _strand.run(is_needed, move || drop(done.send(make())));
+        _strand.run(is_urgent, move || drop(done.send(make())));
         let built = Mutex::new(built);
-        Self::Building {
-            _strand,
-            built,
-            is_needed,
-        }
+        Self::Building { _strand, built }
     }
 
-    /// For a flush. `None` means "not yet".
-    fn need(&mut self, resources: &Arc<Resources>, member: usize) -> Result<Option<&mut Loopback>> {
-        if let Self::Building {
-            built, is_needed, ..
-        } = self
-        {
+    /// `None` means "not yet".
+    fn get(&mut self) -> Result<Option<&mut Loopback>> {
+        if let Self::Building { built, .. } = self {
             let outcome = lock(built).try_recv();
             match outcome {
-                Ok(Ok(loopback)) => *self = Self::Built(loopback),
-                Ok(Err(why)) if *is_needed => return Err(why),
+                Ok(loopback) => *self = Self::Built(loopback?),
                 Err(mpsc::TryRecvError::Empty) => {}
-                _ => *self = Self::build(resources, member, true),
+                Err(mpsc::TryRecvError::Disconnected) => *self = Self::Empty,
             }
         }
-        Ok(self.get())
-    }
-
-    fn get(&mut self) -> Option<&mut Loopback> {
-        match self {
+        Ok(match self {
             Self::Built(loopback) => Some(loopback),
-            Self::Building { .. } => None,
-        }
+            Self::Empty | Self::Building { .. } => None,
+        })
     }
 }
 
-impl Loopback {
-    fn new(resources: &Arc<Resources>, member: usize) -> Result<Self> {
-        let port = &resources.members[member].port;
-        let limits = [
-            port.limits.max_qp_wr,
-            port.limits.max_cqe,
-            MAX_REQUESTS as i32,
-        ];
-        let depth = limits.into_iter().min().unwrap_or(1) as u32;
-        let completions = CompletionQueue::new(port.domain.context(), depth)
-            .doing(format_args!("create a queue for flushes on {port}"))?;
-        let wanted = Wanted {
-            sends: depth,
-            receives: 1,
-            access: IBV_ACCESS_REMOTE_READ,
-        };
-        let service = Service::of_sender(&port.settings, None);
-        let mut end = End::new(resources, member, Some(&completions), wanted, service)?;
-        let own = end.address;
-        end.join(&own)
-            .doing(format_args!("connect a queue pair for flushes on {port}"))?;
-        Ok(Self {
-            end,
-            completions,
-            batch: Vec::with_capacity(4),
-            depth: depth.into(),
-            posted: 0,
-            completed: 0,
-        })
-    }
+/// What reads through one member.
+#[derive(Default)]
+struct Reader {
+    slot: Slot,
+    /// The port's count of changes when the loopback was asked for.
+    changes: u64,
+    /// Since the last read that completed.
+    failures: u32,
+    rests_until: Nanos,
+    /// When a flush first waited for the port while it was down.
+    stalled_since: Option<Nanos>,
+}
 
-    fn failure(&self, why: impl std::fmt::Display) -> Error {
-        error!(
-            System,
-            "a flush of GPU memory through {} failed: {why}",
-            self.end.member().port
-        )
-    }
-
-    fn read(&mut self, address: u64, key: u32) -> Result<()> {
-        // The first bytes of control memory only take probes, and are never looked at.
-        let addr = self.end.resources.control.address();
-        let mut into = ibv_sge {
-            addr,
-            length: 1,
-            lkey: self.end.member().control.local_key(),
-        };
-        let mut request = ibv_send_wr {
-            sg_list: &mut into,
-            num_sge: 1,
-            opcode: IBV_WR_RDMA_READ,
-            send_flags: IBV_SEND_SIGNALED,
-            remote_addr: address,
-            rkey: key,
-            ..Default::default()
-        };
-        // SAFETY: it writes only control memory, which outlives the queue pair.
-        unsafe { self.end.queue_pair.post_send(&mut request) }
-            .map_err(|cause| self.failure(cause))?;
-        self.posted += 1;
-        Ok(())
-    }
-
-    fn poll(&mut self) -> Result<()> {
-        self.batch.clear();
-        (self.completions.poll(&mut self.batch)).map_err(|cause| self.failure(cause))?;
-        for completion in &self.batch {
-            if completion.status != IBV_WC_SUCCESS {
-                return Err(self.failure(status_text(completion.status)));
-            }
-            self.completed += 1;
-        }
-        Ok(())
-    }
+/// What a flush has yet to get from a member.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Debt {
+    None,
+    Read,
+    /// That so many of its loopback's reads complete.
+    Completion(u64),
 }
 
 struct Flush {
     number: u16,
     target: Buffer,
-    /// For each member: whether it is still to be read, and how many reads must then have completed.
-    unposted: [bool; MAX_MEMBERS],
-    needed: [u64; MAX_MEMBERS],
+    debts: [Debt; MAX_MEMBERS],
 }
 
 pub struct Flusher {
     resources: Arc<Resources>,
-    loopbacks: Vec<Slot>,
+    readers: Vec<Reader>,
     flushes: VecDeque<Flush>,
     next_number: u16,
     failure: Option<Error>,
@@ -175,10 +98,13 @@ pub struct Flusher {
 
 impl Flusher {
     pub fn new(resources: Arc<Resources>) -> Self {
+        let reader = |(index, member): (usize, &Member)| Reader {
+            changes: member.port.changes.load(Ordering::Relaxed),
+            slot: Slot::build(&resources, index, false),
+            ..Reader::default()
+        };
         Self {
-            loopbacks: (0..resources.members.len())
-                .map(|member| Slot::build(&resources, member, false))
-                .collect(),
+            readers: resources.members.iter().enumerate().map(reader).collect(),
             resources,
             flushes: VecDeque::with_capacity(MAX_REQUESTS),
             next_number: 0,
@@ -203,11 +129,12 @@ impl Flusher {
         let mut flush = Flush {
             number,
             target,
-            unposted: [false; MAX_MEMBERS],
-            needed: [0; MAX_MEMBERS],
+            debts: [Debt::None; MAX_MEMBERS],
         };
         for (index, member) in self.resources.members.iter().enumerate() {
-            flush.unposted[index] = member.take_had_lane();
+            if member.take_had_lane() {
+                flush.debts[index] = Debt::Read;
+            }
         }
         self.flushes.push_back(flush);
         self.advance().map(|()| number)
@@ -223,14 +150,7 @@ impl Flusher {
             )
         })?;
         self.advance()?;
-        let completed = |member: usize| match self.loopbacks.get(member) {
-            Some(Slot::Built(loopback)) => loopback.completed,
-            _ => 0,
-        };
-        let is_read = |flush: &Flush| {
-            (0..MAX_MEMBERS)
-                .all(|member| !flush.unposted[member] && completed(member) >= flush.needed[member])
-        };
+        let is_read = |flush: &Flush| flush.debts == [Debt::None; MAX_MEMBERS];
         // An earlier flush may be the one that covers a lost member's last writes.
         let done = self.flushes.iter().take(place + 1).all(is_read);
         if done {
@@ -241,32 +161,94 @@ impl Flusher {
 
     fn advance(&mut self) -> Result<()> {
         if self.failure.is_none() {
-            self.failure = (0..self.loopbacks.len())
+            self.failure = (0..self.readers.len())
                 .try_for_each(|member| self.advance_member(member))
                 .err();
         }
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    fn advance_member(&mut self, member: usize) -> Result<()> {
-        let slot = &mut self.loopbacks[member];
-        (slot
-            .get()
-            .filter(|loopback| loopback.completed < loopback.posted))
-        .map_or(Ok(()), Loopback::poll)?;
-        for flush in self
-            .flushes
-            .iter_mut()
-            .filter(|flush| flush.unposted[member])
-        {
-            let loopback = slot.need(&self.resources, member)?;
-            let has_room = |it: &&mut Loopback| it.posted - it.completed < it.depth;
-            let Some(loopback) = loopback.filter(has_room) else {
-                break;
-            };
-            loopback.read(flush.target.span.address(), flush.target.keys[member])?;
-            (flush.unposted[member], flush.needed[member]) = (false, loopback.posted);
+    fn advance_member(&mut self, index: usize) -> Result<()> {
+        if self.flushes.iter().all(|it| it.debts[index] == Debt::None) {
+            return Ok(());
+        }
+        let port = &self.resources.members[index].port;
+        let changes = port.changes.load(Ordering::Relaxed);
+        let is_down = port.is_down.load(Ordering::Relaxed);
+        // After a flap its address may have gone, and it would retry in vain for half a minute.
+        if !is_down && std::mem::replace(&mut self.readers[index].changes, changes) != changes {
+            self.restart(index, Debt::Read);
+        }
+        if let Err(why) = self.read(index, is_down) {
+            self.restart(index, Debt::Read);
+            let reader = &mut self.readers[index];
+            reader.failures += u32::from(!is_down);
+            reader.rests_until = clock::now() + PAUSE;
+            if reader.failures == ATTEMPTS {
+                return Err(why);
+            }
+            log::info!("{why}; it is tried again");
+        }
+        let is_owed = |flush: &Flush| flush.debts[index] != Debt::None;
+        if is_down && self.flushes.iter().any(is_owed) {
+            return self.wait_for_port(index);
+        }
+        self.readers[index].stalled_since = None;
+        Ok(())
+    }
+
+    fn read(&mut self, index: usize, is_down: bool) -> Result<()> {
+        let reader = &mut self.readers[index];
+        if matches!(reader.slot, Slot::Empty) && !is_down && clock::now() >= reader.rests_until {
+            reader.slot = Slot::build(&self.resources, index, true);
+        }
+        let Some(loopback) = reader.slot.get()? else {
+            return Ok(());
+        };
+        if loopback.completed < loopback.posted {
+            loopback.poll()?;
+        }
+        for Flush { target, debts, .. } in &mut self.flushes {
+            match debts[index] {
+                Debt::Completion(count) if count <= loopback.completed => {
+                    (debts[index], reader.failures) = (Debt::None, 0);
+                }
+                Debt::Read if loopback.has_room() => {
+                    loopback.read(target.span.address(), target.keys[index])?;
+                    debts[index] = Debt::Completion(loopback.posted);
+                }
+                _ => {}
+            }
         }
         Ok(())
+    }
+
+    /// A member is excused once its lanes are destroyed: it writes no more, and its last writes were
+    /// on the bus before the firmware commands that destroyed them.
+    #[cold]
+    fn wait_for_port(&mut self, index: usize) -> Result<()> {
+        let (member, now) = (&self.resources.members[index], clock::now());
+        let waited = now - *self.readers[index].stalled_since.get_or_insert(now);
+        if waited >= GRACE && !member.has_lanes() {
+            self.restart(index, Debt::None);
+            self.readers[index].stalled_since = None;
+        } else if waited >= member.port.settings.outage_timeout(Transport::Verbs) {
+            let port = &member.port;
+            return Err(error!(
+                System,
+                "GPU memory cannot be flushed: {port} stays down"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Drops a member's loopback, and puts `debt` in place of what it owed.
+    #[cold]
+    fn restart(&mut self, index: usize, debt: Debt) {
+        self.readers[index].slot = Slot::Empty;
+        let debts = self.flushes.iter_mut().map(|it| &mut it.debts[index]);
+        debts
+            .filter(|it| **it != Debt::None)
+            .for_each(|it| *it = debt);
     }
 }

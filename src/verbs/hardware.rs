@@ -143,6 +143,12 @@ impl LaneEnd {
         self.end.0.address
     }
 
+    /// Where the flow label does not tell it.
+    pub fn odd_udp_port(&self) -> Option<u16> {
+        let end = &self.end.0;
+        end.flow_label().map_or_else(|| end.udp_port(), |_| None)
+    }
+
     pub fn port(&self) -> &Port {
         &self.end.0.member().port
     }

@@ -223,6 +223,12 @@ impl<Q: QueuePair> Lane<Q> {
         self.capacity = 0;
     }
 
+    /// It stops working, and no completion is taken for its own any more.
+    pub(super) fn go_deaf(&mut self) {
+        // No request has this purpose.
+        (self.capacity, self.id_bits) = (0, self.id_bits | 0xff);
+    }
+
     /// A completion may outlive the queue pair that it came from.
     #[inline]
     pub(super) fn owns(&self, id: RequestId) -> bool {

@@ -54,14 +54,21 @@ impl Failures {
         );
     }
 
-    /// Completions may have been lost, so no count could be trusted.
+    /// ionic says so of a queue pair that it is flushing, but mlx5 has then lost completions. Later ones
+    /// are ignored, so that each lane's count covers a first part of its pieces, as a fence requires.
     #[cold]
-    pub fn on_broken_queue(&mut self, cause: io::Error) {
-        self.add(
-            0,
-            format!("its completion queue cannot be polled: {cause}"),
-            true,
-        );
+    pub fn on_broken_queue(&mut self, lanes: &mut [Place<impl QueuePair>], cause: io::Error) {
+        for (index, lane) in lanes.iter_mut().enumerate() {
+            let Some(lane) = lane else { continue };
+            if lane.is_working() {
+                self.add(
+                    index,
+                    format!("its completion queue cannot be polled: {cause}"),
+                    false,
+                );
+            }
+            lane.go_deaf();
+        }
     }
 
     /// Returns the lane of a completion, if it is a success for `purpose`. It deals with any other.

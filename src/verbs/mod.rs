@@ -14,6 +14,7 @@ mod hardware;
 mod immediate;
 mod lane;
 mod lanes;
+mod loopback;
 mod matching;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod model;

@@ -72,7 +72,7 @@ impl<N: Nic> ReceiveLanes for QueuePairs<N> {
     #[inline]
     fn poll(&mut self, ledger: &mut Ledger) -> Result<()> {
         let completions = self.nic.poll().unwrap_or_else(|cause| {
-            self.failures.on_broken_queue(cause);
+            self.failures.on_broken_queue(&mut self.lanes, cause);
             &[]
         });
         for completion in completions {

@@ -1,7 +1,8 @@
 //! What the lanes of one half share, sized from the device's limits.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, Region};
@@ -51,6 +52,8 @@ pub(super) struct Member {
     pub control: Region,
     lanes: AtomicUsize,
     had_lane: AtomicBool,
+    /// Of its latest queue pairs, where those decide the path.
+    pub numbers: Mutex<VecDeque<u32>>,
 }
 
 impl Member {
@@ -64,9 +67,13 @@ impl Member {
         self.lanes.fetch_sub(1, Ordering::Release);
     }
 
+    pub fn has_lanes(&self) -> bool {
+        self.lanes.load(Ordering::Acquire) > 0
+    }
+
     /// Whether it has had a lane at any time since this was last asked.
     pub fn take_had_lane(&self) -> bool {
-        self.lanes.load(Ordering::Acquire) > 0 || self.had_lane.swap(false, Ordering::Relaxed)
+        self.has_lanes() || self.had_lane.swap(false, Ordering::Relaxed)
     }
 }
 
@@ -121,6 +128,7 @@ impl Resources {
                 control,
                 lanes: AtomicUsize::new(0),
                 had_lane: AtomicBool::new(false),
+                numbers: Mutex::default(),
             });
         }
         Ok(Arc::new(held))

@@ -96,7 +96,7 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
     fn poll(&mut self, mut delivered: impl FnMut(usize)) {
         let completions = match self.nic.poll() {
             Ok(completions) => completions,
-            Err(cause) => return self.failures.on_broken_queue(cause),
+            Err(cause) => return self.failures.on_broken_queue(&mut self.lanes, cause),
         };
         for completion in completions {
             if let Some((index, lane)) =

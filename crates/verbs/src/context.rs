@@ -143,10 +143,16 @@ impl Context {
         Ok(attributes)
     }
 
-    /// `None` for a slot that is empty or unreadable.
+    /// `None` for a slot that is empty, unreadable or another network namespace's.
     pub fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
         let mut entry = ibv_gid_entry::default();
         let raw = self.raw.as_ptr();
+        let type_in_sysfs = || {
+            std::fs::read_to_string(
+                self.sysfs
+                    .join(format!("ports/{port}/gid_attrs/types/{index}")),
+            )
+        };
         let kind = if let Some(query) = self.library._ibv_query_gid_ex {
             let size = size_of::<ibv_gid_entry>();
             // SAFETY: the context is open and `size` is the output's.
@@ -160,11 +166,7 @@ impl Context {
             let query = self.library.ibv_query_gid;
             // SAFETY: the context is open and the output is of the right type.
             check(unsafe { query(raw, port, c_int::from(index), &mut entry.gid) }).ok()?;
-            let path = self
-                .sysfs
-                .join(format!("ports/{port}/gid_attrs/types/{index}"));
-            let text = std::fs::read_to_string(path).ok();
-            text.map(|text| {
+            type_in_sysfs().ok().map(|text| {
                 if text.contains("v2") {
                     GidType::RoceV2
                 } else {
@@ -175,7 +177,12 @@ impl Context {
         let gid = entry.gid.raw;
         // An unused slot may keep its subnet prefix.
         let unused = gid[8..] == [0; 8] && (gid[..8] == [0; 8] || gid[..2] == [0xfe, 0x80]);
-        (!unused).then_some(GidEntry { index, gid, kind })
+        // OFED answers queries for every network namespace, and only sysfs hides the others' entries.
+        let is_foreign = || {
+            kind != Some(GidType::InfiniBand)
+                && type_in_sysfs().is_err_and(|cause| cause.raw_os_error() == Some(libc::EINVAL))
+        };
+        (!unused && !is_foreign()).then_some(GidEntry { index, gid, kind })
     }
 
     /// Readable while [`Self::next_event`] has something.

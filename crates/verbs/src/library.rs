@@ -23,7 +23,7 @@ macro_rules! functions {
 
         impl Library {
             fn open() -> Result<Self, libloading::Error> {
-                // SAFETY: libibverbs' constructors are benign, and each type is the one its
+                // SAFETY: the library's constructors are benign, and each type is the one its
                 // header declares. The functions stay valid because the library is never closed.
                 unsafe {
                     let open = libloading::Library::new(FILE)?;
@@ -37,6 +37,7 @@ macro_rules! functions {
         }
     };
 }
+pub(crate) use functions;
 
 functions! {
     required {
@@ -59,6 +60,7 @@ functions! {
         ibv_destroy_cq(*mut ibv_cq) -> c_int;
         ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
         ibv_destroy_qp(*mut ibv_qp) -> c_int;
     }
     optional {

@@ -8,7 +8,15 @@ use std::sync::Arc;
 
 use crate::context::Context;
 use crate::library::{created, provided};
+use crate::mlx5;
 use crate::sys::*;
+
+/// The PCI function through which a NIC reaches a dma-buf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Own,
+    DataDirect,
+}
 
 /// A protection domain.
 pub struct Domain {
@@ -32,9 +40,9 @@ impl Domain {
     }
 
     /// The function may exist although the driver refuses it, so it is tried on no descriptor.
-    pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
+    pub fn supports_dma_buf(self: &Arc<Self>, route: Route) -> bool {
         // SAFETY: there is no memory behind descriptor -1.
-        let refusal = unsafe { Region::of_dma_buf(self, -1, 0, 0, 0, 0) }.err();
+        let refusal = unsafe { Region::of_dma_buf(self, route, -1, 0, 0, 0, 0) }.err();
         !matches!(
             refusal.and_then(|cause| cause.raw_os_error()),
             Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS)
@@ -99,23 +107,34 @@ impl Region {
     /// As for [`Self::new`].
     pub unsafe fn of_dma_buf(
         domain: &Arc<Domain>,
+        route: Route,
         fd: RawFd,
         offset: u64,
         address: u64,
         length: usize,
         access: u32,
     ) -> io::Result<Self> {
-        let register = provided(domain.context.library.ibv_reg_dmabuf_mr)?;
+        let (pd, access) = (domain.raw.as_ptr(), access as i32);
         // SAFETY: the domain is live, and the caller answers for the memory.
         let raw = created(unsafe {
-            register(
-                domain.raw.as_ptr(),
-                offset,
-                length,
-                address,
-                fd,
-                access as i32,
-            )
+            match route {
+                Route::Own => {
+                    let register = provided(domain.context.library.ibv_reg_dmabuf_mr)?;
+                    register(pd, offset, length, address, fd, access)
+                }
+                Route::DataDirect => {
+                    let register = provided(mlx5::library())?.mlx5dv_reg_dmabuf_mr;
+                    register(
+                        pd,
+                        offset,
+                        length,
+                        address,
+                        fd,
+                        access,
+                        mlx5::ACCESS_DATA_DIRECT,
+                    )
+                }
+            }
         })?;
         Ok(Self::own(domain, raw))
     }

@@ -132,6 +132,22 @@ impl QueuePair {
         check(unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as i32) })
     }
 
+    /// What the driver reports as the flow label, once it is connected. It waits for firmware.
+    pub fn flow_label(&self) -> io::Result<u32> {
+        let query = self.domain.context.library.ibv_query_qp;
+        let (mut attributes, mut init) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        // SAFETY: the queue pair is live and the outputs are of the right types.
+        check(unsafe {
+            query(
+                self.raw.as_ptr(),
+                &mut attributes,
+                IBV_QP_AV as i32,
+                &mut init,
+            )
+        })?;
+        Ok(attributes.ah_attr.grh.flow_label)
+    }
+
     /// The provider's options for enhanced connection establishment, if it has any.
     pub fn ece(&self) -> Option<ibv_ece> {
         let query = self.domain.context.library.ibv_query_ece?;

@@ -48,8 +48,9 @@ fn built(id: LaneId, end: LaneEnd, peer: &LaneAddress) -> Result<Input<VerbsLane
     if own.mtu_bytes() != peer.mtu_bytes() && !HAS_WARNED.swap(true, Ordering::Relaxed) {
         log::warn!("the MTUs of this end ({own}) and of a peer ({peer}) differ; using the smaller");
     }
+    let port = end.odd_udp_port().map(|port| format!(", UDP port {port}"));
     let ends = Ends {
-        words: format!("{own} to {peer}"),
+        words: format!("{own}{} to {peer}", port.unwrap_or_default()),
         label: own.flow_label(),
     };
     Ok(Input::Built(id, end.into_lane(id, peer)?, ends))

@@ -1,6 +1,7 @@
 //! Directing the ranks of a job.
 
 use std::collections::BTreeMap;
+use std::process::Stdio;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,17 @@ impl Plan {
         let mut job = Job::spawn(self)?;
         job.init()?;
         Ok(job)
+    }
+
+    /// The report of `braid doctor` on a rank's machine.
+    pub fn doctor(&self, release: &str) -> Result<serde_json::Value> {
+        let site = Site::new(self)?;
+        let mut doctor = site.command_for(self.build.braid_command()?, "doctor", 0)?;
+        doctor
+            .args(["--json", "--release", release])
+            .env_remove("RANK");
+        let output = doctor.stdout(Stdio::piped()).output()?;
+        serde_json::from_slice(&output.stdout).with_context(|| site.log(0).0)
     }
 }
 

@@ -24,14 +24,19 @@ pub struct Nic {
 }
 
 /// What NCCL would otherwise read from sysfs, for `NCCL_TOPO_FILE`.
-pub fn topology(nics: &[Nic]) -> String {
+pub fn topology(nics: &[Nic], has_data_direct: bool) -> String {
     let function = |bus_id: &str, class: &str, vendor: &str, device: &str| {
         format!(
             r#"<pci busid="0000:{bus_id}" class="{class}" vendor="{vendor}" device="{device}" subsystem_vendor="{vendor}" subsystem_device="0x0001" {LINK}"#
         )
     };
-    let cards: String = (nics.iter())
-        .map(|nic| function(nic.function, "0x020700", "0x15b3", "0x1021") + "/>\n")
+    let cards: String = (nics.iter().map(|nic| nic.function.to_owned()))
+        .chain(
+            (0..nics.len())
+                .filter(|_| has_data_direct)
+                .map(|nth| format!("d{nth:x}:00.0")),
+        )
+        .map(|bus_id| function(&bus_id, "0x020700", "0x15b3", "0x1021") + "/>\n")
         .collect();
     format!(
         r#"<system version="1">
@@ -60,7 +65,10 @@ pub fn build_sysfs(root: &Path, nics: &[Nic], has_peer_memory: bool) -> Result<(
     if has_peer_memory {
         fs::write(module.join("version"), "1.3\n")?;
     }
-    for nic in nics {
+    for (number, nic) in nics.iter().enumerate() {
+        let direct = root.join(&braid_soft_fabric::data_direct_path(number)[1..]);
+        fs::create_dir_all(&direct)?;
+        symlink(&bus, direct.join("subsystem"))?;
         let function = root.join(format!("devices/0000:{}", nic.function));
         let entry = root.join("class").join(&nic.class_path);
         fs::create_dir_all(&function)?;

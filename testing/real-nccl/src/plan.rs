@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use braid_soft_fabric::Config;
+use braid_soft_fabric::{Config, Fabric};
 
 use crate::Build;
 
@@ -24,6 +24,10 @@ pub struct Plan {
     pub functions: &'static [&'static str],
     /// How NICs reach the stand-in's memory, if they do.
     pub gpu_direct: Option<GpuDirect>,
+    /// Whether each RDMA device has a Data Direct function.
+    pub data_direct: bool,
+    /// Changes a soft fabric, and the directory that stands for `/sys`, before any rank starts.
+    pub furnish: fn(&Fabric, &Path) -> Result<()>,
     /// Each rank's `ulimit -n`.
     pub descriptors: Option<u64>,
     /// For NCCL and braid. None is inherited.
@@ -102,6 +106,8 @@ impl Plan {
             ranks: 2,
             functions: &[],
             gpu_direct: None,
+            data_direct: false,
+            furnish: |_, _| Ok(()),
             descriptors: None,
             settings: Vec::new(),
             patience: Duration::from_secs(30),

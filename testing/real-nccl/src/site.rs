@@ -54,14 +54,21 @@ impl Site {
         let nics: Vec<_> = (0..plan.functions.len()).map(|n| site.nic(n)).collect();
         let has_peer_memory = plan.gpu_direct == Some(GpuDirect::PeerMemory);
         machine::build_sysfs(site.files.path(), &nics, has_peer_memory)?;
-        fs::write(site.file("topology.xml"), machine::topology(&nics))?;
+        fs::write(
+            site.file("topology.xml"),
+            machine::topology(&nics, plan.data_direct),
+        )?;
         if let Wires::Fabric(fabric) = &site.wires {
             fabric.set_peer_memory(has_peer_memory);
             for (device, nic) in nics.iter().enumerate() {
                 let card = nic.function.trim_end_matches(|c| c != '.');
                 let first = nics.iter().position(|nic| nic.function.starts_with(card));
                 fabric.set_card(device, first.unwrap_or(device));
+                if plan.data_direct {
+                    fabric.set_data_direct(device);
+                }
             }
+            (plan.furnish)(fabric, site.files.path())?;
         }
         Ok(site)
     }
@@ -127,7 +134,12 @@ impl Site {
 
     pub fn command(&self, process: usize) -> Result<Command> {
         let Plan { build, .. } = &self.plan;
-        let program = build.nccl_job()?;
+        self.command_for(build.nccl_job()?, "rank", process)
+    }
+
+    /// Any program, as that process would be run.
+    pub fn command_for(&self, program: PathBuf, verb: &str, process: usize) -> Result<Command> {
+        let Plan { build, .. } = &self.plan;
         let mut command = match self.plan.net {
             Net::Own => Command::new(program),
             // As the manual tells users to.
@@ -140,7 +152,7 @@ impl Site {
             }
         };
         let out = File::create(self.file(format!("{process}.out")))?;
-        command.arg("rank").stdout(out.try_clone()?).stderr(out);
+        command.arg(verb).stdout(out.try_clone()?).stderr(out);
         braid_faults::forget_host_settings(&mut command);
         command.envs([
             ("NCCL_DEBUG", "INFO"),

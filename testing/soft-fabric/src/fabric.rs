@@ -260,7 +260,7 @@ impl Fabric {
     }
 }
 
-/// Makes `lib_dir` fit for [`Fabric::env`], by linking libibverbs' two names in it to
+/// Makes `lib_dir` fit for [`Fabric::env`], by linking libibverbs' and libmlx5's names in it to
 /// `library`, a built `libsoft_fabric.so`. Several processes may do so at once.
 pub fn install_library(library: &Path, lib_dir: &Path) -> io::Result<()> {
     let library = library.canonicalize().map_err(|error| {
@@ -270,7 +270,12 @@ pub fn install_library(library: &Path, lib_dir: &Path) -> io::Result<()> {
         )
     })?;
     fs::create_dir_all(lib_dir)?;
-    for name in ["libibverbs.so.1", "libibverbs.so"] {
+    for name in [
+        "libibverbs.so.1",
+        "libibverbs.so",
+        "libmlx5.so.1",
+        "libmlx5.so",
+    ] {
         let link = lib_dir.join(unique_name());
         symlink(&library, &link)?;
         fs::rename(link, lib_dir.join(name))?;

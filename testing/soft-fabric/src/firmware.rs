@@ -36,6 +36,11 @@ impl Fabric {
         self.shared.devices()[device].unresolvable_ns.set(word);
     }
 
+    /// How many moves to RTR have begun to wait for it so.
+    pub fn unresolved_waits(&self, device: usize) -> u64 {
+        self.shared.devices()[device].unresolved_waits.get()
+    }
+
     /// Until set to `None`, `ibv_destroy_qp` on a device fails with `errno` at the end of its first
     /// command. The queue pair goes on working.
     pub fn set_destroy_qp_error(&self, device: usize, errno: Option<i32>) {

@@ -18,6 +18,8 @@ pub struct Counters {
     pub doorbells: u64,
     /// Completions that were polled.
     pub completions: u64,
+    /// Memory regions made, ended or not.
+    pub registrations: u64,
     /// Times that a retry timer ran out.
     pub retransmissions: u64,
     /// Times that a request found no receive posted.
@@ -81,6 +83,8 @@ pub struct MemoryRegion {
     /// The address by which requests name its first byte.
     pub address: u64,
     pub is_dma_buf: bool,
+    /// Reached through the device's Data Direct function.
+    pub is_direct: bool,
     pub length: u64,
     /// `IBV_ACCESS_*` flags.
     pub access: u32,
@@ -116,6 +120,7 @@ impl Fabric {
             receive_requests,
             doorbells: total(|totals| &totals.doorbells),
             completions: total(|totals| &totals.completions),
+            registrations: total(|totals| &totals.registrations),
             retransmissions: total(|totals| &totals.retransmissions),
             receiver_not_ready: total(|totals| &totals.receiver_not_ready),
             violations: shared.violations.get(),
@@ -164,6 +169,7 @@ impl Fabric {
                 device: mr.device.get() as usize,
                 address: mr.iova.get(),
                 is_dma_buf: mr.is_dma_buf.get() != 0,
+                is_direct: mr.is_direct.get() != 0,
                 length: mr.length.get(),
                 access: mr.access.get(),
                 rkey: mr.lkey.get() | MrSlot::REMOTE,

@@ -125,7 +125,9 @@ pub fn export(start: usize, size: usize) -> Result<OwnedFd> {
         && other + length > start
     {
         ensure!(other == start && *length >= size, "two dma-bufs overlap");
-        return Ok(file.try_clone()?.into());
+        let alias = File::from(memfd_create("dma-buf", MFdFlags::MFD_CLOEXEC)?);
+        braid_soft_fabric::alias_dma_buf(&alias, file)?;
+        return Ok(alias.into());
     }
     let file = File::from(memfd_create("dma-buf", MFdFlags::MFD_CLOEXEC)?);
     file.set_len(size as u64)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use braid_soft_fabric::thread_firmware_commands;
-use braid_tests_mpi::{Env, KIB};
+use braid_tests_mpi::{Env, KIB, SENDER, until};
 
 use crate::{flush, gpu_region, on_one_device, on_two_devices};
 
@@ -76,7 +76,7 @@ fn flushing_can_be_switched_off() {
 }
 
 #[test]
-fn a_fused_device_is_flushed_on_each_member_and_one_failure_is_an_error() {
+fn a_fused_device_is_flushed_on_each_member_and_only_lasting_failure_is_an_error() {
     on_two_devices(|rank| {
         let (link, fabric) = (
             rank.link_on(rank.plugin().fuse(&[0, 1]).unwrap()),
@@ -93,6 +93,10 @@ fn a_fused_device_is_flushed_on_each_member_and_one_failure_is_an_error() {
         rank.barrier();
         if let Some(comm) = link.receiver() {
             fabric.fail_next_reads(1, 1);
+            let before = fabric.counters().reads[1];
+            assert!(flush(&link, &region, 0..KIB));
+            assert_eq!(fabric.counters().reads[1] - before, 2, "it is read again");
+            fabric.fail_next_reads(1, 100);
             let outcome = comm.iflush(&[region.span(..KIB)]).and_then(|request| {
                 comm.wait(&mut request.expect("a flush"), braid_tests_mpi::PATIENCE)
             });
@@ -102,5 +106,54 @@ fn a_fused_device_is_flushed_on_each_member_and_one_failure_is_an_error() {
         rank.leave_mpi();
         rank.take_warnings();
         rank.exit();
+    });
+}
+
+#[test]
+fn a_member_whose_loopback_dies_with_its_port_holds_up_no_flush() {
+    on_two_devices(|rank| {
+        rank.arrange(|fabric| fabric.set_loopback_needs_port(1));
+        let link = rank.link_on(rank.plugin().fuse(&[0, 1]).unwrap());
+        let (fabric, region) = (rank.fabric(), gpu_region(&link, 1024 * KIB));
+        let exchange = || {
+            link.batch(&region, 0, 8, 128 * KIB);
+            assert_eq!(flush(&link, &region, 0..KIB), !link.sends());
+        };
+        exchange();
+        rank.arrange(|fabric| fabric.set_port_up(1, false));
+        (0..4).for_each(|_| exchange());
+        rank.arrange(|fabric| fabric.set_port_up(1, true));
+        let before = fabric.counters().reads[1];
+        until("flushes through it again", || {
+            exchange();
+            rank.share(SENDER, fabric.counters().reads[1] > before + 4)
+        });
+        rank.barrier();
+        rank.take_warnings();
+    });
+}
+
+#[test]
+fn a_flush_waits_for_the_only_port_to_return() {
+    on_one_device(Env::default().set("NCCL_IB_TIMEOUT", 8), |rank| {
+        let (link, fabric) = (rank.link(), rank.fabric());
+        let region = gpu_region(&link, KIB);
+        link.one(&region, KIB);
+        flush(&link, &region, 0..KIB);
+        rank.barrier();
+        if let Some(comm) = link.receiver() {
+            fabric.set_loopback_needs_port(0);
+            fabric.set_port_up(0, false);
+            let mut request = comm.iflush(&[region.span(..KIB)]).unwrap().unwrap();
+            // Many times what its retries take.
+            let waited = comm.wait(&mut request, Duration::from_millis(200));
+            assert!(waited.err().is_none_or(|why| why.code().is_none()));
+            fabric.set_port_up(0, true);
+            assert!(flush(&link, &region, 0..KIB));
+        }
+        rank.barrier();
+        link.one(&region, KIB);
+        rank.barrier();
+        rank.take_warnings();
     });
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use braid::probe::{LinkState, Medium, Nic};
+use braid::probe::{Feature, LinkState, Loss, Medium, Nic};
 
 use super::finding::Severity::{Fault, Note, Warning};
 use super::finding::{Finding, Kind, NicName};
@@ -26,18 +26,16 @@ pub fn check(ranks: &[Rank]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (number, rank) in ranks.iter().enumerate() {
         let idle = wanted_but_idle(rank).filter_map(|nic| cluster.about_idle(number, rank, nic));
-        let general = [
-            about_transport,
-            about_link_layers,
-            about_locked_memory,
-            about_gpus,
-        ];
+        let general = [about_transport, about_link_layers, about_locked_memory];
         let general = general.into_iter().filter_map(|check| check(rank));
         let failures = rank.survey.failures.iter().filter(|_| !has_chosen_tcp(rank)).map(|why| {
             let remedy = "Install libibverbs with the NIC's provider, and give a container /dev/infiniband.";
             Finding::new(Fault, Kind::UnusablePort, why, remedy)
         });
-        let all = idle.chain(general).chain(failures);
+        let all = idle
+            .chain(general)
+            .chain(failures)
+            .chain(rank.survey.losses.iter().map(about_loss));
         findings.extend(all.map(|finding| finding.of_ranks([number])));
     }
     findings
@@ -212,26 +210,14 @@ fn about_locked_memory(rank: &Rank) -> Option<Finding> {
     ))
 }
 
-fn about_gpus(rank: &Rank) -> Option<Finding> {
-    let vendor = rank.gpu.as_deref().filter(|_| rank.survey.uses_verbs)?;
-    let staged = rank
-        .survey
-        .nics
-        .iter()
-        .filter(|nic| !nic.peer_memory && !nic.dma_buf);
-    let staged = list(staged.map(|nic| &nic.name));
-    let module = match vendor {
-        "AMD" => "Use AMD's amdgpu driver with its peer-memory support",
-        _ => "Run `modprobe nvidia-peermem`",
+fn about_loss(loss: &Loss) -> Finding {
+    let (severity, kind) = match loss.feature {
+        Feature::GpuDirect => (Warning, Kind::GpuDirect),
+        Feature::Sharp => (Warning, Kind::LostFeature),
+        // Most jobs use neither.
+        Feature::Gin | Feature::Failover => (Note, Kind::LostFeature),
     };
-    (!staged.is_empty()).then(|| {
-        Finding::new(
-            Warning,
-            Kind::GpuDirect,
-            format!("{staged} cannot reach GPU memory, so every byte would be copied through the host"),
-            format!("{module}, or use Linux 5.12 and rdma-core 34 or later with a NIC driver that has dma-buf."),
-        )
-    })
+    Finding::new(severity, kind, &loss.summary, &loss.remedy)
 }
 
 #[cfg(test)]
@@ -292,21 +278,6 @@ pub mod tests {
         rank.survey.idle[0].is_named = true;
         assert_eq!(kinds(std::slice::from_ref(&rank)), [fault]);
         rank.survey.idle[0].is_excluded = true;
-        assert_eq!(kinds(&[rank]), []);
-    }
-
-    #[test]
-    fn gpudirect_is_missed_only_with_a_gpu_and_neither_way_to_it() {
-        let mut rank = healthy(0);
-        rank.survey.nics[1].dma_buf = false;
-        assert_eq!(kinds(std::slice::from_ref(&rank)), []);
-        rank.gpu = Some("NVIDIA".into());
-        assert!(
-            check(std::slice::from_ref(&rank))[0]
-                .summary
-                .starts_with("mlx5_1 cannot reach GPU")
-        );
-        rank.survey.nics[1].peer_memory = true;
         assert_eq!(kinds(&[rank]), []);
     }
 }

@@ -39,6 +39,7 @@ pub enum Kind {
     UnequalDevices,
     LockedMemory,
     GpuDirect,
+    LostFeature,
     PluginNotLoaded,
     PluginBypassed,
     SettingsDiffer,

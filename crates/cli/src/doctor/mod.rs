@@ -17,6 +17,7 @@ use anyhow::{Result, anyhow};
 use braid::launch::Meeting;
 use clap::value_parser;
 
+use crate::env::hosts::Release;
 use crate::job::{self, Greeting, JobFlags, json};
 use crate::units::parse_duration;
 use finding::Severity;
@@ -59,6 +60,10 @@ pub struct Options {
     #[arg(long = "for", value_name = "LIBRARY", ignore_case = true)]
     host: Option<local::Host>,
 
+    /// The release of NCCL to predict for, such as 2.29.7 [default: the one that is installed]
+    #[arg(long, value_name = "VERSION")]
+    release: Option<Release>,
+
     /// Flow labels or TCP source ports to try between each pair of NICs, 1 to 16
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..=16))]
     flows: u8,
@@ -93,7 +98,7 @@ fn examine(options: &Options, mut meeting: Option<&mut Meeting>) -> Result<ExitC
         let own = Greeting::of_doctor();
         Greeting::check(&json::gather(meeting, &own, options.job.timeout)?)?;
     }
-    let (machine, own) = local::examine(options.host)?;
+    let (machine, own) = local::examine(options.host, options.release)?;
     let Some(meeting) = meeting else {
         return Ok(present(options, &[own], None)?.into());
     };

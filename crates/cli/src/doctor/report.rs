@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fabric::Probe;
 use super::finding::{self, Finding, NicName, Severity, name_medium};
-use super::local::{HOST_SETTINGS, Host, Library, Rank};
+use super::local::{HOST_SETTINGS, Host, Library, Rank, View};
 use super::{devices, differences};
 
 /// Fields and kinds of finding may be added without raising it.
@@ -52,6 +52,7 @@ pub struct RankReport {
     pub locked_memory_limit: Option<u64>,
     pub gpu: Option<String>,
     pub devices: Vec<Device>,
+    pub nccl_view: Option<View>,
     pub settings: Vec<Setting>,
 }
 
@@ -155,6 +156,7 @@ fn of_rank((number, rank): (usize, &Rank)) -> RankReport {
         devices: used
             .chain(survey.idle.iter().map(|nic| of_nic(nic, false)))
             .collect(),
+        nccl_view: rank.view.clone(),
         settings: hosts.into_iter().chain(own).collect(),
     }
 }
@@ -163,7 +165,7 @@ fn of_nic(nic: &Nic, used: bool) -> Device {
     let unused = || {
         nic.obstacle
             .clone()
-            .unwrap_or_else(|| "the settings choose TCP, or it cannot be opened".into())
+            .unwrap_or_else(|| "the settings choose TCP".into())
     };
     Device {
         name: nic.name.clone(),

@@ -175,6 +175,9 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
                 .chain(rank.devices.iter().map(device_row)),
         );
     }
+    if let Some(view) = rank.nccl_view.as_ref().filter(|it| !it.devices.is_empty()) {
+        page.paragraph("  ", &view.to_string());
+    }
     let choices = rank.devices.iter().filter(|device| device.used);
     let choices: Vec<_> = choices
         .filter_map(|device| Some((device, (device.gid_index?, device.gid_reason.as_ref()?))))

@@ -1,12 +1,39 @@
-//! Installed hosts that take no path in `NCCL_NET_PLUGIN`. They are known by their files' names,
-//! because loading one would run its code, and needs the GPU's runtime.
+//! Installed hosts. They are known by their files' names, because loading one would run its code,
+//! and needs the GPU's runtime.
 
 use std::env::{split_paths, var_os};
 use std::path::{Path, PathBuf};
 
 use super::library;
 
-/// The file of such a host, among those that a job started from here may load.
+/// Of NCCL, as `ncclGetVersion` gives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Release(pub u32);
+
+impl std::str::FromStr for Release {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match numbers(text.trim().trim_start_matches(['v', 'V']))[..] {
+            [2, minor @ ..100, patch @ ..100] => Ok(Self(20_000 + 100 * minor + patch)),
+            _ => Err("expected a release of NCCL, such as 2.29.7"),
+        }
+    }
+}
+
+impl std::fmt::Display for Release {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "2.{}.{}", self.0 / 100 % 100, self.0 % 100)
+    }
+}
+
+/// The first among those that a job started from here may load.
+pub fn nccl_release() -> Option<Release> {
+    let mut files = directories().into_iter().flat_map(|place| entries(&place));
+    files.find_map(|file| release_of(name_of(&file)))
+}
+
+/// The file of a host that takes no path in `NCCL_NET_PLUGIN`, among those that a job started from here may load.
 pub fn one_that_takes_no_path() -> Option<PathBuf> {
     let mut files = directories().into_iter().flat_map(|place| entries(&place));
     files.find(|file| takes_no_path(name_of(file)))
@@ -52,23 +79,34 @@ fn name_of(path: &Path) -> &str {
     name.unwrap_or_default()
 }
 
+/// A package's revision, as in `2.29.7-1`, is left out.
+fn numbers(text: &str) -> Vec<u32> {
+    let parts = text.split('-').next().unwrap_or_default().split('.');
+    parts.map_while(|part| part.parse().ok()).collect()
+}
+
+fn version_of_wheel<'a>(file: &'a str, project: &str) -> Option<&'a str> {
+    let rest = file.strip_prefix(project)?.strip_suffix(".dist-info")?;
+    Some(rest.split_once('-')?.1)
+}
+
+fn release_of(file: &str) -> Option<Release> {
+    let version = file.strip_prefix("libnccl.so.");
+    version
+        .or(version_of_wheel(file, "nvidia_nccl"))?
+        .parse()
+        .ok()
+}
+
 fn takes_no_path(file: &str) -> bool {
-    let numbers = |text: &str| -> Vec<u32> {
-        let parts = text.split('.').map_while(|part| part.parse().ok());
-        parts.collect()
-    };
-    let of_wheel = |project: &str| {
-        let rest = file.strip_prefix(project)?.strip_suffix(".dist-info")?;
-        Some(rest.split_once('-')?.1)
-    };
-    if let Some(nccl) = file.strip_prefix("libnccl.so.").or(of_wheel("nvidia_nccl")) {
-        return matches!(numbers(nccl)[..], [2, ..=20, ..] | [2, 27, 3]);
+    if let Some(Release(code)) = release_of(file) {
+        return matches!(code, ..22_100 | 22_703);
     }
     // RCCL follows NCCL 2.20 up to ROCm 6.2. A name is never wrong, so all of ROCm 6 gets one.
     if let Some(rccl) = file.strip_prefix("librccl.so.") {
         return matches!(numbers(rccl)[..], [1, 0, ..70000]);
     }
-    let rocm = of_wheel("torch").and_then(|version| version.split_once("+rocm"));
+    let rocm = version_of_wheel(file, "torch").and_then(|version| version.split_once("+rocm"));
     rocm.is_some_and(|(_, rocm)| matches!(numbers(rocm)[..], [..=6, ..]))
 }
 

@@ -203,3 +203,30 @@ fn a_run_that_cannot_take_place_has_its_own_status() {
         );
     }
 }
+
+#[test]
+fn what_the_installed_nccl_loses_is_said_with_its_devices() {
+    let (soft, installed) = (roce(2), tempfile::tempdir().unwrap());
+    std::fs::write(
+        installed.path().join("nvidia_nccl_cu12-2.28.9.dist-info"),
+        "",
+    )
+    .unwrap();
+    soft.fabric.set_data_direct(1);
+    let mut doctor = soft.doctor("");
+    doctor.env("PYTHONPATH", installed.path());
+    let report = Report::of(doctor.env("NCCL_COLLNET_ENABLE", "1"));
+    let [sharp] = report.expect(["lost-feature"]);
+    assert_says(sharp, "SHARP");
+    assert!(report.0["findings"].to_string().contains("no GIN"));
+    let view = &report.0["ranks"][0]["nccl_view"];
+    assert_eq!(view["release"], "2.28.9");
+    assert_eq!(view["devices"], serde_json::json!(["soft0", "soft1_dma"]));
+
+    let text = soft.doctor("--release 2.21.5").output().unwrap().stdout;
+    let text = String::from_utf8(text).unwrap();
+    assert!(
+        text.contains("NCCL 2.21.5 will see [0] soft0, [1] soft1, and fuse none."),
+        "{text}"
+    );
+}

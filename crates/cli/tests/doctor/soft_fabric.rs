@@ -1,6 +1,7 @@
 //! Eight ranks with a NIC each, as RoCE on the soft fabric.
 
-use braid_soft_fabric::{Config, Fault, LinkLayer, Placement, Rate};
+use braid_soft_fabric::shared::qp_number;
+use braid_soft_fabric::{Config, Fault, LinkLayer, Placement, Rate, rewritten_udp_port};
 
 use crate::{Report, Soft, assert_says, blamed, flows};
 
@@ -64,6 +65,24 @@ fn a_slow_path_and_one_with_a_small_mtu_are_named_together() {
     for flow in flows(slow) {
         assert!(
             flow["bytes_per_second"].as_u64() < Some(6_000_000),
+            "{flow}"
+        );
+    }
+}
+
+#[test]
+fn a_driver_that_ignores_flow_labels_is_asked_for_its_udp_ports() {
+    let soft = eight_nics();
+    (0..8).for_each(|device| soft.fabric.set_rewrites_flow_labels(device));
+    soft.fabric.set_port_silent(5, true);
+    let report = examine(&soft);
+    let [finding] = report.expect(["dead-port"]);
+    let numbers = (0..16).flat_map(|process| (0..64).map(move |nth| qp_number(process, nth)));
+    let ports: Vec<_> = numbers.map(rewritten_udp_port).map(u64::from).collect();
+    for flow in flows(finding) {
+        let port = flow["from"]["port"].as_u64().unwrap();
+        assert!(
+            flow["flow_label"].is_null() && ports.contains(&port),
             "{flow}"
         );
     }

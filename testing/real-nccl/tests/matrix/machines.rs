@@ -1,10 +1,14 @@
 //! Whatever starts on NCCL's own transport starts on braid, and NCCL sees the same machine.
 
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::symlink;
+
 use anyhow::{Result, ensure};
 use braid_faults::Cluster;
 use braid_real_nccl::Operation::{Allreduce, SendRecv};
-use braid_real_nccl::{Ground, Job, Net, Plan};
-use braid_soft_fabric::Config;
+use braid_real_nccl::{GpuDirect, Ground, Job, Log, Net, Plan};
+use braid_soft_fabric::{Config, Gid, GidType, LinkLayer, PEER_MEMORY};
 
 use crate::faults::outlive;
 use crate::{KIB, MIB, is_at_least, play};
@@ -30,6 +34,15 @@ matrix! {
     full nccl_that_is_linked_statically;
     quick dual_port_card_outlives_either_port;
     full dual_port_ethernet_card_is_fused;
+    quick cards_that_are_not_listed_in_pci_order;
+    quick data_direct = with_data_direct(1);
+    full data_direct_beside_the_usual_path = with_data_direct(2);
+    full data_direct_switched_off = with_data_direct(0);
+    quick container_that_is_shown_other_gids;
+    quick port_without_a_gid_keeps_its_number = without_a_gid(TWO_CARDS);
+    full port_without_a_gid_on_a_dual_port_card = without_a_gid(DUAL_PORT);
+    quick doctor_predicts_the_devices;
+    quick sharp_is_not_lost_in_silence;
 }
 
 fn rdma(devices: usize) -> Ground {
@@ -148,4 +161,146 @@ fn dual_port_card_outlives_either_port(release: &str) -> Result<()> {
 fn dual_port_ethernet_card_is_fused(release: &str) -> Result<()> {
     let plan = Plan::new(release, Ground::TwoNetworks).cards(DUAL_PORT);
     expect_devices(if is_at_least(release, 24) { 1 } else { 2 }, &plan)
+}
+
+/// Each device with its number, from the line in which braid or net_ib lists them.
+fn numbered(log: &Log) -> Vec<String> {
+    let mut lines = log.0.lines();
+    let line = lines.find(|line| line.contains("NET/IB : Using") || line.contains(", policy "));
+    let names = line
+        .unwrap_or_default()
+        .split(|c: char| !c.is_alphanumeric() && c != '_');
+    Vec::from_iter(
+        names
+            .filter(|word| word.starts_with("soft"))
+            .map(Into::into),
+    )
+}
+
+fn compare_numbers(plan: &Plan, script: impl Fn(&mut Job) -> Result<()>) -> Result<()> {
+    let own = play(&plan.clone().over(Net::Own), &script)?;
+    let Some((ours, own)) = play(plan, &script)?.zip(own) else {
+        return Ok(());
+    };
+    let names = [&ours, &own].map(numbered);
+    ensure!(!names[0].is_empty() && names[0] == names[1], "{names:?}");
+    let [ours, own] = [ours, own].map(|log| log.view_of_machine().join("\n"));
+    ensure!(ours == own, "under braid:\n{ours}\n\nunder net_ib:\n{own}");
+    Ok(())
+}
+
+/// net_ib sorts them from 2.29.7 on.
+fn cards_that_are_not_listed_in_pci_order(release: &str) -> Result<()> {
+    let plan = Plan::new(release, rdma(2)).cards(&["e2:00.0", "e1:00.0"]);
+    compare_numbers(&plan, exercise)
+}
+
+fn with_data_direct(release: &str, setting: u8) -> Result<()> {
+    let mut plan = (Plan::new(release, rdma(2))
+        .cards(TWO_CARDS)
+        .protocol("Simple"))
+    .gpu_direct(GpuDirect::DmaBuf)
+    .set("NCCL_NET_FORCE_FLUSH", 0);
+    plan.data_direct = true;
+    if setting != 1 {
+        plan = plan.set("NCCL_IB_DATA_DIRECT", setting);
+    }
+    compare_numbers(&plan, |job| {
+        exercise(job)?;
+        let mut regions = job.fabric().memory_regions();
+        regions.retain(|region| PEER_MEMORY.contains(&(region.address as usize)));
+        let direct = regions.iter().filter(|region| region.is_direct).count();
+        let is_flushed = job.fabric().counters().reads.iter().any(|&reads| reads > 0);
+        let is_right = match setting * u8::from(is_at_least(release, 27)) {
+            0 => direct == 0,
+            1 => direct == regions.len() && is_flushed,
+            _ => direct == 0 || is_flushed,
+        };
+        ensure!(!regions.is_empty() && is_right, "{is_flushed}, {regions:?}");
+        Ok(())
+    })
+}
+
+/// The machine's own address comes first in the table.
+fn container_that_is_shown_other_gids(release: &str) -> Result<()> {
+    let mut plan = Plan::new(release, rdma(1)).cards(ONE_CARD);
+    plan.furnish = |fabric, sysfs| {
+        fabric.set_link_layer(0, LinkLayer::Roce);
+        fabric.set_gid(0, 5, fabric.gid(0, 3));
+        let foreign = Gid {
+            address: Ipv4Addr::new(198, 51, 100, 1).to_ipv6_mapped(),
+            kind: GidType::RoceV2,
+            interface: 2,
+        };
+        fabric.set_foreign_gid(0, 3, foreign);
+        let types = sysfs.join("class/infiniband/soft0/ports/1/gid_attrs/types");
+        fs::create_dir_all(&types)?;
+        fs::write(types.join("5"), "RoCE v2\n")?;
+        // Reading a namespace gives EINVAL too.
+        Ok(symlink("/proc/self/ns/net", types.join("3"))?)
+    };
+    play(&plan, exercise).map(drop)
+}
+
+/// net_ib lists it, and then fails on it.
+fn without_a_gid(release: &str, cards: &'static [&str]) -> Result<()> {
+    let mut plan = Plan::new(release, rdma(2)).cards(cards);
+    plan.furnish = |fabric, _| {
+        (0..2).for_each(|device| fabric.set_link_layer(device, LinkLayer::Roce));
+        (0..4).for_each(|slot| fabric.set_gid(0, slot, None));
+        Ok(())
+    };
+    let Some(log) = play(&plan, exercise)? else {
+        return Ok(());
+    };
+    ensure!(numbered(&log) == ["soft0", "soft1"], "{:?}", numbered(&log));
+    let mut routes = log.0.lines().filter(|line| line.contains(" via NET/"));
+    ensure!(routes.all(|line| line.contains("via NET/braid/1")));
+    let names_it = |line: &&str| line.contains("soft0 is unusable: its GID table is empty");
+    ensure!(
+        log.warnings().into_iter().filter(names_it).count() == 1,
+        "{}",
+        log.remarks()
+    );
+    Ok(())
+}
+
+fn doctor_predicts_the_devices(release: &str) -> Result<()> {
+    let mut direct = Plan::new(release, rdma(2)).cards(DUAL_PORT);
+    direct.data_direct = true;
+    let unlike = Plan::new(release, rdma(3)).cards(&["e2:00.0", "e1:00.0", "e1:00.1"]);
+    for plan in [
+        unlike.clone().set("NCCL_NET_MERGE_LEVEL", "LOC"),
+        unlike,
+        direct,
+    ] {
+        let Some(log) = play(&plan, exercise)? else {
+            return Ok(());
+        };
+        let view = &plan.doctor(release)?["ranks"][0]["nccl_view"];
+        let names = numbered(&log);
+        ensure!(
+            view["devices"] == serde_json::json!(names),
+            "{view}, not {names:?}"
+        );
+        let fused = view["fused"].as_array().into_iter().flatten();
+        let merged: usize = fused
+            .flat_map(|it| it.as_array())
+            .map(|it| it.len() - 1)
+            .sum();
+        let seen = devices(&log.view_of_machine());
+        ensure!(names.len() - merged == seen, "{view}, but NCCL has {seen}");
+    }
+    Ok(())
+}
+
+fn sharp_is_not_lost_in_silence(release: &str) -> Result<()> {
+    let plan = Plan::new(release, rdma(1)).set("NCCL_COLLNET_ENABLE", 1);
+    let Some(log) = play(&plan, exercise)? else {
+        return Ok(());
+    };
+    let says = |words: &str| log.0.matches(words).count();
+    ensure!(says("SHARP") == 1, "{}", log.remarks());
+    ensure!(says("queue pairs of its own") == usize::from(is_at_least(release, 29)));
+    Ok(())
 }

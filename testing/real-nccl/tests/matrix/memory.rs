@@ -12,6 +12,8 @@ matrix! {
     full peer_memory_with_flush = with_flush(PeerMemory);
     full dma_buf_registered_buffers = registered_buffers(DmaBuf);
     quick peer_memory_registered_buffers = registered_buffers(PeerMemory);
+    quick dma_buf_shared_buffer = shared_buffer(DmaBuf);
+    full peer_memory_shared_buffer = shared_buffer(PeerMemory);
 }
 
 const SIZES: [usize; 2] = [4, 2 * MIB + 4];
@@ -55,6 +57,28 @@ fn registered_buffers(release: &str, how: GpuDirect) -> Result<()> {
         job.register(BYTES)?;
         let sizes = run_all(job, how)?;
         ensure!(sizes.contains(&(BYTES as u64)), "only {sizes:?}");
+        let before = job.fabric().counters().registrations;
+        (0..3).try_for_each(|_| job.run(Operation::SendRecv.of(SIZES[1])).map(drop))?;
+        let anew = job.fabric().counters().registrations - before;
+        ensure!(anew == 0, "registered receives pinned {anew} times");
+        Ok(())
+    })
+    .map(drop)
+}
+
+/// NCCL registers one buffer on every connection for sends and receives, each time by a new dma-buf.
+fn shared_buffer(release: &str, how: GpuDirect) -> Result<()> {
+    let plan = Plan::new(release, verbs())
+        .gpu_direct(how)
+        .ranks(3)
+        .channels(2);
+    play(&plan.protocol("Simple"), |job| {
+        job.run(Operation::AllToAll.of(MIB))?;
+        let mut regions = job.fabric().memory_regions();
+        regions.retain(|region| PEER_MEMORY.contains(&(region.address as usize)));
+        let places = regions.iter().map(|region| (region.pid, region.address));
+        let distinct = std::collections::BTreeSet::from_iter(places).len();
+        ensure!(distinct > 0 && distinct == regions.len(), "{regions:?}");
         Ok(())
     })
     .map(drop)

@@ -50,6 +50,7 @@ pub fn resolve(shared: &Shared, address: &ibv_ah_attr) -> Result<()> {
             && is_addressed(index, device, address)
         {
             COMMANDS.set(COMMANDS.get() + 1);
+            device.unresolved_waits.add(1);
             sleep(Duration::from_nanos(timeout));
             return Err(libc::ETIMEDOUT);
         }

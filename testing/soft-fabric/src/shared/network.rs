@@ -39,11 +39,18 @@ pub struct Device {
     /// The ECE options that it supports; zero for a device without ECE.
     pub ece_options: U32,
     pub failing_reads: U32,
+    pub failing_polls: U32,
+    /// A bit for each entry of another network namespace.
+    pub foreign_gids: U32,
+    pub loopback_needs_port: U32,
+    pub rewrites_labels: U32,
+    pub has_data_direct: U32,
     pub reads: U64,
     /// The GUID that all ports of its card share.
     pub system_image: U64,
     /// One more than the time that a move to RTR towards it blocks for; zero if it resolves.
     pub unresolvable_ns: U64,
+    pub unresolved_waits: U64,
     /// Flow control lets nothing leave it before this time.
     pub paused_until: U64,
     pub firmware: Firmware,

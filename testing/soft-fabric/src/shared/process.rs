@@ -59,6 +59,7 @@ pub struct MrSlot {
     pub pd: U32,
     pub device: U32,
     pub is_dma_buf: U32,
+    pub is_direct: U32,
     pub address: U64,
     pub iova: U64,
     pub length: U64,
@@ -84,6 +85,7 @@ pub struct Totals {
     pub receive_requests: U64,
     pub doorbells: U64,
     pub completions: U64,
+    pub registrations: U64,
     pub retransmissions: U64,
     pub receiver_not_ready: U64,
 }

@@ -105,6 +105,61 @@ fn a_dead_neighbour_holds_up_only_its_own_lanes() {
     });
 }
 
+/// Each attempt would hold a builder for as long as the kernel looks for the neighbour.
+#[test]
+fn many_connections_to_a_dead_neighbour_wait_for_it_one_at_a_time() {
+    on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
+        let links: Vec<_> = (0..8).map(|_| rank.link_on(0)).collect();
+        let (fabric, waits) = (rank.fabric(), Duration::from_millis(300));
+        rank.arrange(|fabric| fabric.set_unresolvable(0, Some(waits)));
+        if rank.index == SENDER {
+            links.iter().for_each(|link| link.kill_lane(1).unwrap());
+            until("the first timeouts", || fabric.unresolved_waits(0) >= 8);
+            thread::sleep(2 * waits);
+            let (before, start) = (fabric.unresolved_waits(0), std::time::Instant::now());
+            thread::sleep(6 * waits);
+            let since = fabric.unresolved_waits(0) - before;
+            let in_turn = start.elapsed().div_duration_f64(waits) as u64 + 2;
+            assert!(since <= in_turn, "{since} waits, not {in_turn}");
+        }
+        rank.arrange(|fabric| fabric.set_unresolvable(0, None));
+        for link in &links {
+            exercise_until(rank, link, "the replacement", || lanes_up(link) == 4);
+        }
+        rank.barrier();
+        rank.take_warnings();
+    });
+}
+
+#[test]
+fn an_outage_ends_in_an_error_while_the_neighbour_does_not_resolve() {
+    let env = (Env::default().set("NCCL_BRAID_OUTAGE_TIMEOUT", 2)).set("NCCL_IB_TIMEOUT", 14);
+    on_ranks(2, SoftRoce, env, |rank| {
+        let link = rank.link();
+        let region = link.register(KIB);
+        rank.arrange(|fabric| fabric.set_unresolvable(0, Some(A_WHILE)));
+        let mut awaited = link.receiver().map(|_| link.post(&region, 0..KIB, 1));
+        rank.barrier();
+        if link.sends() {
+            link.kill_lane(0).unwrap();
+        }
+        until_some("the error", || match (link.sender(), &mut awaited) {
+            // No receive has this tag.
+            (Some(comm), _) => comm.isend(region.span(..), 2).err(),
+            (None, request) => link.test(request.as_mut().unwrap()).err(),
+        });
+        let warnings = rank.take_warnings();
+        let explains = |line: &String| line.contains("timed out");
+        assert!(
+            !link.sends() || warnings.iter().any(explains),
+            "{warnings:?}"
+        );
+        rank.leave_mpi();
+        rank.take_warnings();
+        rank.exit();
+    });
+}
+
 #[test]
 fn deregistering_under_a_receive_waits_until_the_lanes_have_stopped() {
     on_ranks(1, SoftInfiniBand, four_lanes(), |rank| {

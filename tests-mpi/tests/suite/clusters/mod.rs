@@ -1,5 +1,6 @@
 //! Clusters as they are found: fused and unequal devices, site settings, tight limits, odd peers.
 
+mod drivers;
 mod firmware;
 mod fused;
 mod idle;

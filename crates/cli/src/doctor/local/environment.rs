@@ -70,6 +70,14 @@ impl Environment {
 
     /// The host splits a line at its first `=`, trims nothing, and keeps a name's first value.
     fn load(&mut self, host: Host, file: &Path, text: &str) -> Vec<Finding> {
+        if let Some(cause) = why_unreadable(text) {
+            return vec![Finding::new(
+                Severity::Warning,
+                Kind::BadSetting,
+                format!("{host} can read no setting in {}: {cause}", file.display()),
+                "Save it as UTF-8, with one NAME=VALUE on each line and Unix line ends.",
+            )];
+        }
         let mut findings = Vec::new();
         for (line, number) in text.split('\n').zip(1..) {
             let is_comment = line.trim_start().starts_with('#');
@@ -125,6 +133,20 @@ impl Environment {
     }
 }
 
+fn why_unreadable(text: &str) -> Option<&'static str> {
+    let lines = || text.split(['\n', '\r']).map(str::trim);
+    let meant = || lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    if text.chars().take(4).any(|it| it == '\0') {
+        Some("it is UTF-16")
+    } else if !text.trim_end().contains('\n') && text.trim().contains('\r') && meant().count() > 0 {
+        Some("its lines end in carriage returns alone")
+    } else if meant().count() > 0 && meant().all(|line| !line.contains('=')) {
+        Some("no line has an `=`")
+    } else {
+        None
+    }
+}
+
 fn read(file: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(file)?
@@ -144,6 +166,36 @@ mod tests {
         let findings = environment.load(Host::Nccl, Path::new("nccl.conf"), &text);
         assert_eq!(findings.len(), MAX_FINDINGS_PER_FILE);
         assert_eq!(environment.text("A"), Some("1"));
+    }
+
+    #[test]
+    fn a_file_of_which_the_host_can_read_nothing_is_flagged() {
+        let wide = |order: fn(u16) -> [u8; 2], text: &str| {
+            let bytes = Vec::from_iter(text.encode_utf16().flat_map(order));
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        for (text, said) in [
+            (
+                wide(u16::to_le_bytes, "\u{feff}A=1\r\nB=2\r\n"),
+                Some("UTF-16"),
+            ),
+            (wide(u16::to_be_bytes, "A=1\n"), Some("UTF-16")),
+            ("# ours\rA=1\rB=2\r".into(), Some("carriage returns")),
+            ("A: 1\nB 2\n".into(), Some("no line has")),
+            ("# nothing yet\r\n\n".into(), None),
+            (String::new(), None),
+        ] {
+            let mut environment = Environment(BTreeMap::new());
+            let findings = environment.load(Host::Nccl, Path::new("nccl.conf"), &text);
+            assert_eq!(
+                (findings.len(), environment.names().count()),
+                (said.iter().len(), 0)
+            );
+            assert!(
+                said.is_none_or(|it| findings[0].summary.contains(it)),
+                "{findings:?}"
+            );
+        }
     }
 
     fn loaded(host: Host, variables: &[(&str, &str)]) -> (Environment, Vec<Finding>) {

@@ -4,6 +4,7 @@ mod environment;
 mod host;
 mod plugin;
 mod spelling;
+mod view;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,10 +14,12 @@ use braid::probe::{Machine, Survey};
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Finding, Kind, Severity};
+use crate::env::hosts::{self, Release};
 use environment::Environment;
 pub use environment::Given;
 pub use host::Host;
 pub use plugin::Library;
+pub use view::View;
 
 /// Settings that the host reads and that decide what becomes of braid.
 pub const HOST_SETTINGS: [&str; 3] = ["NCCL_NET_PLUGIN", "NCCL_NET", "NCCL_CROSS_NIC"];
@@ -29,6 +32,8 @@ pub struct Rank {
     pub gpu: Option<String>,
     /// The plugin that the host would use.
     pub library: Option<Library>,
+    /// `None` if the host's release is not known.
+    pub view: Option<View>,
     /// Those of braid's and [`HOST_SETTINGS`] that are set.
     pub given: BTreeMap<String, Given>,
     /// About the plugin and the settings.
@@ -41,7 +46,7 @@ impl Rank {
     }
 }
 
-pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
+pub fn examine(host: Option<Host>, release: Option<Release>) -> Result<(Machine, Rank)> {
     let gpus = [
         ("/dev/nvidiactl", "NVIDIA", Host::Nccl),
         ("/dev/kfd", "AMD", Host::Rccl),
@@ -52,7 +57,9 @@ pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
     let host = host.or(gpu.map(|(.., host)| host)).unwrap_or_default();
 
     let (environment, mut findings) = Environment::of_this_process(host);
-    let (machine, survey) = Machine::open(&|name| environment.text(name).map(Into::into))?;
+    let release = release.or_else(|| hosts::nccl_release().filter(|_| host == Host::Nccl));
+    let lookup = |name: &str| environment.text(name).map(Into::into);
+    let (machine, survey) = Machine::open(&lookup, release.map(|it| it.0))?;
     let (library, about_plugin) = plugin::search(host, &environment, &plugin::open);
     findings.extend(about_plugin);
     findings.extend(plugin::check_path(library.as_ref(), &environment));
@@ -63,6 +70,7 @@ pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
         .chain(unused)
         .map(String::as_str)
         .chain(HOST_SETTINGS)
+        .chain(view::FUSING)
         .collect();
     findings.extend(
         environment
@@ -76,6 +84,7 @@ pub fn examine(host: Option<Host>) -> Result<(Machine, Rank)> {
     let rank = Rank {
         given: given.collect(),
         gpu: gpu.map(|(_, vendor, _)| vendor.into()),
+        view: release.map(|release| view::predict(release, &survey.numbered, &environment)),
         survey,
         host,
         library,

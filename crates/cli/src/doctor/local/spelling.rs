@@ -74,7 +74,7 @@ mod tests {
 
     fn remedies(names: &str) -> Vec<Option<String>> {
         let only_tcp = |name: &str| (name == "NCCL_SOCKET_IFNAME").then(|| "lo".into());
-        let (_, survey) = braid::probe::Machine::open(&only_tcp).unwrap();
+        let (_, survey) = braid::probe::Machine::open(&only_tcp, None).unwrap();
         let read = survey.settings.iter().flat_map(|setting| &setting.names);
         let known: Vec<_> = read.map(String::as_str).chain(HOST_SETTINGS).collect();
         let remedy = |name| check(name, &known).map(|finding| finding.remedy);

@@ -27,9 +27,9 @@ export!(
 );
 
 #[repr(C)]
-struct DeviceObject {
+pub struct DeviceObject {
     raw: ibv_device,
-    index: usize,
+    pub index: usize,
 }
 
 #[repr(C)]
@@ -60,6 +60,10 @@ fn device_object(index: usize) -> DeviceObject {
 }
 
 impl Context {
+    pub fn index(&self) -> usize {
+        self.device
+    }
+
     pub fn device(&self) -> &'static Device {
         &Driver::get().site.shared.devices[self.device]
     }

@@ -3,6 +3,7 @@
 
 mod device;
 mod events;
+mod mlx5;
 mod names;
 mod objects;
 mod ops;

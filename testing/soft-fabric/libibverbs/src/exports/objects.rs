@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use braid_soft_fabric::pages_of_dma_buf;
 use braid_soft_fabric::shared::MrSlot;
 use braid_verbs::sys::*;
 
@@ -34,7 +35,7 @@ export!(
 );
 
 /// The whole of the context that an object points to.
-unsafe fn owner<'a>(context: *mut ibv_context) -> &'a Context {
+pub unsafe fn owner<'a>(context: *mut ibv_context) -> &'a Context {
     // SAFETY: every `ibv_context` is the head of a `Context`, which outlives its objects.
     unsafe { &*context.cast() }
 }
@@ -89,7 +90,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     unsafe { register(pd, addr, length, iova, access, || Ok(None)) }
 }
 
-unsafe extern "C" fn ibv_reg_dmabuf_mr(
+pub unsafe extern "C" fn ibv_reg_dmabuf_mr(
     pd: *mut ibv_pd,
     offset: u64,
     length: usize,
@@ -103,7 +104,7 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
         if !Driver::get().with(|nic| nic.has_dma_buf(handle)) {
             return Err(libc::EOPNOTSUPP);
         }
-        DmaBuf::attach(fd, offset, length, iova).map(Some)
+        DmaBuf::attach(pages_of_dma_buf(fd), offset, length, iova).map(Some)
     };
     // SAFETY: as above. libibverbs too leaves the offset in `addr`.
     unsafe { register(pd, offset as *mut c_void, length, iova, access, attach) }

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use braid_verbs::sys::*;
 
 use super::errno_of;
+use super::objects::owner;
 use crate::driver::Driver;
 use crate::nic::{MAX_SGE, Nic, Payload, Request, Result, Site, may_have_completions};
 
@@ -188,6 +189,14 @@ unsafe extern "C" fn soft_fabric_op_poll_cq(
     // SAFETY: the caller's object, which `ibv_create_cq` made as a `Cq`.
     let cq = unsafe { &*cq.cast::<Cq>() };
     driver.drive();
+    // SAFETY: as above.
+    if unsafe { owner(cq.raw.context) }
+        .device()
+        .failing_polls
+        .take_one()
+    {
+        return -libc::EIO;
+    }
     if !may_have_completions(&driver.site, &cq.ready) {
         return 0;
     }

@@ -240,6 +240,12 @@ impl Nic {
             return Err(site.shared.connect_errno.get() as i32);
         }
         if mask & IBV_QP_AV != 0 && new.ah_attr.is_global != 0 {
+            if u64::from(device.foreign_gids.get())
+                .checked_shr(new.ah_attr.grh.sgid_index.into())
+                .is_some_and(|bits| bits & 1 != 0)
+            {
+                return Err(libc::ENODEV);
+            }
             slot.gid.set(
                 device
                     .gid(new.ah_attr.grh.sgid_index.into())
@@ -329,7 +335,11 @@ fn siblings(shared: &Shared, owner: &Process, qp: &QpSlot) -> Vec<usize> {
 
 fn choose_path(shared: &Shared, owner: &Process, qp: &QpSlot) -> usize {
     let paths = shared.paths();
-    if shared.places_by_hash.get() == 0 {
+    let keeps_labels = shared.devices[qp.device.get() as usize]
+        .rewrites_labels
+        .get()
+        == 0;
+    if shared.places_by_hash.get() == 0 && keeps_labels {
         let siblings = siblings(shared, owner, qp);
         return (0..paths.len())
             .min_by_key(|&path| (siblings[path], paths[path].pairs.get()))
@@ -338,7 +348,7 @@ fn choose_path(shared: &Shared, owner: &Process, qp: &QpSlot) -> usize {
     let (number, peer) = (qp.number.get(), qp.peer.get());
     let label = qp.flow_label.get();
     // As in RoCE v2, a label takes the place of the queue pair numbers in the UDP source port.
-    let inputs = if label == 0 {
+    let inputs = if label == 0 || !keeps_labels {
         [number.min(peer), number.max(peer), 0]
     } else {
         let [own, theirs] = [&qp.gid, &qp.peer_gid].map(|gid| gid.get().to_bits() as u32);

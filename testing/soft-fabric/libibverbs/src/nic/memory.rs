@@ -58,6 +58,8 @@ impl Nic {
         slot.device
             .set(self.contexts[self.pds[pd].context].device as u32);
         slot.is_dma_buf.set(is_dma_buf.into());
+        slot.is_direct.set(0);
+        me.totals.registrations.add(1);
         slot.address.set(address);
         slot.iova.set(iova);
         slot.length.set(length);

@@ -1,5 +1,6 @@
 //! A queue pair's life: creation, completions, the error state and destruction.
 
+use braid_soft_fabric::rewritten_udp_port;
 use braid_soft_fabric::shared::qp_number;
 use braid_verbs::sys::*;
 
@@ -63,6 +64,10 @@ impl Nic {
         self.pds[pd].users += 1;
         self.cqs[send_cq].users += 1;
         self.cqs[receive_cq].users += 1;
+        self.qps.reuses_at_once = site.shared.devices[self.contexts[context].device]
+            .rewrites_labels
+            .get()
+            != 0;
         let handle = self.qps.insert(|handle| Qp {
             slot: &site.me.qps[handle as usize],
             object,
@@ -154,9 +159,13 @@ impl Nic {
 
     pub fn query_qp(&self, handle: u32) -> (ibv_qp_attr, bool) {
         let qp = &self.qps[handle];
-        let state = qp.slot.state.get();
+        let (state, mut ah_attr) = (qp.slot.state.get(), qp.attributes.ah_attr);
+        if self.site.device_of(qp.slot).rewrites_labels.get() != 0 {
+            ah_attr.grh.flow_label = rewritten_udp_port(qp.slot.number.get()).into();
+        }
         (
             ibv_qp_attr {
+                ah_attr,
                 qp_state: state,
                 cur_qp_state: state,
                 ..qp.attributes

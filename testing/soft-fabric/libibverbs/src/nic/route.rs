@@ -60,6 +60,10 @@ impl Site {
         if fault == Some(Fault::Silent) || (fault.is_some() && (is_down(qp) || is_down(peer))) {
             return Err(Loss::Silence);
         }
+        let own = self.device_of(qp);
+        if own.is_down() && own.loopback_needs_port.get() != 0 {
+            return Err(Loss::Silence);
+        }
         self.check_address(qp, peer)?;
         if qp.pkey_index.get() != peer.pkey_index.get() {
             return Err(Loss::Mismatch("the two ends have different partition keys"));

@@ -13,6 +13,7 @@ const QUARANTINE: usize = 1024;
 pub struct Table<T> {
     slots: Vec<Option<Box<T>>>,
     free: VecDeque<u32>,
+    pub reuses_at_once: bool,
 }
 
 impl<T> Default for Table<T> {
@@ -20,6 +21,7 @@ impl<T> Default for Table<T> {
         Self {
             slots: Vec::new(),
             free: VecDeque::new(),
+            reuses_at_once: false,
         }
     }
 }
@@ -36,7 +38,8 @@ impl<T> Table<T> {
     }
 
     pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> u32 {
-        let reuse = self.free.len() > QUARANTINE || self.slots.len() >= MAX_OBJECTS;
+        let reuse =
+            self.reuses_at_once || self.free.len() > QUARANTINE || self.slots.len() >= MAX_OBJECTS;
         let handle = reuse
             .then(|| self.free.pop_front())
             .flatten()
