@@ -20,6 +20,8 @@ mod replace;
 #[doc(hidden)]
 pub mod report;
 mod results;
+#[doc(hidden)]
+pub mod shakedown;
 mod text;
 pub mod top;
 pub mod units;

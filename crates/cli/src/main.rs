@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, doctor, env, job, manual, metrics, ranks, report, top};
+use braid_cli::{bench, doctor, env, job, manual, metrics, ranks, report, shakedown, top};
 use braid_host::{Inspect, Plugin, Table};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
@@ -52,6 +52,10 @@ enum Command {
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::Options),
 
+    /// Try data, GPUDirect, bandwidth and failover between two machines, and write one report
+    #[command(after_help = shakedown::EXAMPLES)]
+    Shakedown(shakedown::Options),
+
     /// Watch the lanes of the jobs on this machine, worst first
     #[command(after_help = top::EXAMPLES)]
     Top(top::Options),
@@ -84,6 +88,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options, &mut io::stdout()).map(success),
         Command::Report(options) => report::run(&options, &mut io::stdout()).map(success),
         Command::Doctor(options) => doctor::run(&options),
+        Command::Shakedown(options) => shakedown::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Metrics(options) => metrics::run(&options),
         Command::Completions { shell } => print_completions(shell).map(success),

@@ -1,9 +1,12 @@
 //! Values as they cross to and from C.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::path::Path;
 
-use libloading::os::unix::Library;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use crate::{Error, Result};
 
 /// What a pointer output holds before the call. It is not 1, which is a hint to newer tables.
 pub(crate) const STALE: *mut c_void = std::ptr::without_provenance_mut(0x5a5a_5a58);
@@ -19,6 +22,19 @@ pub(crate) unsafe fn garbage<T>() -> T {
         value.as_mut_ptr().write_bytes(0xa5, 1);
         value.assume_init()
     }
+}
+
+/// Opens a library as NCCL does, for good.
+///
+/// # Safety
+/// Its code runs in this process.
+pub(crate) unsafe fn open(path: &Path) -> Result<ManuallyDrop<Library>> {
+    // SAFETY: the caller vouches for the library.
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+    library.map(ManuallyDrop::new).map_err(|error| {
+        let cause = std::error::Error::source(&error).unwrap_or(&error);
+        Error::Load(cause.to_string())
+    })
 }
 
 /// # Safety

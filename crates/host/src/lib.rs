@@ -34,6 +34,7 @@
 
 mod backing;
 mod buffer;
+mod built_in;
 mod comm;
 mod error;
 mod ffi;
@@ -50,6 +51,7 @@ mod table;
 
 pub use braid_abi as abi;
 pub use buffer::{Buffer, Mismatch, Pattern};
+pub use built_in::Nccl;
 pub use comm::{Comm, RecvComm, SendComm};
 pub use error::{Code, Error, Result};
 pub use inspect::Inspect;

@@ -1,19 +1,17 @@
 //! Loading and initialising a plugin, and listing its devices.
 
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use braid_abi::inspect::KillLane;
 use braid_abi::{v8, v12};
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::error::{check, written_int};
 use crate::ffi::STALE_INT;
-use crate::ffi::{garbage, symbol, text};
+use crate::ffi::{garbage, open, symbol, text};
 use crate::inspect::KILL_LANE;
 use crate::table::on_table;
-use crate::{Error, Inspect, Result, Table, log};
+use crate::{Error, Inspect, Nccl, Result, Table, log};
 
 /// An initialised plugin. It stays loaded and initialised until the process ends.
 #[derive(Clone, Copy)]
@@ -49,30 +47,29 @@ pub struct Properties {
 }
 
 impl Plugin {
-    /// Opens a library as NCCL does and initialises its newest table that this crate knows.
+    /// Opens a library as NCCL does and initialises its newest table that this crate knows. Of NCCL
+    /// itself, that is net_ib.
     ///
     /// # Safety
     /// The library's code runs in this process and must keep the plugin contract.
     pub unsafe fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        // SAFETY: the caller vouches for the library.
-        let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
-        let library = library.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            Error::Load(cause.to_string())
-        })?;
-        let library = &*ManuallyDrop::new(library);
-        // SAFETY: these symbols have these types, and the library is never closed.
+        // SAFETY: the caller vouches for the library, which is never closed, and these symbols have
+        // these types.
         unsafe {
+            let library = &*open(path)?;
             let table = symbol(library, "ncclNetPlugin_v12")
                 .map(Table::V12)
-                .or_else(|| symbol(library, "ncclNetPlugin_v8").map(Table::V8))
-                .ok_or_else(|| {
-                    Error::Load(format!(
+                .or_else(|| symbol(library, "ncclNetPlugin_v8").map(Table::V8));
+            let Some(table) = table else {
+                return match Nccl::load(path) {
+                    Err(Error::Missing(_)) => Err(Error::Load(format!(
                         "{} exports neither ncclNetPlugin_v8 nor ncclNetPlugin_v12",
                         path.display()
-                    ))
-                })?;
+                    ))),
+                    nccl => nccl?.transport(Nccl::NET_IB),
+                };
+            };
             Ok(Self {
                 kill_lane: symbol(library, KILL_LANE),
                 ..Self::new(table, Inspect::find(library))?

@@ -9,8 +9,6 @@ use braid_faults::{End, Network};
 use braid_host::Plugin;
 use braid_soft_fabric::Fabric;
 
-use crate::nccl;
-
 /// One side of a row, on its own ground.
 pub struct Contender {
     /// The arguments of a [`Source`].
@@ -75,7 +73,7 @@ impl Source {
         // SAFETY: the user named these libraries as braid and as NCCL.
         unsafe {
             match &self.symbol {
-                Some(symbol) => nccl::load(&self.library, symbol),
+                Some(symbol) => braid_nccl_internals::Nccl::load(&self.library)?.transport(symbol),
                 None => Ok(Plugin::load(&self.library)?),
             }
         }

@@ -8,7 +8,6 @@ mod crowd;
 mod disturbed;
 mod ground;
 mod jobs;
-mod nccl;
 mod operations;
 mod outcome;
 mod peer;

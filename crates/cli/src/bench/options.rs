@@ -109,8 +109,8 @@ pub struct Options {
     #[arg(num_args = 0..=1, default_missing_value = "3s")]
     pub(super) drill: Option<Duration>,
 
-    /// A net plugin to load, with a v8 or v12 table; repeat it to run several side by side
-    /// [default: the library installed with this command, else built-in]
+    /// A net plugin to load, with a v8 or v12 table, or a libnccl.so.2 for its net_ib; repeat it to
+    /// run several side by side [default: the library installed with this command, else built-in]
     #[arg(long, value_name = "PATH", help_heading = PLUGINS)]
     pub(super) plugin: Vec<PathBuf>,
 

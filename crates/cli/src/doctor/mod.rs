@@ -21,6 +21,7 @@ use crate::env::hosts::Release;
 use crate::job::{self, Greeting, JobFlags, json};
 use crate::units::parse_duration;
 use finding::Severity;
+pub(crate) use local::settings_in_files;
 use report::{Report, Status};
 
 pub const EXAMPLES: &str = "\
@@ -95,7 +96,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 fn examine(options: &Options, mut meeting: Option<&mut Meeting>) -> Result<ExitCode> {
     if let Some(meeting) = &mut meeting {
-        let own = Greeting::of_doctor();
+        let own = Greeting::led_by_rank_0();
         Greeting::check(&json::gather(meeting, &own, options.job.timeout)?)?;
     }
     let (machine, own) = local::examine(options.host, options.release)?;

@@ -4,6 +4,8 @@
 use std::env::{split_paths, var_os};
 use std::path::{Path, PathBuf};
 
+use braid_host::Nccl;
+
 use super::library;
 
 /// Of NCCL, as `ncclGetVersion` gives it.
@@ -31,6 +33,15 @@ impl std::fmt::Display for Release {
 pub fn nccl_release() -> Option<Release> {
     let mut files = directories().into_iter().flat_map(|place| entries(&place));
     files.find_map(|file| release_of(name_of(&file)))
+}
+
+/// The library of a wheel whose net_ib can be driven.
+pub fn nccl_to_measure() -> Option<PathBuf> {
+    let files = directories().into_iter().flat_map(|place| entries(&place));
+    files
+        .filter(|file| release_of(name_of(file)).is_some_and(|it| Nccl::can_be_driven(it.0)))
+        .map(|file| file.with_file_name("nvidia/nccl/lib/libnccl.so.2"))
+        .find(|library| library.is_file())
 }
 
 /// The file of a host that takes no path in `NCCL_NET_PLUGIN`, among those that a job started from here may load.

@@ -22,8 +22,8 @@ impl Greeting {
         Self(RELEASE.into(), Some(hasher.finish()))
     }
 
-    /// Rank 0's flags direct the probe, so the others' may differ.
-    pub fn of_doctor() -> Self {
+    /// Rank 0's flags direct all, so the others' may differ.
+    pub fn led_by_rank_0() -> Self {
         Self(RELEASE.into(), None)
     }
 

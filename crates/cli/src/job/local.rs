@@ -12,7 +12,7 @@ use super::{Failure, local_interface, summarise};
 use crate::text::complain;
 
 /// Set in each copy, which would otherwise start copies of its own.
-const MARKER: &str = "BRAID_COMMAND_IS_RANK";
+pub(super) const MARKER: &str = "BRAID_COMMAND_IS_RANK";
 /// After one rank has failed, how long the others have to show the cause.
 const FAILURE_GRACE: Duration = Duration::from_millis(500);
 

@@ -6,7 +6,7 @@ mod interface;
 pub(crate) mod json;
 mod local;
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -73,6 +73,13 @@ impl JobFlags {
             ),
             (_, ranks, _) => Ok(Origin::Local(ranks)),
         }
+    }
+
+    /// Makes another of braid's commands, started by a rank, that same rank of its own meeting.
+    pub fn pass_on(&self, command: &mut Command) {
+        let root = self.root.iter().map(|root| format!("--root={root}"));
+        let timeout = format!("--timeout={}ms", self.timeout.as_millis());
+        command.args(root).arg(timeout).env_remove(local::MARKER);
     }
 
     /// Runs `body` on every rank. With `--ranks`, those are copies of this command, and the status

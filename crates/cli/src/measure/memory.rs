@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 /// Untouched memory would all be the kernel's one zero page, which is always in cache.
 const FILLER: u8 = 0xb5;
 
+/// In the description of memory that the NIC does not reach.
+pub(crate) const STAGED: &str = "staged through host memory";
+
 /// A rank's choice of GPU memory, in the words of the flags.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuChoice {
@@ -76,7 +79,7 @@ impl GpuMemory {
             Route::AsHostMemory => "registered as host memory".into(),
             Route::DmaBuf => "registered as a dma-buf".into(),
             Route::PeerMemory => "registered through the peer-memory module".into(),
-            Route::Staged(why) => format!("staged through host memory because {why}"),
+            Route::Staged(why) => format!("{STAGED} because {why}"),
         };
         format!("{} memory on {}, {route}", self.placement, self.gpu)
     }

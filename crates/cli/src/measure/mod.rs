@@ -11,6 +11,7 @@ mod work;
 
 pub use carrier::Carrier;
 pub use connection_pair::{ConnectionPair, Role, progress};
+pub(crate) use memory::STAGED;
 pub use memory::{GpuChoice, GpuMemory};
 pub(crate) use work::SLOT_ALIGN;
 pub use work::{Amount, Flood, Latency, Work};

@@ -4,11 +4,12 @@ use std::fs;
 
 use crate::{BRAID, assert_says, isolated, skipped_without, stdout_of_success};
 
-const COMMANDS: [&str; 8] = [
+const COMMANDS: [&str; 9] = [
     "env",
     "bench",
     "report",
     "doctor",
+    "shakedown",
     "top",
     "metrics",
     "completions",
@@ -43,9 +44,10 @@ fn every_command_has_examples_whose_flags_exist() {
 #[test]
 fn the_documentation_has_every_flag() {
     let page = include_str!("../../../../docs/tools.md");
-    for command in ["bench", "report"] {
+    for command in ["bench", "report", "shakedown"] {
         for flag in flags(&braid(&format!("{command} --help"))) {
-            let is_told = flags(page).contains(&flag) || flag == "--ntasks-per-node";
+            let is_told =
+                flags(page).contains(&flag) || ["--ntasks-per-node", "--host"].contains(&flag);
             assert!(is_told, "docs/tools.md lacks {flag}");
         }
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod buffers;
+mod shakedown;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

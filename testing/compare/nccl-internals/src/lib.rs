@@ -1,22 +1,16 @@
-//! NCCL's own loader and transports. They are not exported, but NVIDIA's wheels keep their symbol
-//! tables, so a local symbol's address follows from an exported one's.
+//! NCCL's own loader, kernels and CUDA runtime, which tests reach and alter through its symbol table.
 
 use std::ffi::c_void;
-use std::fs::File;
-use std::mem::ManuallyDrop;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use memmap2::Mmap;
-use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSection, ObjectSymbol, SymbolKind};
+use braid_host::Plugin;
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 
 /// The table of NCCL's socket transport, which works only after [`Nccl::pretend_to_have_a_gpu`].
 pub const SOCKET_TABLE: &str = "ncclNetSocket";
 
-/// Any exported function gives the load address.
-const EXPORTED: &str = "ncclGetVersion";
+const EXPORTED: &str = braid_host::Nccl::EXPORT;
 
 /// A `cudaGetDevice` that answers 0: store zero through the argument, and return success.
 const ANSWER_DEVICE_ZERO: &[u8] = if cfg!(target_arch = "x86_64") {
@@ -27,12 +21,7 @@ const ANSWER_DEVICE_ZERO: &[u8] = if cfg!(target_arch = "x86_64") {
 };
 
 /// A loaded `libnccl.so`, which is never closed.
-pub struct Nccl {
-    path: PathBuf,
-    file: Mmap,
-    /// Where [`EXPORTED`] is in this process.
-    anchor: usize,
-}
+pub struct Nccl(braid_host::Nccl);
 
 pub struct Symbol {
     pub address: *mut u8,
@@ -45,42 +34,47 @@ impl Nccl {
     /// # Safety
     /// `path` must be a `libnccl.so`, which nothing changes while this process lives.
     pub unsafe fn load(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| path.display().to_string())?;
-        // SAFETY: the caller vouches for the file. Only the exported symbol's address is taken.
+        // SAFETY: the caller's promise.
+        Ok(Self(unsafe { braid_host::Nccl::load(path) }?))
+    }
+
+    /// Initialises the table named `symbol`.
+    ///
+    /// # Safety
+    /// It must be a transport's table, and no thread may be running in the library.
+    pub unsafe fn transport(&self, symbol: &str) -> Result<Plugin> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let library = ManuallyDrop::new(Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)?);
-            Ok(Self {
-                path: path.into(),
-                file: Mmap::map(&file)?,
-                anchor: library.get::<*mut u8>(EXPORTED)?.expose_provenance(),
-            })
+            if symbol == SOCKET_TABLE {
+                self.pretend_to_have_a_gpu()?;
+            }
+            Ok(self.0.transport(symbol)?)
         }
     }
 
     pub fn symbol(&self, name: &str) -> Result<Symbol> {
-        let elf = self.elf()?;
-        let symbol = elf.symbol_by_name(name);
-        let symbol =
-            symbol.with_context(|| format!("{} has no symbol {name}", self.path.display()))?;
-        Ok(Symbol::new(self.base(&elf)?, &symbol))
+        let (address, size) = self.0.symbol(name)?;
+        Ok(Symbol { address, size })
     }
 
     /// All that the library defines, by their mangled names.
     pub fn functions(&self) -> Result<Vec<(&str, Symbol)>> {
-        let elf = self.elf()?;
-        let base = self.base(&elf)?;
+        let (elf, base) = (self.0.elf()?, self.0.base()?);
         elf.symbols()
             .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
-            .map(|symbol| Ok((symbol.name()?, Symbol::new(base, &symbol))))
+            .map(|symbol| {
+                let address = base.wrapping_add(symbol.address() as usize);
+                let size = symbol.size() as usize;
+                Ok((symbol.name()?, Symbol { address, size }))
+            })
             .collect()
     }
 
     /// As it is in the file.
     pub fn section(&self, name: &str) -> Result<&[u8]> {
-        let elf = self.elf()?;
+        let elf = self.0.elf()?;
         let section = elf.section_by_name(name);
-        let section =
-            section.with_context(|| format!("{} has no section {name}", self.path.display()))?;
+        let section = section.with_context(|| format!("NCCL has no section {name}"))?;
         Ok(section.data()?)
     }
 
@@ -89,7 +83,7 @@ impl Nccl {
     /// # Safety
     /// No thread may be loading a library.
     pub unsafe fn hide_release(&self) -> Result<()> {
-        let elf = self.elf()?;
+        let elf = self.0.elf()?;
         let names = elf
             .section_by_name(".dynstr")
             .context("it exports nothing")?;
@@ -98,22 +92,10 @@ impl Nccl {
             if name != EXPORTED.as_bytes() {
                 return Ok(());
             }
-            let address = self.base(&elf)? + names.address() as usize + at;
-            let address = std::ptr::with_exposed_provenance_mut(address);
+            let address = self.0.base()?.wrapping_add(names.address() as usize + at);
             // SAFETY: the library's own calls were all bound when it was loaded.
             unsafe { Symbol { address, size: 1 }.overwrite(b"_") }
         })
-    }
-
-    fn elf(&self) -> Result<ElfFile64<'_, Endianness>> {
-        Ok(ElfFile64::parse(&*self.file)?)
-    }
-
-    fn base(&self, elf: &ElfFile64<Endianness>) -> Result<usize> {
-        let exported = elf.symbol_by_name(EXPORTED);
-        let exported =
-            exported.with_context(|| format!("{} has no symbol table", self.path.display()))?;
-        Ok(self.anchor - exported.address() as usize)
     }
 
     /// The socket transport asks for a GPU's number only to name its threads, and fails without a
@@ -132,13 +114,6 @@ impl Nccl {
 }
 
 impl Symbol {
-    fn new<'a>(base: usize, symbol: &impl ObjectSymbol<'a>) -> Self {
-        Self {
-            address: std::ptr::with_exposed_provenance_mut(base + symbol.address() as usize),
-            size: symbol.size() as usize,
-        }
-    }
-
     /// Replaces the start of a function or constant in this process's private copy of a library.
     /// NCCL links the CUDA runtime statically, so its calls cannot be interposed.
     ///

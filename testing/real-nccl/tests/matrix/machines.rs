@@ -200,7 +200,8 @@ fn with_data_direct(release: &str, setting: u8) -> Result<()> {
         .cards(TWO_CARDS)
         .protocol("Simple"))
     .gpu_direct(GpuDirect::DmaBuf)
-    .set("NCCL_NET_FORCE_FLUSH", 0);
+    // net_ib 2.32 leaves the flush to NCCL's view of the topology, while braid always asks for it.
+    .set("NCCL_NET_FORCE_FLUSH", u8::from(is_at_least(release, 32)));
     plan.data_direct = true;
     if setting != 1 {
         plan = plan.set("NCCL_IB_DATA_DIRECT", setting);
@@ -300,7 +301,7 @@ fn sharp_is_not_lost_in_silence(release: &str) -> Result<()> {
         return Ok(());
     };
     let says = |words: &str| log.0.matches(words).count();
-    ensure!(says("SHARP") == 1, "{}", log.remarks());
+    ensure!(says("takes SHARP") == 1, "{}", log.remarks());
     ensure!(says("queue pairs of its own") == usize::from(is_at_least(release, 29)));
     Ok(())
 }

@@ -22,9 +22,13 @@ fn a_negative_poll_costs_the_lanes_and_not_the_connection(#[values(SENDER, RECEI
         exercise_until(rank, &link, "new lanes", || lanes_up(&link) == 4);
         rank.barrier();
         let warnings = rank.take_warnings();
-        let explains = |line: &String| line.contains("cannot be polled");
+        let explains = |line: &String| {
+            line.contains(
+                ["cannot be polled", "the receiver found it dead"][usize::from(at == RECEIVER)],
+            )
+        };
         assert!(
-            rank.index != at || warnings.iter().any(explains),
+            !link.sends() || warnings.iter().any(explains),
             "{warnings:?}"
         );
     });

@@ -46,14 +46,28 @@ impl Rank {
     }
 }
 
-pub fn examine(host: Option<Host>, release: Option<Release>) -> Result<(Machine, Rank)> {
+/// The vendor of this machine's GPUs, and its library.
+fn find_gpu() -> Option<(&'static str, Host)> {
     let gpus = [
         ("/dev/nvidiactl", "NVIDIA", Host::Nccl),
         ("/dev/kfd", "AMD", Host::Rccl),
     ];
-    let gpu = gpus
-        .into_iter()
-        .find(|(device, ..)| Path::new(device).exists());
+    let mut present = gpus.into_iter().filter(|it| Path::new(it.0).exists());
+    present.next().map(|(_, vendor, host)| (vendor, host))
+}
+
+/// What the host's files add to the environment, leaving out where and how much it logs.
+pub fn settings_in_files() -> Vec<(String, String)> {
+    let host = find_gpu().map(|(_, host)| host).unwrap_or_default();
+    let (environment, _) = Environment::of_this_process(host);
+    let is_added =
+        |name: &&str| !name.starts_with("NCCL_DEBUG") && std::env::var_os(name).is_none();
+    let names = environment.names().filter(is_added);
+    Vec::from_iter(names.filter_map(|name| Some((name.into(), environment.text(name)?.into()))))
+}
+
+pub fn examine(host: Option<Host>, release: Option<Release>) -> Result<(Machine, Rank)> {
+    let gpu = find_gpu();
     let host = host.or(gpu.map(|(.., host)| host)).unwrap_or_default();
 
     let (environment, mut findings) = Environment::of_this_process(host);
@@ -83,7 +97,7 @@ pub fn examine(host: Option<Host>, release: Option<Release>) -> Result<(Machine,
         .filter_map(|&name| Some((name.into(), environment.get(name)?.clone())));
     let rank = Rank {
         given: given.collect(),
-        gpu: gpu.map(|(_, vendor, _)| vendor.into()),
+        gpu: gpu.map(|(vendor, _)| vendor.into()),
         view: release.map(|release| view::predict(release, &survey.numbered, &environment)),
         survey,
         host,
