@@ -1,7 +1,7 @@
 # `make` leaves the product in build/. The README describes the other targets.
 
 export CARGO ?= cargo
-TARGET := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)/$(CARGO_BUILD_TARGET)/release
 LIBRARY := build/lib/libnccl-net-braid.so
 FABRIC := build/soft-fabric
 REAL_NCCL := build/real-nccl
@@ -13,7 +13,7 @@ PYTHON_TESTS := python3 -B -m unittest discover -q -s tests-gpu
 place = mkdir -p $(dir $(2)) && cp $(1) $(2).new && mv -f $(2).new $(2)
 
 .PHONY: all install uninstall dist soft-fabric real-nccl packages demo test test-unit test-tools test-mpi test-nccl \
-	test-dist test-valgrind test-rdma test-gpu soak fuzz compare lint clean
+	test-dist test-valgrind test-rdma test-aarch64 test-gpu soak fuzz compare lint clean
 .NOTPARALLEL:
 
 all:
@@ -92,6 +92,10 @@ test-valgrind: packages all soft-fabric
 test-rdma: packages all soft-fabric
 	ci/test-rdma $(PART)
 
+test-aarch64:
+	ci/as-aarch64 make dist all soft-fabric
+	ci/as-aarch64 ci/test-emulated
+
 test-gpu: all real-nccl
 	$(or $(PYTHON),python3) tests-gpu/run.py
 
@@ -112,7 +116,8 @@ lint: packages
 	shellcheck .ci/run $$(grep -rl '^#!.*sh' ci)
 	ci/lint-python
 	ci/check-licences
-	ci/check-aarch64
+	ci/cargo-aarch64 check --locked -p braid-plugin -p braid-cli --target-dir $(or $(CARGO_TARGET_DIR),target)/aarch64-check || \
+		{ [ $$? = 3 ] && ci/skip "the type check for aarch64" "add that target with rustup, or install micromamba"; }
 
 clean:
 	$(CARGO) clean

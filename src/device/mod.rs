@@ -12,6 +12,7 @@ mod properties;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod vendor;
 
 pub use gid::{describe as describe_gid, explain as explain_gid, routable_lid};
 pub use gpu_direct::Gpus;
@@ -22,3 +23,4 @@ pub use pairing::{pair_members, same_subnet};
 pub use port::{Inventory, Port, PortAddress, take_inventory};
 pub use properties::Properties;
 pub use survey::{Found, LinkLayer};
+pub use vendor::Vendor;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use braid_verbs::sys::*;
 use braid_verbs::{Context, Domain, GidEntry, GidType, Route};
 
-use once_cell::race::OnceBool;
+use super::Vendor;
 
 use super::neighbours::Neighbours;
 use super::survey::{self, Chosen, Found, LinkLayer};
@@ -26,8 +26,7 @@ pub struct Port {
     pub gpus: Gpus,
     pub limits: ibv_device_attr,
     pub neighbours: Neighbours,
-    /// Whether its driver sends the flow label that it is given, once a queue pair has shown that.
-    pub keeps_labels: OnceBool,
+    pub vendor: Vendor,
     /// Counts events that changed the port's state or addresses.
     pub changes: AtomicU64,
     /// By the last event, or the last query since.
@@ -126,7 +125,7 @@ impl Port {
             gpus,
             limits,
             neighbours: Neighbours::new(),
-            keeps_labels: OnceBool::new(),
+            vendor: Vendor::of(limits.vendor_id),
             changes: AtomicU64::new(0),
             is_down: AtomicBool::new(false),
             has_died: AtomicBool::new(false),
@@ -168,7 +167,8 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
         let found = Found {
             device: device.name.clone(),
             number,
-            ports_on_device: limits.phys_port_cnt,
+            has_siblings: true,
+            vendor: Vendor::of(limits.vendor_id),
             guid: limits.sys_image_guid,
             is_iwarp: context.is_iwarp(),
             gids: gid_table(&context, number, &attributes),
@@ -179,7 +179,14 @@ fn ports_of(device: braid_verbs::Listed) -> std::io::Result<Vec<(Found, Arc<Cont
         };
         (found, context.clone())
     };
-    Ok((1..=limits.phys_port_cnt).map(port).collect())
+    let mut ports = Vec::from_iter((1..=limits.phys_port_cnt).map(port));
+    let is_single = ports.len() == 1;
+    let all = ports.iter_mut().map(|(found, _)| found);
+    let mut live = all.filter(|it| is_single || it.attributes.state == IBV_PORT_ACTIVE);
+    if let (Some(only), None) = (live.next(), live.next()) {
+        only.has_siblings = false;
+    }
+    Ok(ports)
 }
 
 /// A device in net_ib's order.
@@ -188,6 +195,19 @@ pub struct Listed {
     pub found: usize,
     pub properties: Properties,
     pub port: Result<Arc<Port>>,
+}
+
+impl Listed {
+    /// As NCCL is shown it. Its speed keeps NCCL off an unusable port, but only under a name of its
+    /// own: NCCL keeps the first speed that it hears for a name, and its GIN lists the ports first.
+    pub fn offered(&self) -> Properties {
+        let mut properties = self.properties.clone();
+        if self.port.is_err() {
+            properties.name += "_unusable";
+            properties.megabits = 1;
+        }
+        properties
+    }
 }
 
 #[derive(Default)]

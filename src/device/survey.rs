@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use braid_verbs::sys::*;
 use braid_verbs::{GidEntry, Route};
 
+use super::Vendor;
 use super::gid;
 use super::properties::{Properties, UNKNOWN_MEGABITS, pci_path};
 use crate::settings::Settings;
@@ -32,7 +33,9 @@ impl fmt::Display for LinkLayer {
 pub struct Found {
     pub device: String,
     pub number: u8,
-    pub ports_on_device: u8,
+    /// Whether the device's name alone would not tell it from the others that are active.
+    pub has_siblings: bool,
+    pub vendor: Vendor,
     pub guid: u64,
     pub is_iwarp: bool,
     pub attributes: ibv_port_attr,
@@ -68,9 +71,9 @@ pub struct Selection {
 
 impl Found {
     pub fn name(&self) -> String {
-        match self.ports_on_device {
-            0 | 1 => self.device.clone(),
-            _ => format!("{}:{}", self.device, self.number),
+        match self.has_siblings {
+            false => self.device.clone(),
+            true => format!("{}:{}", self.device, self.number),
         }
     }
 
@@ -123,6 +126,11 @@ impl Found {
                 gid::choose_infiniband(&self.gids, settings),
             ),
             _ => return Err(format!("{name} is neither InfiniBand nor RoCE")),
+        };
+        // Builders destroy queue pairs while the host polls their completion queue.
+        let gid = match settings.mlx5_is_unlocked && self.vendor == Vendor::Mellanox {
+            true => Err("MLX5_SINGLE_THREADED=1 turns off locks that braid's threads need".into()),
+            false => gid,
         };
         let doubt = gid.as_ref().ok().and_then(|(_, doubt)| doubt.as_ref());
         warnings.extend(doubt.map(|doubt| format!("{name}: {doubt}")));

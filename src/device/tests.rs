@@ -401,3 +401,14 @@ fn names_and_families_are_obeyed_without_fallback() {
         [""; 0]
     );
 }
+
+#[test]
+fn an_mlx5_without_its_locks_is_refused() {
+    let ports = [Vendor::Mellanox, Vendor::Broadcom].map(|vendor| Found {
+        vendor,
+        ..roce("nic", table(&USUAL, false))
+    });
+    let chosen = selected(&ports, &[("MLX5_SINGLE_THREADED", "1")]).chosen;
+    let why = chosen[0].gid.as_ref().err().unwrap();
+    assert!(why.contains("MLX5_SINGLE_THREADED") && chosen[1].gid.is_ok());
+}

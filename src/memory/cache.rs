@@ -9,6 +9,7 @@ use braid_verbs::Region;
 use braid_verbs::sys::*;
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::gpu::allocation_id;
 use crate::device::Port;
 use crate::error::{Error, Result, error};
 use crate::locks::lock;
@@ -70,9 +71,18 @@ enum Identity {
 
 impl Identity {
     #[inline]
-    fn of(memory: Memory, address: u64, page: u64) -> Self {
+    fn of(
+        memory: Memory,
+        [address, last]: [u64; 2],
+        page: u64,
+        allocation_id: impl Fn(u64) -> Option<u64>,
+    ) -> Self {
         static UNKNOWN: AtomicU64 = AtomicU64::new(0);
-        let allocation = || super::gpu::allocation_id(address).map(Self::Allocation);
+        // A buffer may be mapped from several allocations, of which one can change alone.
+        let allocation = || {
+            let [first, last] = [address, last].map(&allocation_id);
+            first.filter(|_| first == last).map(Self::Allocation)
+        };
         let known = match memory {
             Memory::Host => Some(Self::Host),
             Memory::Gpu => allocation(),
@@ -195,7 +205,8 @@ impl Cache {
         memory: Memory,
         purpose: Use,
     ) -> Result<Lease> {
-        let identity = Identity::of(memory, address, self.page);
+        let ends = [address, address + length.saturating_sub(1)];
+        let identity = Identity::of(memory, ends, self.page, allocation_id);
         let (end, access) = (address + length, self.access(memory, purpose));
         let entries = self.entries();
         let below = &entries[..entries.partition_point(|entry| entry.start <= address)];
@@ -321,5 +332,17 @@ impl Cache {
             )
         });
         own.and(twin)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_of_several_allocations_is_not_known_by_its_first() {
+        let identity = |ends| Identity::of(Memory::Gpu, ends, 1, |address| Some(address / 100));
+        assert_eq!(identity([0, 99]), identity([10, 20]));
+        assert_ne!(identity([0, 100]), identity([0, 100]));
     }
 }

@@ -162,7 +162,7 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
     let (mut nics, mut probers, mut ports) = (Vec::new(), Vec::new(), Vec::new());
     let (mut places, mut numbered) = (Vec::new(), Vec::new());
     for listed in inventory.listed.iter().filter(|_| is_on) {
-        numbered.push(number(&listed.properties, listed.port.is_ok()));
+        numbered.push(number(&listed.offered(), listed.port.is_ok()));
         // With Data Direct a port can be listed twice.
         if let Ok(port) = &listed.port
             && !places.contains(&listed.found)

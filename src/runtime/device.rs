@@ -96,7 +96,7 @@ impl Member {
         }
     }
 
-    /// For a port that net_ib would count. Its speed keeps NCCL from choosing it.
+    /// For a port that net_ib would count.
     pub fn unusable(
         index: usize,
         interface: Interface,
@@ -105,7 +105,6 @@ impl Member {
     ) -> Self {
         Self {
             properties: Properties {
-                megabits: 1,
                 members: vec![index],
                 ..properties
             },

@@ -225,6 +225,8 @@ settings! {
         "Do not read GPU memory back after a receive.";
     forces_peer_memory: bool = "RCCL_FORCE_ENABLE_GDRDMA", NumericFlag, false => "0",
         "With AMD GPUs, offer GPUDirect although the kernel shows no peer memory.";
+    mlx5_is_unlocked: bool = "MLX5_SINGLE_THREADED", NumericFlag, false => "0",
+        "libmlx5's own. With 1 its queues have no locks, so braid refuses its devices.";
     wants_sharp: bool = "NCCL_COLLNET_ENABLE", NumericFlag, false => "0",
         "Only draws a warning: there is [no SHARP under braid](install.md#what-changes-on-switching).";
 

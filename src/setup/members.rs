@@ -76,9 +76,11 @@ fn of_ports(inventory: Inventory, interface: &Interface, settings: &Settings) ->
     }
     let listed = inventory.listed.into_iter();
     let numbered = listed.filter(|it| it.port.is_ok() || settings.nccl_release.is_some());
-    let members = numbered.enumerate().map(|(index, it)| match it.port {
-        Ok(port) => Member::new(index, interface.clone(), Some(port)),
-        Err(why) => Member::unusable(index, interface.clone(), it.properties, why),
-    });
+    let members = numbered
+        .enumerate()
+        .map(|(index, it)| match it.port.clone() {
+            Ok(port) => Member::new(index, interface.clone(), Some(port)),
+            Err(why) => Member::unusable(index, interface.clone(), it.offered(), why),
+        });
     members.collect()
 }

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::resources::{Member, Resources};
 use crate::builders::Destroy;
-use crate::device::{LinkLayer, Port, PortAddress, routable_lid};
+use crate::device::{LinkLayer, Port, PortAddress, Vendor, routable_lid};
 use crate::error::{Doing, Result, error};
 use crate::limits::NARROW_PACKET;
 use crate::locks::lock;
@@ -303,11 +303,6 @@ impl End {
             ready_to_send,
             IBV_QP_STATE | retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
         )?;
-        if port.is_roce_v2() {
-            let is_kept = |label| label == self.address.flow_label();
-            let ask = || self.queue_pair.flow_label().map(is_kept);
-            port.keeps_labels.get_or_try_init(ask)?;
-        }
         self.address
             .set_ece(negotiated.then(|| self.queue_pair.ece()).flatten());
         Ok(())
@@ -315,7 +310,7 @@ impl End {
 
     /// The flow label that decides its path. `None` where the driver ignores it.
     pub fn flow_label(&self) -> Option<u32> {
-        let is_ignored = self.member().port.keeps_labels.get() == Some(false);
+        let is_ignored = self.member().port.vendor == Vendor::Broadcom;
         (!is_ignored).then(|| self.address.flow_label())
     }
 
@@ -358,13 +353,12 @@ fn with_new_number(
     member: &Member,
     make: impl Fn() -> io::Result<QueuePair>,
 ) -> io::Result<QueuePair> {
-    let keeps_labels = member.port.keeps_labels.get();
     let (mut made, mut held) = (make()?, Vec::new());
-    if keeps_labels == Some(true) || !member.port.is_roce_v2() {
+    if member.port.vendor != Vendor::Broadcom || !member.port.is_roce_v2() {
         return Ok(made);
     }
     let past = lock(&member.numbers).clone();
-    while keeps_labels.is_some() && past.contains(&made.number()) {
+    while past.contains(&made.number()) {
         // On a NIC that is full, the old path is better than none.
         let Ok(other) = make() else { break };
         held.push(std::mem::replace(&mut made, other));

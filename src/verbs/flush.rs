@@ -15,7 +15,7 @@ use crate::locks::lock;
 use crate::memory::Buffer;
 use crate::settings::Transport;
 
-/// Loopbacks in a row that may fail on a port that is up. The port's event can come after the first.
+/// Reads in a row that may fail on a port that is up. The port's event can come after the first.
 const ATTEMPTS: u32 = 3;
 const PAUSE: Nanos = 10 * MILLISECOND;
 
@@ -69,7 +69,9 @@ struct Reader {
     /// Since the last read that completed.
     failures: u32,
     rests_until: Nanos,
-    /// When a flush first waited for the port while it was down.
+    /// Why the last loopback could not be made, as when the port has lost its address.
+    obstacle: Option<Error>,
+    /// When a flush first waited for the port while it was down, or had no loopback to give.
     stalled_since: Option<Nanos>,
 }
 
@@ -190,7 +192,7 @@ impl Flusher {
             log::info!("{why}; it is tried again");
         }
         let is_owed = |flush: &Flush| flush.debts[index] != Debt::None;
-        if is_down && self.flushes.iter().any(is_owed) {
+        if (is_down || self.readers[index].obstacle.is_some()) && self.flushes.iter().any(is_owed) {
             return self.wait_for_port(index);
         }
         self.readers[index].stalled_since = None;
@@ -202,9 +204,16 @@ impl Flusher {
         if matches!(reader.slot, Slot::Empty) && !is_down && clock::now() >= reader.rests_until {
             reader.slot = Slot::build(&self.resources, index, true);
         }
-        let Some(loopback) = reader.slot.get()? else {
-            return Ok(());
+        let loopback = match reader.slot.get() {
+            Ok(Some(loopback)) => loopback,
+            Ok(None) => return Ok(()),
+            Err(why) => {
+                (reader.slot, reader.obstacle) = (Slot::Empty, Some(why));
+                reader.rests_until = clock::now() + PAUSE;
+                return Ok(());
+            }
         };
+        reader.obstacle = None;
         if loopback.completed < loopback.posted {
             loopback.poll()?;
         }
@@ -233,11 +242,9 @@ impl Flusher {
             self.restart(index, Debt::None);
             self.readers[index].stalled_since = None;
         } else if waited >= member.port.settings.outage_timeout(Transport::Verbs) {
-            let port = &member.port;
-            return Err(error!(
-                System,
-                "GPU memory cannot be flushed: {port} stays down"
-            ));
+            let why = (self.readers[index].obstacle.as_ref())
+                .map_or_else(|| format!("{} stays down", member.port), Error::to_string);
+            return Err(error!(System, "GPU memory cannot be flushed: {why}"));
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use super::lanes::QueuePairs;
 use super::nic::{Nic, QueuePair, Shape};
 use super::resources::{Member, Resources};
 use crate::builders::{Deferred, Destroy};
-use crate::device::{LinkLayer, Port};
+use crate::device::{LinkLayer, Port, Vendor};
 use crate::error::{Doing, Result};
 use crate::proto::LaneId;
 
@@ -51,6 +51,22 @@ impl Hardware {
     }
 }
 
+/// ionic fails a poll when it gives up flushing a dead queue pair's receives, and the others lose
+/// nothing. Elsewhere completions may be gone.
+#[cold]
+fn poll_again(
+    resources: &Resources,
+    member: usize,
+    into: &mut Vec<ibv_wc>,
+    cause: io::Error,
+) -> io::Result<()> {
+    let member = &resources.members[member];
+    match member.port.vendor {
+        Vendor::Pensando => member.completions.poll(into),
+        _ => Err(cause),
+    }
+}
+
 impl Nic for Hardware {
     type QueuePair = LaneEnd;
 
@@ -65,9 +81,13 @@ impl Nic for Hardware {
     #[inline]
     fn poll(&mut self) -> io::Result<&[ibv_wc]> {
         self.completions.clear();
-        self.queue.poll(&mut self.completions)?;
-        for queue in &self.other_queues {
-            queue.poll(&mut self.completions)?;
+        let mut poll = |member, queue: &CompletionQueue| {
+            let into = &mut self.completions;
+            (queue.poll(into)).or_else(|cause| poll_again(&self.resources, member, into, cause))
+        };
+        poll(0, &self.queue)?;
+        for (queue, member) in self.other_queues.iter().zip(1..) {
+            poll(member, queue)?;
         }
         Ok(&self.completions)
     }

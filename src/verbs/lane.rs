@@ -117,6 +117,8 @@ pub struct Lane<Q> {
     /// Immediates that it has sent or had, and for how many the receiver has posted receives.
     pub(super) immediates: u32,
     pub(super) granted: u32,
+    /// What `posted` was after its last grant.
+    pub(super) granted_at: u32,
     /// That of the last piece that went apart from its immediate.
     pub(super) apart_length: u32,
     pub(super) probed_at: Option<Nanos>,
@@ -138,6 +140,7 @@ impl<Q: QueuePair> Lane<Q> {
             batch_mask: (terms.depth / 2).min(LARGEST_BATCH) - 1,
             immediates: 0,
             granted: 0,
+            granted_at: 0,
             apart_length: 0,
             probed_at: None,
             round_trip: 0,
@@ -155,6 +158,10 @@ impl<Q: QueuePair> Lane<Q> {
         let missing = granted.wrapping_sub(std::mem::replace(&mut self.granted, granted));
         let id = self.id_for(Purpose::Receive);
         self.queue_pair.post_receives(id.into(), missing as usize)
+    }
+
+    pub(super) fn has_grant_in_flight(&self) -> bool {
+        self.posted.wrapping_sub(self.granted_at) < self.posted.wrapping_sub(self.retired)
     }
 
     /// The free slots of its send queue; 0 if the lane is not working.

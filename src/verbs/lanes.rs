@@ -54,8 +54,8 @@ impl Failures {
         );
     }
 
-    /// ionic says so of a queue pair that it is flushing, but mlx5 has then lost completions. Later ones
-    /// are ignored, so that each lane's count covers a first part of its pieces, as a fence requires.
+    /// Completions may have been lost. Later ones are ignored, so that each lane's count covers a first
+    /// part of its pieces, as a fence requires.
     #[cold]
     pub fn on_broken_queue(&mut self, lanes: &mut [Place<impl QueuePair>], cause: io::Error) {
         for (index, lane) in lanes.iter_mut().enumerate() {

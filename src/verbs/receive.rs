@@ -30,11 +30,17 @@ impl<N: Nic> QueuePairs<N> {
                 self.low.remove(index);
                 continue;
             };
+            // A NIC that places writes as they arrive could put an older grant over a newer one.
+            if lane.has_grant_in_flight() {
+                continue;
+            }
             if let Err(cause) = lane.replenish() {
                 self.failures.on_refusal(index, lane, cause);
             }
             let grant = self.control.store_grant(index, lane.epoch, lane.granted);
-            if self.post_control(index, Purpose::Control, grant, false) {
+            if lane.room() > 1 {
+                lane.granted_at = lane.posted.wrapping_add(1);
+                self.post_control(index, Purpose::Control, grant, true);
                 self.low.remove(index);
             }
         }

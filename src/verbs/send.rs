@@ -1,5 +1,7 @@
 //! The send half's queue pairs.
 
+use std::sync::atomic::{Ordering, fence};
+
 use braid_verbs::sys::ibv_sge;
 
 use super::control::Record;
@@ -65,6 +67,8 @@ impl<N: Nic> SendLanes for QueuePairs<N> {
             purpose: Purpose::Piece,
             is_signalled: true,
         };
+        // NCCL learns from plain loads that a payload is ready, and an inline copy must not pass them.
+        fence(Ordering::Acquire);
         let posted = if length <= terms.apart_above {
             lane.post([piece])
         } else {

@@ -214,6 +214,36 @@ fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
 }
 
 #[test]
+fn a_grant_never_leaves_before_the_last_has_arrived() {
+    let (nic, id) = (ModelNic::new(Shape::ideal(1)), LaneId { lane: 0, epoch: 1 });
+    let mut receiver = Receiver::new(nic.lanes(), Config::alone("scripted", 1));
+    let (context, signals) = (Context::new(&nic), Rc::new(RefCell::new(Vec::new())));
+    let seen = signals.clone();
+    let transmit = move |work: super::model::Work| {
+        let grants = [work.signal].into_iter().filter(|_| work.length == 8);
+        seen.borrow_mut().extend(grants);
+    };
+    let lane = context.lane(id, Role::Receiver, u32::MAX, transmit);
+    receiver.handle(Input::Built(id, lane, Default::default()), 0);
+    receiver.handle(Input::Note(Note::Open(id)), 0);
+    let mut credits = (0..).map(|nth| FIRST_CREDIT.wrapping_add(nth));
+    let mut exchange = |count| {
+        for credit in credits.by_ref().take(count) {
+            let request = receiver.receive([Ok((Buffer::default(), 0))].into_iter());
+            assert!(context.on_immediate(super::immediate::encode(credit, 0, 1), 0));
+            assert!(receiver.test(request.unwrap().unwrap(), |_, _| {}).unwrap());
+        }
+    };
+    exchange(nic.shape.depth);
+    let [Some(first)] = signals.take()[..] else {
+        panic!("two grants are in flight, or one that will never be known to have arrived");
+    };
+    context.on_acknowledged(first);
+    exchange(1);
+    assert_eq!(signals.take().len(), 1);
+}
+
+#[test]
 fn a_lane_gets_its_turn_while_another_was_silent_for_long_too() {
     let fenced_after = |others_silence: Nanos| {
         let mut rig = Rig::new(2, 0);

@@ -10,6 +10,16 @@ use crate::{Fabric, Gid};
 /// Starts a file that stands for another.
 const ALIAS: [u8; 12] = *b"dma-buf-of-\0";
 
+/// By the id that a query of the device gives.
+#[derive(Clone, Copy, Debug)]
+pub enum Vendor {
+    /// The flow label is ignored, and a query gives the UDP port in its place. The port and the path
+    /// follow from the queue pairs' numbers, and a number is reused at once.
+    Broadcom = 0x14e4,
+    /// The flow label is kept, but a query gives 0.
+    Pensando = 0x1dd8,
+}
+
 impl Fabric {
     /// Fills an entry with an address of another network namespace, as OFED shows it: queries return
     /// it, and a move to RTR from it fails with `ENODEV`. Only sysfs can tell, which is the caller's.
@@ -30,10 +40,8 @@ impl Fabric {
         self.shared.devices()[device].failing_polls.set(count);
     }
 
-    /// As Broadcom's firmware: the flow label is ignored, and a query gives the UDP port in its place.
-    /// The port and the path follow from the queue pairs' numbers, and a number is reused at once.
-    pub fn set_rewrites_flow_labels(&self, device: usize) {
-        self.shared.devices()[device].rewrites_labels.set(1);
+    pub fn set_vendor(&self, device: usize, vendor: Vendor) {
+        self.shared.devices()[device].vendor.set(vendor as u32);
     }
 
     /// Makes it an mlx5 device with a Data Direct function at [`data_direct_path`].
@@ -47,7 +55,7 @@ pub fn data_direct_path(device: usize) -> String {
     format!("/class/data-direct/0000:d{device:x}:00.0")
 }
 
-/// The port of a queue pair whose device [rewrites flow labels](Fabric::set_rewrites_flow_labels).
+/// The port of a queue pair of a [Broadcom](Vendor::Broadcom) device.
 pub fn rewritten_udp_port(queue_pair: u32) -> u16 {
     0xc000 | (queue_pair.wrapping_mul(0x9e37_79b9) >> 18) as u16
 }

@@ -32,7 +32,7 @@ mod report;
 pub mod shared;
 
 pub use config::{Config, Fault, Gid, GidType, Limits, LinkLayer, PathConfig, Placement, Rate};
-pub use drivers::{alias_dma_buf, data_direct_path, pages_of_dma_buf, rewritten_udp_port};
+pub use drivers::{Vendor, alias_dma_buf, data_direct_path, pages_of_dma_buf, rewritten_udp_port};
 pub use fabric::{FABRIC_VARIABLE, Fabric, PEER_MEMORY, install_library};
 pub use firmware::{NEIGHBOUR_TIMEOUT, thread_firmware_commands};
 pub use report::{Counters, MemoryRegion, PathCounters, QueuePair};

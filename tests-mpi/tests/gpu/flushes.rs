@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use braid_soft_fabric::thread_firmware_commands;
-use braid_tests_mpi::{Env, KIB, SENDER, until};
+use braid_tests_mpi::{Env, Ground, KIB, SENDER, on_ranks, until};
 
 use crate::{flush, gpu_region, on_one_device, on_two_devices};
 
@@ -128,6 +128,32 @@ fn a_member_whose_loopback_dies_with_its_port_holds_up_no_flush() {
             exchange();
             rank.share(SENDER, fabric.counters().reads[1] > before + 4)
         });
+        rank.barrier();
+        rank.take_warnings();
+    });
+}
+
+#[test]
+fn a_flush_waits_for_an_address_to_return() {
+    on_ranks(2, Ground::SoftRoce, Env::default(), |rank| {
+        let (link, fabric) = (rank.link(), rank.fabric());
+        let region = gpu_region(&link, KIB);
+        link.one(&region, KIB);
+        flush(&link, &region, 0..KIB);
+        rank.barrier();
+        if let Some(comm) = link.receiver() {
+            let table = Vec::from_iter((0..4).map(|slot| (slot, fabric.gid(0, slot))));
+            (table.iter()).for_each(|&(slot, _)| fabric.set_gid(0, slot, None));
+            // The event has reached braid by then.
+            std::thread::sleep(Duration::from_millis(200));
+            let mut request = comm.iflush(&[region.span(..KIB)]).unwrap().unwrap();
+            let waited = comm.wait(&mut request, Duration::from_millis(200));
+            assert!(waited.err().is_none_or(|why| why.code().is_none()));
+            (table.iter()).for_each(|&(slot, gid)| fabric.set_gid(0, slot, gid));
+            assert!(flush(&link, &region, 0..KIB));
+        }
+        rank.barrier();
+        link.one(&region, KIB);
         rank.barrier();
         rank.take_warnings();
     });

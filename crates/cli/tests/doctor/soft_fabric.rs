@@ -73,7 +73,10 @@ fn a_slow_path_and_one_with_a_small_mtu_are_named_together() {
 #[test]
 fn a_driver_that_ignores_flow_labels_is_asked_for_its_udp_ports() {
     let soft = eight_nics();
-    (0..8).for_each(|device| soft.fabric.set_rewrites_flow_labels(device));
+    (0..8).for_each(|device| {
+        soft.fabric
+            .set_vendor(device, braid_soft_fabric::Vendor::Broadcom)
+    });
     soft.fabric.set_port_silent(5, true);
     let report = examine(&soft);
     let [finding] = report.expect(["dead-port"]);

@@ -254,7 +254,11 @@ fn without_a_gid(release: &str, cards: &'static [&str]) -> Result<()> {
     let Some(log) = play(&plan, exercise)? else {
         return Ok(());
     };
-    ensure!(numbered(&log) == ["soft0", "soft1"], "{:?}", numbered(&log));
+    ensure!(
+        numbered(&log) == ["soft0_unusable", "soft1"],
+        "{:?}",
+        numbered(&log)
+    );
     let mut routes = log.0.lines().filter(|line| line.contains(" via NET/"));
     ensure!(routes.all(|line| line.contains("via NET/braid/1")));
     let names_it = |line: &&str| line.contains("soft0 is unusable: its GID table is empty");

@@ -43,7 +43,7 @@ pub struct Device {
     /// A bit for each entry of another network namespace.
     pub foreign_gids: U32,
     pub loopback_needs_port: U32,
-    pub rewrites_labels: U32,
+    pub vendor: U32,
     pub has_data_direct: U32,
     pub reads: U64,
     /// The GUID that all ports of its card share.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use braid_soft_fabric::Vendor;
 use braid_tests_mpi::{Ground::*, *};
 use rstest::rstest;
 
@@ -11,7 +12,20 @@ fn fences(link: &MpiLink) -> u64 {
     link.total(|lane| lane.fences.into())
 }
 
-/// ionic gives one while it flushes a queue pair that has failed.
+/// It gives one while it flushes a queue pair that has failed, beside others that are busy.
+#[test]
+fn a_negative_poll_of_ionic_costs_nothing() {
+    on_ranks(2, SoftRoce, four_lanes(), |rank| {
+        rank.arrange(|fabric| fabric.set_vendor(0, Vendor::Pensando));
+        let link = rank.link();
+        for _ in 0..8 {
+            rank.arrange(|fabric| fabric.fail_next_polls(0, 1));
+            exercise(&link);
+        }
+        assert_eq!(fences(&link), 0);
+    });
+}
+
 #[rstest]
 fn a_negative_poll_costs_the_lanes_and_not_the_connection(#[values(SENDER, RECEIVER)] at: usize) {
     on_ranks(2, SoftRoce, four_lanes().devices(2), |rank| {
@@ -38,7 +52,7 @@ fn a_negative_poll_costs_the_lanes_and_not_the_connection(#[values(SENDER, RECEI
 #[test]
 fn where_the_flow_label_is_ignored_a_replacement_has_a_new_number() {
     on_ranks(2, SoftRoce, four_lanes(), |rank| {
-        rank.arrange(|fabric| fabric.set_rewrites_flow_labels(0));
+        rank.arrange(|fabric| fabric.set_vendor(0, Vendor::Broadcom));
         let (link, mut seen) = (rank.link(), BTreeSet::new());
         for replaced in 0..4 {
             if replaced > 0 && link.sends() {

@@ -182,6 +182,7 @@ unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_at
         sys_image_guid: shared.devices[context.device].system_image.get().to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
+        vendor_id: shared.devices[context.device].vendor.get(),
         max_qp: limits.max_qp as c_int,
         max_qp_wr: limits.max_qp_wr as c_int,
         max_sge: MAX_SGE as c_int,

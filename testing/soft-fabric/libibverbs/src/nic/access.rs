@@ -4,6 +4,9 @@ use braid_soft_fabric::PEER_MEMORY;
 use braid_soft_fabric::shared::{MAX_OBJECTS, MrSlot, Process};
 use braid_verbs::sys::*;
 use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::io::Error;
+use std::os::fd::AsRawFd;
 
 use super::site::{Result, Site};
 
@@ -135,14 +138,50 @@ impl Site {
                 Towards::Requester => libc::process_vm_readv(pid, &local, 1, &remote, 1, 0),
             }
         };
+        let copied = match copied < 0 && Error::last_os_error().raw_os_error() == Some(libc::ENOSYS)
+        {
+            // SAFETY: as above.
+            true => unsafe { copy_emulated(pid, local, remote, towards) },
+            false => copied,
+        };
         if copied == length as isize {
             return Ok(());
         }
-        let error = std::io::Error::last_os_error();
+        let error = Error::last_os_error();
         match error.raw_os_error().filter(|_| copied < 0).unwrap_or(libc::EFAULT) {
             libc::ESRCH => Err(libc::ESRCH),
             libc::EFAULT => self.refuse(libc::EFAULT, format_args!("registered memory has been unmapped, here or in process {pid}")),
             errno => self.refuse(errno, format_args!("cannot reach the memory of process {pid} ({error}); the fabric needs process_vm_writev")),
+        }
+    }
+}
+
+/// qemu-user has no `process_vm_writev`, but its guests' addresses are the host's.
+///
+/// # Safety
+/// `local` must be valid for the copy.
+#[cold]
+unsafe fn copy_emulated(
+    pid: c_int,
+    local: libc::iovec,
+    remote: libc::iovec,
+    towards: Towards,
+) -> isize {
+    let Ok(memory) = File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/{pid}/mem"))
+    else {
+        // SAFETY: it is this thread's own.
+        unsafe { *libc::__errno_location() = libc::ESRCH };
+        return -1;
+    };
+    let (fd, at) = (memory.as_raw_fd(), remote.iov_base as libc::off_t);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match towards {
+            Towards::Responder => libc::pwritev(fd, &local, 1, at),
+            Towards::Requester => libc::preadv(fd, &local, 1, at),
         }
     }
 }

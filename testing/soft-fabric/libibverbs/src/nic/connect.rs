@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 
+use braid_soft_fabric::Vendor;
 use braid_soft_fabric::shared::{Device, MAX_OBJECTS, Process, QpSlot, Shared};
 use braid_verbs::sys::*;
 
@@ -335,10 +336,8 @@ fn siblings(shared: &Shared, owner: &Process, qp: &QpSlot) -> Vec<usize> {
 
 fn choose_path(shared: &Shared, owner: &Process, qp: &QpSlot) -> usize {
     let paths = shared.paths();
-    let keeps_labels = shared.devices[qp.device.get() as usize]
-        .rewrites_labels
-        .get()
-        == 0;
+    let keeps_labels =
+        shared.devices[qp.device.get() as usize].vendor.get() != Vendor::Broadcom as u32;
     if shared.places_by_hash.get() == 0 && keeps_labels {
         let siblings = siblings(shared, owner, qp);
         return (0..paths.len())

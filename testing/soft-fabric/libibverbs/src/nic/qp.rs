@@ -1,5 +1,6 @@
 //! A queue pair's life: creation, completions, the error state and destruction.
 
+use braid_soft_fabric::Vendor;
 use braid_soft_fabric::rewritten_udp_port;
 use braid_soft_fabric::shared::qp_number;
 use braid_verbs::sys::*;
@@ -65,9 +66,9 @@ impl Nic {
         self.cqs[send_cq].users += 1;
         self.cqs[receive_cq].users += 1;
         self.qps.reuses_at_once = site.shared.devices[self.contexts[context].device]
-            .rewrites_labels
+            .vendor
             .get()
-            != 0;
+            == Vendor::Broadcom as u32;
         let handle = self.qps.insert(|handle| Qp {
             slot: &site.me.qps[handle as usize],
             object,
@@ -160,8 +161,11 @@ impl Nic {
     pub fn query_qp(&self, handle: u32) -> (ibv_qp_attr, bool) {
         let qp = &self.qps[handle];
         let (state, mut ah_attr) = (qp.slot.state.get(), qp.attributes.ah_attr);
-        if self.site.device_of(qp.slot).rewrites_labels.get() != 0 {
+        let vendor = self.site.device_of(qp.slot).vendor.get();
+        if vendor == Vendor::Broadcom as u32 {
             ah_attr.grh.flow_label = rewritten_udp_port(qp.slot.number.get()).into();
+        } else if vendor == Vendor::Pensando as u32 {
+            ah_attr.grh.flow_label = 0;
         }
         (
             ibv_qp_attr {
