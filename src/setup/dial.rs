@@ -28,8 +28,8 @@ impl Route {
             socket.set_tcp_mss(NARROW_PACKET).doing(step)?;
         }
         if let Some(from) = self.from {
-            // Or each stream would keep a port from all other peers.
-            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true).doing(step)?;
+            // Or each stream would keep a port from all other peers. Emulators may not know it.
+            let _ = setsockopt(&socket, sockopt::IpBindAddressNoPort, &true);
             let refusal = |cause| error!(System, "cannot send from {}: {cause}", from.ip());
             socket.bind(&from.into()).map_err(refusal)?;
         }
