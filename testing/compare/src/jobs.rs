@@ -131,6 +131,7 @@ impl Round {
 
     fn place(&self, plan: Plan, rates: &[f64]) -> Result<Plan> {
         let paths = Vec::from_iter(rates.iter().map(f64::to_string)).join(",");
+        let paths = paths.replace("inf", "unlimited");
         let ground = match self.ground {
             Ground::Loopback => braid_real_nccl::Ground::Loopback,
             Ground::Namespaces(_) => braid_real_nccl::Ground::Routed(rates.into()),

@@ -144,7 +144,7 @@ fn cell(side: Estimate) -> String {
 }
 
 fn description([name, ground, measure, peer]: [&str; 4]) -> String {
-    format!("{name:<28}{ground:<28}{measure:<28}{peer:<13}")
+    format!("{name:<29}{ground:<28}{measure:<28}{peer:<13}")
 }
 
 fn figures([peer, braid, ratio, quartiles, target, result]: [&str; 6]) -> String {
