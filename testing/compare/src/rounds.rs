@@ -154,7 +154,9 @@ impl<'a> Rounds<'a> {
                 let mut figure = self.sample(row, side, round, time);
                 // NCCL's socket transport can lose its place when a full TCP window parts a header
                 // from its inline data. Turning inline data off would slow the peer down.
-                if let (Err(error), Side::Peer, SOCKET) = (&figure, side, row.peer) {
+                if let (Err(error), Side::Peer, SOCKET) = (&figure, side, row.peer)
+                    && !error.is::<Shortfall>()
+                {
                     eprintln!("{}: repeating the peer's round after: {error:#}", row.name);
                     figure = self.sample(row, side, round, time);
                 }

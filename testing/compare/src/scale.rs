@@ -4,11 +4,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use braid_faults::{ENDLESS, End, Holdings, Work, now};
+use braid_faults::{ENDLESS, End, Holdings, NOT_CONNECTED, Work, now};
 
 use crate::contender::Contender;
 use crate::disturbed::{ENDS, Run};
-use crate::summary::Summary;
+use crate::summary::{Shortfall, Summary};
 
 /// Each begins with its number of connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,13 @@ impl Scale {
                 drop(run);
                 let run = spawn()?;
                 kill_paths(&run)?;
-                open(&run)?.saturating_sub(healthy)
+                let took = open(&run).map_err(|error| {
+                    match format!("{error:#}").contains(NOT_CONNECTED) {
+                        true => Shortfall::Never.into(),
+                        false => error,
+                    }
+                });
+                took?.saturating_sub(healthy)
             }
             Doing::Resting => {
                 exchange(&run, 1)?;

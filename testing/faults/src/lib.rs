@@ -20,5 +20,5 @@ pub use namespaces::{Cable, Cluster, Network, Treatment};
 pub use protocol::{Cause, ENDLESS, End, Failure, IN_FLIGHT, Lane, Status, Work};
 pub use rank::{Rank, connect};
 pub use resiliency::{Calls, Resiliency};
-pub use serve::serve;
+pub use serve::{NOT_CONNECTED, serve};
 pub use settings::forget_host_settings;

@@ -13,6 +13,8 @@ use crate::stream::{Half, Stream};
 use crate::{Calls, Failure, Status, Work, now};
 
 const SETUP_TIME: Duration = Duration::from_secs(50);
+/// In the error of a rank whose set-up has hung.
+pub const NOT_CONNECTED: &str = "not connected within";
 
 /// Runs as a [`crate::Rank`] until it is killed.
 pub fn serve(plugin: Plugin, calls: Option<Calls>) -> Result<()> {
@@ -127,7 +129,7 @@ impl Server {
         let deadline = now() + SETUP_TIME;
         let open = || {
             while pending.iter().any(|(_, half)| half.is_none()) {
-                ensure!(now() < deadline, "not connected within {SETUP_TIME:?}");
+                ensure!(now() < deadline, "{NOT_CONNECTED} {SETUP_TIME:?}");
                 for (attempt, half) in pending.iter_mut().filter(|it| it.1.is_none()) {
                     *half = attempt.as_mut().map_or(Ok(None), &poll)?;
                     attempt.take_if(|_| half.is_some());
