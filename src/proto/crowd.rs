@@ -13,7 +13,7 @@ use crate::clock::Nanos;
 pub const LONG: Nanos = 8;
 
 /// The verdict waits until so many would have come out, were all as slow as lanes can be.
-const EXPECTED: Nanos = 6;
+const EXPECTED: Nanos = 12;
 
 /// Counts its lane among the silent ones while it is held.
 pub type Member = Arc<()>;
@@ -23,6 +23,8 @@ pub type Member = Arc<()>;
 pub struct Crowd {
     silent: Member,
     revived_at: AtomicU64,
+    /// How long that lane had been silent.
+    revived_after: AtomicU64,
 }
 
 impl Crowd {
@@ -31,8 +33,17 @@ impl Crowd {
     }
 
     /// A lane has been heard after a long silence.
-    pub fn on_revived(&self, now: Nanos) {
+    pub fn on_revived(&self, now: Nanos, silence: Nanos) {
+        self.revived_after.store(silence, Relaxed);
         self.revived_at.fetch_max(now, Relaxed);
+    }
+
+    /// The silence that a lane last came out of, if that was after `since`.
+    pub fn outlasted(&self, since: Nanos) -> Nanos {
+        match self.revived_at.load(Relaxed) > since {
+            true => self.revived_after.load(Relaxed),
+            false => 0,
+        }
     }
 
     /// What is left of the `leeway` of a lane that has been silent `since` then.
@@ -56,10 +67,11 @@ mod tests {
             let _members = Vec::from_iter((0..count).map(|_| crowd.join()));
             crowd.shorten(4800, 10)
         };
-        assert_eq!([0, 6, 48].map(among), [4800, 4800, 1200]);
-        crowd.on_revived(10);
-        assert_eq!(among(48), 1200);
-        crowd.on_revived(11);
-        assert_eq!(among(48), 4800);
+        assert_eq!([0, 12, 96].map(among), [4800, 4800, 1200]);
+        crowd.on_revived(10, 7);
+        assert_eq!(among(96), 1200);
+        crowd.on_revived(11, 7);
+        assert_eq!(among(96), 4800);
+        assert_eq!([10, 11].map(|since| crowd.outlasted(since)), [7, 0]);
     }
 }

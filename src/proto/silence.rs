@@ -105,7 +105,9 @@ impl Watchdog {
         leeway: impl Fn(usize) -> Nanos,
     ) -> Findings {
         let (mut heard, mut stalled) = (LaneSet::EMPTY, LaneSet::EMPTY);
-        let mut ended = std::mem::take(&mut self.admitted_after);
+        // Another connection's lane may lie on another path, so its silence counts half.
+        let elsewhere = crowd.outlasted(self.checked_at) / 2;
+        let mut ended = std::mem::take(&mut self.admitted_after).max(elsewhere);
         self.queueing = 0;
         for (lane, watch) in self.lanes.iter_mut().enumerate() {
             // One that has been fenced stays in the crowd a while, or the last would lack its evidence.
@@ -117,12 +119,13 @@ impl Watchdog {
             let (pulse, watch) = (lanes.pulse(lane), &mut self.lanes[lane]);
             if std::mem::replace(&mut watch.heard, pulse.heard) != pulse.heard {
                 let stall = watch.stall.take();
-                if stall.as_ref().is_some_and(|it| it.member.is_some()) {
-                    crowd.on_revived(now);
-                }
                 // It may have been heard at any time since the last check.
-                let silence = stall.map(|it| self.checked_at.saturating_sub(it.since));
-                (ended, self.last_heard) = (ended.max(silence.unwrap_or(0)), now);
+                let silence =
+                    (stall.as_ref()).map_or(0, |it| self.checked_at.saturating_sub(it.since));
+                if stall.is_some_and(|it| it.member.is_some()) {
+                    crowd.on_revived(now, silence);
+                }
+                (ended, self.last_heard) = (ended.max(silence), now);
                 heard.insert(lane);
             }
             watch.queueing = pulse.queueing;
