@@ -12,9 +12,10 @@ pub fn find_members(
     interfaces: Vec<Interface>,
 ) -> (Transport, Vec<Member>) {
     let tries_verbs = settings.transport != Some(Transport::Tcp) && !settings.verbs_disabled;
-    let inventory = tries_verbs
-        .then(|| take_inventory(settings))
-        .unwrap_or_default();
+    let inventory = match tries_verbs {
+        true => take_inventory(settings),
+        false => Inventory::default(),
+    };
     inventory.warnings.iter().for_each(|it| log::warn!("{it}"));
     let has_ports = inventory.usable().next().is_some();
     let passed_over = inventory.passed_over.iter().map(|(_, why)| why.clone());
