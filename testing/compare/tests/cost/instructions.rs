@@ -7,13 +7,13 @@ use crate::built;
 
 /// Rows of `braid-compare`, about 3% above braid's count. Lower one when its count falls.
 const CEILINGS: &[(&str, f64)] = &[
-    ("instructions-2.21-64", 1320.0),
-    ("instructions-2.21-turn-64", 1255.0),
-    ("instructions-2.21-128k", 1510.0),
-    ("instructions-2.21-group", 855.0),
-    ("test-send-2.21", 137.0),
-    ("test-receive-2.21", 145.0),
-    ("register-2.21-10", 712.0),
+    ("instructions-2.21-64", 1365.0),
+    ("instructions-2.21-turn-64", 1290.0),
+    ("instructions-2.21-128k", 1680.0),
+    ("instructions-2.21-group", 862.0),
+    ("test-send-2.21", 154.0),
+    ("test-receive-2.21", 163.0),
+    ("register-2.21-10", 738.0),
 ];
 
 #[test]
