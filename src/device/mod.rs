@@ -1,5 +1,6 @@
 //! Finds the ports and interfaces that braid may use.
 
+mod distance;
 mod gid;
 mod gpu_direct;
 mod interface;
@@ -14,6 +15,7 @@ mod survey;
 mod tests;
 mod vendor;
 
+pub use distance::Distance;
 pub use gid::{describe as describe_gid, explain as explain_gid, routable_lid};
 pub use gpu_direct::Gpus;
 pub use interface::{Interface, find_interfaces};

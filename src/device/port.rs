@@ -31,7 +31,7 @@ pub struct Port {
     pub changes: AtomicU64,
     /// By the last event, or the last query since.
     pub is_down: AtomicBool,
-    /// The device has had a fatal error, and the settings say that this should fail calls.
+    /// The device has had a fatal error, or has been removed.
     pub has_died: AtomicBool,
     pub settings: Arc<Settings>,
     first_gid: GidEntry,
@@ -68,13 +68,43 @@ impl Port {
         gid::ip(&self.gid())
     }
 
+    /// Its packets can reach the same peers, and its registrations the same memory.
+    pub fn can_stand_in_for(&self, own: &Self) -> bool {
+        let is_same =
+            Arc::ptr_eq(self.domain.context(), own.domain.context()) && self.number == own.number;
+        let kind = |port: &Self| {
+            (
+                port.link_layer,
+                port.route,
+                port.gid().kind,
+                port.ip().is_ipv4(),
+            )
+        };
+        !is_same && kind(self) == kind(own)
+    }
+
+    /// For when events may have been missed. It may wait for firmware.
+    pub fn look_again(&self) {
+        let attributes = self.domain.context().port(self.number);
+        let is_active = attributes.is_ok_and(|it| it.state == IBV_PORT_ACTIVE);
+        (self.is_down).store(!is_active || self.is_dead(), Ordering::Relaxed);
+    }
+
+    /// As `has_died`, even before the event has come. It may wait for firmware.
+    pub fn is_dead(&self) -> bool {
+        if self.domain.context().is_removed() {
+            self.has_died.store(true, Ordering::Relaxed);
+        }
+        self.has_died.load(Ordering::Relaxed)
+    }
+
     pub fn address(&self) -> Result<PortAddress> {
         let name = &self.properties.name;
         let context = self.domain.context();
         let attributes = context
             .port(self.number)
             .doing(format_args!("query {name}"))?;
-        if attributes.state != IBV_PORT_ACTIVE {
+        if attributes.state != IBV_PORT_ACTIVE || self.has_died.load(Ordering::Relaxed) {
             return Err(error!(System, "{name} is down"));
         }
         self.is_down.store(false, Ordering::Relaxed);

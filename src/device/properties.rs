@@ -64,15 +64,14 @@ impl Properties {
 /// What NCCL assumes of a link that does not say.
 pub const UNKNOWN_MEGABITS: u32 = 10_000;
 
+pub fn is_bus_id(name: &str) -> bool {
+    name.split([':', '.']).map(str::len).skip(1).eq([2, 2, 1])
+        && (name.chars()).all(|c| c.is_ascii_hexdigit() || c == ':' || c == '.')
+}
+
 /// The PCI function behind a sysfs device directory. A virtio NIC sits one level below it.
 pub fn pci_path(device_directory: &Path) -> Option<String> {
     let resolved = device_directory.join("device").canonicalize().ok()?;
-    let is_bus_id = |name: &str| {
-        name.split([':', '.']).map(str::len).skip(1).eq([2, 2, 1])
-            && name
-                .chars()
-                .all(|c| c.is_ascii_hexdigit() || c == ':' || c == '.')
-    };
     let function = resolved.ancestors().find(|path| {
         path.file_name()
             .and_then(|name| name.to_str())

@@ -145,7 +145,7 @@ impl<W: Wire> Play<W> {
         let config = Config {
             failover: no_failover % 2 == 0,
             outage_timeout: 20 * SECOND,
-            ..Config::alone("fuzzed", lanes - spare)
+            ..Config::alone("fuzzed", lanes - spare, lanes)
         };
         let widths = Widths {
             least: lanes - spare,

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use braid_verbs::Region;
 use braid_verbs::sys::*;
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::allowance::Charge;
 use super::gpu::allocation_id;
 use crate::device::Port;
 use crate::error::{Error, Result, error};
@@ -56,6 +57,15 @@ impl Memory<'_> {
             (false, Use::Send) => 0,
         }
     }
+}
+
+/// What a host registers.
+#[derive(Clone, Copy)]
+pub struct Range<'a> {
+    pub address: u64,
+    pub length: u64,
+    pub memory: Memory<'a>,
+    pub purpose: Use,
 }
 
 /// GPU memory can be freed while it is registered and its address used again, so a region is
@@ -120,6 +130,9 @@ struct Pinned {
     cache: Arc<Cache>,
     /// Where a send's ordering will not do for a receive: the region that such a host will look for.
     twin: Option<Lease>,
+    /// A read through the port has worked.
+    is_tried: AtomicBool,
+    _charge: Option<Charge>,
 }
 
 pub struct Cache {
@@ -136,6 +149,25 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// For a NIC that will carry none of the range.
+    pub const NONE: Self = Self {
+        pinned: None,
+        key: 0,
+    };
+
+    pub fn is_none(&self) -> bool {
+        self.pinned.is_none()
+    }
+
+    /// Calls `read` with the region's remote key, unless that has succeeded before.
+    pub fn try_once(&self, read: impl FnOnce(u32) -> Result<()>) -> Result<()> {
+        let untried = (self.pinned.as_ref()).filter(|it| !it.is_tried.load(Ordering::Relaxed));
+        untried.map_or(Ok(()), |pinned| {
+            read(pinned.region.remote_key())
+                .map(|()| pinned.is_tried.store(true, Ordering::Relaxed))
+        })
+    }
+
     #[inline]
     fn new(pinned: Arc<Pinned>, purpose: Use) -> Self {
         let key = match purpose {
@@ -180,11 +212,19 @@ impl Cache {
     }
 
     #[inline]
-    fn access(&self, memory: Memory, purpose: Use) -> u32 {
+    fn access(
+        &self,
+        Range {
+            memory, purpose, ..
+        }: Range,
+        is_standby: bool,
+    ) -> u32 {
         // RCCL does not trust a read to flush relaxed writes to an AMD GPU, and a read is our flush.
         let unflushable = self.port.gpus.amd && memory.is_on_gpu() && purpose == Use::Receive;
         let ordering = match self.port.settings.relaxed_ordering {
             0 => 0,
+            // The GPU may poll the payload itself, and NCCL has judged only its own NIC's route.
+            _ if is_standby && memory.is_on_gpu() => 0,
             2 if unflushable => 0,
             _ => IBV_ACCESS_RELAXED_ORDERING,
         };
@@ -198,16 +238,16 @@ impl Cache {
     /// # Safety
     /// The range stays mapped while the lease lives, and the NIC may use it as `purpose` says.
     #[inline]
-    pub unsafe fn lease(
-        self: &Arc<Self>,
-        address: u64,
-        length: u64,
-        memory: Memory,
-        purpose: Use,
-    ) -> Result<Lease> {
+    pub unsafe fn lease(self: &Arc<Self>, range: Range, is_standby: bool) -> Result<Lease> {
+        let Range {
+            address,
+            length,
+            memory,
+            purpose,
+        } = range;
         let ends = [address, address + length.saturating_sub(1)];
         let identity = Identity::of(memory, ends, self.page, allocation_id);
-        let (end, access) = (address + length, self.access(memory, purpose));
+        let (end, access) = (address + length, self.access(range, is_standby));
         let entries = self.entries();
         let below = &entries[..entries.partition_point(|entry| entry.start <= address)];
         let covers = |entry: &&Entry| {
@@ -221,30 +261,40 @@ impl Cache {
         // Pinning can take seconds, and other connections must not wait for it.
         drop(entries);
         // SAFETY: the caller's promise.
-        unsafe { self.pin(address, length, memory, identity, purpose) }
+        unsafe { self.pin(range, identity, is_standby) }
     }
 
     /// # Safety
     /// As for `lease`.
     unsafe fn pin(
         self: &Arc<Self>,
-        address: u64,
-        length: u64,
-        memory: Memory,
+        range: Range,
         identity: Identity,
-        purpose: Use,
+        is_standby: bool,
     ) -> Result<Lease> {
+        let Range {
+            address,
+            length,
+            memory,
+            purpose,
+        } = range;
         let start = address & !(self.page - 1);
         let (end, access) = (
             (address + length).next_multiple_of(self.page),
-            self.access(memory, purpose),
+            self.access(range, is_standby),
         );
         let (domain, bytes) = (&self.port.domain, (end - start) as usize);
+        let is_charged = is_standby && !matches!(memory, Memory::DmaBuf { .. });
+        let _charge = is_charged.then(|| Charge::new(end - start)).transpose()?;
+        let receive = Range {
+            purpose: Use::Receive,
+            ..range
+        };
         let needs_twin = memory.is_on_gpu()
-            && access != self.access(memory, Use::Receive)
+            && access != self.access(receive, is_standby)
             && matches!(self.port.settings.nccl_release, Some(22_000..22_400));
         // SAFETY: the caller's range is mapped, and no peer hears of this key before a receive is posted.
-        let twin = needs_twin.then(|| unsafe { self.lease(address, length, memory, Use::Receive) });
+        let twin = needs_twin.then(|| unsafe { self.lease(receive, is_standby) });
         let twin = twin.transpose()?;
         // SAFETY: the caller's range is mapped, so the pages around it are; peers are only ever
         // told of buffers within the range.
@@ -268,6 +318,8 @@ impl Cache {
             start,
             cache: self.clone(),
             twin,
+            is_tried: AtomicBool::new(false),
+            _charge,
         });
         let entry = Entry {
             start,

@@ -1,11 +1,13 @@
 //! The host's memory: what is registered, and checked ranges within it.
 
+mod allowance;
 mod cache;
 pub mod gpu;
 mod regions;
 mod span;
 
-pub use cache::{Cache, Memory, Use};
+pub use allowance::locked_memory_limit;
+pub use cache::{Cache, Lease, Memory, Range, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};
 

@@ -50,6 +50,8 @@ pub enum Input<Lane> {
     Socket(SocketState),
     Built(LaneId, Lane, Ends),
     BuildFailed(LaneId, Error),
+    /// A first lane cannot find its peer, and goes on trying.
+    BuildDelayed,
     /// After `Ok` the lane neither sends, acknowledges nor touches memory.
     Stopped(LaneId, Result<()>),
 }

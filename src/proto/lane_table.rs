@@ -16,7 +16,8 @@
 //! its probe has carried nothing, and goes straight back to `Down` with an `Abandon`.
 //!
 //! The first `width` lanes are kept up. The places after them are *spare*: a lane there is a scout,
-//! stands in for one that is down, or is being given back.
+//! stands in for one that is down, or is being given back. Last come the places of [standby
+//! NICs](super::wiring).
 //!
 //! To stop a lane, a half takes it out of its transport and emits `Output::Stop`. The control plane
 //! closes the stream or has a builder destroy the queue pair, and answers `Input::Stopped`.
@@ -60,6 +61,9 @@ pub struct Attempt {
     pub waited: Nanos,
     /// The receiver has said `Ready`.
     pub is_ready: bool,
+    /// When it first passed, and was last probed, if it has to wait before it is opened.
+    pub passed_at: Option<Nanos>,
+    pub checked_at: Nanos,
     /// Its order is wanted until this is dropped.
     pub _ticket: Arc<()>,
     /// If it is a scout with a fresh label.
@@ -80,6 +84,8 @@ pub struct Lead {
     pub is_faulty: bool,
     /// The rate limit does not apply to its next life.
     pub is_paid: bool,
+    /// The log has been told of that fault, and not merely of its NIC's.
+    pub is_told: bool,
     pub warned: Option<Nanos>,
     /// The epoch and the count that the receiver had when it ended.
     pub final_count: Option<(u32, u64)>,
@@ -120,16 +126,18 @@ pub struct LaneTable {
     listed: usize,
     /// The lanes that are `Up` or `Draining`, for the data path.
     up: LaneSet,
+    standbys: LaneSet,
 }
 
 impl LaneTable {
-    pub fn new(places: usize, width: usize) -> Self {
+    pub fn new(places: usize, own_places: usize, width: usize) -> Self {
         Self {
             lanes: vec![LaneState::default(); places].into(),
             width,
             known: width,
             listed: width,
             up: LaneSet::EMPTY,
+            standbys: LaneSet::all(places).without(LaneSet::all(own_places)),
         }
     }
 
@@ -151,15 +159,23 @@ impl LaneTable {
         self.lanes[..self.known].iter()
     }
 
-    /// The known ones.
+    /// The known ones, standbys' included.
     pub fn spares(&self) -> LaneSet {
         LaneSet::all(self.known).without(LaneSet::all(self.width))
     }
 
-    /// Every place that has no lane.
+    pub fn standbys(&self) -> LaneSet {
+        self.standbys
+    }
+
+    /// Every place that has a lane.
+    pub fn taken(&self) -> LaneSet {
+        LaneSet::all(self.known).without(self.in_phase(Phase::Down))
+    }
+
+    /// Every own place that has none.
     pub fn down(&self) -> LaneSet {
-        let taken = LaneSet::all(self.known).without(self.in_phase(Phase::Down));
-        LaneSet::all(self.lanes.len()).without(taken)
+        (LaneSet::all(self.lanes.len()).without(self.standbys)).without(self.taken())
     }
 
     /// Whether none is down but spare ones.
@@ -222,6 +238,7 @@ impl LaneTable {
         LaneStats {
             up: self.up.contains(lane),
             spare: !self.up.contains(lane) && lane >= self.width,
+            standby: self.standbys.contains(lane),
             fences: self[lane].fences,
             recoveries: self[lane].recoveries,
             ..LaneStats::default()

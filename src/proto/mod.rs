@@ -23,6 +23,7 @@ mod send;
 mod silence;
 mod transport;
 mod width;
+mod wiring;
 
 pub use budget::{Budget, EXTRA_LANES, Share};
 pub use common::Config;
@@ -42,3 +43,4 @@ pub use requests::Request;
 pub use retry::{RebuildBudget, backoff};
 pub use send::Sender;
 pub use transport::{LaneFailure, Lanes, Matcher, Occasion, Pulse, ReceiveLanes, SendLanes};
+pub use wiring::{Members, Nics, RECEIVER, SENDER, Wiring};

@@ -4,6 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::message::CREDIT_SPAN;
+use super::wiring::Members;
 use crate::clock::Nanos;
 use crate::error::ErrorKind;
 use crate::limits::MAX_LANES;
@@ -53,8 +54,12 @@ pub enum Note {
     Open(LaneId),
     /// Sender: this lane is over, and needs no fence from you.
     Abandon(LaneId),
-    /// Receiver: none of my lanes is answered.
-    Doubt,
+    /// Receiver: none of my lanes has been answered for so long.
+    Doubt(Nanos),
+    /// Receiver: these members of mine can have no lanes. The number is a serial.
+    Unfit(u32, Members),
+    /// Sender: I have had that `Unfit`.
+    Heeded(u32),
     /// Sender: I would use so many lanes. The first number is a serial.
     Want(u32, usize),
     /// Receiver: I have room for so many of those.
@@ -98,7 +103,8 @@ impl Note {
             | Self::Fence(id, _)
             | Self::Count(id, _)
             | Self::Final(id, _) => Some(id),
-            Self::Doubt | Self::Want(..) | Self::Allow(..) => None,
+            Self::Doubt(_) | Self::Unfit(..) | Self::Heeded(_) => None,
+            Self::Want(..) | Self::Allow(..) => None,
             Self::Nudge | Self::Goodbye(_) | Self::Farewell => None,
         }
     }
@@ -108,7 +114,7 @@ impl Note {
         use Note::*;
         !matches!(
             self,
-            Ready(_) | Open(_) | Abandon(_) | Doubt | Want(..) | Allow(..)
+            Ready(_) | Open(_) | Abandon(_) | Doubt(_) | Heeded(_) | Want(..) | Allow(..)
         )
     }
 
@@ -130,9 +136,11 @@ impl Note {
             Self::Goodbye(Parting::Failed(_)) => (8, 2),
             Self::Farewell => (9, 0),
             Self::Abandon(_) => (10, 0),
-            Self::Doubt => (11, 0),
+            Self::Doubt(silence) => (11, silence),
             Self::Want(serial, lanes) => (12, u64::from(serial) << 8 | lanes as u64),
             Self::Allow(serial, lanes) => (13, u64::from(serial) << 8 | lanes as u64),
+            Self::Unfit(serial, members) => (14, u64::from(serial) << 8 | u64::from(members)),
+            Self::Heeded(serial) => (15, serial.into()),
         };
         (wire.kind, wire.value) = (kind, value.into());
         if let Some(id) = self.subject() {
@@ -168,9 +176,11 @@ impl Note {
             (8, _) => Self::Goodbye(Parting::Failed(ErrorKind::Remote)),
             (9, _) => Self::Farewell,
             (10, _) => Self::Abandon(id),
-            (11, _) => Self::Doubt,
+            (11, _) => Self::Doubt(value),
             (12, _) => Self::Want((value >> 8) as u32, (value as u8).into()),
             (13, _) => Self::Allow((value >> 8) as u32, (value as u8).into()),
+            (14, _) => Self::Unfit((value >> 8) as u32, value as u8),
+            (15, _) => Self::Heeded(value as u32),
             _ => return None,
         };
         (id.lane < MAX_LANES).then_some(note)
@@ -200,7 +210,9 @@ mod tests {
             Note::Goodbye(Parting::Failed(ErrorKind::Remote)),
             Note::Farewell,
             Note::Abandon(id),
-            Note::Doubt,
+            Note::Doubt(5),
+            Note::Unfit(7, 0b101),
+            Note::Heeded(7),
             Note::Want(u32::MAX, MAX_LANES),
             Note::Allow(1, 4),
         ];

@@ -5,6 +5,7 @@
 use super::ledger::{Ledger, Receive};
 use super::message::{Credit, Group, Message};
 use super::note::{LaneId, Note};
+use super::wiring::Members;
 use crate::clock::Nanos;
 use crate::error::Result;
 
@@ -69,6 +70,16 @@ pub trait Lanes {
     /// Changes when a port of the device changes its state or address.
     fn port_changes(&self) -> u64 {
         0
+    }
+
+    /// Those that are known to be down, and standbys that are barred.
+    fn unfit_members(&self) -> Members {
+        0
+    }
+
+    /// Why a standby may not carry this half's memory, if one may not.
+    fn why_barred(&self) -> Option<&str> {
+        None
     }
 }
 

@@ -113,7 +113,7 @@ impl Connection {
             Kind::VerbsSend(half) => half.test(request, moved),
             Kind::VerbsReceive(half) => match request.flush() {
                 Some(number) => half.test_flush(number),
-                None => half.test(request, moved),
+                None => half.test_receive(request, moved),
             },
             Kind::TcpSend(half) => half.test(request, moved),
             Kind::TcpReceive(half) => half.test(request, moved),
@@ -303,7 +303,35 @@ where
     }
 }
 
+impl State<Receiver<VerbsLanes>> {
+    /// Whether the receive is whole, and all that standbys wrote to a GPU is visible there.
+    #[cold]
+    fn is_settled(&mut self, request: Request) -> Result<bool> {
+        let Some(flusher) = &mut self.flusher else {
+            return Ok(true);
+        };
+        flusher.follow_standbys();
+        let Some(receive) = self.half.arrived(request)? else {
+            return Ok(false);
+        };
+        let mut filled = receive.slots().iter().filter(|slot| slot.received > 0);
+        let on_gpu = filled.rfind(|slot| slot.buffer.span.is_on_gpu());
+        on_gpu.map_or(Ok(true), |slot| flusher.settle(request, slot.buffer))
+    }
+}
+
 impl Shared<Receiver<VerbsLanes>> {
+    #[inline]
+    fn test_receive(&self, request: Request, moved: impl FnMut(usize, u32)) -> Result<bool> {
+        let finished = self.try_call(|state| {
+            if state.half.common().lanes.has_borrowed() && !state.is_settled(request)? {
+                return Ok(None);
+            }
+            Ok(state.half.test(request, moved)?.then_some(()))
+        })?;
+        Ok(finished.is_some())
+    }
+
     fn flush(&self, transfers: &[Transfer]) -> Result<Option<Request>> {
         let state = &mut *self.driver.lock();
         let mut last_on_gpu = None;
@@ -314,7 +342,11 @@ impl Shared<Receiver<VerbsLanes>> {
             let buffer = Transfer { length, ..transfer }.buffer(&state.regions)?;
             last_on_gpu = buffer.span.is_on_gpu().then_some(buffer).or(last_on_gpu);
         }
-        let flush = state.flusher.as_mut().zip(last_on_gpu);
+        let is_wanted = !self.facts.device.process.settings.skip_flush;
+        let flush = state
+            .flusher
+            .as_mut()
+            .zip(last_on_gpu.filter(|_| is_wanted));
         let number = flush
             .map(|(flusher, buffer)| flusher.start(buffer))
             .transpose()?;

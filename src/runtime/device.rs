@@ -2,20 +2,20 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
-use arrayvec::ArrayVec;
-
 use super::port_events::PortEvents;
-use crate::device::{Interface, Port, Properties};
-use crate::error::{Error, Result, error};
+use crate::device::{Distance, Interface, Port, Properties};
+use crate::error::{Error, Result};
 use crate::locks::PerProcess;
 use crate::machine::host_name;
-use crate::memory::{Cache, Memory, Registered, Use};
+use crate::memory::Cache;
 use crate::proto::{Budget, Flows, RebuildBudget};
 use crate::settings::{Policy, Settings, Transport};
 use crate::shortage::Limits;
 use crate::telemetry::{LaneWeights, WeightLog};
+use crate::verbs::Reach;
 
 /// What all devices share.
 pub struct Process {
@@ -69,13 +69,19 @@ impl Process {
     }
 }
 
+pub(super) struct Verbs {
+    pub port: Arc<Port>,
+    pub cache: Arc<Cache>,
+    pub reach: Reach,
+}
+
 /// One port or interface.
 #[derive(Clone)]
 pub struct Member {
     pub properties: Properties,
     /// Where its streams arrive: on verbs, only set-up sockets.
     pub interface: Interface,
-    verbs: Option<(Arc<Port>, Arc<Cache>)>,
+    pub(super) verbs: Option<Arc<Verbs>>,
     /// Why it only holds a number, and carries nothing.
     pub obstacle: Option<Error>,
 }
@@ -91,7 +97,10 @@ impl Member {
         Self {
             properties,
             interface,
-            verbs: port.map(|port| (port.clone(), Cache::new(port))),
+            verbs: port.map(|port| {
+                let (cache, reach) = (Cache::new(port.clone()), Reach::new(port.clone()));
+                Arc::new(Verbs { port, cache, reach })
+            }),
             obstacle: None,
         }
     }
@@ -116,7 +125,24 @@ impl Member {
 
     /// `None` on TCP.
     pub fn port(&self) -> Option<&Arc<Port>> {
-        self.verbs.as_ref().map(|(port, _)| port)
+        self.verbs.as_ref().map(|verbs| &verbs.port)
+    }
+
+    /// Where its lanes come from.
+    pub fn address(&self) -> IpAddr {
+        (self.port()).map_or(self.interface.address.ip(), |port| port.ip())
+    }
+
+    fn can_stand_in_for(&self, own: &Self) -> bool {
+        let [ours, theirs] = [self, own].map(Self::address);
+        self.obstacle.is_none()
+            && self.index() != own.index()
+            && match self.port().zip(own.port()) {
+                Some((port, own)) => port.can_stand_in_for(own),
+                None => {
+                    (ours.is_ipv4(), ours.is_loopback()) == (theirs.is_ipv4(), theirs.is_loopback())
+                }
+            }
     }
 
     pub fn index(&self) -> usize {
@@ -125,115 +151,123 @@ impl Member {
 
     pub fn describe(&self) -> String {
         let Interface { name, address, .. } = &self.interface;
-        match &self.verbs {
-            Some((port, _)) => format!("{port} set up over {name} {}", address.ip()),
+        match self.port() {
+            Some(port) => format!("{port} set up over {name} {}", address.ip()),
             None if self.obstacle.is_some() => format!("{} (unusable)", self.properties.name),
             None => format!("{name} {}", address.ip()),
         }
     }
 }
 
+pub fn ports_of(members: &[Member]) -> Vec<Arc<Port>> {
+    members.iter().filter_map(Member::port).cloned().collect()
+}
+
+/// As the host knows it, or as one connection has it, with standbys.
+#[derive(Clone)]
 pub struct Device {
     pub process: Arc<Process>,
     pub properties: Properties,
-    pub members: Vec<Member>,
+    /// Its own, then the standbys.
+    nics: Vec<Member>,
+    own: usize,
+    /// Those that could stand by for it, nearest first.
+    pub neighbours: Arc<[(Member, Distance)]>,
+    /// Counts its connections, which take the neighbours in turn.
+    pub turn: Arc<AtomicUsize>,
     pub budget: Arc<Budget>,
 }
 
 impl Device {
-    pub fn new(process: Arc<Process>, members: Vec<Member>) -> Arc<Self> {
-        let properties = Properties::fused(
-            &members
-                .iter()
-                .map(|member| &member.properties)
-                .collect::<Vec<_>>(),
-        );
+    /// `all` are the process's members.
+    pub fn new(process: Arc<Process>, members: Vec<Member>, all: &[Member]) -> Arc<Self> {
+        let own = Vec::from_iter(members.iter().map(|member| &member.properties));
         let ports = members.iter().filter_map(Member::port);
         let queue_pairs = ports.map(|port| port.queue_pairs()).sum();
+        let may_stand_by = |other: &&Member| {
+            process.settings.standby && members.iter().all(|own| other.can_stand_in_for(own))
+        };
+        let placed = |other: &Member| (other.clone(), Distance::farthest(&own, &other.properties));
+        let mut neighbours = Vec::from_iter(all.iter().filter(may_stand_by).map(placed));
+        neighbours.sort_by_key(|(_, distance)| *distance);
         Arc::new(Self {
+            properties: Properties::fused(&own),
             budget: match process.transport {
                 Transport::Verbs => Budget::new(queue_pairs, members.len()),
                 Transport::Tcp => process.descriptors.clone(),
             },
             process,
-            properties,
-            members,
+            own: members.len(),
+            nics: members,
+            neighbours: neighbours.into(),
+            turn: Arc::default(),
         })
     }
 
-    /// Empty on TCP.
+    pub fn with_standbys(self: &Arc<Self>, standbys: Vec<&Member>) -> Arc<Self> {
+        if standbys.is_empty() {
+            return self.clone();
+        }
+        let mut device = Self::clone(self);
+        device.nics.extend(standbys.into_iter().cloned());
+        Arc::new(device)
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.nics[..self.own]
+    }
+
+    pub fn standbys(&self) -> &[Member] {
+        &self.nics[self.own..]
+    }
+
+    /// The members, then the standbys.
+    pub fn nics(&self) -> &[Member] {
+        &self.nics
+    }
+
+    pub fn lets_write_to_gpu(&self, standby: &Member) -> bool {
+        let mut neighbours = self.neighbours.iter();
+        let found = neighbours.find(|(other, _)| other.index() == standby.index());
+        found.is_some_and(|(_, distance)| distance.may_write_to_gpu(&self.process.settings))
+    }
+
+    /// The members'. Empty on TCP.
     pub fn ports(&self) -> Vec<Arc<Port>> {
-        self.members
-            .iter()
-            .filter_map(|member| member.port().cloned())
-            .collect()
+        ports_of(self.members())
     }
 
     pub fn watch_ports(&self) -> Result<Vec<Arc<PortEvents>>> {
-        self.ports().iter().map(PortEvents::of).collect()
+        ports_of(&self.nics).iter().map(PortEvents::of).collect()
     }
 
-    pub fn interfaces(&self) -> impl Iterator<Item = &Interface> {
-        self.members.iter().map(|member| &member.interface)
+    /// Where streams arrive: on TCP at each NIC, and on verbs at the first interface or a second.
+    pub fn interfaces(&self) -> impl Iterator<Item = &Interface> + Clone {
+        let (nics, seconds) = match self.process.transport {
+            Transport::Tcp => (self.nics.len(), 0),
+            Transport::Verbs => (1, self.process.settings.standby.into()),
+        };
+        let second = self.process.interfaces.iter().skip(1).take(seconds);
+        self.nics[..nics]
+            .iter()
+            .map(|it| &it.interface)
+            .chain(second)
     }
 
     /// Where each member's lanes come from.
     pub fn addresses(&self) -> Vec<IpAddr> {
-        let address = |member: &Member| {
-            member
-                .verbs
-                .as_ref()
-                .map_or(member.interface.address.ip(), |(port, _)| port.ip())
-        };
-        self.members.iter().map(address).collect()
+        self.members().iter().map(Member::address).collect()
     }
 
     pub fn name(&self) -> String {
         format!("{}/{}", host_name(), self.properties.name)
     }
 
-    /// # Safety
-    /// As for `Connection::register`.
-    #[inline]
-    pub unsafe fn register(
-        &self,
-        address: u64,
-        length: u64,
-        memory: Memory,
-        purpose: Use,
-    ) -> Result<Registered> {
-        if length > 0
-            && (address == 0
-                || address
-                    .checked_add(length)
-                    .is_none_or(|end| end > i64::MAX as u64))
-        {
-            return Err(error!(
-                InvalidArgument,
-                "cannot register {length} bytes at {address:#x}"
-            ));
-        } else if memory.is_on_gpu() && self.process.transport == Transport::Tcp {
-            return Err(error!(InvalidArgument, "TCP carries only host memory"));
-        }
-        let mut leases = ArrayVec::new();
-        for (_, cache) in self
-            .members
-            .iter()
-            .filter_map(|member| member.verbs.as_ref())
-            .filter(|_| length > 0)
-        {
-            // SAFETY: the caller's promise.
-            leases.push(unsafe { cache.lease(address, length, memory, purpose) }?);
-        }
-        // SAFETY: the caller's promise.
-        Ok(unsafe { Registered::new(address, length, memory.is_on_gpu(), leases) })
-    }
-
     /// `lane_members` has each lane's member of this device.
     pub fn log_weights(&self, connection: u64, lane_members: &[usize], lanes: &[LaneWeights]) {
         if let Some(log) = &self.process.weight_log {
             let members: Vec<_> = self
-                .members
+                .members()
                 .iter()
                 .map(|member| (member.properties.name.as_str(), member.index()))
                 .collect();

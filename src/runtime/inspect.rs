@@ -12,7 +12,7 @@ impl Connection {
     pub fn status(&self) -> Status {
         Status {
             failover: self.facts().failover,
-            members: self.facts().device.members.len(),
+            members: self.facts().device.members().len(),
             lanes: self.half().map(|half| half.lanes()).unwrap_or_default(),
             ended: self.half().and_then(|half| half.check()).is_err(),
         }
@@ -34,7 +34,8 @@ impl Connection {
 
     /// Sets each lane's tokens and weight until the scheduler's next update.
     pub fn set_cast_tokens(&self, tokens: &[u32]) -> Result<()> {
-        Cast::check_tokens(tokens, self.half()?.lanes().len())?;
+        let lanes = self.half()?.lanes().into_iter();
+        Cast::check_tokens(tokens, lanes.filter(|(it, _)| !it.standby).count())?;
         self.change_cast(|cast| cast.set_tokens(tokens))
     }
 

@@ -8,6 +8,7 @@ mod inspect;
 mod monitor;
 mod observe;
 mod port_events;
+mod register;
 mod shared;
 
 /// What the hand-over is built on.
@@ -23,7 +24,7 @@ mod primitives {
 }
 
 pub use connection::{Connection, Kind, Transfer};
-pub use device::{Device, Member, Process};
+pub use device::{Device, Member, Process, ports_of};
 #[cfg(test)]
 pub use driver::{Driver, State};
 pub use handover::ControlPlane;

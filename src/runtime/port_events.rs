@@ -8,11 +8,12 @@ use braid_verbs::Context;
 use braid_verbs::sys::*;
 
 use super::monitor::{Subscription, Watched};
-use crate::clock::Nanos;
+use crate::clock::{self, Nanos};
 use crate::device::Port;
 use crate::error::{Doing, Result};
 use crate::fork::Withheld;
 use crate::locks::{PerProcess, lock};
+use crate::telemetry::bulletin;
 
 static WATCHERS: PerProcess<Vec<Weak<PortEvents>>> = PerProcess::new();
 
@@ -70,6 +71,8 @@ impl PortEvents {
         };
         let mut ports = lock(&watcher.ports);
         if !ports.iter().any(|known| Arc::ptr_eq(known, port)) {
+            // Under the lock, so that no newer event is overwritten.
+            port.look_again();
             ports.push(port.clone());
         }
         drop(ports);
@@ -81,40 +84,40 @@ impl Watched for PortEvents {
     fn attend(&self, _: bool) -> Option<Nanos> {
         while let Some(event) = self.context.next_event() {
             // A queue pair's troubles also show in its completions, and are handled there.
-            let (level, what) = match event.kind {
-                IBV_EVENT_PORT_ERR => (
-                    log::Level::Warn,
-                    "went down; its connections use other lanes or wait",
-                ),
-                IBV_EVENT_DEVICE_FATAL => (
-                    log::Level::Warn,
-                    "has had a fatal error; see the kernel's log",
-                ),
-                IBV_EVENT_PORT_ACTIVE => (log::Level::Info, "is up"),
-                _ if event.port.is_some() => (log::Level::Info, "has changed its addresses"),
-                _ => continue,
-            };
-            for port in lock(&self.ports)
-                .iter()
-                .filter(|port| event.port.is_none_or(|number| number == port.number))
-            {
-                log::log!(level, "{} {what}", port.properties.name);
-                if event.kind == IBV_EVENT_DEVICE_FATAL && port.settings.fatal_events_fail {
-                    port.has_died.store(true, Ordering::Relaxed);
-                }
-                match event.kind {
-                    IBV_EVENT_PORT_ACTIVE => port.is_down.store(false, Ordering::Relaxed),
-                    IBV_EVENT_PORT_ERR | IBV_EVENT_DEVICE_FATAL => {
-                        port.is_down.store(true, Ordering::Relaxed)
-                    }
-                    _ => {}
-                }
-                port.changes.fetch_add(1, Ordering::Relaxed);
+            if event.port.is_none() && event.kind != IBV_EVENT_DEVICE_FATAL {
+                continue;
+            }
+            let is_concerned = |port: &&Arc<Port>| event.port.is_none_or(|it| it == port.number);
+            for port in lock(&self.ports).iter().filter(is_concerned) {
+                on_event(port, event.kind);
             }
             self.subscription.wake_all();
         }
         None
     }
+}
+
+/// The connections that it matters to give the warning, since they know what comes of it.
+fn on_event(port: &Port, kind: u32) {
+    let name = &port.properties.name;
+    match kind {
+        IBV_EVENT_DEVICE_FATAL => {
+            log::warn!("{name} has had a fatal error; see the kernel's log");
+            port.has_died.store(true, Ordering::Relaxed);
+            port.is_down.store(true, Ordering::Relaxed);
+        }
+        IBV_EVENT_PORT_ERR => port.is_down.store(true, Ordering::Relaxed),
+        IBV_EVENT_PORT_ACTIVE => {
+            let has_died = port.has_died.load(Ordering::Relaxed);
+            port.is_down.store(has_died, Ordering::Relaxed)
+        }
+        // A flap takes a RoCE port's addresses with it.
+        _ if bulletin::is_newly_broken(name, clock::now()) => {
+            log::info!("{name} has changed its addresses")
+        }
+        _ => {}
+    }
+    port.changes.fetch_add(1, Ordering::Relaxed);
 }
 
 impl Drop for PortEvents {

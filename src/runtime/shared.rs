@@ -11,7 +11,7 @@ use super::handover::{ControlPlane, Wake};
 use super::monitor::{Subscription, Watched};
 use crate::clock::Nanos;
 use crate::error::Result;
-use crate::memory::{Memory, RegionId, Use};
+use crate::memory::{Memory, Range, RegionId, Use};
 use crate::proto::{Half, Input, LaneOf, Lanes, Output};
 use crate::schedule::Cast;
 use crate::telemetry::{Gauge, LaneStats};
@@ -26,8 +26,8 @@ pub struct Facts {
     /// Each lane's member of the device.
     pub lane_members: Vec<usize>,
     pub failover: bool,
-    /// On a receive half that flushes GPU memory.
-    pub flushes: Option<Arc<Resources>>,
+    /// `None` on TCP.
+    pub resources: Option<Arc<Resources>>,
     /// What the weight log calls it.
     pub label: AtomicU64,
 }
@@ -42,7 +42,7 @@ pub struct Status {
     pub ended: bool,
     /// How many ports or interfaces this end's device has.
     pub members: usize,
-    /// Each lane's figures, and its member of this end's device.
+    /// Each lane's figures, and its member of this end's device. A standby NIC is numbered after those.
     pub lanes: Vec<(LaneStats, usize)>,
 }
 
@@ -70,7 +70,7 @@ type AnyControlPlane<H> = dyn ControlPlane<Input<LaneOf<H>>, Output<LaneOf<H>>> 
 
 pub struct Shared<H: SharedHalf> {
     pub(super) driver: Driver<H, AnyControlPlane<H>, Threads>,
-    facts: Arc<Facts>,
+    pub(super) facts: Arc<Facts>,
 }
 
 impl<H: SharedHalf> Shared<H> {
@@ -194,11 +194,21 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
         memory: Memory,
         purpose: Use,
     ) -> Result<RegionId> {
+        let range = Range {
+            address,
+            length,
+            memory,
+            purpose,
+        };
         // SAFETY: the caller's promise. It is slow, so the lock is taken after.
-        let registered = unsafe { self.facts.device.register(address, length, memory, purpose) }?;
+        let (registered, has_barred) = unsafe { self.facts.register(range) }?;
         let mut state = self.driver.lock();
-        if let Some(resources) = self.facts.flushes.as_ref().filter(|_| memory.is_on_gpu()) {
+        let is_flushed = memory.is_on_gpu() && purpose == Use::Receive;
+        if let Some(resources) = self.facts.resources.as_ref().filter(|_| is_flushed) {
             (state.flusher).get_or_insert_with(|| Box::new(Flusher::new(resources.clone())));
+        }
+        if has_barred {
+            self.driver.host_tick(&mut state);
         }
         Ok(state.regions.insert(registered))
     }

@@ -114,6 +114,8 @@ pub struct Cast {
     parameters_shown: bool,
     initialised: bool,
     lanes: Box<[Estimate]>,
+    /// The host is shown so many. The rest are standbys'.
+    width: usize,
     tokens: Tokens,
     rotation: Rotation,
     newest_share: f64,
@@ -143,6 +145,7 @@ impl Cast {
             parameters_shown: false,
             initialised: false,
             lanes: lanes.collect(),
+            width: megabits.len(),
             tokens: Tokens::new(megabits.len()),
             rotation: Rotation::default(),
             newest_share: settings.cast_weight,
@@ -156,6 +159,10 @@ impl Cast {
         }
     }
 
+    pub(super) fn set_width(&mut self, width: usize) {
+        self.width = width;
+    }
+
     #[inline]
     pub(super) fn splits(&self, size: u32, group: usize) -> bool {
         let CastParameters {
@@ -164,7 +171,7 @@ impl Cast {
             split_min,
             ..
         } = self.parameters;
-        let lanes = self.lanes.len() as u64;
+        let lanes = self.width as u64;
         let big = u64::from(size) * group as u64 >= u64::from(split_min) * lanes;
         lanes > 1 && (!enabled || split && big)
     }
@@ -181,7 +188,7 @@ impl Cast {
                 (true, true) => Route::Weighted,
             };
         }
-        let by_tokens = self.parameters.round_robin && self.initialised && self.lanes.len() > 1;
+        let by_tokens = self.parameters.round_robin && self.initialised && self.width > 1;
         let picked = if by_tokens {
             self.tokens.pick(usable)
         } else {
@@ -267,7 +274,7 @@ impl Cast {
     /// The lane's successor may take another path, so it starts without an estimate. It keeps a
     /// share, or it would never get a sample.
     pub(super) fn forget(&mut self, lane: usize) {
-        let fair_weight = 1.0 / self.lanes.len() as f64;
+        let fair_weight = 1.0 / self.width as f64;
         let estimate = &mut self.lanes[lane];
         (estimate.sum, estimate.count, estimate.known) = (0.0, 0, None);
         if self.initialised && self.tokens.initial[lane] == 0 {
@@ -286,9 +293,9 @@ impl Cast {
 
     pub fn state(&self) -> CastState {
         CastState {
-            initial_tokens: self.tokens.initial.to_vec(),
-            active_tokens: self.tokens.active.to_vec(),
-            cursor: self.tokens.cursor,
+            initial_tokens: self.tokens.initial[..self.width].to_vec(),
+            active_tokens: self.tokens.active[..self.width].to_vec(),
+            cursor: self.tokens.cursor.min(self.width) % self.width,
             initialised: self.initialised,
             parameters: if self.parameters_shown {
                 self.parameters
@@ -320,7 +327,7 @@ impl Cast {
 
     /// They hold, and so do the weights that follow from them, until the next update.
     pub fn set_tokens(&mut self, tokens: &[u32]) -> Result<()> {
-        let total = Self::check_tokens(tokens, self.lanes.len())?;
+        let total = Self::check_tokens(tokens, self.width)?;
         self.tokens.set(tokens);
         for (lane, &count) in self.lanes.iter_mut().zip(tokens) {
             lane.set_weight(f64::from(count) / total as f64);
@@ -349,6 +356,7 @@ impl Cast {
                 rtt_ns,
             }
         };
-        std::mem::take(&mut self.log_record_due).then(|| self.lanes.iter().map(line).collect())
+        let lines = || self.lanes[..self.width].iter().map(line).collect();
+        std::mem::take(&mut self.log_record_due).then(lines)
     }
 }

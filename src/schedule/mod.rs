@@ -58,6 +58,8 @@ pub struct Scheduler {
     admitted: LaneSet,
     /// Those of them that are neither resting nor spare.
     usable: LaneSet,
+    /// The places after the connection's own. A lane there is used whatever the width.
+    standbys: LaneSet,
     meters: Box<[Meter]>,
     load: Load,
     cuts: Vec<Cut>,
@@ -88,6 +90,7 @@ impl Scheduler {
             rule,
             admitted: LaneSet::EMPTY,
             usable: LaneSet::EMPTY,
+            standbys: LaneSet::EMPTY,
             meters: vec![Meter::default(); lanes].into(),
             load: Load::default(),
             cuts: Vec::with_capacity(CUTS),

@@ -25,7 +25,7 @@ impl Tokens {
 
     /// Starts a round with these counts.
     pub fn set(&mut self, counts: &[u32]) {
-        self.initial.copy_from_slice(counts);
+        self.initial[..counts.len()].copy_from_slice(counts);
         self.cursor = 0;
         self.refill();
     }

@@ -11,6 +11,10 @@ impl Scheduler {
     /// Without this, it uses every lane.
     pub fn on_demand(mut self, widths: Widths) -> Self {
         self.widening = Widening::new(widths);
+        self.standbys = LaneSet::all(self.meters.len()).without(LaneSet::all(widths.places));
+        if let Rule::Cast(cast) = &mut self.rule {
+            cast.set_width(widths.places);
+        }
         self.rehash = self.rehash.map(|_| Rehash::new(widths.least));
         self
     }
@@ -51,7 +55,8 @@ impl Scheduler {
 
     /// Spare lanes stand in for those that are down.
     fn eligible(&self) -> LaneSet {
-        self.admitted.lowest(self.widening.width)
+        let own = self.admitted.without(self.standbys);
+        (self.admitted).without(own.without(own.lowest(self.widening.width)))
     }
 
     #[inline]

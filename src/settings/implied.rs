@@ -51,6 +51,23 @@ impl Settings {
         self.policy() == Policy::Adaptive && self.failover && fixed.is_none()
     }
 
+    /// NCCL reads `list;collective:list;...`, where a `^` turns a list round. Without a first plain list,
+    /// some collective keeps its default.
+    pub fn excludes_ll128(&self) -> bool {
+        let text = self.protocols.as_deref().unwrap_or_default();
+        let entries = Vec::from_iter(text.split(';').map(str::trim).filter(|it| !it.is_empty()));
+        let excludes = |entry: &&str| {
+            let list = entry.rsplit(':').next().unwrap_or(entry).trim();
+            let mut names = list.trim_start_matches('^').split(',');
+            match list.starts_with('^') {
+                // Older releases pass over a name with a space beside it.
+                true => names.any(|name| name.eq_ignore_ascii_case("LL128")),
+                false => names.all(|name| !name.trim().eq_ignore_ascii_case("LL128")),
+            }
+        };
+        entries.first().is_some_and(|it| !it.contains(':')) && entries.iter().all(excludes)
+    }
+
     /// As that release's net_ib does, since NCCL's GIN opens NICs by the plugin's numbers.
     pub fn sorts_by_pci(&self) -> bool {
         (self.pci_order).unwrap_or(self.nccl_release.is_none_or(|code| code >= 22_907))

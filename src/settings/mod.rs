@@ -129,6 +129,10 @@ settings! {
         "A fixed number of lanes for each connection, in place of [lanes on demand](design.md#lanes-on-demand). The sender's applies.";
     failover: bool = "NCCL_BRAID_FAILOVER", Flag, true => "1",
         "Fence and replace lanes that fail. With 0, a failed lane fails its connection. The sender's applies.";
+    standby: bool = "NCCL_BRAID_STANDBY", Flag, true => "1",
+        "Let [other NICs stand in](design.md#standby-nics) for one that fails, and set up over a second interface. It needs failover. Each end decides for its own.";
+    protocols: Option<String> = "NCCL_PROTO", Optional(parsed::<String>("NCCL's list")), None => "all",
+        "If it excludes LL128 for every collective, a standby on any PCI switch may write to a GPU.";
     rehash: bool = "NCCL_BRAID_REHASH", Flag, true => "1",
         "Let `adaptive` replace lanes that stay slow, on RoCE v2 and TCP. It needs failover.";
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
@@ -211,7 +215,7 @@ settings! {
     data_direct: Option<u8> = "NCCL_IB_DATA_DIRECT", Optional(Integer(0, 2)), None => "1 under NCCL 2.27 and later, else 0",
         "With 1, a NIC that has Data Direct is offered as `NAME_dma` and reaches GPU memory that way. 2 offers it both ways.";
     fatal_events_fail: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", NumericFlag, true => "1",
-        "Fail a connection as soon as all its members have had a fatal error. With 0 that is an outage like any other.";
+        "Fail a connection as soon as all its members and standbys have had a fatal error. With 0 that is an outage like any other.";
     join_retries: u32 = "NCCL_IB_MQP_RETRY_CNT", Integer(0, 1_000_000), 34 => "34",
         "Retries when connecting a queue pair times out during set-up. Later, the outage timeout applies.";
     join_pause_millis: u64 = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", Integer(0, 1_000_000), 100 => "100",
@@ -231,7 +235,7 @@ settings! {
         "Only draws a warning: there is [no SHARP under braid](install.md#what-changes-on-switching).";
 
     interfaces: NameFilter = "NCCL_SOCKET_IFNAME", Names, NameFilter::default() => "automatic",
-        "Interfaces for TCP; verbs sets up over the first. Same form as `NCCL_IB_HCA`.";
+        "Interfaces for TCP; verbs sets up over the first, or the second if that fails. Same form as `NCCL_IB_HCA`.";
     root_address: Option<String> = "NCCL_COMM_ID", Optional(parsed::<String>("host:port")), None => "unset",
         "Without `NCCL_SOCKET_IFNAME` or an `ib*` interface, interfaces on this address's subnet are used.";
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", Optional(FAMILIES), None => "either",

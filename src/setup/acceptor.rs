@@ -69,7 +69,18 @@ pub struct AcceptQueue {
 impl AcceptQueue {
     pub fn new(device: &Device, monitor: Arc<Subscription>) -> Result<Self> {
         let at = |interface| Acceptor::at(interface, &device.process.descriptors);
-        let acceptors = Acceptors(device.interfaces().map(at).collect::<Result<_>>()?);
+        let mut acceptors = Acceptors(Vec::new());
+        for (nth, interface) in device.interfaces().enumerate() {
+            let is_needed = device
+                .members()
+                .get(nth)
+                .is_some_and(|it| it.interface == *interface);
+            // A standby's interface may have lost its address.
+            acceptors.0.push(match at(interface) {
+                Err(_) if !is_needed => acceptors.0[0].clone(),
+                acceptor => acceptor?,
+            });
+        }
         let mut token: Token = random::bytes()?;
         // NCCL's socket transport, given our handle by mistake, takes bytes 8 to 11 for its count of
         // sockets. Were that negative it would open none, and report success.

@@ -11,12 +11,11 @@ use crate::clock::{self, MILLISECOND, Nanos};
 use crate::error::{Error, Result, error};
 use crate::fork::Birth;
 use crate::limits::MAX_MEMBERS;
-use crate::proto::Sender;
+use crate::proto::{SENDER, Sender};
 use crate::runtime::{Connection, Device, Facts, Kind, Subscription};
 use crate::schedule::{Scheduler, Widths};
-use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::verbs::{Resources, VerbsLanes};
+use crate::verbs::VerbsLanes;
 
 /// NCCL's default. With its pauses, that is a minute for a route to come up.
 const RETRIES: u32 = 34;
@@ -48,13 +47,14 @@ impl Connecting {
         traffic_class: Option<u8>,
         lanes_per_member: usize,
     ) -> Result<Self> {
-        let members = (device.members.len()).max(usize::from(handle.members).min(MAX_MEMBERS));
+        let device = device.for_sending();
+        let members = (device.members().len()).max(usize::from(handle.members).min(MAX_MEMBERS));
         let (widths, wanted) = device.wanted_lanes(members, lanes_per_member * members);
         let mut hello = device.introduce(device.fit(wanted)?, device.process.settings.failover);
-        let route = device.route(0, handle.listener.into());
+        let routes = device.routes_to([handle.listener, handle.second_listener]);
         Ok(Self {
-            stage: Stage::Calling(Circuit::call(&device, route, handle.token, &mut hello)?),
-            listener: route.to,
+            listener: routes[0].to,
+            stage: Stage::Calling(Circuit::call(&device, routes, handle.token, &mut hello)?),
             hello,
             widths,
             cut_off_at: None,
@@ -192,17 +192,14 @@ impl Connecting {
             most: self.widths.most.min(agreed.shape.lanes),
             places: agreed.shape.lanes,
         };
-        let plan = device.plan(&self.hello, welcome);
-        let scheduler = Scheduler::new(settings, &device.lane_facts(&plan)).on_demand(widths);
-        let config = device.config(name, Direction::Send, &plan, welcome);
-        let resources = (device.process.transport == Transport::Verbs)
-            .then(|| Resources::create(&device.ports(), agreed.shape));
-        let resources = resources
-            .transpose()
+        let wiring = device.wiring(&self.hello, welcome);
+        let scheduler = Scheduler::new(settings, &device.lane_facts(&wiring)).on_demand(widths);
+        let config = device.config(name, Direction::Send, &wiring, welcome);
+        let resources = (device.resources(agreed.shape, &wiring))
             .inspect_err(|why| circuit.send([Frame::Refusal(why.to_string())]))?;
-        let lane_members: Vec<_> = plan.iter().map(|&[own, _]| own).collect();
+        let lane_members = wiring.members(SENDER);
         let monitor = Arc::new(Subscription::new()?);
-        circuit.attach(monitor.clone(), &device.routes_to(welcome));
+        circuit.attach(monitor.clone(), &device.routes_to(welcome.listeners));
         let introduced = Introduced {
             circuit,
             arrivals: None,
@@ -212,7 +209,7 @@ impl Connecting {
                 device: device.clone(),
                 lane_members,
                 failover: settings.failover,
-                flushes: None,
+                resources: resources.clone(),
                 label: 0.into(),
             },
         };
@@ -223,21 +220,23 @@ impl Connecting {
                     resources.clone(),
                     settings.clone(),
                     self.traffic_class,
-                    plan,
+                    wiring.places,
                     &monitor,
                 );
                 let half = Sender::new(VerbsLanes::on(resources), scheduler, config)?;
                 introduced.open(half, factory, Kind::VerbsSend)
             }
             None => {
-                let route =
-                    |&[own, theirs]: &[usize; 2]| device.route(own, welcome.listener(theirs));
                 let factory = StreamDialler {
                     taker: StreamTaker(device.process.clone()),
                     token: welcome.token,
-                    routes: plan.iter().map(route).collect(),
+                    routes: device.lane_routes(&wiring, welcome),
                 };
-                let half = Sender::new(send_streams(plan.len(), settings)?, scheduler, config)?;
+                let half = Sender::new(
+                    send_streams(wiring.places.len(), settings)?,
+                    scheduler,
+                    config,
+                )?;
                 introduced.open(half, factory, Kind::TcpSend)
             }
         }
@@ -251,7 +250,7 @@ mod tests {
     use super::*;
     use crate::device::Interface;
     use crate::runtime::{Member, Process};
-    use crate::settings::Settings;
+    use crate::settings::{Settings, Transport};
     use crate::setup::Listener;
 
     fn attempt_on_loopback() -> (Connecting, Listener) {
@@ -262,7 +261,7 @@ mod tests {
             subnet: "127.0.0.0/8".parse().unwrap(),
         };
         let process = Arc::new(Process::new(settings, Transport::Tcp, Vec::new()));
-        let device = Device::new(process, vec![Member::new(0, interface, None)]);
+        let device = Device::new(process, vec![Member::new(0, interface, None)], &[]);
         let (listener, handle) = Listener::new(device.clone(), Vec::new(), None).unwrap();
         (Connecting::new(device, handle, None, 2).unwrap(), listener)
     }

@@ -18,6 +18,12 @@ pub struct Route {
 }
 
 impl Route {
+    pub fn new(from: SocketAddr, to: SocketAddr) -> Self {
+        let kind = |it: SocketAddr| (it.is_ipv4(), it.ip().is_loopback());
+        let from = (kind(from) == kind(to)).then_some(from);
+        Self { from, to }
+    }
+
     /// The stream is still connecting. Each has a new source port, and so perhaps a new path.
     pub fn dial(self, is_narrow: bool) -> Result<Socket> {
         let step = format_args!("connect to {}", self.to);

@@ -19,7 +19,7 @@ fn members() -> [IpAddr; 2] {
 }
 
 pub fn handle() -> Handle {
-    Handle::new((members()[0], 4660).into(), &members(), [7; 16])
+    Handle::new(members().map(|ip| (ip, 4660).into()), &members(), [7; 16])
 }
 
 pub const HANDLE: Target = Target {
@@ -32,7 +32,7 @@ pub const HANDLE: Target = Target {
         assert!(input.starts_with(&read.to_bytes()) && input.starts_with(b"braid\r\n\0"));
         assert!(read.addresses().len() <= read.members.into());
         let again = Handle::new(
-            SocketAddr::from(read.listener),
+            [read.listener, read.second_listener].map(SocketAddr::from),
             &read.addresses(),
             read.token,
         );

@@ -10,11 +10,10 @@ use super::socket::{Circuit, Lobby};
 use super::wire::{Frame, Handle, Introduction, Medium, Size};
 use crate::error::{Result, error};
 use crate::fork::Birth;
-use crate::proto::Receiver;
+use crate::proto::{RECEIVER, Receiver};
 use crate::runtime::{Connection, Device, Facts, Kind, Subscription};
-use crate::settings::Transport;
 use crate::telemetry::live::Direction;
-use crate::verbs::{Resources, VerbsLanes};
+use crate::verbs::VerbsLanes;
 
 /// Accepts connections from the holders of its handle.
 pub struct Listener {
@@ -32,10 +31,11 @@ impl Listener {
         alternatives: Vec<Arc<Device>>,
         waker: Option<Waker>,
     ) -> Result<(Self, Handle)> {
-        let lobby = Lobby::new(device.clone(), waker)?;
-        let address = lobby.arrivals.addresses().next();
-        let address = address.ok_or_else(|| error!(Internal, "a device without members"))?;
-        let handle = Handle::new(address, &device.addresses(), lobby.arrivals.token);
+        let lobby = Lobby::new(device.for_listening(), waker)?;
+        let mut all = lobby.arrivals.addresses().cycle();
+        let listeners = [(); 2].map(|()| all.next().expect("a device has a member"));
+        drop(all);
+        let handle = Handle::new(listeners, &device.addresses(), lobby.arrivals.token);
         let listener = Self {
             device,
             alternatives,
@@ -76,51 +76,50 @@ impl Listener {
         let device = &self
             .device
             .clone()
-            .or_nearer(&self.alternatives, &hello.addresses());
+            .or_nearer(&self.alternatives, &hello.addresses())
+            .for_receiving(hello);
         let settings = &device.process.settings;
         let failover = hello.failover != 0;
         let prepare = || {
             let size = agree(device, hello)?;
-            let verbs = device.process.transport == Transport::Verbs;
-            let resources = verbs.then(|| Resources::create(&device.ports(), size.shape));
+            let mut welcome = device.introduce(size, failover);
+            let wiring = device.wiring(hello, &welcome);
+            let resources = device.resources(size.shape, &wiring)?;
             let monitor = Arc::new(Subscription::new()?);
             let arrivals = AcceptQueue::new(device, monitor.clone())?;
-            Ok((size, resources.transpose()?, arrivals, monitor))
+            welcome.reach_at(&arrivals);
+            Ok((welcome, wiring, resources, arrivals, monitor))
         };
         let prepared: Result<_> = prepare();
-        let (size, resources, arrivals, monitor) =
+        let (welcome, wiring, resources, arrivals, monitor) =
             prepared.inspect_err(|why| circuit.send([Frame::Refusal(why.to_string())]))?;
-        let mut welcome = device.introduce(size, failover);
-        welcome.reach_at(&arrivals);
-        circuit.attach(monitor.clone(), &device.routes_to(hello));
+        circuit.attach(monitor.clone(), &device.routes_to(hello.listeners));
         circuit.insist(Frame::Welcome(Box::new(welcome)));
 
         let name = format!("{} <- {}", device.name(), hello.name());
-        let plan = device.plan(hello, &welcome);
-        let config = device.config(name, Direction::Receive, &plan, &welcome);
-        let lane_members: Vec<_> = plan.iter().map(|&[_, own]| own).collect();
+        let config = device.config(name, Direction::Receive, &wiring, &welcome);
+        let (lane_members, places) = (wiring.members(RECEIVER), wiring.places.len());
         let introduced = Introduced {
             circuit,
             arrivals: Some(arrivals),
             monitor: monitor.clone(),
-            gauge: device.gauge(Direction::Receive, hello, &lane_members, size.first),
+            gauge: device.gauge(Direction::Receive, hello, &lane_members, config.first_lanes),
             facts: Facts {
                 device: device.clone(),
                 lane_members,
                 failover,
-                flushes: resources.clone().filter(|_| !settings.skip_flush),
+                resources: resources.clone(),
                 label: 0.into(),
             },
         };
         match resources {
             Some(resources) => {
-                let factory =
-                    Answerer::new(resources.clone(), settings.clone(), plan.len(), &monitor);
+                let factory = Answerer::new(resources.clone(), settings.clone(), places, &monitor);
                 let half = Receiver::new(VerbsLanes::on(resources), config);
                 introduced.open(half, factory, Kind::VerbsReceive)
             }
             None => {
-                let half = Receiver::new(receive_streams(plan.len(), settings, monitor)?, config);
+                let half = Receiver::new(receive_streams(places, settings, monitor)?, config);
                 introduced.open(half, StreamTaker(device.process.clone()), Kind::TcpReceive)
             }
         }

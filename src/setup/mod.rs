@@ -12,6 +12,7 @@ mod members;
 mod network;
 mod opening;
 mod socket;
+mod standbys;
 mod terms;
 mod wire;
 

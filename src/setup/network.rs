@@ -20,7 +20,7 @@ use crate::settings::{Settings, Transport};
 /// Ports or interfaces come first, then fused devices as they are made. A number never changes.
 pub struct Network {
     process: Arc<Process>,
-    physical: usize,
+    members: Vec<Member>,
     devices: Inherited<Vec<Arc<Device>>>,
     birth: Birth,
 }
@@ -55,12 +55,12 @@ impl Network {
 
         let process = Arc::new(Process::new(settings, transport, interfaces));
         let devices: Vec<_> = members
-            .into_iter()
-            .map(|member| Device::new(process.clone(), vec![member]))
+            .iter()
+            .map(|member| Device::new(process.clone(), vec![member.clone()], &members))
             .collect();
         Ok(Self {
             process,
-            physical: devices.len(),
+            members,
             devices: Inherited::new(devices),
             birth: Birth::now(),
         })
@@ -73,7 +73,7 @@ impl Network {
 
     /// How many devices there are that are not fused.
     pub fn physical_devices(&self) -> usize {
-        self.physical
+        self.members.len()
     }
 
     /// Describes a device, fused or not.
@@ -86,7 +86,7 @@ impl Network {
     pub fn fuse(&self, devices: &[usize]) -> Result<Option<usize>> {
         let mut members = Vec::new();
         for &device in devices {
-            members.extend(self.device(device)?.members.iter().cloned());
+            members.extend(self.device(device)?.members().iter().cloned());
         }
         members.sort_by_key(Member::index);
         members.dedup_by_key(|member| member.index());
@@ -111,7 +111,7 @@ impl Network {
                 "cannot fuse {first} with {other}; choose ports of one kind with NCCL_IB_HCA"
             ));
         }
-        let fused = Device::new(self.process.clone(), members);
+        let fused = Device::new(self.process.clone(), members, &self.members);
         let mut all = self.devices.lock();
         let known = all
             .iter()
@@ -128,13 +128,9 @@ impl Network {
     /// One device for each RDMA card, with its ports fused, for hosts that cannot ask for that.
     pub fn cards(&self) -> Result<Vec<usize>> {
         let mut cards: Vec<Vec<usize>> = Vec::new();
-        let all = self.devices.lock()[..self.physical].to_vec();
+        let all = self.devices.lock()[..self.members.len()].to_vec();
         let card_of = |device: usize| {
-            let Device {
-                properties,
-                members,
-                ..
-            } = &*all[device];
+            let (properties, members) = (&all[device].properties, all[device].members());
             Some((
                 properties.pci_path.as_ref()?,
                 properties.guid,
@@ -197,7 +193,7 @@ impl Network {
     fn alternatives(&self) -> Vec<Arc<Device>> {
         if self.process.settings.route_by_subnet {
             let mut all = self.devices.lock().clone();
-            all.retain(|device| device.members[0].obstacle.is_none());
+            all.retain(|device| device.members()[0].obstacle.is_none());
             all
         } else {
             Vec::new()
@@ -210,7 +206,7 @@ impl Network {
             self.birth.check("RDMA device")?;
         }
         let device = self.device(index)?;
-        device.members[0].obstacle.clone().map_or(Ok(device), Err)
+        device.members()[0].obstacle.clone().map_or(Ok(device), Err)
     }
 
     fn device(&self, index: usize) -> Result<Arc<Device>> {

@@ -5,21 +5,18 @@ use std::sync::Arc;
 
 use super::acceptor::AcceptQueue;
 use super::dial::Route;
-use super::wire::{Introduction, Medium, Size};
+use super::wire::{Introduction, Medium, Size, WireAddress};
 use crate::clock;
 use crate::device::{Interface, LinkLayer, pair_members, same_subnet};
 use crate::error::Result;
-use crate::proto::{Config, Flows};
-use crate::runtime::{Device, Member};
+use crate::proto::{Config, Flows, Wiring};
+use crate::runtime::{Device, Member, ports_of};
 use crate::schedule::{LaneFacts, Widths};
 use crate::settings::Transport;
 use crate::tcp;
 use crate::telemetry::Gauge;
 use crate::telemetry::live::{Direction, Ends};
-use crate::verbs::Shape;
-
-/// For each lane, the sender's and the receiver's member.
-pub type Plan = Vec<[usize; 2]>;
+use crate::verbs::{Resources, Shape};
 
 impl Introduction {
     pub fn reach_at(&mut self, arrivals: &AcceptQueue) {
@@ -42,7 +39,7 @@ impl Member {
 
 impl Device {
     pub fn medium(&self) -> Medium {
-        self.members[0].medium()
+        self.members()[0].medium()
     }
 
     /// This device, unless it is off the peer's subnets and one of `others` is on them.
@@ -72,7 +69,7 @@ impl Device {
         let (settings, transport) = (&self.process.settings, self.process.transport);
         let is_tcp = transport == Transport::Tcp;
         let lanes = |are_capped| settings.lanes(transport, members, are_capped).min(limit);
-        let usual = lanes(is_tcp && self.interfaces().any(Interface::caps_flows));
+        let usual = lanes(is_tcp && self.members().iter().any(|it| it.interface.caps_flows()));
         let widths = match settings.has_lanes_on_demand(transport) {
             true => Widths::on_demand(members, usual, lanes(is_tcp && settings.rehash)),
             false => Widths::fixed(usual),
@@ -84,7 +81,7 @@ impl Device {
     /// As much of `wanted` as this device can hold.
     pub fn fit(&self, wanted: Size) -> Result<Size> {
         // Later connections must get a lane too.
-        let fair = self.members.len() + self.budget.room(clock::now()) / 2;
+        let fair = self.members().len() + self.budget.room(clock::now()) / 2;
         let first = wanted.first.min(fair);
         let lanes = wanted.shape.lanes - (wanted.first - first);
         let shape = Shape {
@@ -96,23 +93,33 @@ impl Device {
         Ok(Size { first, shape })
     }
 
-    pub fn plan(&self, sender: &Introduction, receiver: &Introduction) -> Plan {
+    pub fn wiring(&self, sender: &Introduction, receiver: &Introduction) -> Wiring {
         let pairs = pair_members(
             &sender.addresses(),
             &receiver.addresses(),
             self.process.settings.subnet_bits,
         );
-        pairs
-            .into_iter()
-            .cycle()
-            .take(receiver.all_lanes())
-            .collect()
+        Wiring::new(
+            [sender.nics(), receiver.nics()],
+            &pairs,
+            receiver.all_lanes(),
+        )
     }
 
-    pub fn lane_facts(&self, plan: &Plan) -> LaneFacts {
-        let megabits = plan
+    /// `None` on TCP.
+    pub fn resources(&self, shape: Shape, wiring: &Wiring) -> Result<Option<Arc<Resources>>> {
+        let ports = [self.members(), self.standbys()].map(ports_of);
+        let create =
+            || Resources::with_standbys([&ports[0], &ports[1]], shape, wiring.places.len());
+        (self.process.transport == Transport::Verbs)
+            .then(create)
+            .transpose()
+    }
+
+    pub fn lane_facts(&self, wiring: &Wiring) -> LaneFacts {
+        let megabits = (wiring.places)
             .iter()
-            .map(|&[own, _]| self.members[own].properties.megabits)
+            .map(|&[own, _]| self.nics()[own].properties.megabits)
             .collect();
         match self.process.transport {
             Transport::Verbs => {
@@ -128,6 +135,9 @@ impl Device {
 
     pub fn introduce(&self, Size { first, shape }: Size, failover: bool) -> Introduction {
         let mut introduction = Introduction::new(&self.name(), &self.addresses());
+        for standby in self.standbys() {
+            introduction.add_standby(&standby.properties.name, standby.address(), standby.index());
+        }
         introduction.medium = self.medium() as u8;
         introduction.failover = failover.into();
         introduction.depth = (shape.depth as u16).into();
@@ -135,29 +145,48 @@ impl Device {
         introduction
     }
 
-    /// A stream leaves from its member's address, since routing rules go by that. A peer on the
+    /// A stream leaves from its interface's address, since routing rules go by that. A peer on the
     /// subnet of another interface could not answer there, and is reached from that one.
-    pub fn route(&self, member: usize, to: SocketAddr) -> Route {
-        let own = &self.members[member % self.members.len()].interface;
+    pub fn route(&self, interface: usize, to: SocketAddr) -> Route {
+        let own = self.interface(interface);
         let mut all = std::iter::once(own).chain(&self.process.interfaces);
-        let from = all
-            .find(|it| it.subnet.contains(&to.ip()))
-            .unwrap_or(own)
-            .address;
-        let is_alike =
-            from.is_ipv4() == to.is_ipv4() && from.ip().is_loopback() == to.ip().is_loopback();
-        Route {
-            from: is_alike.then_some(from),
-            to: own.scoped(to),
-        }
+        let from = all.find(|it| it.subnet.contains(&to.ip())).unwrap_or(own);
+        Route::new(from.address, own.scoped(to))
     }
 
-    /// One to each member of the peer's device.
-    pub fn routes_to(&self, peer: &Introduction) -> Vec<Route> {
-        let members = 0..peer.members.into();
-        members
-            .map(|it| self.route(it, peer.listener(it)))
-            .collect()
+    /// A standby's lane has to use the interface that it stands for.
+    pub fn lane_routes(&self, wiring: &Wiring, welcome: &Introduction) -> Vec<Route> {
+        let route = |(place, &[own, theirs]): (usize, &[usize; 2])| {
+            let (from, to) = (self.interface(own), welcome.listener(theirs));
+            match place < wiring.own_places() {
+                true => self.route(own, to),
+                false => Route::new(from.address, from.scoped(to)),
+            }
+        };
+        wiring.places.iter().enumerate().map(route).collect()
+    }
+
+    fn interface(&self, nth: usize) -> &Interface {
+        let mut all = self.interfaces().cycle();
+        all.nth(nth).expect("a device has a member")
+    }
+
+    /// One to each of the peer's listeners. Machines may all have one private address, as for
+    /// containers, so a later one that leads here is left out.
+    pub fn routes_to(&self, listeners: impl IntoIterator<Item = WireAddress>) -> Vec<Route> {
+        let is_here =
+            |to: SocketAddr| (self.process.interfaces.iter()).any(|it| it.address.ip() == to.ip());
+        let mut routes: Vec<Route> = Vec::new();
+        for (nth, to) in listeners.into_iter().enumerate() {
+            let route = self.route(nth, to.into());
+            let is_astray = routes
+                .first()
+                .is_some_and(|first| is_here(route.to) && !is_here(first.to));
+            if !is_astray && routes.iter().all(|other| other.to != route.to) {
+                routes.push(route);
+            }
+        }
+        routes
     }
 
     /// `welcome` has what was agreed.
@@ -165,13 +194,14 @@ impl Device {
         &self,
         name: String,
         direction: Direction,
-        plan: &Plan,
+        wiring: &Wiring,
         welcome: &Introduction,
     ) -> Config {
         let (process, own, theirs) = (&self.process, self.addresses(), welcome.addresses());
         let flows = |&[near, far]: &[usize; 2]| {
             process.flows_between(own[near], theirs[far], self.medium() == Medium::Roce)
         };
+        let plan = &wiring.places[..wiring.own_places()];
         let mut pairs = plan.iter().enumerate();
         let period = pairs.position(|(lane, pair)| lane > 0 && *pair == plan[0]);
         Config {
@@ -181,6 +211,8 @@ impl Device {
             outage_timeout: process.settings.outage_timeout(process.transport),
             rebuilds: process.rebuilds.clone(),
             budget: self.budget.clone(),
+            wiring: wiring.clone(),
+            why_no_standby: self.why_no_standby(welcome.failover != 0),
             flows: match direction {
                 Direction::Send => plan[..period.unwrap_or(plan.len())]
                     .iter()
@@ -200,14 +232,9 @@ impl Device {
         lane_members: &[usize],
         built: usize,
     ) -> Option<Gauge> {
-        let name = peer.name();
-        let (peer, peer_device) = name.split_once('/').unwrap_or((&name, ""));
-        let ends = Ends::new(direction, &self.properties.name, peer, peer_device);
-        let ports = self.ports();
-        let port = |&member: &usize| match ports.get(member) {
-            Some(port) => port.properties.name.clone(),
-            None => self.members[member].interface.name.clone(),
-        };
+        let peer = peer.nics();
+        let ends = Ends::new(direction, &self.properties.name, &peer.host, &peer.device);
+        let port = |&member: &usize| self.nics()[member].properties.name.clone();
         let ports = lane_members.iter().map(port).collect();
         Gauge::new(&self.process.settings, ends, ports, built)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::firmware::{DESTROY, JOIN, MAKE};
 use super::model::Model;
-use super::network::{Fault, Lane};
+use super::network::Lane;
 use super::socket::Frame;
 use super::world::{Place, RECEIVER, Shared, Thread, World};
 use crate::clock::Nanos;
@@ -129,7 +129,7 @@ impl<M: Model> Control<M> {
         let (world, connection) = (&mut *shared.borrow_mut(), self.place.connection);
         match task {
             Task::Dial(wire) => {
-                let is_sound = world.path_of(wire).fault == Fault::None;
+                let is_sound = world.is_sound(wire);
                 let has_arrived = is_sound || !world.end(wire, RECEIVER).unread.is_empty();
                 if has_arrived && !world.sockets[connection].gone[RECEIVER] {
                     world.sockets[connection].callers.push(wire);

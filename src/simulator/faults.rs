@@ -77,20 +77,21 @@ impl<M: Model> Play<M> {
             outage_timeout: OUTAGE_TIMEOUT,
             budget: Budget::new(limit, 1),
             flows: vec![Flows::new(plan.fabric.hashed && !M::IS_STREAM)],
-            ..Config::alone("simulated", widths.least)
+            wiring: plan.wiring(),
+            ..Config::alone("simulated", widths.least, widths.places)
         });
         let budgets = configs.each_ref().map(|config| config.budget.clone());
         let mut simulation = Simulation::new(world);
         simulation.connect(&settings, (widths, 100_000), configs, hosts);
         Self {
             has_long_trouble: plan.cues.iter().any(|cue| cue.delay >= LINGER),
+            has_had_trouble: plan.bereaved != [false; 2],
             plan,
             simulation,
             budgets,
             agenda: BTreeMap::new(),
             last_change: DAWN,
             ended_at: None,
-            has_had_trouble: false,
         }
     }
 
@@ -136,6 +137,23 @@ impl<M: Model> Play<M> {
                 cuts_socket = socket;
                 if port_event {
                     world.port_event(place(SENDER));
+                }
+            }
+            Trouble::Nic {
+                side,
+                member,
+                port_event,
+            } => {
+                let set = |members: u8, on: bool| members & !(1 << member) | u8::from(on) << member;
+                world.fabric.nics.dead[side] = set(world.fabric.nics.dead[side], on);
+                if let Some(nic) = world
+                    .node(place(side))
+                    .nic
+                    .clone()
+                    .filter(|_| port_event || !on)
+                {
+                    nic.unfit.update(|members| set(members, on));
+                    world.port_event(place(side));
                 }
             }
             Trouble::SocketCut => cuts_socket = true,
@@ -265,7 +283,8 @@ impl<M: Model> Play<M> {
                 self.judge_failure(side, &error, time);
             }
         }
-        if self.plan.lingers == [true; 2] && self.plan.ending.is_none() && !self.is_fragile() {
+        let can_mend = self.plan.ending.is_none() && self.plan.bereaved == [false; 2];
+        if self.plan.lingers == [true; 2] && can_mend && !self.is_fragile() {
             self.check_lanes();
         }
         self.simulation.senders[0].close();
@@ -298,7 +317,7 @@ impl<M: Model> Play<M> {
             play.agenda.is_empty()
                 && [SENDER, RECEIVER].into_iter().all(|side| {
                     let lanes = process!(play, side, |process| process.lane_stats());
-                    play.is_fragile() || lanes.iter().all(|lane| lane.up || lane.spare)
+                    play.is_fragile() || lanes.iter().all(|it| it.up && !it.standby || it.spare)
                 })
         });
         let lanes = self.simulation.senders[0].lane_stats();

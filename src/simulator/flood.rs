@@ -146,6 +146,7 @@ impl Load {
                 failing_builds: 0,
                 command_time: 0,
                 apart_above: u32::MAX,
+                nics: Default::default(),
             },
             polling: Polling::STEADY,
             settings: &[],
@@ -196,7 +197,7 @@ impl Load {
         let configs = [(); 2].map(|()| Config {
             failover: settings.failover,
             flows: vec![Flows::new(self.fabric.hashed && !M::IS_STREAM)],
-            ..Config::alone("simulated", widths.least)
+            ..Config::alone("simulated", widths.least, widths.places)
         });
         let mut simulation = Simulation::new(world);
         for connection in 0..self.connections {

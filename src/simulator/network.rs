@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::world::{Place, RECEIVER, SENDER, Shared, World};
 use crate::clock::{Nanos, SECOND};
-use crate::proto::{Credit, LaneId, Message, Note, Order};
+use crate::proto::{Credit, LaneId, Members, Message, Note, Order};
 use crate::tcp::Destination;
 use crate::verbs::model::{Context, Work};
 
@@ -95,6 +95,25 @@ pub struct Fabric {
     pub command_time: Nanos,
     /// A longer write goes apart from its immediate, as under adaptive routing.
     pub apart_above: u32,
+    pub nics: Nics,
+}
+
+/// The two ends' NICs. By default each has one, which works.
+#[derive(Clone, Debug, Default)]
+pub struct Nics {
+    /// For each place, its two members.
+    pub places: Vec<[usize; 2]>,
+    pub dead: [Members; 2],
+    /// A member reaches only the peer's of the same number.
+    pub has_rails: bool,
+}
+
+impl Nics {
+    fn is_cut(&self, place: usize) -> bool {
+        self.places.get(place).is_some_and(|&[near, far]| {
+            self.has_rails && near != far || (self.dead[0] >> near | self.dead[1] >> far) & 1 != 0
+        })
+    }
 }
 
 /// A part of an RDMA write.
@@ -252,6 +271,16 @@ impl World {
         &mut self.fabric.paths[self.wires[wire].path]
     }
 
+    pub fn is_sound(&mut self, wire: usize) -> bool {
+        !self.fabric.nics.is_cut(self.wires[wire].id.lane)
+            && self.path_of(wire).fault == Fault::None
+    }
+
+    fn loses(&mut self, wire: usize, towards: usize, is_acknowledgement: bool) -> bool {
+        self.fabric.nics.is_cut(self.wires[wire].id.lane)
+            || self.path_of(wire).loses(towards, is_acknowledgement)
+    }
+
     pub fn send(&mut self, wire: usize, side: usize, packet: Packet) {
         let end = self.end(wire, side);
         end.unacknowledged_bytes += packet.length;
@@ -282,7 +311,7 @@ impl World {
     pub fn reset(&mut self, wire: usize, side: usize) {
         let end = self.end(wire, side);
         (end.closed, end.lingers) = (true, false);
-        if !self.path_of(wire).loses(1 - side, false) {
+        if !self.loses(wire, 1 - side, false) {
             let time = self.now + self.path_of(wire).delay;
             self.signal(time, wire, 1 - side, Signal::Reset);
         }
@@ -367,7 +396,7 @@ impl World {
     fn on_left(&mut self, wire: usize, side: usize) {
         let leaving = self.end(wire, side).leaving.take();
         let (number, packet) = leaving.expect("a packet was leaving");
-        if self.path_of(wire).loses(1 - side, false) {
+        if self.loses(wire, 1 - side, false) {
             self.arm_retry(wire, side);
         } else {
             let time = self.now + self.path_of(wire).delay;
@@ -393,7 +422,7 @@ impl World {
     fn on_arrived(&mut self, wire: usize, side: usize, number: u64, packet: Rc<Packet>) {
         let is_stream = self.wires[wire].is_stream;
         let back = self.now + self.path_of(wire).delay;
-        let unanswered = self.path_of(wire).loses(1 - side, true);
+        let unanswered = self.loses(wire, 1 - side, true);
         if self.end(wire, side).closed {
             if is_stream {
                 self.reset(wire, side);

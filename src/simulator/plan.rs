@@ -8,6 +8,7 @@ use super::network::{Fabric, Fault, Path};
 use super::world::Polling;
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::limits::{MAX_GROUP, MAX_LANES};
+use crate::proto::Wiring;
 use crate::schedule::Widths;
 use crate::settings::{Settings, Transport};
 
@@ -26,6 +27,12 @@ pub enum Trouble {
     /// Every path is silent. The socket may be too, and the ports may say so.
     Outage {
         socket: bool,
+        port_event: bool,
+    },
+    /// A member of this side passes nothing. A verbs port may say so.
+    Nic {
+        side: usize,
+        member: usize,
         port_event: bool,
     },
     SocketCut,
@@ -75,6 +82,10 @@ pub struct Plan {
     pub idles: bool,
     pub settings: Vec<(&'static str, &'static str)>,
     pub fabric: Fabric,
+    /// Of each side.
+    pub standbys: [usize; 2],
+    /// The sides whose own NIC dies for good.
+    pub bereaved: [bool; 2],
     pub polling: Polling,
     pub habits: [Habits; 2],
     /// Whether each host keeps its half open when it is done.
@@ -107,6 +118,17 @@ impl Plan {
             idles: dice.one_in(4),
             settings: draw_settings(dice),
             fabric: draw_fabric(dice, lanes, streams, is_laden),
+            standbys: dice.pick(&[
+                [0, 0],
+                [0, 0],
+                [0, 0],
+                [1, 1],
+                [3, 3],
+                [2, 0],
+                [0, 1],
+                [1, 3],
+            ]),
+            bereaved: [false; 2],
             polling: Polling {
                 latency: dice.spread(100, 20 * MICROSECOND),
                 absence: dice.pick(&[0, 0, 50 * MICROSECOND, 3 * MILLISECOND]),
@@ -138,6 +160,12 @@ impl Plan {
                 habits.in_flight = habits.in_flight.max(32);
             }
         }
+        if lanes == MAX_LANES || !Settings::with(&plan.settings).0.failover {
+            plan.standbys = [0; 2];
+        }
+        plan.fabric.nics.places = plan.wiring().places;
+        plan.fabric.nics.has_rails = dice.one_in(2);
+        plan.draw_deaths(dice, receives.len());
         plan.draw_cues(dice, receives.len());
         (plan, receives)
     }
@@ -149,6 +177,30 @@ impl Plan {
         match self.is_on_demand && settings.has_lanes_on_demand(Transport::Tcp) {
             true => Widths::on_demand(self.lanes.div_ceil(4), self.lanes, most),
             false => Widths::fixed(self.lanes),
+        }
+    }
+
+    pub fn wiring(&self) -> Wiring {
+        Wiring::plain(self.widths().places, self.standbys)
+    }
+
+    /// Own NICs that never come back, where a standby leaves a way round. Some die before set-up.
+    fn draw_deaths(&mut self, dice: &mut Dice, receives: usize) {
+        let can_move = self.standbys.map(|count| count > 0);
+        let has_way =
+            |side: usize| can_move[side] && (can_move[1 - side] || !self.fabric.nics.has_rails);
+        self.bereaved = [0, 1].map(|side| has_way(side) && dice.one_in(3));
+        let after = dice.below(receives);
+        for side in (0..2).filter(|&side| self.bereaved[side]) {
+            let (member, port_event) = (0, dice.one_in(2));
+            let deed = Deed::Begin(Trouble::Nic {
+                side,
+                member,
+                port_event,
+            });
+            let delay = dice.spread(100, 200 * MILLISECOND);
+            self.fabric.nics.dead[side] |= u8::from(dice.one_in(6));
+            self.cues.push(Cue { after, delay, deed });
         }
     }
 
@@ -211,6 +263,15 @@ impl Plan {
         // Credits start on the first.
         let path = dice.below(self.fabric.paths.len()) * usize::from(!dice.one_in(3));
         let side = dice.below(2);
+        let member = dice.below(1 + self.standbys[side]) * dice.below(2);
+        if self.standbys != [0; 2] && dice.one_in(2) && (member > 0 || !self.bereaved[side]) {
+            let port_event = dice.one_in(2);
+            return Trouble::Nic {
+                side,
+                member,
+                port_event,
+            };
+        }
         match dice.below(18) {
             0 | 1 => Trouble::Path(path, Fault::Silent),
             2 | 3 => Trouble::Path(path, Fault::LosesAcknowledgements),
@@ -265,6 +326,7 @@ fn draw_fabric(dice: &mut Dice, lanes: usize, streams: bool, is_laden: bool) -> 
             false => dice.pick(&[0, MILLISECOND / 2, 2 * MILLISECOND, 50 * MILLISECOND]),
         },
         apart_above: dice.pick(&[8192, u32::MAX]),
+        nics: Default::default(),
     }
 }
 

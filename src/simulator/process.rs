@@ -198,13 +198,11 @@ impl<M: Model, S: Host<Sender<M>>, R: Host<Receiver<M>>> Simulation<M, S, R> {
         [near_config, far_config]: [Config; 2],
         hosts: (S, R),
     ) {
-        let facts = M::facts(
-            vec![megabits; widths.places],
-            self.world.borrow().fabric.hashed,
-        );
+        let places = near_config.wiring.places.len();
+        let facts = M::facts(vec![megabits; places], self.world.borrow().fabric.hashed);
         let connection = self.world.borrow_mut().add_connection();
         let [near, far] = [SENDER, RECEIVER].map(|side| Place { connection, side });
-        let lanes = |place| M::half(&self.world, place, widths);
+        let lanes = |place| M::half(&self.world, place, Widths { places, ..widths });
         let scheduler = Scheduler::new(settings, &facts).on_demand(widths);
         let sender = Sender::new(lanes(near), scheduler, near_config).unwrap();
         let receiver = Receiver::new(lanes(far), far_config);

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, VecDeque};
 
 use super::model::Model;
-use super::network::{Cargo, Chunk, Fault, Lane, Packet};
+use super::network::{Cargo, Chunk, Lane, Packet};
 use super::world::{Place, Shared, Thread, World};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::error::Result;
@@ -284,7 +284,8 @@ impl Lanes for Streams {
         };
         let mut world = self.world.borrow_mut();
         let path = world.path_of(lane.wire);
-        let (round_trip, answers_probes) = (2 * path.delay, path.fault == Fault::None);
+        let round_trip = 2 * path.delay;
+        let answers_probes = world.is_sound(lane.wire);
         let is_excused = world.window_is_full(lane.wire, lane.side) && answers_probes;
         let end = world.end(lane.wire, lane.side);
         Pulse {

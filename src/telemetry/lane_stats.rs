@@ -14,6 +14,8 @@ pub struct LaneStats {
     pub up: bool,
     /// It is not up because it is not needed now, as on a connection that has long been idle.
     pub spare: bool,
+    /// At one end or both, it uses a standby NIC in place of the device.
+    pub standby: bool,
     /// How often the lane was fenced.
     pub fences: u32,
     /// Payload bytes that were sent again on other lanes after those fences.

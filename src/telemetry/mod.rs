@@ -4,6 +4,7 @@
 //! connection, and the `ledger` sums them. `live` reads them from the process's `memfd`, or from
 //! what its `store` has written in a shared directory.
 
+pub mod bulletin;
 mod events;
 mod folder;
 mod gauge;

@@ -151,6 +151,8 @@ pub struct End {
     pub queue_pair: QueuePair,
     pub address: LaneAddress,
     pub resources: Arc<Resources>,
+    /// The local one of its control memory.
+    pub(super) control_key: u32,
     place: PortAddress,
 }
 
@@ -183,8 +185,12 @@ impl End {
                 "the peer asks for member {member}, which is not there"
             )
         })?;
-        let Member { port, control, .. } = own;
+        let port = &own.port;
+        if let Some(why) = own.why_barred() {
+            return Err(error!(System, "{why}"));
+        }
         let (settings, place) = (&port.settings, port.address()?);
+        let equipment = own.equip(&resources.control)?;
         let create = |max_inline_data| {
             let capacities = ibv_qp_cap {
                 max_send_wr: wanted.sends,
@@ -195,7 +201,7 @@ impl End {
             };
             QueuePair::new(
                 &port.domain,
-                completions.unwrap_or(&own.completions),
+                completions.unwrap_or(&equipment.completions),
                 capacities,
             )
         };
@@ -233,7 +239,7 @@ impl End {
         };
         let mut address = LaneAddress {
             control_address: resources.control.address().into(),
-            control_key: control.remote_key().into(),
+            control_key: equipment.control.remote_key().into(),
             queue_pair: queue_pair.number().into(),
             // Random, so that a late packet for an earlier owner of this number is out of sequence.
             psn: (packet % PSNS).into(),
@@ -261,6 +267,7 @@ impl End {
             queue_pair,
             address,
             resources: resources.clone(),
+            control_key: equipment.control.local_key(),
             place,
         })
     }

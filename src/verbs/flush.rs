@@ -1,5 +1,8 @@
 //! Makes received bytes visible to a GPU. A completion can overtake the writes before it on their
 //! way to GPU memory, but a read through the same NIC cannot.
+//!
+//! The host asks for flushes where its device needs them. It knows nothing of standbys, so what
+//! they write is flushed before its receive is reported.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
@@ -13,6 +16,7 @@ use crate::error::{Error, Result, error};
 use crate::limits::{MAX_MEMBERS, MAX_REQUESTS};
 use crate::locks::lock;
 use crate::memory::Buffer;
+use crate::proto::Request;
 use crate::settings::Transport;
 
 /// Reads in a row that may fail on a port that is up. The port's event can come after the first.
@@ -94,6 +98,8 @@ pub struct Flusher {
     resources: Arc<Resources>,
     readers: Vec<Reader>,
     flushes: VecDeque<Flush>,
+    /// Those of them that are for standbys, by their receives.
+    unreported: Vec<(Request, u16)>,
     next_number: u16,
     failure: Option<Error>,
 }
@@ -102,13 +108,17 @@ impl Flusher {
     pub fn new(resources: Arc<Resources>) -> Self {
         let reader = |(index, member): (usize, &Member)| Reader {
             changes: member.port.changes.load(Ordering::Relaxed),
-            slot: Slot::build(&resources, index, false),
+            slot: match member.is_standby || member.port.settings.skip_flush {
+                true => Slot::Empty,
+                false => Slot::build(&resources, index, false),
+            },
             ..Reader::default()
         };
         Self {
             readers: resources.members.iter().enumerate().map(reader).collect(),
             resources,
             flushes: VecDeque::with_capacity(MAX_REQUESTS),
+            unreported: Vec::new(),
             next_number: 0,
             failure: None,
         }
@@ -116,12 +126,48 @@ impl Flusher {
 
     /// Returns the flush's number. `target` is a buffer just received.
     pub fn start(&mut self, target: Buffer) -> Result<u16> {
-        if self.flushes.len() == MAX_REQUESTS {
+        if self.flushes.len() - self.unreported.len() == MAX_REQUESTS {
             return Err(error!(
                 InvalidUsage,
                 "there are already {MAX_REQUESTS} flushes that have not been tested"
             ));
         }
+        let number = self.add(target, false);
+        self.advance().map(|()| number)
+    }
+
+    /// Whether a receive whose pieces have all arrived may be reported. `target` is one of its buffers.
+    pub fn settle(&mut self, receive: Request, target: Buffer) -> Result<bool> {
+        let known = self.unreported.iter().position(|(it, _)| *it == receive);
+        let place = known.unwrap_or_else(|| {
+            let number = self.add(target, true);
+            self.unreported.push((receive, number));
+            self.unreported.len() - 1
+        });
+        let is_done = self.test(self.unreported[place].1)?;
+        if is_done {
+            self.unreported.swap_remove(place);
+        }
+        Ok(is_done)
+    }
+
+    /// A standby has a loopback for as long as it has lanes, or owes a read.
+    pub fn follow_standbys(&mut self) {
+        let members = self.resources.members.iter().enumerate();
+        for (index, member) in members.filter(|(_, it)| it.is_standby) {
+            let reader = &mut self.readers[index];
+            if !member.has_lanes() {
+                if self.unreported.is_empty() {
+                    reader.slot = Slot::Empty;
+                }
+            } else if matches!(reader.slot, Slot::Empty) && reader.rests_until == 0 {
+                reader.changes = member.port.changes.load(Ordering::Relaxed);
+                reader.slot = Slot::build(&self.resources, index, true);
+            }
+        }
+    }
+
+    fn add(&mut self, target: Buffer, is_for_standbys: bool) -> u16 {
         let mut number = self.next_number;
         // Numbers wrap, and an old flush must not answer for a new one.
         while self.flushes.iter().any(|flush| flush.number == number) {
@@ -134,12 +180,12 @@ impl Flusher {
             debts: [Debt::None; MAX_MEMBERS],
         };
         for (index, member) in self.resources.members.iter().enumerate() {
-            if member.take_had_lane() {
+            if member.is_standby == is_for_standbys && member.take_had_lane() {
                 flush.debts[index] = Debt::Read;
             }
         }
         self.flushes.push_back(flush);
-        self.advance().map(|()| number)
+        number
     }
 
     /// A finished flush is forgotten.
@@ -174,9 +220,9 @@ impl Flusher {
         if self.flushes.iter().all(|it| it.debts[index] == Debt::None) {
             return Ok(());
         }
-        let port = &self.resources.members[index].port;
-        let changes = port.changes.load(Ordering::Relaxed);
-        let is_down = port.is_down.load(Ordering::Relaxed);
+        let member = &self.resources.members[index];
+        let changes = member.port.changes.load(Ordering::Relaxed);
+        let is_down = member.is_unfit();
         // After a flap its address may have gone, and it would retry in vain for half a minute.
         if !is_down && std::mem::replace(&mut self.readers[index].changes, changes) != changes {
             self.restart(index, Debt::Read);

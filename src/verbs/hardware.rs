@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use arrayvec::ArrayVec;
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, EmptyReceives};
 
@@ -16,38 +17,37 @@ use super::resources::{Member, Resources};
 use crate::builders::{Deferred, Destroy};
 use crate::device::{LinkLayer, Port, Vendor};
 use crate::error::{Doing, Result};
-use crate::proto::LaneId;
+use crate::limits::MAX_MEMBERS;
+use crate::proto::{LaneId, Members};
 
 pub type VerbsLanes = QueuePairs<Hardware>;
 pub type VerbsLane = Box<Lane<LaneEnd>>;
 
 pub struct Hardware {
-    /// The first member's, and those of the others.
-    queue: Arc<CompletionQueue>,
-    other_queues: Box<[Arc<CompletionQueue>]>,
+    /// Those that are polled, each with its member.
+    queues: ArrayVec<(Arc<CompletionQueue>, usize), MAX_MEMBERS>,
     /// With room for all that the queues can hold, of which little is ever touched.
     completions: Vec<ibv_wc>,
+    /// One of this end's standbys has had a lane.
+    has_borrowed: bool,
     // Last, so that it is the one to destroy the queues.
     resources: Arc<Resources>,
 }
 
 impl VerbsLanes {
     pub fn on(resources: Arc<Resources>) -> Self {
-        let (members, queue) = (&resources.members, |member: &Member| {
-            member.completions.clone()
-        });
+        let entries = resources.members.iter().map(|member| member.entries);
         Self::new(Hardware {
-            queue: queue(&members[0]),
-            other_queues: members[1..].iter().map(queue).collect(),
-            completions: Vec::with_capacity(members.len() * resources.shape.completions()),
+            queues: ArrayVec::new(),
+            completions: Vec::with_capacity(entries.sum()),
+            has_borrowed: false,
             resources,
         })
     }
-}
 
-impl Hardware {
-    fn ports(&self) -> impl Iterator<Item = &Port> {
-        self.resources.members.iter().map(|member| &*member.port)
+    #[inline]
+    pub fn has_borrowed(&self) -> bool {
+        self.nic.has_borrowed
     }
 }
 
@@ -55,14 +55,12 @@ impl Hardware {
 /// nothing. Elsewhere completions may be gone.
 #[cold]
 fn poll_again(
-    resources: &Resources,
-    member: usize,
+    (queue, port): (&CompletionQueue, &Port),
     into: &mut Vec<ibv_wc>,
     cause: io::Error,
 ) -> io::Result<()> {
-    let member = &resources.members[member];
-    match member.port.vendor {
-        Vendor::Pensando => member.completions.poll(into),
+    match port.vendor {
+        Vendor::Pensando => queue.poll(into),
         _ => Err(cause),
     }
 }
@@ -81,40 +79,46 @@ impl Nic for Hardware {
     #[inline]
     fn poll(&mut self) -> io::Result<&[ibv_wc]> {
         self.completions.clear();
-        let mut poll = |member, queue: &CompletionQueue| {
-            let into = &mut self.completions;
-            (queue.poll(into)).or_else(|cause| poll_again(&self.resources, member, into, cause))
-        };
-        poll(0, &self.queue)?;
-        for (queue, member) in self.other_queues.iter().zip(1..) {
-            poll(member, queue)?;
+        for (queue, member) in &self.queues {
+            if let Err(cause) = queue.poll(&mut self.completions) {
+                let port = &self.resources.members[*member].port;
+                poll_again((queue, port), &mut self.completions, cause)?;
+            }
         }
         Ok(&self.completions)
     }
 
+    fn set_members_in_use(&mut self, members: Members) {
+        let all = self.resources.members.iter().enumerate();
+        let queue = |(index, member): (usize, &Member)| {
+            let equipment = member.equipment().filter(|_| members >> index & 1 != 0)?;
+            Some((equipment.completions.clone(), index))
+        };
+        self.queues = all.filter_map(queue).collect();
+        let is_standby = |&(_, member): &(_, usize)| self.resources.members[member].is_standby;
+        self.has_borrowed |= self.queues.iter().any(is_standby);
+    }
+
     fn port_changes(&self) -> u64 {
-        self.ports()
-            .map(|port| port.changes.load(Ordering::Relaxed))
+        let own = self.resources.members.iter().filter(|it| !it.is_standby);
+        own.map(|member| member.port.changes.load(Ordering::Relaxed))
             .sum()
     }
 
     fn has_died(&self) -> bool {
-        self.ports()
-            .all(|port| port.has_died.load(Ordering::Relaxed))
+        let is_lost = |it: &Member| it.port.has_died.load(Ordering::Relaxed) || it.is_barred();
+        let members = &self.resources.members;
+        members[0].port.settings.fatal_events_fail && members.iter().all(is_lost)
     }
 
-    fn members_to_leave(&self) -> u8 {
-        let is_down = |port: &Port| port.is_down.load(Ordering::Relaxed);
-        // With nowhere else to go, a lane had better wait for its port.
-        if self
-            .ports()
-            .all(|port| is_down(port) || !port.settings.failover)
-        {
-            return 0;
-        }
-        let bits = self.ports().enumerate();
-        bits.map(|(member, port)| u8::from(is_down(port)) << member)
-            .sum()
+    fn unfit_members(&self) -> Members {
+        let members = self.resources.members.iter().enumerate();
+        let bits = members.map(|(index, member)| u8::from(member.is_unfit()) << index);
+        bits.sum()
+    }
+
+    fn why_barred(&self) -> Option<&str> {
+        self.resources.members.iter().find_map(Member::why_barred)
     }
 }
 
@@ -181,7 +185,7 @@ impl LaneEnd {
     /// It has been joined to `peer`.
     pub fn into_lane(self, id: LaneId, peer: &LaneAddress) -> Result<VerbsLane> {
         let end = &self.end.0;
-        let Member { port, control, .. } = end.member();
+        let port = &end.member().port;
         let settings = &port.settings;
         let adaptive_routing =
             (settings.adaptive_routing).unwrap_or(port.link_layer == LinkLayer::InfiniBand);
@@ -197,7 +201,7 @@ impl LaneEnd {
                 true => settings.adaptive_routing_threshold,
                 false => u32::MAX,
             },
-            control: (end.resources.control.address(), control.local_key()),
+            control: (end.resources.control.address(), end.control_key),
             peer_control: (peer.control_address.get(), peer.control_key.get()),
         };
         let role = self.role;

@@ -12,7 +12,7 @@ use super::lane::{Lane, Purpose, RequestId, Write};
 use super::nic::{Nic, QueuePair};
 use crate::clock::{self, MILLISECOND, Nanos};
 use crate::lane_set::LaneSet;
-use crate::proto::{LaneFailure, LaneId, Lanes, Note, Pulse};
+use crate::proto::{LaneFailure, LaneId, Lanes, Members, Note, Pulse};
 
 /// Empty while its lane is down.
 type Place<Q> = Option<Box<Lane<Q>>>;
@@ -134,6 +134,15 @@ impl<N: Nic> QueuePairs<N> {
         }
     }
 
+    fn on_lanes_changed(&mut self) {
+        let members = self
+            .lanes
+            .iter()
+            .flatten()
+            .map(|lane| 1 << lane.terms.member);
+        (self.nic).set_members_in_use(members.fold(0, |all, member| all | member));
+    }
+
     /// `false` if the lane has no room, or is not working.
     #[inline]
     pub(super) fn post_control(
@@ -176,11 +185,12 @@ impl<N: Nic> Lanes for QueuePairs<N> {
 
     fn install(&mut self, id: LaneId, lane: Self::Lane) {
         self.lanes[id.lane] = Some(lane);
+        self.on_lanes_changed();
     }
 
     fn remove(&mut self, lane: usize) -> Option<Self::Lane> {
         self.batch.forget(lane);
-        self.lanes[lane].take()
+        self.lanes[lane].take().inspect(|_| self.on_lanes_changed())
     }
 
     fn probe(&mut self, index: usize, full: bool) {
@@ -219,20 +229,9 @@ impl<N: Nic> Lanes for QueuePairs<N> {
         self.control.read_notes(&mut self.notes_seen, into);
     }
 
-    /// Reports the failures that the state of the ports implies.
     fn on_tick(&mut self) {
         if self.nic.has_died() {
             (self.failures).add(0, "its device has had a fatal error".into(), true);
-        }
-        let leaving = self.nic.members_to_leave();
-        for (index, lane) in self.lanes.iter_mut().enumerate().filter(|_| leaving != 0) {
-            if let Some(lane) = lane
-                && lane.is_working()
-                && leaving >> lane.terms.member & 1 != 0
-            {
-                lane.stop_working();
-                self.failures.add(index, "its port went down".into(), false);
-            }
         }
     }
 
@@ -247,5 +246,13 @@ impl<N: Nic> Lanes for QueuePairs<N> {
 
     fn port_changes(&self) -> u64 {
         self.nic.port_changes()
+    }
+
+    fn unfit_members(&self) -> Members {
+        self.nic.unfit_members()
+    }
+
+    fn why_barred(&self) -> Option<&str> {
+        self.nic.why_barred()
     }
 }

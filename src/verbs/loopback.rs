@@ -75,7 +75,7 @@ impl Loopback {
         let mut into = ibv_sge {
             addr,
             length: 1,
-            lkey: self.end.member().control.local_key(),
+            lkey: self.end.control_key,
         };
         let mut request = ibv_send_wr {
             sg_list: &mut into,

@@ -19,6 +19,7 @@ mod matching;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod model;
 mod nic;
+mod reach;
 mod receive;
 mod resources;
 mod send;
@@ -30,4 +31,5 @@ pub use flush::Flusher;
 pub use hardware::{LaneEnd, VerbsLane, VerbsLanes};
 pub use lane::Role;
 pub use nic::Shape;
+pub use reach::Reach;
 pub use resources::Resources;

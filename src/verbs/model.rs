@@ -12,7 +12,7 @@ use super::lane::{Lane, Role, Terms};
 use super::lanes::QueuePairs;
 use super::nic::{Nic, QueuePair, Shape};
 use crate::memory::Span;
-use crate::proto::LaneId;
+use crate::proto::{LaneId, Members};
 
 /// With this key, an address is an offset in control memory.
 pub const CONTROL_KEY: u32 = u32::MAX;
@@ -34,6 +34,7 @@ pub struct ModelNic {
     pub(super) control: ControlMemory,
     completions: RefCell<Vec<ibv_wc>>,
     pub port_changes: Cell<u64>,
+    pub unfit: Cell<Members>,
 }
 
 /// What a NIC keeps of a queue pair.
@@ -57,6 +58,7 @@ impl ModelNic {
             control: ControlMemory::new(shape.lanes, shape.depth).unwrap(),
             completions: RefCell::default(),
             port_changes: Cell::new(0),
+            unfit: Cell::new(0),
         })
     }
 
@@ -173,6 +175,10 @@ impl Nic for Polled {
 
     fn port_changes(&self) -> u64 {
         self.0.port_changes.get()
+    }
+
+    fn unfit_members(&self) -> Members {
+        self.0.unfit.get()
     }
 }
 

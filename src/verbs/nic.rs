@@ -6,6 +6,7 @@ use braid_verbs::sys::{ibv_send_wr, ibv_wc};
 
 use super::control::ControlMemory;
 use crate::limits::MAX_LANES;
+use crate::proto::Members;
 use crate::schedule::Widths;
 
 pub const MIN_DEPTH: usize = 8;
@@ -51,19 +52,24 @@ pub trait Nic {
 
     fn control(&self) -> &ControlMemory;
 
-    /// Takes every completion of every member.
+    /// Takes every completion of the members that have lanes.
     fn poll(&mut self) -> io::Result<&[ibv_wc]>;
 
-    /// Changes when a port changes its state or address.
+    /// Says which those are. A standby then costs nothing, and a dead device's queue is left alone.
+    fn set_members_in_use(&mut self, _members: Members) {}
+
+    /// Changes when a port of the device changes its state or address.
     fn port_changes(&self) -> u64;
 
+    /// Whether fatal errors have left it no member.
     fn has_died(&self) -> bool {
         false
     }
 
-    /// A bit for each member whose port is down, if its lanes have another to go to.
-    fn members_to_leave(&self) -> u8 {
-        0
+    fn unfit_members(&self) -> Members;
+
+    fn why_barred(&self) -> Option<&str> {
+        None
     }
 }
 

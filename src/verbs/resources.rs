@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, Region};
@@ -12,6 +12,8 @@ use super::nic::{MIN_DEPTH, Shape};
 use crate::builders::{Deferred, Destroy};
 use crate::device::Port;
 use crate::error::{Doing, Result, error};
+use crate::limits::MAX_MEMBERS;
+use crate::locks::lock;
 
 impl Shape {
     /// A sender posts up to two requests for a piece. A receiver has a send and a receive queue.
@@ -46,10 +48,21 @@ impl Shape {
     }
 }
 
-pub(super) struct Member {
-    pub port: Arc<Port>,
+/// What a member needs before it can have a queue pair.
+pub(super) struct Equipment {
     pub completions: Arc<CompletionQueue>,
     pub control: Region,
+}
+
+pub(super) struct Member {
+    pub port: Arc<Port>,
+    pub is_standby: bool,
+    /// Of its completion queue.
+    pub entries: usize,
+    /// A standby's is made with its first queue pair, under the lock.
+    equipment: OnceLock<Equipment>,
+    equipping: Mutex<()>,
+    barred: OnceLock<String>,
     lanes: AtomicUsize,
     had_lane: AtomicBool,
     /// Of its latest queue pairs, where those decide the path.
@@ -57,6 +70,58 @@ pub(super) struct Member {
 }
 
 impl Member {
+    fn new(port: &Arc<Port>, is_standby: bool, entries: usize) -> Self {
+        Self {
+            port: port.clone(),
+            is_standby,
+            entries: entries.min(port.limits.max_cqe.max(0) as usize),
+            equipment: OnceLock::new(),
+            equipping: Mutex::default(),
+            barred: OnceLock::new(),
+            lanes: AtomicUsize::new(0),
+            had_lane: AtomicBool::new(false),
+            numbers: Mutex::default(),
+        }
+    }
+
+    pub fn equipment(&self) -> Option<&Equipment> {
+        self.equipment.get()
+    }
+
+    /// The first time, it waits for firmware. `memory` is its half's.
+    pub fn equip(&self, memory: &ControlMemory) -> Result<&Equipment> {
+        let _turn = lock(&self.equipping);
+        if let Some(equipment) = self.equipment() {
+            return Ok(equipment);
+        }
+        let (port, entries, length) = (&self.port, self.entries, memory.len());
+        let completions = CompletionQueue::new(port.domain.context(), entries as u32).doing(
+            format_args!("create a completion queue of {entries} entries on {port}"),
+        )?;
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+        // SAFETY: `Held::destroy` keeps the memory while it is registered, and it is all atomic.
+        let control = unsafe { Region::new(&port.domain, memory.address(), length, access) }
+            .doing(format_args!(
+                "register {length} bytes of control memory on {port} (see `ulimit -l`)"
+            ))?;
+        Ok(self.equipment.get_or_init(|| Equipment {
+            completions,
+            control,
+        }))
+    }
+
+    pub fn why_barred(&self) -> Option<&str> {
+        self.barred.get().map(String::as_str)
+    }
+
+    pub fn is_barred(&self) -> bool {
+        self.why_barred().is_some()
+    }
+
+    pub fn is_unfit(&self) -> bool {
+        self.port.is_down.load(Ordering::Relaxed) || self.is_barred()
+    }
+
     pub fn on_lane_made(&self) {
         self.lanes.fetch_add(1, Ordering::Relaxed);
     }
@@ -87,12 +152,11 @@ pub struct Held {
 impl Destroy for Held {
     fn destroy(self) -> Result<()> {
         let mut outcome = Ok(());
-        for Member {
-            port, mut control, ..
-        } in self.members
-        {
-            let step = format_args!("deregister control memory on {port}");
-            outcome = outcome.and(control.deregister().doing(step));
+        for member in self.members {
+            if let Some(Equipment { mut control, .. }) = member.equipment.into_inner() {
+                let step = format_args!("deregister control memory on {}", member.port);
+                outcome = outcome.and(control.deregister().doing(step));
+            }
         }
         // The NIC could write to whatever came to lie there.
         outcome.inspect_err(|_| std::mem::forget(self.control))
@@ -102,35 +166,49 @@ impl Destroy for Held {
 pub type Resources = Deferred<Held>;
 
 impl Resources {
-    /// Waits for firmware.
+    /// For a device with no standby. It waits for firmware.
     pub fn create(ports: &[Arc<Port>], shape: Shape) -> Result<Arc<Self>> {
-        let mut held = Self::new(Held {
-            members: Vec::new(),
-            control: ControlMemory::new(shape.lanes, shape.depth).doing("map control memory")?,
-            shape,
+        Self::with_standbys([ports, &[]], shape, shape.lanes)
+    }
+
+    /// `shape` has the own places, and `places` counts those of standbys at either end too.
+    pub fn with_standbys(
+        [own, standbys]: [&[Arc<Port>]; 2],
+        shape: Shape,
+        places: usize,
+    ) -> Result<Arc<Self>> {
+        // No member is in more of those places than an end has standbys.
+        let borrowed = (places - shape.lanes).min(MAX_MEMBERS - 1) * shape.completions_per_lane();
+        let members = (own.iter())
+            .map(|port| Member::new(port, false, shape.completions() + borrowed))
+            .chain(
+                standbys
+                    .iter()
+                    .map(|port| Member::new(port, true, borrowed)),
+            );
+        let held = Self::new(Held {
+            members: members.collect(),
+            control: ControlMemory::new(places, shape.depth).doing("map control memory")?,
+            shape: Shape {
+                lanes: places,
+                ..shape
+            },
         });
-        let (address, length) = (held.control.address(), held.control.len());
-        for port in ports {
-            let entries = shape.completions();
-            let completions = CompletionQueue::new(port.domain.context(), entries as u32).doing(
-                format_args!("create a completion queue of {entries} entries on {port}"),
-            )?;
-            let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-            // SAFETY: `destroy` keeps the memory while it is registered, and it is all atomic.
-            let control = unsafe { Region::new(&port.domain, address, length, access) }.doing(
-                format_args!(
-                    "register {length} bytes of control memory on {port} (see `ulimit -l`)"
-                ),
-            )?;
-            held.members.push(Member {
-                port: port.clone(),
-                completions,
-                control,
-                lanes: AtomicUsize::new(0),
-                had_lane: AtomicBool::new(false),
-                numbers: Mutex::default(),
-            });
+        for member in &held.members[..own.len()] {
+            match member.equip(&held.control) {
+                Err(why) if standbys.is_empty() || !member.port.is_dead() => return Err(why),
+                _ => {}
+            }
         }
         Ok(Arc::new(held))
+    }
+
+    /// A standby that lacks some of the half's memory gets no more lanes, and loses those that it has.
+    pub fn bar(&self, member: usize, why: String) {
+        self.members[member].barred.get_or_init(|| why);
+    }
+
+    pub fn is_barred(&self, member: usize) -> bool {
+        self.members[member].is_barred()
     }
 }

@@ -32,11 +32,17 @@ impl Rig {
         let facts = LaneFacts::of_queue_pairs(vec![100_000; lanes + spare_lanes], false);
         let scheduler = Scheduler::new(&Settings::with(&[]).0, &facts).on_demand(Widths {
             most: lanes + spare_lanes,
+            places: lanes + spare_lanes,
             ..Widths::fixed(lanes)
         });
         let nic = ModelNic::new(Shape::ideal(lanes + spare_lanes));
         let mut rig = Self {
-            sender: Sender::new(nic.lanes(), scheduler, Config::alone("scripted", lanes)).unwrap(),
+            sender: Sender::new(
+                nic.lanes(),
+                scheduler,
+                Config::alone("scripted", lanes, lanes + spare_lanes),
+            )
+            .unwrap(),
             nic,
             wires: Vec::new(),
             credit: FIRST_CREDIT,
@@ -187,7 +193,7 @@ fn spare_lanes_that_never_come_up_hold_nothing_up_and_are_soon_given_up() {
 fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
     let (nic, id) = (ModelNic::new(Shape::ideal(1)), LaneId { lane: 0, epoch: 1 });
     let (mut receiver, context) = (
-        Receiver::new(nic.lanes(), Config::alone("scripted", 1)),
+        Receiver::new(nic.lanes(), Config::alone("scripted", 1, 1)),
         Context::new(&nic),
     );
     let writes = Rc::new(RefCell::new(Vec::new()));
@@ -216,7 +222,7 @@ fn credits_wait_only_for_a_host_that_tests_between_posts_and_is_not_waiting() {
 #[test]
 fn a_grant_never_leaves_before_the_last_has_arrived() {
     let (nic, id) = (ModelNic::new(Shape::ideal(1)), LaneId { lane: 0, epoch: 1 });
-    let mut receiver = Receiver::new(nic.lanes(), Config::alone("scripted", 1));
+    let mut receiver = Receiver::new(nic.lanes(), Config::alone("scripted", 1, 1));
     let (context, signals) = (Context::new(&nic), Rc::new(RefCell::new(Vec::new())));
     let seen = signals.clone();
     let transmit = move |work: super::model::Work| {

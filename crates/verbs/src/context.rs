@@ -123,14 +123,16 @@ impl Context {
         Ok(attributes)
     }
 
-    /// Judges the outcome of destroying something. The kernel answers `EIO` to every call on a device
-    /// that has been removed, which holds nothing any more. A failed command can give `EIO` too.
+    /// The kernel answers `EIO` to every call on such a device.
+    pub fn is_removed(&self) -> bool {
+        (self.attributes()).is_err_and(|cause| cause.raw_os_error() == Some(libc::EIO))
+    }
+
+    /// Judges the outcome of destroying something. A device that has been removed holds nothing any
+    /// more, but a failed command can give `EIO` too.
     pub(crate) fn check_release(&self, code: c_int) -> io::Result<()> {
-        let is_eio = |cause: &io::Error| cause.raw_os_error() == Some(libc::EIO);
         match check(code) {
-            Err(cause) if is_eio(&cause) && self.attributes().is_err_and(|it| is_eio(&it)) => {
-                Ok(())
-            }
+            Err(cause) if cause.raw_os_error() == Some(libc::EIO) && self.is_removed() => Ok(()),
             outcome => outcome,
         }
     }

@@ -39,7 +39,10 @@ impl<L: Lanes> Common<L> {
             return None;
         }
         let Some(lane) = self.killed.iter().next() else {
-            return self.lanes.take_failure();
+            let mut failure = self.lanes.take_failure()?;
+            // A standby that has just been barred may lack a key that other members have.
+            failure.fatal &= !self.table.standbys().contains(failure.lane);
+            return Some(failure);
         };
         self.killed.remove(lane);
         Some(LaneFailure {
@@ -115,7 +118,9 @@ impl<L: Lanes> Common<L> {
 
         // Scouts need places. The last lane is kept, unless it is the only one there can be.
         let needs_place = self.table.down().len() < 2 && self.table.up().len() > 1;
-        let volunteer = findings.volunteer.filter(|_| is_whole || needs_place);
+        let is_standby = |lane| self.table.standbys().contains(lane);
+        let volunteer =
+            (findings.volunteer).filter(|&it| is_whole || needs_place || is_standby(it));
         let may_fence = self.config.failover;
         Health {
             suspects: if may_fence {
@@ -126,7 +131,7 @@ impl<L: Lanes> Common<L> {
             volunteer: volunteer.filter(|_| may_fence),
             waiting: findings.waiting,
             silent: findings.silent,
-            port_event,
+            port_event: port_event || self.fitness.changed_at > self.last_tick,
         }
     }
 

@@ -1,10 +1,14 @@
 //! What both halves do alike. This file times their ticks, speaks to the peer and moves lanes in and
-//! out; `health` judges the lanes, and `ending` ends the half.
+//! out; `health` judges the lanes, `nics` follows the ports, and `ending` ends the half.
 
 mod ending;
 mod health;
+mod nics;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use nics::Fitness;
+pub use nics::WARNING_DELAY;
 
 use super::budget::{Budget, Share};
 use super::events::{Output, SocketState};
@@ -14,6 +18,7 @@ use super::note::{LaneId, Note, Parting};
 use super::retry::{RebuildBudget, Repeat};
 use super::silence::Watchdog;
 use super::transport::Lanes;
+use super::wiring::Wiring;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::error::{Error, Result, error};
 use crate::lane_set::LaneSet;
@@ -34,14 +39,17 @@ pub struct Config {
     pub outage_timeout: Nanos,
     pub rebuilds: Arc<RebuildBudget>,
     pub budget: Arc<Budget>,
-    /// One for each pair of members, which the lanes take in turn.
+    pub wiring: Wiring,
+    /// One for each pair of members, which the own lanes take in turn.
     pub flows: Vec<Arc<Flows>>,
+    /// For the warning, should this end's standbys be none or all down.
+    pub why_no_standby: &'static str,
 }
 
 #[cfg(any(test, feature = "fuzzing"))]
 impl Config {
     /// For a connection that shares nothing with others.
-    pub fn alone(name: &str, first_lanes: usize) -> Self {
+    pub fn alone(name: &str, first_lanes: usize, places: usize) -> Self {
         Self {
             name: name.into(),
             failover: true,
@@ -49,7 +57,9 @@ impl Config {
             outage_timeout: 300 * SECOND,
             rebuilds: Arc::default(),
             budget: Budget::new(1 << 17, 1),
+            wiring: Wiring::plain(places, [0, 0]),
             flows: vec![Flows::new(false)],
+            why_no_standby: "it is alone",
         }
     }
 }
@@ -82,6 +92,10 @@ pub struct Common<L: Lanes> {
     /// Why nothing more can be started.
     pub(super) ended: Option<Error>,
     pub(super) config: Config,
+    side: usize,
+    pub(super) fitness: Fitness,
+    /// What standbys' lanes learn says nothing of the own paths.
+    standby_flows: OnceLock<Arc<Flows>>,
     pub(super) share: Share,
     pub(super) socket: SocketState,
     /// Something says that its idle lanes may be dead.
@@ -98,7 +112,7 @@ pub struct Common<L: Lanes> {
     last_tick: Nanos,
     /// The time by which the tick in progress wants the next.
     next_tick: Nanos,
-    overdue: LaneSet,
+    pub(super) overdue: LaneSet,
     /// Lanes that a drill has killed, and that no tick has heard of yet.
     killed: LaneSet,
     outage_since: Option<Nanos>,
@@ -113,9 +127,16 @@ pub struct Common<L: Lanes> {
 }
 
 impl<L: Lanes> Common<L> {
-    pub(super) fn new(lanes: L, config: Config) -> Self {
+    pub(super) fn new(lanes: L, config: Config, side: usize) -> Self {
         Self {
-            table: LaneTable::new(lanes.count(), config.first_lanes),
+            table: LaneTable::new(
+                lanes.count(),
+                config.wiring.own_places(),
+                config.first_lanes,
+            ),
+            side,
+            fitness: Fitness::new(lanes.count()),
+            standby_flows: OnceLock::new(),
             outputs: Vec::new(),
             ended: None,
             share: Share::new(config.budget.clone(), config.first_lanes),
@@ -149,7 +170,10 @@ impl<L: Lanes> Common<L> {
     }
 
     pub(super) fn flows(&self, lane: usize) -> &Flows {
-        &self.config.flows[lane % self.config.flows.len()]
+        match self.table.standbys().contains(lane) {
+            true => self.standby_flows.get_or_init(|| Flows::new(false)),
+            false => &self.config.flows[lane % self.config.flows.len()],
+        }
     }
 
     /// Whether all is well, it has no lane to give back, and the last tick found nothing in flight.
@@ -195,7 +219,8 @@ impl<L: Lanes> Common<L> {
             return;
         }
         let up = self.table.up();
-        let healthy = up.without(self.overdue).next_from(self.note_lane);
+        let healthy = up.shared_with(self.fitness.places).without(self.overdue);
+        let healthy = healthy.next_from(self.note_lane);
         if let Some(lane) = healthy.or(up.next_from(self.note_lane)) {
             self.lanes.send_note(lane, &note);
             self.note_lane = lane + 1;

@@ -7,6 +7,7 @@ use crate::proto::lane_table::Phase;
 use crate::proto::note::{CreditSet, LaneId, Note};
 use crate::proto::retry::Repeat;
 use crate::proto::transport::{Occasion, ReceiveLanes};
+use crate::proto::wiring::RECEIVER;
 
 impl<L: ReceiveLanes> Receiver<L> {
     /// A lane that is not wanted has carried nothing, and is dropped.
@@ -43,10 +44,11 @@ impl<L: ReceiveLanes> Receiver<L> {
                 self.common.table.enter(id.lane, Phase::Down, now);
             }
             (Note::Want(serial, lanes), _) => {
-                let (share, lanes) = (&mut self.common.share, lanes.min(self.common.lanes.count()));
-                self.grant.on_want(share, serial, lanes, now);
+                let lanes = lanes.min(self.common.config.wiring.own_places());
+                (self.grant).on_want(&mut self.common.share, serial, lanes, now);
                 self.common.say(self.grant.note(&self.common.share));
             }
+            (Note::Heeded(serial), _) if serial == self.unfit.0 => self.unfit.1 = None,
             (Note::Fence(id, _), Some(Phase::Down)) => self.say_count(id.lane),
             (Note::Fence(id, held), Some(Phase::Probing | Phase::Up | Phase::Suspected)) => {
                 self.on_fence(id.lane, held, now)
@@ -136,7 +138,24 @@ impl<L: ReceiveLanes> Receiver<L> {
         common.table.set_width(common.share.lanes());
     }
 
+    /// Only this end sees its ports go down.
+    fn review_members(&mut self, now: Nanos) {
+        let before = self.common.unfit(RECEIVER);
+        for lane in self.common.review_members(now).iter() {
+            self.suspect(lane, now);
+        }
+        let (unfit, (serial, repeat)) = (self.common.unfit(RECEIVER), &mut self.unfit);
+        if unfit != before {
+            (*serial, *repeat) = (*serial + 1, Some(Repeat::default()));
+        }
+        if (repeat.as_mut()).is_some_and(|repeat| self.common.is_due(repeat, now)) {
+            self.common.say(Note::Unfit(*serial, unfit));
+        }
+        self.common.tell_of_ports(now);
+    }
+
     fn watch(&mut self, now: Nanos) {
+        self.review_members(now);
         self.reply(Occasion::Last);
         let (up, next_credit) = (self.common.table.up(), self.ledger.next_credit());
         (self.credits).review(&mut self.common.lanes, up, next_credit, now);
@@ -146,7 +165,8 @@ impl<L: ReceiveLanes> Receiver<L> {
         if up.is_empty() || health.silent != up {
             self.doubt = Repeat::default();
         } else if self.doubt.is_due(now) {
-            self.common.say(Note::Doubt);
+            let silence = up.iter().map(|lane| self.common.silent_for(lane, now));
+            self.common.say(Note::Doubt(silence.min().unwrap_or(0)));
         }
         for lane in health.suspects.iter() {
             // The lane stays up, since the sender may know that it is only slow.

@@ -8,12 +8,13 @@ use credits::Credits;
 use super::common::{Common, Config};
 use super::events::Input;
 use super::half::Half;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Receive};
 use super::note::Parting;
 use super::requests::Request;
 use super::retry::Repeat;
 use super::transport::{Occasion, ReceiveLanes};
 use super::width::Grant;
+use super::wiring::RECEIVER;
 use crate::clock::Nanos;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
@@ -26,6 +27,8 @@ pub struct Receiver<L: ReceiveLanes> {
     grant: Grant,
     /// For telling the sender that no lane is answered.
     doubt: Repeat,
+    /// The serial of its last `Unfit`, and until that is heeded, when to say it.
+    unfit: (u32, Option<Repeat>),
     /// The host has tested since it last had no receive, so it does not leave that until all are sent.
     is_streaming: bool,
     /// An end that is certain, put off until what is already on its way has been delivered.
@@ -37,9 +40,10 @@ impl<L: ReceiveLanes> Receiver<L> {
         Self {
             ledger: Ledger::new(lanes.count(), config.name.clone()),
             credits: Credits::new(),
-            common: Common::new(lanes, config),
+            common: Common::new(lanes, config, RECEIVER),
             grant: Grant::default(),
             doubt: Repeat::default(),
+            unfit: (0, None),
             is_streaming: false,
             pending_end: None,
         }
@@ -76,6 +80,24 @@ impl<L: ReceiveLanes> Receiver<L> {
         }
         self.reply(self.busy());
         Ok(Some(request))
+    }
+
+    /// As `test`, but a receive that is whole is not yet forgotten.
+    #[inline]
+    pub fn arrived(&mut self, request: Request) -> Result<Option<&Receive>> {
+        if !self.ledger.receives.find(request)?.is_finished() {
+            if self.common.ended.is_some() {
+                return self.common.check_once_stopped().map(|()| None);
+            }
+            self.poll();
+            self.is_streaming = true;
+            if !self.ledger.receives[request.slot()].is_finished() {
+                self.reply(Occasion::Waiting);
+                return Ok(None);
+            }
+            self.reply(self.busy());
+        }
+        Ok(Some(&self.ledger.receives[request.slot()]))
     }
 
     /// Takes what has arrived.
@@ -123,19 +145,9 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
 
     #[inline]
     fn test(&mut self, request: Request, mut moved: impl FnMut(usize, u32)) -> Result<bool> {
-        if !self.ledger.receives.find(request)?.is_finished() {
-            if self.common.ended.is_some() {
-                return self.common.check_once_stopped().map(|()| false);
-            }
-            self.poll();
-            self.is_streaming = true;
-            if !self.ledger.receives[request.slot()].is_finished() {
-                self.reply(Occasion::Waiting);
-                return Ok(false);
-            }
-            self.reply(self.busy());
-        }
-        let receive = &self.ledger.receives[request.slot()];
+        let Some(receive) = self.arrived(request)? else {
+            return Ok(false);
+        };
         for (buffer, slot) in receive.slots().iter().enumerate() {
             moved(buffer, slot.received);
         }
@@ -179,6 +191,7 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
             Input::Socket(state) => self.common.on_socket(state),
             Input::Built(id, lane, _) => self.on_built(id, lane, now),
             Input::BuildFailed(_, why) => self.common.on_build_failed(&why, now),
+            Input::BuildDelayed => {}
             Input::Stopped(id, outcome) => self.on_stopped(id, outcome, now),
         }
     }

@@ -34,7 +34,7 @@ const TENURE: Nanos = SECOND;
 #[derive(Clone, Copy)]
 pub struct Stranded {
     /// From when a flow that got through says something of the fault.
-    since: Nanos,
+    pub since: Nanos,
     /// When the second round of scouts left.
     missed_at: Option<Nanos>,
     /// The rounds that have had fresh labels, and those that have had known ones.
@@ -43,10 +43,17 @@ pub struct Stranded {
     pub misses: u32,
 }
 
+impl Stranded {
+    /// Whether a fresh lane has been tried in vain.
+    pub fn has_missed(&self) -> bool {
+        self.missed_at.is_some() || self.misses > 0
+    }
+}
+
 impl<L: SendLanes> Sender<L> {
     pub(super) fn review_lanes(&mut self, health: &Health, now: Nanos) {
         let table = &self.common.table;
-        let (up, spares) = (table.up(), table.spares());
+        let (up, spares) = (table.up(), table.spares().without(table.standbys()));
         self.stranded = up.without(health.silent).is_empty().then(|| {
             let silence = up.iter().map(|lane| self.common.silent_for(lane, now));
             self.stranded.unwrap_or(Stranded {
@@ -73,7 +80,7 @@ impl<L: SendLanes> Sender<L> {
         }
     }
 
-    fn call_off(&mut self, lane: usize, now: Nanos) {
+    pub(super) fn call_off(&mut self, lane: usize, now: Nanos) {
         if self.common.table[lane].lead.attempt.is_some() {
             self.discard(lane, now);
         }
@@ -82,13 +89,25 @@ impl<L: SendLanes> Sender<L> {
 
     /// Spare lanes stay for as long as they stand in for others.
     fn give_back(&mut self, now: Nanos) {
-        let table = &mut self.common.table;
-        let up = table.in_phase(Phase::Up);
+        let table = &self.common.table;
+        let up = table.in_phase(Phase::Up).without(table.standbys());
         for lane in up.without(up.lowest(table.width)).iter() {
-            if now >= table[lane].since() + TENURE {
-                table.enter(lane, Phase::Draining, now);
-                self.traffic.scheduler.set_lanes(table.in_phase(Phase::Up));
+            if now >= self.common.table[lane].since() + TENURE {
+                self.drain(lane, now);
             }
+        }
+    }
+
+    pub(super) fn drain(&mut self, lane: usize, now: Nanos) {
+        self.common.table.enter(lane, Phase::Draining, now);
+        self.update_scheduler();
+    }
+
+    /// The own places without a lane. Set-up tries even unfit ones, so as to say why they fail.
+    fn vacancies(&self) -> LaneSet {
+        match self.is_established {
+            true => (self.common.table.down()).shared_with(self.common.fitness.places),
+            false => self.common.table.down(),
         }
     }
 
@@ -98,8 +117,8 @@ impl<L: SendLanes> Sender<L> {
         }
         // Longest overdue first, so that no lane keeps the rate limit from the others.
         loop {
-            let table = &mut self.common.table;
-            let down = table.in_phase(Phase::Down).without(table.spares()).iter();
+            let (vacancies, table) = (self.vacancies(), &mut self.common.table);
+            let down = vacancies.shared_with(LaneSet::all(table.width)).iter();
             let Some((due, lane)) = down.map(|lane| (table[lane].lead.due, lane)).min() else {
                 return;
             };
@@ -171,7 +190,8 @@ impl<L: SendLanes> Sender<L> {
 
     /// How many are out, unless one may yet get through in time.
     fn late_scouts(&self, now: Nanos) -> Option<usize> {
-        let mut scouts = self.common.table.iter().filter_map(|state| {
+        let own = (self.common.table.iter()).take(self.common.config.wiring.own_places());
+        let mut scouts = own.filter_map(|state| {
             let attempt = state.lead.attempt.as_ref().filter(|it| it.is_urgent)?;
             let is_unanswered = state.phase() == Phase::Probing && !attempt.is_heard;
             Some(is_unanswered && now >= state.since() + L::ATTEMPT)
@@ -188,14 +208,14 @@ impl<L: SendLanes> Sender<L> {
             _ => 0,
         };
         let place = |lane| (free_at(lane).max(now), table[lane].lead.failures, lane);
-        let (due, _, lane) = table.down().iter().map(place).min()?;
+        let (due, _, lane) = self.vacancies().iter().map(place).min()?;
         if due > now {
             self.common.wake_by(due);
         }
         (due == now).then_some(lane)
     }
 
-    fn build(&mut self, lane: usize, label: Option<u32>, attempt: Attempt, now: Nanos) {
+    pub(super) fn build(&mut self, lane: usize, label: Option<u32>, attempt: Attempt, now: Nanos) {
         let is_narrow = self.common.flows(lane).is_narrow(now);
         let (table, is_urgent) = (&mut self.common.table, self.stranded.is_some());
         let epoch = table.id(lane).epoch + 1;

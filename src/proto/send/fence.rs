@@ -82,6 +82,7 @@ impl<L: SendLanes> Sender<L> {
         }
         self.common.table.enter(lane, Phase::Down, now);
         let is_spare = self.common.table.spares().contains(lane);
+        let is_standby = self.common.table.standbys().contains(lane);
         let state = &mut self.common.table[lane];
         state.lead.due = match state.lead.flaps {
             0 => now,
@@ -96,8 +97,11 @@ impl<L: SendLanes> Sender<L> {
             return;
         }
         state.fences += 1;
+        state.lead.is_told = !self.standby.is_called() || is_standby;
         self.traffic.scheduler.on_fault(now);
         let level = match state.lead.warned {
+            // One line tells of the NIC, for all of its connections.
+            _ if !state.lead.is_told => log::Level::Debug,
             Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
             _ => {
                 state.lead.warned = Some(now);

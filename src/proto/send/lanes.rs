@@ -1,5 +1,5 @@
 //! The life of each lane, which the sender leads. This file watches those that are up. `builds`
-//! asks for new ones, `probe` tries them, and `fence` ends them.
+//! asks for new ones, `standby` for those on other NICs, `probe` tries them, and `fence` ends them.
 
 use super::Sender;
 use super::fence::STABLE;
@@ -10,6 +10,7 @@ use crate::proto::events::SocketState;
 use crate::proto::lane_table::{LaneState, Phase};
 use crate::proto::note::Note;
 use crate::proto::transport::SendLanes;
+use crate::proto::wiring::RECEIVER;
 
 /// What a queue pair sends in one turn on a slow path.
 const LARGEST_PACKET: u32 = 4096;
@@ -23,7 +24,10 @@ impl<L: SendLanes> Sender<L> {
         self.common.check()?;
         let (table, name) = (&self.common.table, &self.common.config.name);
         let (count, up) = (table.width, table.up());
-        let down = count.saturating_sub(up.len());
+        let down = match self.common.borrowed().is_empty() {
+            true => count.saturating_sub(up.len()),
+            false => 0,
+        };
         let is_untried = |lane: usize| !up.contains(lane) && table[lane].lead.failures == 0;
         if down > 0 && (0..count).any(is_untried) {
             return Ok(false);
@@ -77,7 +81,17 @@ impl<L: SendLanes> Sender<L> {
             {
                 self.give_up(id.lane, "the receiver found it dead".into(), now)
             }
-            (Note::Doubt, _) => self.common.is_doubted = true,
+            (Note::Doubt(silence), _) => {
+                self.common.is_doubted = true;
+                self.standby.doubted_since = now.saturating_sub(silence);
+            }
+            (Note::Unfit(serial, members), _) => {
+                if serial > self.heeded {
+                    self.heeded = serial;
+                    self.common.set_unfit(RECEIVER, members, now);
+                }
+                self.common.say(Note::Heeded(serial));
+            }
             (Note::Count(id, pieces), Some(Phase::Fencing)) => self.on_count(id.lane, pieces, now),
             (Note::Allow(serial, lanes), _)
                 if (self.bid).on_allow(&mut self.common.share, serial, lanes, now) =>
@@ -108,6 +122,9 @@ impl<L: SendLanes> Sender<L> {
     /// The lanes have been polled since `now` was read.
     pub(super) fn tend_lanes(&mut self, now: Nanos) {
         self.take_failures(now);
+        for lane in self.common.review_members(now).iter() {
+            self.give_up(lane, "its port went down".into(), now);
+        }
         let Some(health) = self.common.ended.is_none().then(|| self.watch(now)) else {
             return;
         };
@@ -116,7 +133,9 @@ impl<L: SendLanes> Sender<L> {
             (0..self.common.table.known()).for_each(|lane| self.step(lane, now));
             self.traffic.resend(&mut self.common.lanes, now);
             self.review_lanes(&health, now);
+            self.review_standbys(&health, now);
             self.start_builds(now);
+            self.common.tell_of_ports(now);
         }
     }
 

@@ -5,9 +5,11 @@ mod fence;
 mod lanes;
 mod probe;
 mod queue;
+mod standby;
 mod traffic;
 
 use builds::Stranded;
+use standby::Standby;
 use traffic::{Send, Traffic};
 
 use super::common::{Common, Config};
@@ -19,6 +21,7 @@ use super::requests::Request;
 use super::retry::Repeat;
 use super::transport::{Matcher, SendLanes};
 use super::width::Bid;
+use super::wiring::SENDER;
 use crate::clock::Nanos;
 use crate::error::Result;
 use crate::limits::MAX_REQUESTS;
@@ -48,6 +51,9 @@ pub struct Sender<L: SendLanes> {
     stranded: Option<Stranded>,
     failed_builds: Option<FailedBuilds>,
     bid: Bid,
+    standby: Standby,
+    /// The serial of the receiver's last `Unfit`.
+    heeded: u32,
     /// The pieces that had been delivered at the last fence that lost any, and its lane.
     last_loss: Option<(u64, usize)>,
     /// The host has closed it, and it ends once its copies are delivered.
@@ -61,12 +67,14 @@ impl<L: SendLanes> Sender<L> {
     pub fn new(lanes: L, scheduler: Scheduler, config: Config) -> Result<Self> {
         Ok(Self {
             traffic: Traffic::new(config.first_lanes, scheduler, &config.name)?,
-            common: Common::new(lanes, config),
+            common: Common::new(lanes, config, SENDER),
             held: 0,
             is_established: false,
             stranded: None,
             failed_builds: None,
             bid: Bid::default(),
+            standby: Standby::default(),
+            heeded: 0,
             last_loss: None,
             is_closing: false,
             nudge: None,
@@ -185,6 +193,7 @@ impl<L: SendLanes> Half for Sender<L> {
             Input::Socket(state) => self.common.on_socket(state),
             Input::Built(id, lane, ends) => self.on_built(id, lane, ends, now),
             Input::BuildFailed(id, why) => self.on_build_failed(id, &why, now),
+            Input::BuildDelayed => self.stranded.iter_mut().for_each(|it| it.misses += 1),
             Input::Stopped(id, outcome) => self.on_stopped(id, outcome, now),
         }
     }

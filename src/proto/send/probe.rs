@@ -1,6 +1,7 @@
 //! A fresh lane, from its build until it has passed its probe or is abandoned.
 
 use super::builds::RETRY_LIMIT;
+use super::standby::CHECK_PACE;
 use super::{FailedBuilds, Sender};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::error::Error;
@@ -61,13 +62,14 @@ impl<L: SendLanes> Sender<L> {
             lead.due = now + (2 * L::PATIENCE).max(8 * now.saturating_sub(since));
         }
         match pulse.waiting {
-            false if attempt.is_ready => self.open(lane, now),
+            false if attempt.is_ready => self.on_passed(lane, now),
             false => {}
+            true if attempt.passed_at.is_some() && now < lead.due => {}
             true if now < lead.due => {
                 attempt.waited = now.saturating_sub(since);
                 self.common.wake_soon(now)
             }
-            true if attempt.is_heard => {
+            true if attempt.is_heard && attempt.passed_at.is_none() => {
                 self.common.flows(lane).on_full_probe_lost(now);
                 let evidence =
                     "a small packet arrived but a full one did not, as under a wrong MTU";
@@ -77,12 +79,30 @@ impl<L: SendLanes> Sender<L> {
         }
     }
 
+    /// A lane that may not be opened yet is probed again and again.
+    fn on_passed(&mut self, lane: usize, now: Nanos) {
+        let attempt = self.common.table[lane].lead.attempt.as_ref();
+        let passed_at = attempt.and_then(|it| it.passed_at).unwrap_or(now);
+        let opens_at = self.opening_time(lane, passed_at);
+        let lead = &mut self.common.table[lane].lead;
+        let Some(attempt) = lead.attempt.as_mut().filter(|_| now < opens_at) else {
+            return self.open(lane, now);
+        };
+        if attempt.passed_at.replace(passed_at).is_none() {
+            attempt.checked_at = now;
+        } else if now >= attempt.checked_at + CHECK_PACE {
+            (attempt.checked_at, lead.due) = (now, now + 4 * L::PATIENCE.max(attempt.waited));
+            self.common.lanes.probe(lane, false);
+        }
+        self.common.wake_by(opens_at);
+    }
+
     fn open(&mut self, lane: usize, now: Nanos) {
         let (id, state) = (self.common.table.id(lane), &mut self.common.table[lane]);
         let attempt = state.lead.attempt.take().unwrap_or_default();
         state.lead.failures = 0;
         let (state, name) = (&self.common.table[lane], &self.common.config.name);
-        if state.recoveries < state.fences {
+        if state.recoveries < state.fences && state.lead.is_told {
             log::info!("{name}: lane {lane} is back");
         }
         let flows = self.common.flows(lane);
@@ -99,6 +119,9 @@ impl<L: SendLanes> Sender<L> {
         self.common.say(Note::Open(id));
         self.common.open(lane, attempt.waited, now);
         self.update_scheduler();
+        if self.common.table.standbys().contains(lane) {
+            self.on_standby_opened(now);
+        }
     }
 
     /// A lane that was never up needs no fence.
@@ -116,7 +139,7 @@ impl<L: SendLanes> Sender<L> {
         let state = &mut self.common.table[lane];
         state.lead.due = now + backoff(10 * MILLISECOND, state.lead.failures, RETRY_LIMIT);
         state.lead.failures += 1;
-        if state.lead.failures == PERSISTENT_FAILURES && !is_spare {
+        if state.lead.failures == PERSISTENT_FAILURES && !is_spare && !self.standby.is_called() {
             let name = &self.common.config.name;
             log::info!("{name}: lane {lane} cannot be built yet: {evidence}");
         }

@@ -13,7 +13,6 @@ use crate::error::{Error, Result, error};
 use crate::proto::{Ends, Input, LaneId, Order};
 use crate::runtime::Subscription;
 use crate::settings::Settings;
-use crate::setup::terms::Plan;
 use crate::setup::wire::{Frame, LaneOffer};
 use crate::verbs::{LaneAddress, LaneEnd, Resources, Role, Service, VerbsLane};
 
@@ -88,7 +87,8 @@ pub struct Offerer {
     resources: Arc<Resources>,
     settings: Arc<Settings>,
     service: Service,
-    plan: Plan,
+    /// For each lane, this end's member and the peer's.
+    plan: Vec<[usize; 2]>,
     /// By lane. One that a builder has is not here.
     offers: BTreeMap<usize, Offer>,
     strands: Strands,
@@ -101,7 +101,7 @@ impl Offerer {
         resources: Arc<Resources>,
         settings: Arc<Settings>,
         traffic_class: Option<u8>,
-        plan: Plan,
+        plan: Vec<[usize; 2]>,
         monitor: &Arc<Subscription>,
     ) -> Self {
         Self {
@@ -129,6 +129,7 @@ impl Offerer {
                 .push(Input::BuildFailed(offer.order.id, setback.why));
         }
         offer.setbacks += 1;
+        site.inputs.push(Input::BuildDelayed);
         let pause = u64::from(offer.setbacks) * self.settings.join_pause_millis * MILLISECOND;
         offer.due = Some(site.now + pause);
         self.keep(offer);

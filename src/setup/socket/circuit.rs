@@ -81,11 +81,11 @@ impl Circuit {
     /// Says `hello` to a listener, after telling it where the socket can be dialled.
     pub fn call(
         device: &Device,
-        route: Route,
+        routes: Vec<Route>,
         listener: Token,
         hello: &mut Introduction,
     ) -> Result<Self> {
-        let socket = SetupSocket::at(Key::To(route), device, vec![route])?;
+        let socket = SetupSocket::at(Key::To(routes[0]), device, routes)?;
         hello.reach_at(&socket.arrivals);
         let hello = *hello;
         let call = Frame::Hello(Box::new(Call { listener, hello }));

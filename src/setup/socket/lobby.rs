@@ -109,7 +109,7 @@ impl Lobby {
 
     fn hand_over(&self, channel: Channel, hello: &Introduction, early: Vec<Envelope>) {
         self.monitor.forget(&channel.stream);
-        let routes = self.device.routes_to(hello);
+        let routes = self.device.routes_to(hello.listeners);
         match SetupSocket::at(Key::From(hello.token), &self.device, routes) {
             Ok(socket) => {
                 let mut state = lock(&socket.state);

@@ -34,7 +34,9 @@ impl DialFailure {
 
 #[derive(Default)]
 pub struct Race {
-    dials: Vec<Socket>,
+    /// Each with whether it takes the first route. The others may lead nowhere at the best of times,
+    /// so their failures say nothing.
+    dials: Vec<(Socket, bool)>,
     rounds: u32,
     next_round: Nanos,
     turn: usize,
@@ -64,7 +66,7 @@ impl Race {
         } else if now < self.next_round {
             return None;
         }
-        if !self.dials.is_empty() {
+        if self.dials.iter().any(|&(_, is_first)| is_first) {
             self.on_failure(
                 Error::refused("connect", ErrorKind::TimedOut.into()),
                 false,
@@ -79,17 +81,22 @@ impl Race {
             self.dials.remove(usize::from(keeps_first));
         }
         for _ in 0..fresh.min(room) {
-            let route = routes[self.turn % routes.len()];
+            // Every other dial takes the first route, which keeps its failure fresh.
+            let others = routes.len() - 1;
+            let nth = (self.turn % 2) * (self.turn / 2).checked_rem(others).map_or(0, |it| it + 1);
+            let (route, is_first) = (routes[nth], nth == 0);
             self.turn += 1;
             // Frames are few and small, and must get through a path that drops large packets.
             let stream = route.dial(true);
             match stream.and_then(|it| monitor.watch(&it).doing("watch a socket").map(|()| it)) {
-                Ok(stream) => self.dials.push(stream),
+                Ok(stream) => self.dials.push((stream, is_first)),
                 Err(why) => {
                     if why.is_shortage() {
                         share.on_shortage(now);
                     }
-                    self.on_failure(why, false, now)
+                    if is_first {
+                        self.on_failure(why, false, now)
+                    }
                 }
             }
         }
@@ -100,13 +107,14 @@ impl Race {
 
     fn take_winner(&mut self, now: Nanos) -> Option<Socket> {
         for index in (0..self.dials.len()).rev() {
-            match is_connected(&self.dials[index]) {
+            match is_connected(&self.dials[index].0) {
                 Ok(false) => {}
-                Ok(true) => return Some(self.dials.remove(index)),
+                Ok(true) => return Some(self.dials.remove(index).0),
                 Err(cause) => {
                     let is_refusal = cause.kind() == ErrorKind::ConnectionRefused;
-                    self.dials.remove(index);
-                    self.on_failure(Error::refused("connect", cause), is_refusal, now);
+                    if self.dials.remove(index).1 {
+                        self.on_failure(Error::refused("connect", cause), is_refusal, now);
+                    }
                 }
             }
         }

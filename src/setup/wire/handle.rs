@@ -31,17 +31,24 @@ pub struct Handle {
     zero: [u8; 16],
     /// Of the first members.
     addresses: [WireIp; 2],
+    /// On another interface, or the same again.
+    pub(in crate::setup) second_listener: WireAddress,
 }
 
 impl Handle {
     /// The length of [`Self::to_bytes`].
-    pub const BYTES: usize = 96;
+    pub const BYTES: usize = 114;
 
-    pub(in crate::setup) fn new(listener: SocketAddr, members: &[IpAddr], token: Token) -> Self {
+    pub(in crate::setup) fn new(
+        [listener, second]: [SocketAddr; 2],
+        members: &[IpAddr],
+        token: Token,
+    ) -> Self {
         Self {
             magic: MAGIC,
             version: VERSION.into(),
             listener: listener.into(),
+            second_listener: second.into(),
             members: members.len() as u8,
             addresses: all_to_wire(members),
             token,
@@ -140,7 +147,7 @@ mod tests {
     #[test]
     fn the_frozen_layouts_have_not_moved() {
         let listener: SocketAddr = "192.0.2.1:4660".parse().unwrap();
-        let handle = Handle::new(listener, &[listener.ip(); 2], [7; 16]).to_bytes();
+        let handle = Handle::new([listener; 2], &[listener.ip(); 2], [7; 16]).to_bytes();
         assert_eq!(handle[..10], *b"braid\r\n\0\x04\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);

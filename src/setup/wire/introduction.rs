@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
 use super::handle::Token;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
+use crate::proto::Nics;
 use crate::text::printable;
 use crate::verbs::Shape;
 
@@ -50,12 +51,25 @@ pub struct Introduction {
     pub depth: U16,
     /// For streams to this end: to the sender's set-up socket, or to the receive half.
     pub token: Token,
-    /// One for each member.
+    /// Its interfaces, going round. On TCP those are its members, then its standbys.
     pub listeners: [WireAddress; MAX_MEMBERS],
     addresses: [WireIp; MAX_MEMBERS],
     name: [u8; 128],
     /// More lanes that the sender may build later.
     pub spare_lanes: u8,
+    /// Their addresses follow the members'. Each has its number among the devices, and its name.
+    standbys: u8,
+    standby_numbers: [u8; MAX_MEMBERS - 1],
+    standby_names: [[u8; 32]; MAX_MEMBERS - 1],
+}
+
+/// As much as fits.
+fn store_text(field: &mut [u8], text: &str) {
+    (field.iter_mut().zip(text.bytes())).for_each(|(to, byte)| *to = byte);
+}
+
+fn read_text(field: &[u8]) -> String {
+    printable(String::from_utf8_lossy(field).trim_end_matches('\0'))
 }
 
 impl Introduction {
@@ -65,12 +79,35 @@ impl Introduction {
             addresses: all_to_wire(members),
             ..Self::new_zeroed()
         };
+        store_text(&mut introduction.name, name);
         introduction
-            .name
-            .iter_mut()
-            .zip(name.bytes())
-            .for_each(|(to, byte)| *to = byte);
-        introduction
+    }
+
+    pub fn add_standby(&mut self, name: &str, address: IpAddr, number: usize) {
+        let nth = usize::from(self.standbys);
+        [self.addresses[usize::from(self.members) + nth]] = all_to_wire(&[address]);
+        self.standby_numbers[nth] = number as u8;
+        store_text(&mut self.standby_names[nth], name);
+        self.standbys += 1;
+    }
+
+    /// Each one's address and number.
+    pub fn standbys(&self) -> impl Iterator<Item = (IpAddr, usize)> {
+        let all = all_from_wire(&self.addresses, self.members + self.standbys);
+        let addresses = all.into_iter().skip(self.members.into());
+        addresses.zip(self.standby_numbers.map(usize::from))
+    }
+
+    pub fn nics(&self) -> Nics {
+        let name = self.name();
+        let (host, device) = name.split_once('/').unwrap_or((&name, ""));
+        let standbys = self.standby_names.iter().take(self.standbys.into());
+        Nics {
+            host: host.into(),
+            device: device.into(),
+            own: self.members.into(),
+            standbys: standbys.map(|name| read_text(name)).collect(),
+        }
     }
 
     /// Where each member's lanes come from.
@@ -80,7 +117,7 @@ impl Introduction {
 
     /// The end's host and device.
     pub fn name(&self) -> String {
-        printable(String::from_utf8_lossy(&self.name).trim_end_matches('\0'))
+        read_text(&self.name)
     }
 
     pub fn listener(&self, member: usize) -> SocketAddr {
@@ -104,7 +141,8 @@ impl Introduction {
     }
 
     fn is_valid(&self) -> bool {
-        (1..=MAX_MEMBERS).contains(&self.members.into())
+        self.members > 0
+            && usize::from(self.members) + usize::from(self.standbys) <= MAX_MEMBERS
             && self.lanes > 0
             && self.all_lanes() <= MAX_LANES
     }

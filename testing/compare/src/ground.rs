@@ -10,6 +10,8 @@ pub enum Ground {
     Hashed(&'static str),
     /// The same with a device for each end, whose firmware commands take 0.5 ms.
     Spines(&'static str),
+    /// The same with four devices, of which three stand by.
+    Cards(&'static str),
     /// The same with two devices, fused. Lanes alternate between them.
     Fused(&'static str),
     /// The same with one device, and the set-up socket between network namespaces.
@@ -49,6 +51,7 @@ impl Ground {
             | Self::Delayed(paths, _)
             | Self::Hashed(paths)
             | Self::Spines(paths)
+            | Self::Cards(paths)
             | Self::Routed(paths)
             | Self::Fused(paths)
             | Self::Apart(paths)

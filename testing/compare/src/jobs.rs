@@ -11,6 +11,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::ground::Ground;
+use crate::nic_loss::NicLoss;
 use crate::summary::Shortfall;
 
 /// Stands for a ground's paths where each round draws its own.
@@ -48,6 +49,8 @@ pub enum Trial {
     ShareAfterLoad(Work, usize),
     /// The time in which four ranks start seven more communicators.
     Start,
+    /// With this many cards in each machine.
+    Nic(NicLoss, usize),
 }
 
 impl Trial {
@@ -76,7 +79,7 @@ impl Round {
                 (ground.rates(), work, channels)
             }
             Trial::Speed(work) => (ground.rates(), work, 2),
-            Trial::Start => (ground.rates(), STALLED_WORK, 2),
+            Trial::Start | Trial::Nic(..) => (ground.rates(), STALLED_WORK, 2),
             Trial::Stall(channels) => (ground.rates(), STALLED_WORK, channels),
             Trial::Congested(_, channels) => (ground.rates(), CONGESTED_WORK, channels),
             Trial::DrawnShare { .. } => draw(&mut ChaCha8Rng::seed_from_u64(seed)),
@@ -104,6 +107,10 @@ impl Round {
 
     /// In MB/s, or for a time in milliseconds.
     pub fn measure(&self, plan: Plan, patience: Duration) -> Result<f64> {
+        if let Trial::Nic(loss, cards) = self.trial {
+            let plan = Plan { patience, ..plan };
+            return (loss.measure(plan, cards, self.seed as usize)).map_err(name_shortfall);
+        }
         let mut plan = self.place(plan, &self.rates)?;
         match self.trial {
             Trial::Stall(_) => return self.stall(&Plan { patience, ..plan }),
@@ -124,7 +131,7 @@ impl Round {
                 let setting = (name.into(), self.rates.len().to_string());
                 plan.settings.insert(0, setting);
             }
-            Trial::Speed(_) | Trial::Share(..) | Trial::DrawnShare { .. } => {}
+            Trial::Speed(_) | Trial::Share(..) | Trial::DrawnShare { .. } | Trial::Nic(..) => {}
         }
         self.bandwidth(&plan)
     }
@@ -212,12 +219,16 @@ impl Round {
         for _ in 0..OPERATIONS {
             longest = longest.and_then(|longest| Ok(job.run(self.work)?.max(longest)));
         }
-        let longest = longest.map_err(|error| match error.downcast_ref() {
-            Some(Failure::Stuck) => error.context(Shortfall::Never),
-            Some(Failure::Code(..)) => error.context(Shortfall::Fatal),
-            _ => error,
-        })?;
+        let longest = longest.map_err(name_shortfall)?;
         job.end().map(|_| longest.as_secs_f64() * 1e3)
+    }
+}
+
+fn name_shortfall(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Failure::Stuck) => error.context(Shortfall::Never),
+        Some(Failure::Code(..)) => error.context(Shortfall::Fatal),
+        _ => error,
     }
 }
 

@@ -8,6 +8,7 @@ mod crowd;
 mod disturbed;
 mod ground;
 mod jobs;
+mod nic_loss;
 mod operations;
 mod outcome;
 mod peer;

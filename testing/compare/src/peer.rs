@@ -142,6 +142,7 @@ pub const CAST: Peer = peer(
 );
 pub const FOUR_LANES: Peer = peer("4 lanes", Program::Braid, &[("NCCL_BRAID_LANES", "4")]);
 pub const ONE_CONNECTION: Peer = peer("1 connection", Program::Braid, &[]);
+pub const NO_STANDBY: Peer = peer("no standby", Program::Braid, &[("NCCL_BRAID_STANDBY", "0")]);
 pub const NO_TELEMETRY: Peer = peer(
     "no telemetry",
     Program::Braid,

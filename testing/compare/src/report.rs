@@ -37,6 +37,7 @@ fn ground(ground: Ground) -> String {
         ref all => all.join("/"),
     };
     match ground {
+        Ground::Cards(paths) => format!("soft, 4 NICs, {paths}"),
         Ground::Spines(paths) => format!("soft spines {paths}"),
         Ground::Routed(paths) => format!("TCP routed {paths}"),
         Ground::SoftFabric(_) | Ground::Apart(_) => format!("soft fabric {paths}"),
@@ -63,6 +64,7 @@ fn measure(measure: Measure) -> String {
         Measure::Instructions(_, Workload::Recorded) => return "instructions, recorded".into(),
         Measure::Job(Trial::Speed(work)) => return format!("MB/s, {work}"),
         Measure::Job(Trial::Start) => return "ms, 7 communicators".into(),
+        Measure::Job(Trial::Nic(loss, cards)) => return format!("{}, {cards} NICs", loss.unit()),
         Measure::BandwidthAfterSmall(size) => ("MB/s, mixed", size),
         Measure::CheckedBandwidth(size) => ("MB/s checked", size),
         Measure::Latency(size) => ("µs one way", size),

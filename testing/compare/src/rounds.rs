@@ -11,6 +11,7 @@ use braid_cli::units;
 use crate::counted::{self, Counts, Traffic, Workload};
 use crate::crowd::{self, Crowd};
 use crate::ground::Ground;
+use crate::nic_loss::NicLoss;
 use crate::operations::{Bench, OneSided, OpenMpi, ucx};
 use crate::outcome::{Outcome, Samples};
 use crate::peer::{BARE_LOOP, ONE_CONNECTION, Peer, SOCKET, UCX};
@@ -70,6 +71,12 @@ impl Method {
             (Measure::Job(jobs::Trial::DrawnShare { .. }), _) => (11, 0, Summary::Smallest),
             (Measure::Job(jobs::Trial::Congested(..)), _) => (5, 0, Summary::Largest),
             (Measure::Job(jobs::Trial::Stall(_)), _) => (7, 10_000, Summary::Largest),
+            (Measure::Job(jobs::Trial::Nic(loss, _)), _) => match loss {
+                NicLoss::Stall(_) => (12, 10_000, Summary::Largest),
+                NicLoss::Bandwidth => (6, 10_000, Summary::Median),
+                NicLoss::Return(_) => (3, 10_000, Summary::Largest),
+                NicLoss::Flapping(_) => (1, 10_000, Summary::Largest),
+            },
             (Measure::CheckedBandwidth(_), _) => (1, 700, Summary::Median),
             // The second only shows that the count repeats.
             (Measure::Instructions(..) | Measure::Doorbells(_), _) => {

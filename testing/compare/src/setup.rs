@@ -139,6 +139,10 @@ impl Setup {
             ("NCCL_BRAID_TRANSPORT", transport),
         ];
         environment.extend(fixed.map(|(k, v)| (k.into(), v.into())));
+        // Its two devices stand for two machines.
+        if let Ground::Spines(_) = row.ground {
+            environment.push(("NCCL_BRAID_STANDBY".into(), "0".into()));
+        }
         if let Some(fabric) = &fabric {
             let directory = self.build.soft_fabric.canonicalize()?;
             // NCCL would otherwise prefer a real libibverbs.so to the stand-in's libibverbs.so.1.
@@ -170,6 +174,9 @@ fn fabric(ground: Ground, round: u16) -> Result<Fabric> {
     config.devices = ground.members();
     if let Ground::Delayed(_, micros) = ground {
         config = config.with_delay(Duration::from_micros(micros));
+    }
+    if let Ground::Cards(_) = ground {
+        config.devices = 4;
     }
     if let Ground::Spines(_) = ground {
         (config.devices, config.firmware_time) = (2, Duration::from_micros(500));

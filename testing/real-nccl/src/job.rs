@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use braid_faults::Network;
+use braid_faults::{Cluster, Network};
 use braid_process::Child;
 use braid_soft_fabric::Fabric;
 use serde::de::DeserializeOwned;
@@ -28,6 +28,7 @@ pub struct Job {
     ranks_in_each: usize,
     communicators: usize,
     rounds: usize,
+    pub(crate) lines_told: BTreeMap<usize, usize>,
     site: Site,
 }
 
@@ -69,6 +70,7 @@ impl Job {
             processes,
             communicators: 0,
             rounds: 0,
+            lines_told: BTreeMap::new(),
             site,
         })
     }
@@ -237,6 +239,15 @@ impl Job {
         match &self.site.wires {
             Wires::Routed(network) => network,
             _ => panic!("the job is not between routed namespaces"),
+        }
+    }
+
+    /// # Panics
+    /// On any ground but [`crate::Ground::TwoNetworks`].
+    pub fn cluster(&self) -> &Cluster {
+        match &self.site.wires {
+            Wires::TwoNetworks(cluster) => cluster,
+            _ => panic!("the job is not on two networks"),
         }
     }
 

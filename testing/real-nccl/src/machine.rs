@@ -1,4 +1,4 @@
-//! The machine that a rank believes it is on: a GPU, and NICs on the same PCI switch.
+//! The machine that a rank believes it is on: a GPU, and NICs on its PCI switch or on others.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -15,12 +15,15 @@ const LINK: &str = r#"link_speed="32.0 GT/s PCIe" link_width="16""#;
 /// Where the stand-in says that it is.
 const GPU: &str = "f0:00.0";
 
+pub const GPU_SWITCH: &str = "e0:00.0";
+
 /// A NIC's port.
 pub struct Nic {
     /// Its directory under `/sys/class`.
     pub class_path: String,
     /// Its PCI function, as in `e1:00.1`.
     pub function: &'static str,
+    pub switch: String,
 }
 
 /// What NCCL would otherwise read from sysfs, for `NCCL_TOPO_FILE`.
@@ -30,25 +33,31 @@ pub fn topology(nics: &[Nic], has_data_direct: bool) -> String {
             r#"<pci busid="0000:{bus_id}" class="{class}" vendor="{vendor}" device="{device}" subsystem_vendor="{vendor}" subsystem_device="0x0001" {LINK}"#
         )
     };
-    let cards: String = (nics.iter().map(|nic| nic.function.to_owned()))
-        .chain(
-            (0..nics.len())
-                .filter(|_| has_data_direct)
-                .map(|nth| format!("d{nth:x}:00.0")),
+    let card = |bus_id: &str| function(bus_id, "0x020700", "0x15b3", "0x1021") + "/>\n";
+    let switch = |bus_id: &str, below: &str| {
+        format!(
+            "{}>\n{below}</pci>\n",
+            function(bus_id, "0x060400", "0x15b3", "0x1979")
         )
-        .map(|bus_id| function(&bus_id, "0x020700", "0x15b3", "0x1021") + "/>\n")
-        .collect();
+    };
+    let (near, far): (Vec<_>, Vec<_>) = nics.iter().partition(|nic| nic.switch == GPU_SWITCH);
+    let direct = (0..nics.len()).filter(|_| has_data_direct);
+    let mut near = String::from_iter(near.iter().map(|nic| card(nic.function)));
+    near.extend(direct.map(|nth| card(&format!("d{nth:x}:00.0"))));
     format!(
         r#"<system version="1">
 <cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="143">
-{switch}>
-{gpu}/>
-{cards}</pci>
-</cpu>
+{}{}</cpu>
 </system>
 "#,
-        switch = function("e0:00.0", "0x060400", "0x15b3", "0x1979"),
-        gpu = function(GPU, "0x030200", "0x10de", "0x2330"),
+        switch(
+            GPU_SWITCH,
+            &(function(GPU, "0x030200", "0x10de", "0x2330") + "/>\n" + &near)
+        ),
+        String::from_iter(
+            far.iter()
+                .map(|nic| switch(&nic.switch, &card(nic.function)))
+        ),
     )
 }
 
@@ -69,11 +78,17 @@ pub fn build_sysfs(root: &Path, nics: &[Nic], has_peer_memory: bool) -> Result<(
         let direct = root.join(&braid_soft_fabric::data_direct_path(number)[1..]);
         fs::create_dir_all(&direct)?;
         symlink(&bus, direct.join("subsystem"))?;
-        let function = root.join(format!("devices/0000:{}", nic.function));
+        let Nic {
+            switch, function, ..
+        } = nic;
+        let function = root.join(format!("devices/pci0000:00/0000:{switch}/0000:{function}"));
         let entry = root.join("class").join(&nic.class_path);
-        fs::create_dir_all(&function)?;
+        // Each rank's own NIC lies at the same place.
+        if !function.exists() {
+            fs::create_dir_all(&function)?;
+            symlink(&bus, function.join("subsystem"))?;
+        }
         fs::create_dir_all(&entry)?;
-        symlink(&bus, function.join("subsystem"))?;
         symlink(&function, entry.join("device"))?;
     }
     Ok(())

@@ -22,6 +22,10 @@ pub struct Plan {
     /// The PCI function of each RDMA device or interface in turn, as in `e1:00.1`. Those that
     /// differ only in the last digit are ports of one card. With none, no NIC has a PCI parent.
     pub functions: &'static [&'static str],
+    /// Whether each rank has such devices of its own, so that one end's can fail alone.
+    pub has_own_nics: bool,
+    /// Whether only the first NIC is on the GPU's PCI switch, and each other on one of its own.
+    pub has_switch_each: bool,
     /// How NICs reach the stand-in's memory, if they do.
     pub gpu_direct: Option<GpuDirect>,
     /// Whether each RDMA device has a Data Direct function.
@@ -105,6 +109,8 @@ impl Plan {
             ground,
             ranks: 2,
             functions: &[],
+            has_own_nics: false,
+            has_switch_each: false,
             gpu_direct: None,
             data_direct: false,
             furnish: |_, _| Ok(()),

@@ -51,19 +51,23 @@ impl Site {
             wires,
             files: tempfile::tempdir()?,
         };
-        let nics: Vec<_> = (0..plan.functions.len()).map(|n| site.nic(n)).collect();
+        let (each, machines) = (
+            plan.functions.len(),
+            if plan.has_own_nics { plan.ranks } else { 1 },
+        );
+        let nics: Vec<_> = (0..each * machines).map(|n| site.nic(n)).collect();
         let has_peer_memory = plan.gpu_direct == Some(GpuDirect::PeerMemory);
         machine::build_sysfs(site.files.path(), &nics, has_peer_memory)?;
         fs::write(
             site.file("topology.xml"),
-            machine::topology(&nics, plan.data_direct),
+            machine::topology(&nics[..each], plan.data_direct),
         )?;
         if let Wires::Fabric(fabric) = &site.wires {
             fabric.set_peer_memory(has_peer_memory);
             for (device, nic) in nics.iter().enumerate() {
                 let card = nic.function.trim_end_matches(|c| c != '.');
                 let first = nics.iter().position(|nic| nic.function.starts_with(card));
-                fabric.set_card(device, first.unwrap_or(device));
+                fabric.set_card(device, device / each * each + first.unwrap_or(0));
                 if plan.data_direct {
                     fabric.set_data_direct(device);
                 }
@@ -74,12 +78,17 @@ impl Site {
     }
 
     fn nic(&self, number: usize) -> Nic {
+        let nth = number % self.plan.functions.len();
         Nic {
+            switch: match self.plan.has_switch_each && nth > 0 {
+                true => format!("c{nth}:00.0"),
+                false => machine::GPU_SWITCH.into(),
+            },
             class_path: match self.wires {
                 Wires::Fabric(_) => format!("infiniband/soft{number}"),
                 _ => format!("net/{}", Cluster::INTERFACES[number]),
             },
-            function: self.plan.functions[number],
+            function: self.plan.functions[nth],
         }
     }
 
@@ -201,6 +210,11 @@ impl Site {
                 let verbs = self.plan.build.libibverbs()?;
                 command.env(braid_soft_fabric::FABRIC_VARIABLE, fabric.file());
                 command.env("NCCL_BRAID_TRANSPORT", "verbs");
+                if self.plan.has_own_nics {
+                    let each = self.plan.functions.len();
+                    let own = (process * each..).take(each).map(|it| format!("soft{it}"));
+                    command.env("NCCL_IB_HCA", format!("={}", Vec::from_iter(own).join(",")));
+                }
                 // NCCL would otherwise prefer a real libibverbs.so.
                 command.env("NCCL_IBVERBS_LIB", &verbs);
                 return Ok(verbs.parent().map(Into::into));

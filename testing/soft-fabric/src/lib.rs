@@ -27,6 +27,7 @@ mod congestion;
 mod drivers;
 mod fabric;
 mod firmware;
+mod nics;
 mod report;
 #[doc(hidden)]
 pub mod shared;
@@ -35,4 +36,5 @@ pub use config::{Config, Fault, Gid, GidType, Limits, LinkLayer, PathConfig, Pla
 pub use drivers::{Vendor, alias_dma_buf, data_direct_path, pages_of_dma_buf, rewritten_udp_port};
 pub use fabric::{FABRIC_VARIABLE, Fabric, PEER_MEMORY, install_library};
 pub use firmware::{NEIGHBOUR_TIMEOUT, thread_firmware_commands};
+pub use nics::GpuRoute;
 pub use report::{Counters, MemoryRegion, PathCounters, QueuePair};

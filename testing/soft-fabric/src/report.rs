@@ -10,6 +10,8 @@ pub struct Counters {
     pub paths: Vec<PathCounters>,
     /// RDMA reads that each device has issued and that were served.
     pub reads: Vec<u64>,
+    /// Bytes that have crossed each device's port, either way.
+    pub port_bytes: Vec<u64>,
     /// Send and receive requests.
     pub work_requests: u64,
     /// The receives among them.
@@ -115,6 +117,16 @@ impl Fabric {
                 .devices()
                 .iter()
                 .map(|device| device.reads.get())
+                .collect(),
+            port_bytes: (shared.devices().iter())
+                .map(|device| {
+                    device
+                        .link
+                        .directions
+                        .iter()
+                        .map(|way| way.bytes.get())
+                        .sum()
+                })
                 .collect(),
             work_requests: total(|totals| &totals.send_requests) + receive_requests,
             receive_requests,

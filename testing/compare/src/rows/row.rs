@@ -8,6 +8,7 @@ use crate::crowd::Crowd;
 use crate::disturbed::Trial;
 use crate::ground::Ground;
 use crate::jobs;
+use crate::nic_loss::NicLoss;
 use crate::operations::{Collective, OneSided};
 use crate::peer::{Peer, Settings};
 use crate::scale::Scale;
@@ -120,6 +121,7 @@ impl Row {
         match self.measure {
             Measure::Stream(Trial::Outage(seconds), _) => seconds > 5,
             Measure::Stream(trial, _) => matches!(trial, Trial::MeanShare | Trial::Fences),
+            Measure::Job(jobs::Trial::Nic(loss, _)) => matches!(loss, NicLoss::Flapping(_)),
             Measure::Scale(scale) => matches!(scale, Scale::Loss(..)),
             _ => false,
         }

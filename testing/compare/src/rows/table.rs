@@ -1,7 +1,7 @@
 //! What is compared. To add a comparison, add a row.
 
 use braid_faults::End;
-use braid_real_nccl::{Operation, Weather};
+use braid_real_nccl::{Death, Operation, Weather};
 
 use super::{Figure, Measure, Row, Target};
 use crate::counted::{Traffic, Workload};
@@ -9,6 +9,7 @@ use crate::crowd::Crowd::{Busy, Idle, Passing};
 use crate::disturbed::Trial;
 use crate::ground::Ground;
 use crate::jobs::{self, DRAWN};
+use crate::nic_loss::NicLoss;
 use crate::operations::Collective::{Allreduce, Barrier};
 use crate::operations::OneSided::{Atomic, Get, Put};
 use crate::peer::*;
@@ -22,6 +23,7 @@ const MIB: usize = 1 << 20;
 const UNEVEN: Ground = Ground::SoftFabric("240,240,240,60");
 const EQUAL: Ground = Ground::SoftFabric("240,240,240,240");
 const INSTANT: Ground = Ground::SoftFabric("unlimited");
+const CARDS: Ground = Ground::Cards("unlimited");
 const DISTANT: Ground = Ground::Delayed("unlimited", 2);
 const FAR: Ground = Ground::Delayed("240,240,240,240", 5000);
 /// 100 Gb/s in all.
@@ -121,6 +123,17 @@ pub const ROWS: &[Row] = {
         row("nccl-netns-all-slow",      Namespaces("30,30,30,30"), congested(Weather::AllSlow, 16),    SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-netns-lossy",         Namespaces("30,30,30,30"), congested(Weather::Lossy, 2),       SOCKET_4,     DEFAULTS, Some(AtMost(1.1))),
         row("nccl-after-load",          SoftFabric("45,20,8,37"),  after_load(Operation::Allreduce, 8), NET_IB_TUNED, DEFAULTS, Some(Reaches(90.0))),
+        row("nic-port-2",               INSTANT,  nic(NicLoss::Stall(Death::PortDown), 2), NET_IB,         DEFAULTS, Some(Within(20.0))),
+        row("nic-port-4",               INSTANT,  nic(NicLoss::Stall(Death::PortDown), 4), NET_IB,         DEFAULTS, Some(Within(20.0))),
+        row("nic-fatal-2",              INSTANT,  nic(NicLoss::Stall(Death::Fatal), 2), NET_IB,         DEFAULTS, Some(Within(20.0))),
+        row("nic-silent-2",             INSTANT,  nic(NicLoss::Stall(Death::Silent), 2), NET_IB,         DEFAULTS, Some(Within(100.0))),
+        row("nic-silent-4",             INSTANT,  nic(NicLoss::Stall(Death::Silent), 4), NET_IB,         DEFAULTS, Some(Within(100.0))),
+        row("nic-dead-2",               INSTANT,  nic(NicLoss::Bandwidth, 2),                   NET_IB,         DEFAULTS, Some(AtLeast(0.9))),
+        row("nic-dead-4",               INSTANT,  nic(NicLoss::Bandwidth, 4),                   NET_IB,         DEFAULTS, Some(AtLeast(0.9))),
+        row("nic-return-port",          INSTANT,  nic(NicLoss::Return(Death::PortDown), 2), NET_IB,         DEFAULTS, Some(Within(5000.0))),
+        row("nic-return-silent",        INSTANT,  nic(NicLoss::Return(Death::Silent), 4), NET_IB,         DEFAULTS, Some(Within(5000.0))),
+        row("nic-flap-port",            INSTANT,  nic(NicLoss::Flapping(Death::PortDown), 4), NET_IB,         DEFAULTS, Some(Within(100.0))),
+        row("nic-flap-silent",          INSTANT,  nic(NicLoss::Flapping(Death::Silent), 2), NET_IB,         DEFAULTS, Some(Within(100.0))),
         row("nccl-start-verbs",         INSTANT,  Job(jobs::Trial::Start),                      NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("nccl-start-tcp",           Loopback, Job(jobs::Trial::Start),                      SOCKET,         DEFAULTS, Some(AtMost(1.0))),
         row("nccl-tcp-allreduce-1k",    Loopback, speed(Operation::Allreduce, KIB),             SOCKET,         DEFAULTS, Some(AtLeast(1.0))),
@@ -178,6 +191,8 @@ pub const ROWS: &[Row] = {
         row("telemetry-128k",           PORT,     per_message(large(128 * KIB, 8)),             NO_TELEMETRY,   DEFAULTS, Some(AtMost(1.03))),
         row("register-2.21-10",         INSTANT,  Instructions(Plugin, Registration(10)),       NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("register-2.32-10",         INSTANT,  Instructions(Plugin, Registration(10)),       NET_IB,         DEFAULTS, Some(AtMost(1.0))),
+        row("instructions-standby-64",  CARDS,    per_message(SMALL),                           NO_STANDBY,     DEFAULTS, Some(AtMost(1.02))),
+        row("register-standby-10",      CARDS,    Instructions(Plugin, Registration(10)),       NO_STANDBY,     DEFAULTS, None),
         row("register-2.21-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB_2_21,    DEFAULTS, Some(AtMost(1.0))),
         row("register-2.32-10k",        INSTANT,  Instructions(Plugin, Registration(10_000)),   NET_IB,         DEFAULTS, Some(AtMost(1.0))),
         row("flush-2.32",               INSTANT,  Instructions(Plugin, Flush),                  NET_IB,         DEFAULTS, Some(AtMost(1.0))),
@@ -320,6 +335,10 @@ const fn after_load(operation: Operation, mebibytes: usize) -> Measure {
         operation.of(mebibytes * MIB),
         2,
     ))
+}
+
+const fn nic(loss: NicLoss, cards: usize) -> Measure {
+    Measure::Job(jobs::Trial::Nic(loss, cards))
 }
 
 const fn congested(weather: Weather, channels: usize) -> Measure {

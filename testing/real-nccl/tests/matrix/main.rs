@@ -46,6 +46,7 @@ mod faults;
 mod machines;
 mod memory;
 mod shapes;
+mod standby;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

@@ -44,6 +44,7 @@ pub enum PortEvent {
     Down = 1,
     Up = 2,
     GidChange = 3,
+    Fatal = 4,
 }
 
 pub fn qp_number(process: usize, index: usize) -> u32 {

@@ -9,6 +9,7 @@
 
 mod clock;
 mod firmware;
+mod held;
 mod layout;
 mod mapping;
 mod network;
@@ -18,6 +19,7 @@ mod word;
 
 pub use clock::now;
 pub use firmware::Firmware;
+pub use held::HeldWrites;
 pub use layout::{PortEvent, Shared, qp_number, split_qp_number};
 pub use mapping::Mapping;
 pub use network::{Address, Device, Direction, Path};

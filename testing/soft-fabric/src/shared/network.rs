@@ -2,8 +2,8 @@
 
 use std::net::Ipv6Addr;
 
-use super::{Firmware, GID_TABLE_LEN, U32, U64};
-use crate::{Fault, Gid, GidType};
+use super::{Firmware, GID_TABLE_LEN, HeldWrites, U32, U64};
+use crate::{Fault, Gid, GidType, GpuRoute};
 
 /// A GID's 16 bytes.
 #[repr(C)]
@@ -30,7 +30,7 @@ struct GidSlot {
 
 #[repr(C)]
 pub struct Device {
-    /// [`Self::DOWN`] and [`Self::SILENT`]. With either, no packet passes.
+    /// [`Self::DOWN`] and the like. With any, no packet passes.
     pub troubles: U32,
     pub is_roce: U32,
     /// An `IBV_MTU_*` value.
@@ -55,14 +55,29 @@ pub struct Device {
     pub paused_until: U64,
     pub firmware: Firmware,
     gids: [GidSlot; GID_TABLE_LEN],
+    pub rail: U32,
+    pub gpu_route: U32,
+    /// Its cable: direction 0 leaves it. Only the rate and the counts are used.
+    pub link: Path,
+    pub held: HeldWrites,
 }
 
 impl Device {
     pub const DOWN: u32 = 1;
     pub const SILENT: u32 = 2;
+    pub const DEAD: u32 = 4;
+    pub const REMOVED: u32 = 8;
+
+    pub fn has(&self, trouble: u32) -> bool {
+        self.troubles.get() & trouble != 0
+    }
+
+    pub fn gpu_route(&self) -> GpuRoute {
+        GpuRoute::ALL[self.gpu_route.get() as usize]
+    }
 
     pub fn is_down(&self) -> bool {
-        self.troubles.get() & Self::DOWN != 0
+        self.has(Self::DOWN)
     }
 
     /// Says whether that was a change.

@@ -73,6 +73,14 @@ impl Context {
         firmware::command(Driver::get().site.shared, self.device());
     }
 
+    /// Fails if the device has this trouble.
+    pub fn refuse_if(&self, trouble: u32) -> Result<()> {
+        match self.device().has(trouble) {
+            true => Err(libc::EIO),
+            false => Ok(()),
+        }
+    }
+
     fn is_roce(&self) -> bool {
         self.device().is_roce.get() != 0
     }
@@ -82,6 +90,7 @@ impl Context {
     }
 
     fn port(&self, port: u32) -> Result<&'static Device> {
+        self.refuse_if(Device::DEAD)?;
         if port == 1 {
             Ok(&Driver::get().site.shared.devices[self.device])
         } else {
@@ -174,6 +183,9 @@ unsafe extern "C" fn ibv_close_device(context: *mut Context) -> c_int {
 }
 
 unsafe extern "C" fn ibv_query_device(context: &Context, out: *mut ibv_device_attr) -> c_int {
+    if let failure @ Err(_) = context.refuse_if(Device::DEAD) {
+        return errno_of(failure);
+    }
     let shared = &Driver::get().site.shared;
     let limits = shared.limits();
     let attributes = ibv_device_attr {

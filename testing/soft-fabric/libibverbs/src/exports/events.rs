@@ -117,6 +117,7 @@ unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
     let about = unsafe {
         match event.event_type {
             IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR | IBV_EVENT_GID_CHANGE => About::Port,
+            IBV_EVENT_DEVICE_FATAL => About::Port,
             IBV_EVENT_CQ_ERR => About::Cq((*event.element.cq).handle),
             _ => About::Qp((*event.element.qp).handle),
         }

@@ -29,6 +29,7 @@ extern "C" fn ibv_event_type_str(event: u32) -> *const c_char {
         IBV_EVENT_QP_FATAL => c"QP fatal error",
         IBV_EVENT_QP_REQ_ERR => c"QP invalid request error",
         IBV_EVENT_QP_ACCESS_ERR => c"QP access error",
+        IBV_EVENT_DEVICE_FATAL => c"device fatal error",
         IBV_EVENT_PORT_ACTIVE => c"port active",
         IBV_EVENT_PORT_ERR => c"port error",
         IBV_EVENT_QP_LAST_WQE_REACHED => c"last WQE reached",

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use braid_soft_fabric::pages_of_dma_buf;
-use braid_soft_fabric::shared::MrSlot;
+use braid_soft_fabric::shared::{Device, MrSlot};
 use braid_verbs::sys::*;
 
 use super::device::Context;
@@ -122,6 +122,8 @@ unsafe fn register(
     // SAFETY: the caller's object.
     let ibv_pd { context, handle } = unsafe { *pd };
     create(|mr, _| {
+        // SAFETY: as above.
+        unsafe { owner(context) }.refuse_if(Device::DEAD)?;
         let dma_buf = attach()?;
         let address = dma_buf
             .as_ref()
@@ -155,9 +157,10 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     driver
         .site
         .wait_untouched(|process| &process.touching_mr, lkey);
+    driver.site.release_writes(context.device());
     driver.with(|nic| nic.free_mr(lkey));
     // SAFETY: as above.
-    unsafe { destroy(mr, Ok(())) }
+    unsafe { destroy(mr, context.refuse_if(Device::REMOVED)) }
 }
 
 unsafe extern "C" fn ibv_create_cq(
@@ -173,6 +176,7 @@ unsafe extern "C" fn ibv_create_cq(
         if vector != 0 {
             return Err(libc::EINVAL);
         }
+        owner.refuse_if(Device::DEAD)?;
         owner.command();
         let handle = Driver::get()
             .with(|nic| nic.create_cq(owner.handle, cqe, events, object, cq.ready.clone()))?;
@@ -191,11 +195,10 @@ unsafe extern "C" fn ibv_create_cq(
 unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
     // SAFETY: the caller's object.
     unsafe {
-        owner((*cq).raw.context).command();
-        destroy(
-            cq,
-            Driver::get().with(|nic| nic.destroy_cq((*cq).raw.handle)),
-        )
+        let context = owner((*cq).raw.context);
+        context.command();
+        let result = Driver::get().with(|nic| nic.destroy_cq((*cq).raw.handle));
+        destroy(cq, result.and(context.refuse_if(Device::REMOVED)))
     }
 }
 
@@ -261,7 +264,9 @@ unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_att
             object,
         };
         // SAFETY: the caller's object.
-        unsafe { owner(domain.context) }.command();
+        let owner = unsafe { owner(domain.context) };
+        owner.refuse_if(Device::DEAD)?;
+        owner.command();
         let (handle, qp_num) = driver.with(|nic| nic.create_qp(request))?;
         let context = domain.context;
         *qp = ibv_qp {
@@ -284,6 +289,9 @@ unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attributes: &ibv_qp_attr, ma
     let driver = Driver::get();
     // SAFETY: the caller's object.
     let (handle, number, context) = unsafe { ((*qp).handle, (*qp).qp_num, owner((*qp).context)) };
+    if let failure @ Err(_) = context.refuse_if(Device::DEAD) {
+        return errno_of(failure);
+    }
     if mask & IBV_QP_AV != 0
         && attributes.dest_qp_num != number
         && let failure @ Err(_) = firmware::resolve(driver.site.shared, &attributes.ah_attr)
@@ -354,11 +362,12 @@ unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
         driver
             .site
             .wait_untouched(|process| &process.touching_qp, number);
+        driver.site.release_writes(context.device());
         driver.with(|nic| nic.destroy_qp(handle));
         context.command();
     });
     // SAFETY: as above.
-    unsafe { destroy(qp, result) }
+    unsafe { destroy(qp, result.and(context.refuse_if(Device::REMOVED))) }
 }
 
 /// Above 24 bits, so that it is nobody's real one.

@@ -1,7 +1,7 @@
 //! What happens when a burst reaches its responder. The requester's process does the work.
 
-use braid_soft_fabric::Fault;
 use braid_soft_fabric::shared::QpSlot;
+use braid_soft_fabric::{Fault, GpuRoute};
 use braid_verbs::sys::*;
 
 use super::access::{Towards, resolve};
@@ -142,6 +142,11 @@ impl Delivery<'_> {
                 return Err(Verdict::Failed(IBV_WC_REM_OP_ERR));
             }
             let address = self.target(IBV_ACCESS_REMOTE_READ)?;
+            match site.gpu_route(responder, request.rkey) {
+                GpuRoute::Near => {}
+                GpuRoute::Blocked => return Err(Verdict::Failed(IBV_WC_REM_OP_ERR)),
+                _ => site.release_writes(site.device_of(responder.qp)),
+            }
             self.copy(offset, address + offset, length, Towards::Requester)?;
             device.reads.add(is_last.into());
         } else if request.fetches() {
@@ -168,6 +173,11 @@ impl Delivery<'_> {
             let direction = &path.directions[self.qp.direction.get() as usize];
             direction.bytes.add(length);
             direction.messages.add(is_last.into());
+            for (way, end) in [self.qp, self.responder.qp].into_iter().enumerate() {
+                self.site.device_of(end).link.directions[way]
+                    .bytes
+                    .add(length);
+            }
         }
     }
 
@@ -251,7 +261,24 @@ impl Delivery<'_> {
             path.set_fault(Fault::Silent);
             return Err(Verdict::Lost(Loss::Silence));
         }
-        self.copy(offset, address, length, Towards::Responder)
+        match self.site.gpu_route(&self.responder, self.request.rkey) {
+            GpuRoute::Near => return self.copy(offset, address, length, Towards::Responder),
+            GpuRoute::Blocked => {}
+            GpuRoute::Delayed | GpuRoute::Tearing => {
+                let spans = self.spans.iter().filter(|(_, size)| *size > 0);
+                // SAFETY: each is inline data, or was checked against a registration of this process.
+                let slice = |&(start, size): &(u64, u64)| unsafe {
+                    std::slice::from_raw_parts(start as *const u8, size as usize)
+                };
+                let bytes = spans
+                    .flat_map(slice)
+                    .skip(offset as usize)
+                    .take(length as usize);
+                let bytes = Vec::from_iter(bytes.copied());
+                (self.site).hold_write(&self.responder, self.request.rkey, address, &bytes);
+            }
+        }
+        Ok(())
     }
 
     fn send(&self) -> Result<Notice, Verdict> {

@@ -112,6 +112,7 @@ impl Nic {
     pub(super) fn read_port_log(&mut self) {
         const DOWN: u8 = PortEvent::Down as u8;
         const UP: u8 = PortEvent::Up as u8;
+        const FATAL: u8 = PortEvent::Fatal as u8;
         let shared = self.site.shared;
         let end = shared.port_log_end.get();
         // A process that was stopped for long loses the oldest events.
@@ -123,6 +124,7 @@ impl Nic {
             let kind = match entry as u8 {
                 0 => return,
                 DOWN => IBV_EVENT_PORT_ERR,
+                FATAL => IBV_EVENT_DEVICE_FATAL,
                 UP => IBV_EVENT_PORT_ACTIVE,
                 _ => IBV_EVENT_GID_CHANGE,
             };

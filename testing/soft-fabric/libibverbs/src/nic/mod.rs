@@ -7,6 +7,7 @@ mod connect;
 mod deliver;
 mod dma_buf;
 mod events;
+mod gpu;
 mod memory;
 mod notice;
 mod objects;

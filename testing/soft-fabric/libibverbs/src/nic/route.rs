@@ -61,7 +61,10 @@ impl Site {
             return Err(Loss::Silence);
         }
         let own = self.device_of(qp);
-        if own.is_down() && own.loopback_needs_port.get() != 0 {
+        if own.is_down() && own.loopback_needs_port.get() != 0
+            || own.has(Device::DEAD)
+            || own.rail.get() != self.device_of(peer).rail.get()
+        {
             return Err(Loss::Silence);
         }
         self.check_address(qp, peer)?;

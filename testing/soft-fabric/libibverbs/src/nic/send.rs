@@ -170,19 +170,33 @@ impl Sender {
     fn transmit(&mut self, site: &Site, qp: &QpSlot) {
         let request = self.request(self.next);
         let path = site.path_of(qp);
-        let total = request.length;
+        let (total, is_reverse) = (request.length, usize::from(request.fetches()));
         let rate = match qp.throttle.get() {
-            0 => path.map_or(0, |path| path.bytes_per_second.get()),
+            0 => {
+                let links = path
+                    .into_iter()
+                    .flat_map(|path| [path, &site.device_of(qp).link]);
+                let rates = links.map(|link| link.bytes_per_second.get());
+                rates.filter(|&rate| rate > 0).min().unwrap_or(0)
+            }
             throttle => throttle,
         };
         let length = (total - self.next.offset).min(burst_size(rate));
         let mut arrives_at = self.ready_at;
         if let Some(path) = path {
-            let direction = qp.direction.get() as usize ^ usize::from(request.fetches());
+            let direction = qp.direction.get() as usize ^ is_reverse;
             let start = self.ready_at.max(site.device_of(qp).paused_until.get());
             let throttled = (length * 1_000_000_000).checked_div(qp.throttle.get());
             self.ready_at =
                 (path.reserve(direction, start, length)).max(start + throttled.unwrap_or(0));
+            for (way, end) in [Some(qp), site.shared.peer_of(qp)]
+                .into_iter()
+                .flatten()
+                .enumerate()
+            {
+                let (link, way) = (&site.device_of(end).link, way ^ is_reverse);
+                self.ready_at = self.ready_at.max(link.reserve(way, start, length));
+            }
             arrives_at = self.ready_at + path.delay_ns.get();
         }
         self.wire.push_back(Burst { arrives_at, length });

@@ -1,0 +1,214 @@
+//! When a connection borrows standby NICs, and when it goes back to its own.
+//!
+//! A standby's lane is built, probed and fenced like any other. Only the time at which a lane that
+//! has passed its probe is opened differs: a standby's waits until the own lanes are given up, and an
+//! own lane then waits until it has been steady.
+
+use super::Sender;
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::lane_set::LaneSet;
+use crate::proto::common::{Health, WARNING_DELAY};
+use crate::proto::lane_table::{Attempt, Phase};
+use crate::proto::retry::backoff;
+use crate::proto::transport::SendLanes;
+use crate::proto::wiring::{RECEIVER, SENDER};
+
+/// How long an own lane must answer before it takes the traffic back. It doubles with each relapse.
+const STEADY: [Nanos; 2] = [2 * SECOND, 64 * SECOND];
+
+/// A NIC that fails again this soon after its return has relapsed.
+const PROBATION: Nanos = 60 * SECOND;
+
+/// Between the probes of a lane that waits to be opened.
+pub const CHECK_PACE: Nanos = 100 * MILLISECOND;
+
+/// A pause is over, and its NIC has the traffic back, well within this time.
+const LONG_LOAN: Nanos = 5 * SECOND;
+
+#[derive(Default)]
+pub struct Standby {
+    loan: Option<Loan>,
+    returned_at: Option<Nanos>,
+    relapses: u32,
+    /// Since when the receiver had heard nothing, at its last `Doubt`.
+    pub doubted_since: Nanos,
+}
+
+#[derive(Clone, Copy)]
+struct Loan {
+    /// When the own lanes fell silent, and when standbys were first asked for.
+    since: Nanos,
+    called_at: Nanos,
+    /// A standby's lane has been opened.
+    has_moved: bool,
+}
+
+impl Standby {
+    pub fn is_called(&self) -> bool {
+        self.loan.is_some()
+    }
+}
+
+impl<L: SendLanes> Sender<L> {
+    /// After so much silence standbys are built, and after twice as much they take over.
+    const CALL: Nanos = L::PATIENCE * 5 / 4;
+
+    pub(super) fn review_standbys(&mut self, health: &Health, now: Nanos) {
+        let table = &self.common.table;
+        if table.standbys().is_empty() {
+            return;
+        }
+        let own = table.up().without(table.standbys());
+        if !own.without(health.silent).is_empty() {
+            return self.dismiss_standbys(now);
+        }
+        if self.standby.loan.is_none() {
+            self.standby.loan = self.lost_since(own, now).map(|since| Loan {
+                since,
+                called_at: now,
+                has_moved: false,
+            });
+        }
+        if let Some(loan) = self.standby.loan {
+            self.staff_rails(loan, health.silent, now);
+            self.tell_of_loan(loan, now);
+        }
+    }
+
+    fn has_no_port(&self) -> bool {
+        (self.common.fitness.places)
+            .without(self.common.table.standbys())
+            .is_empty()
+    }
+
+    /// Slow firmware or a slow peer is no sign of a dead NIC. Only what is sent in vain is.
+    fn lost_since(&mut self, own: LaneSet, now: Nanos) -> Option<Nanos> {
+        if self.has_no_port() {
+            return Some(now);
+        }
+        let stranded = self.stranded?;
+        let are_overdue = !own.is_empty() && own.without(self.common.overdue).is_empty();
+        let doubt = Some(self.standby.doubted_since).filter(|it| now < it + 4 * Self::CALL);
+        let since = doubt.unwrap_or(now).min(stranded.since);
+        self.common.wake_soon(now);
+        (now >= since + Self::CALL && (stranded.has_missed() || are_overdue)).then_some(since)
+    }
+
+    /// Each rail gets one lane. The first rail has a start, since the stall lasts until one is up.
+    fn staff_rails(&mut self, loan: Loan, silent: LaneSet, now: Nanos) {
+        let fit = self.common.fitness.places;
+        let rails = self.common.config.wiring.rails();
+        let rails = Vec::from_iter(
+            rails
+                .map(|it| it.shared_with(fit))
+                .filter(|it| !it.is_empty()),
+        );
+        let has_waited = now >= loan.called_at + L::ATTEMPT;
+        if !has_waited {
+            self.common.wake_by(loan.called_at + L::ATTEMPT);
+        }
+        for rail in rails
+            .into_iter()
+            .take(if has_waited { usize::MAX } else { 1 })
+        {
+            let table = &self.common.table;
+            let working = table.in_phase(Phase::Up).shared_with(rail).without(silent);
+            if working.is_empty() {
+                let down = rail.without(table.taken());
+                down.iter().for_each(|lane| self.build_standby(lane, now));
+            }
+            working
+                .iter()
+                .skip(1)
+                .for_each(|lane| self.drain(lane, now));
+        }
+    }
+
+    fn build_standby(&mut self, lane: usize, now: Nanos) {
+        let lead = &self.common.table[lane].lead;
+        if lead.due > now {
+            self.common.wake_by(lead.due);
+        } else if lead.failures == 0 || self.common.config.rebuilds.try_spend(now) {
+            self.build(lane, None, Attempt::default(), now);
+        }
+    }
+
+    fn dismiss_standbys(&mut self, now: Nanos) {
+        let Some(loan) = self.standby.loan.take() else {
+            return;
+        };
+        if loan.has_moved {
+            self.standby.returned_at = Some(now);
+        }
+        for lane in self.common.table.standbys().iter() {
+            self.call_off(lane, now);
+            self.common.table[lane].lead.due = 0;
+            if self.common.table[lane].phase() == Phase::Up {
+                self.drain(lane, now);
+            }
+        }
+    }
+
+    /// When a lane that has passed its probes since `passed_at` may be opened.
+    pub(super) fn opening_time(&self, lane: usize, passed_at: Nanos) -> Nanos {
+        let table = &self.common.table;
+        let is_served = !table
+            .in_phase(Phase::Up)
+            .shared_with(table.standbys())
+            .is_empty();
+        match (self.standby.loan, table.standbys().contains(lane)) {
+            (Some(loan), true) if !self.has_no_port() => loan.since + 2 * Self::CALL,
+            (Some(_), false) if is_served && self.stranded.is_none() => {
+                passed_at + backoff(STEADY[0], self.standby.relapses, STEADY[1])
+            }
+            _ => 0,
+        }
+    }
+
+    /// A standby has got through where the own lanes have not.
+    pub(super) fn on_standby_opened(&mut self, now: Nanos) {
+        let Standby {
+            loan,
+            returned_at,
+            relapses,
+            ..
+        } = &mut self.standby;
+        if loan
+            .as_mut()
+            .is_some_and(|it| !std::mem::replace(&mut it.has_moved, true))
+        {
+            let has_relapsed = returned_at.is_some_and(|then| now < then + PROBATION);
+            *relapses = if has_relapsed { *relapses + 1 } else { 0 };
+            let table = &self.common.table;
+            for lane in table.up().without(table.standbys()).iter() {
+                self.fence(lane, self.common.silence_evidence(lane, now), now);
+            }
+        }
+    }
+
+    /// Each end tells of its own ports. Of silence, the lanes that work show whose fault it is.
+    fn tell_of_loan(&mut self, loan: Loan, now: Nanos) {
+        let common = &mut self.common;
+        let borrowed = common.borrowed();
+        if borrowed.is_empty() || common.is_down(SENDER) {
+            return;
+        } else if common.is_down(RECEIVER) {
+            return common.tell_of_device(RECEIVER, "went down", now);
+        }
+        let own = common.table.iter().take(common.config.wiring.own_places());
+        let is_mending = (own.filter_map(|state| state.lead.attempt.as_ref()))
+            .any(|attempt| attempt.passed_at.is_some());
+        let delay = if is_mending { LONG_LOAN } else { WARNING_DELAY };
+        // A port that has just come up has yet to be probed.
+        if now < loan.since.max(common.fitness.changed_at) + delay {
+            return;
+        }
+        let wiring = &common.config.wiring;
+        let has_moved = |&side: &usize| borrowed.iter().all(|lane| wiring.has_moved(lane, side));
+        let moved = Vec::from_iter([SENDER, RECEIVER].into_iter().filter(has_moved));
+        match moved[..] {
+            [side] => common.tell_of_device(side, "has gone silent", now),
+            _ => common.tell_of_rail(now),
+        }
+    }
+}
