@@ -330,7 +330,7 @@ impl<W: Wire> Play<W> {
                     self.handle(side, Input::Stopped(id, Ok(())));
                     has_stopped = true;
                 }
-                Output::Weights(_) => {}
+                Output::Alarm | Output::Weights(_) => {}
             }
         }
         if has_stopped {

@@ -14,30 +14,19 @@ const SHARE: u64 = 8;
 static TAKEN: AtomicU64 = AtomicU64::new(0);
 
 /// `None` if the kernel holds this process to none.
-pub fn locked_memory_limit() -> Option<u64> {
+fn locked_memory_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     // Only trying shows whether CAP_IPC_LOCK counts: in a user namespace it does not.
     let can_exceed = || {
-        let length = usize::try_from(limit)
-            .ok()?
-            .checked_add(super::page_size())?;
-        let pages = memmap2::MmapOptions::new()
-            .len(length)
-            .no_reserve_swap()
-            .map_anon()
-            .ok()?;
-        // SAFETY: the pages are ours, and none is touched, so none is locked.
-        let code = unsafe {
-            libc::syscall(
-                libc::SYS_mlock2,
-                pages.as_ptr(),
-                length,
-                libc::MLOCK_ONFAULT,
-            )
-        };
-        (code == 0).then_some(())
+        let length = (limit as usize).saturating_add(super::page_size());
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_LOCKED;
+        // SAFETY: it is a new mapping, which takes no memory since nothing may touch it.
+        unsafe {
+            let pages = libc::mmap(std::ptr::null_mut(), length, libc::PROT_NONE, flags, -1, 0);
+            pages != libc::MAP_FAILED && libc::munmap(pages, length) == 0
+        }
     };
-    (limit != libc::RLIM_INFINITY && can_exceed().is_none()).then_some(limit)
+    (limit != libc::RLIM_INFINITY && !can_exceed()).then_some(limit)
 }
 
 pub struct Charge(u64);

@@ -6,7 +6,6 @@ pub mod gpu;
 mod regions;
 mod span;
 
-pub use allowance::locked_memory_limit;
 pub use cache::{Cache, Lease, Memory, Range, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};

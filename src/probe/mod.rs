@@ -20,5 +20,5 @@ mod verbs;
 pub use crate::device::{Feature, Loss};
 pub use counters::Counters;
 pub use flow::{Fate, Flow, Pace, Speed, Step};
-pub use survey::{Gid, LaneLimits, LinkState, Medium, Nic, Numbered, Setting, Survey};
+pub use survey::{Gid, LaneLimits, LinkState, Medium, Nic, Numbered, Setting, Standby, Survey};
 pub use trial::{Greeting, Machine, Receiver, Sender};

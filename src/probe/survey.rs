@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::{interface_of, read_number};
 use super::{netdev, tcp, verbs};
-use crate::device::{self, Found, Interface, Inventory, Loss, Port, Properties};
+use crate::device::{self, Distance, Found, Interface, Inventory, Loss, Port, Properties};
 use crate::error::Result;
 use crate::machine::{boot_id, host_name};
 use crate::proto::{Budget, EXTRA_LANES};
+use crate::runtime::{Member, neighbours};
 use crate::settings::{Settings, Transport, UNUSED};
 use crate::shortage::Limits;
 
@@ -115,6 +116,16 @@ pub struct Nic {
     pub is_named: bool,
     /// Why the plugin could not use it.
     pub obstacle: Option<String>,
+    /// Those that could stand in for it, nearest first, or why there are none.
+    pub standbys: Vec<Standby>,
+    pub why_no_standby: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standby {
+    pub name: String,
+    /// If not, it serves only connections that send, or that receive into host memory.
+    pub may_write_to_gpu: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -183,6 +194,7 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
         }
     }
     idle.extend(stopped_interfaces(settings));
+    name_standbys(&mut nics, &ports, &interfaces, settings);
 
     let flows_are_capped = !uses_verbs && interfaces.iter().any(Interface::caps_flows);
     let limit = getrlimit(Resource::RLIMIT_MEMLOCK)
@@ -224,6 +236,34 @@ pub(super) fn take(settings: &Arc<Settings>) -> Result<(Survey, Vec<Prober>)> {
         unused_settings: UNUSED.map(|(name, why)| (name.into(), why.into())).into(),
     };
     Ok((survey, probers))
+}
+
+/// `nics` are the `ports`, or if there are none the `interfaces`.
+fn name_standbys(
+    nics: &mut [Nic],
+    ports: &[&Arc<Port>],
+    interfaces: &[Interface],
+    settings: &Settings,
+) {
+    let member = |index: usize| match ports.get(index) {
+        Some(&port) => Some(Member::new(
+            index,
+            interfaces.first()?.clone(),
+            Some(port.clone()),
+        )),
+        None => Some(Member::new(index, interfaces.get(index)?.clone(), None)),
+    };
+    let all = Vec::from_iter((0..nics.len()).map_while(member));
+    for (nic, own) in nics.iter_mut().zip(all.chunks(1)) {
+        let found = neighbours(own, &all, settings).into_iter();
+        let standby = |(other, distance): (Member, Distance)| Standby {
+            may_write_to_gpu: other.port().is_some() && distance.may_write_to_gpu(settings),
+            name: other.properties.name,
+        };
+        nic.standbys = found.filter(|_| settings.failover).map(standby).collect();
+        let why = || settings.why_no_standby(settings.failover).into();
+        nic.why_no_standby = nic.standbys.is_empty().then(why);
+    }
 }
 
 fn lane_limits(ports: &[&Arc<Port>]) -> LaneLimits {
@@ -304,6 +344,7 @@ fn of_port(inventory: &Inventory, place: usize, settings: &Settings) -> Nic {
         },
         peer_memory: port.is_some_and(|port| port.properties.peer_memory),
         dma_buf: port.is_some_and(|port| port.properties.dma_buf),
+        ..Nic::default()
     }
 }
 

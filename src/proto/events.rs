@@ -63,5 +63,7 @@ pub enum Output<Lane> {
     Build(Order),
     /// One `Stopped` answers.
     Stop(LaneId, Lane),
+    /// The process's other halves are to be ticked, so that they see their device's alarm.
+    Alarm,
     Weights(Vec<LaneWeights>),
 }

@@ -6,6 +6,7 @@
 //! To follow a message, start at [`Sender::send`] and [`Receiver::receive`]. To follow a fence,
 //! start at [`lane_table`].
 
+mod alarm;
 mod budget;
 mod common;
 mod crowd;
@@ -25,6 +26,7 @@ mod transport;
 mod width;
 mod wiring;
 
+pub use alarm::Alarm;
 pub use budget::{Budget, EXTRA_LANES, Share};
 pub use common::Config;
 pub use events::{Ends, Input, Order, Output, SocketState};

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::locks::PerProcess;
 use crate::machine::host_name;
 use crate::memory::Cache;
-use crate::proto::{Budget, Flows, RebuildBudget};
+use crate::proto::{Alarm, Budget, Flows, RebuildBudget};
 use crate::settings::{Policy, Settings, Transport};
 use crate::shortage::Limits;
 use crate::telemetry::{LaneWeights, WeightLog};
@@ -159,6 +159,21 @@ impl Member {
     }
 }
 
+/// Those of `all` that could stand by for a device, nearest first.
+pub fn neighbours(
+    device: &[Member],
+    all: &[Member],
+    settings: &Settings,
+) -> Vec<(Member, Distance)> {
+    let own = Vec::from_iter(device.iter().map(|member| &member.properties));
+    let may_stand_by =
+        |other: &&Member| settings.standby && device.iter().all(|own| other.can_stand_in_for(own));
+    let placed = |other: &Member| (other.clone(), Distance::farthest(&own, &other.properties));
+    let mut neighbours = Vec::from_iter(all.iter().filter(may_stand_by).map(placed));
+    neighbours.sort_by_key(|(_, distance)| *distance);
+    neighbours
+}
+
 pub fn ports_of(members: &[Member]) -> Vec<Arc<Port>> {
     members.iter().filter_map(Member::port).cloned().collect()
 }
@@ -176,6 +191,7 @@ pub struct Device {
     /// Counts its connections, which take the neighbours in turn.
     pub turn: Arc<AtomicUsize>,
     pub budget: Arc<Budget>,
+    pub alarm: Arc<Alarm>,
 }
 
 impl Device {
@@ -184,12 +200,7 @@ impl Device {
         let own = Vec::from_iter(members.iter().map(|member| &member.properties));
         let ports = members.iter().filter_map(Member::port);
         let queue_pairs = ports.map(|port| port.queue_pairs()).sum();
-        let may_stand_by = |other: &&Member| {
-            process.settings.standby && members.iter().all(|own| other.can_stand_in_for(own))
-        };
-        let placed = |other: &Member| (other.clone(), Distance::farthest(&own, &other.properties));
-        let mut neighbours = Vec::from_iter(all.iter().filter(may_stand_by).map(placed));
-        neighbours.sort_by_key(|(_, distance)| *distance);
+        let neighbours = neighbours(&members, all, &process.settings);
         Arc::new(Self {
             properties: Properties::fused(&own),
             budget: match process.transport {
@@ -201,6 +212,7 @@ impl Device {
             nics: members,
             neighbours: neighbours.into(),
             turn: Arc::default(),
+            alarm: Arc::default(),
         })
     }
 

@@ -24,7 +24,7 @@ mod primitives {
 }
 
 pub use connection::{Connection, Kind, Transfer};
-pub use device::{Device, Member, Process, ports_of};
+pub use device::{Device, Member, Process, neighbours, ports_of};
 #[cfg(test)]
 pub use driver::{Driver, State};
 pub use handover::ControlPlane;

@@ -6,8 +6,11 @@ use arrayvec::ArrayVec;
 use super::device::Member;
 use super::shared::Facts;
 use crate::error::{Result, error};
+use crate::limits::MAX_MEMBERS;
 use crate::memory::{Lease, Range, Registered, Use};
 use crate::verbs::Resources;
+
+type Leases = ArrayVec<Lease, MAX_MEMBERS>;
 
 impl Facts {
     /// Also returns whether a standby has been barred. That never fails the call, unless it was the last hope.
@@ -31,33 +34,47 @@ impl Facts {
         } else if memory.is_on_gpu() && self.resources.is_none() {
             return Err(error!(InvalidArgument, "TCP carries only host memory"));
         }
-        let (mut leases, mut has_barred) = (ArrayVec::<Lease, _>::new(), false);
-        if let Some(resources) = self.resources.as_ref().filter(|_| length > 0) {
-            let mut refusal = None;
-            for verbs in self.device.members().iter().flat_map(|it| &it.verbs) {
-                // SAFETY: the caller's promise.
-                leases.push(match unsafe { verbs.cache.lease(range, false) } {
-                    Ok(lease) => lease,
-                    Err(why) if verbs.port.is_dead() => {
-                        refusal = Some(why);
-                        Lease::NONE
-                    }
-                    Err(why) => return Err(why),
-                });
-            }
-            for standby in self.device.standbys() {
-                // SAFETY: the caller's promise.
-                let lease = unsafe { self.borrow(resources, leases.len(), standby, range) };
-                has_barred |= lease.is_none();
-                leases.push(lease.unwrap_or(Lease::NONE));
-            }
-            if let Some(why) = refusal.filter(|_| leases.iter().all(Lease::is_none)) {
-                return Err(why);
-            }
+        let mut leases = Leases::new();
+        let members = self.device.members().iter().filter(|_| length > 0);
+        for verbs in members.filter_map(|it| it.verbs.as_ref()) {
+            // SAFETY: the caller's promise.
+            leases.push(match unsafe { verbs.cache.lease(range, false) } {
+                Ok(lease) => lease,
+                Err(why) if self.device.nics().len() == 1 || !verbs.port.is_dead() => {
+                    return Err(why);
+                }
+                Err(_) => Lease::NONE,
+            });
         }
+        // SAFETY: the caller's promise.
+        let has_barred =
+            self.device.nics().len() > 1 && unsafe { self.borrow_all(range, &mut leases) }?;
         // SAFETY: the caller's promise.
         let registered = unsafe { Registered::new(address, length, memory.is_on_gpu(), leases) };
         Ok((registered, has_barred))
+    }
+
+    /// # Safety
+    /// As for `register`.
+    unsafe fn borrow_all(&self, range: Range, leases: &mut Leases) -> Result<bool> {
+        let Some(resources) = self.resources.as_ref().filter(|_| range.length > 0) else {
+            return Ok(false);
+        };
+        let mut has_barred = false;
+        for standby in self.device.standbys() {
+            // SAFETY: the caller's promise.
+            let lease = unsafe { self.borrow(resources, leases.len(), standby, range) };
+            has_barred |= lease.is_none();
+            leases.push(lease.unwrap_or(Lease::NONE));
+        }
+        match leases.iter().all(Lease::is_none) {
+            true => Err(error!(
+                System,
+                "cannot register memory: {} has had a fatal error, and no standby is left",
+                self.device.properties.name
+            )),
+            false => Ok(has_barred),
+        }
     }
 
     /// `None` if that bars the standby.

@@ -51,6 +51,15 @@ impl Settings {
         self.policy() == Policy::Adaptive && self.failover && fixed.is_none()
     }
 
+    /// For a device that has no neighbour in use.
+    pub fn why_no_standby(&self, failover: bool) -> &'static str {
+        match (failover, self.standby) {
+            (false, _) => "NCCL_BRAID_FAILOVER is 0",
+            (true, false) => "NCCL_BRAID_STANDBY is 0",
+            (true, true) => "no other NIC of its kind is usable and allowed",
+        }
+    }
+
     /// NCCL reads `list;collective:list;...`, where a `^` turns a list round. Without a first plain list,
     /// some collective keeps its default.
     pub fn excludes_ll128(&self) -> bool {

@@ -39,6 +39,7 @@ pub struct SetupPlane<F: LaneFactory> {
     /// A receive half's.
     arrivals: Option<AcceptQueue>,
     facts: Arc<Facts>,
+    monitor: Arc<Subscription>,
     /// What builders have finished.
     replies: Replies<Input<F::Lane>>,
     progress: Arc<Mutex<Progress>>,
@@ -61,6 +62,7 @@ impl<F: LaneFactory> SetupPlane<F> {
         Ok(Self {
             _port_events: facts.device.watch_ports()?,
             replies: Replies::new(monitor),
+            monitor: monitor.clone(),
             circuit,
             factory,
             arrivals,
@@ -89,6 +91,7 @@ impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlan
                 Output::Note(note) => site.frames.push(Frame::Note(note)),
                 Output::Build(order) => self.factory.build(order, &mut site),
                 Output::Stop(id, lane) => F::stop(id, lane, &mut site),
+                Output::Alarm => self.monitor.wake_all(),
                 Output::Weights(lanes) => {
                     let Facts {
                         device,

@@ -87,10 +87,8 @@ impl Device {
     pub fn why_no_standby(&self, failover: bool) -> &'static str {
         match () {
             _ if !self.standbys().is_empty() => "its neighbours are down too",
-            _ if !failover => "NCCL_BRAID_FAILOVER is 0",
-            _ if !self.process.settings.standby => "NCCL_BRAID_STANDBY is 0",
             _ if self.room_for_standbys() == 0 => "a device of four ports has no room for one",
-            _ => "the settings allow no other NIC of its kind",
+            _ => self.process.settings.why_no_standby(failover),
         }
     }
 }

@@ -211,6 +211,7 @@ impl Device {
             outage_timeout: process.settings.outage_timeout(process.transport),
             rebuilds: process.rebuilds.clone(),
             budget: self.budget.clone(),
+            alarm: self.alarm.clone(),
             wiring: wiring.clone(),
             why_no_standby: self.why_no_standby(welcome.failover != 0),
             flows: match direction {

@@ -169,7 +169,7 @@ impl<M: Model> ControlPlane<Input<M::Lane>, Output<M::Lane>> for Control<M> {
                 }
                 Output::Build(order) => self.begin(world, order, &mut inputs),
                 Output::Stop(id, lane) => self.after_commands(world, DESTROY, Task::Stop(id, lane)),
-                Output::Weights(_) => {}
+                Output::Alarm | Output::Weights(_) => {}
             }
         }
         let due: Vec<_> = self.tasks.extract_if(.., |task| task.0 <= now).collect();

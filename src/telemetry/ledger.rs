@@ -167,6 +167,7 @@ fn other(direction: Direction) -> Ends {
 fn add(link: &mut LinkTotals, tracker: &Tracker) {
     link.open_connections += u64::from(!tracker.has_ended);
     link.failed_connections += u64::from(tracker.has_failed());
+    link.on_standby += u64::from(!tracker.has_ended && tracker.connection.is_on_standby());
     let last = link.lanes.len() - 1;
     for (index, lane) in tracker.connection.lanes.iter().enumerate() {
         let sum = &mut link.lanes[index.min(last)];

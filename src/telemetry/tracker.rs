@@ -54,6 +54,7 @@ impl Tracker {
         };
         self.sampled_at = Some(sample.at);
         self.window.advance(&sample);
+        let was_on_standby = self.connection.is_on_standby();
         let Connection {
             number,
             ends,
@@ -135,10 +136,35 @@ impl Tracker {
             events.add(sample.at, "failed", format_args!("#{number}: {why}"));
         }
         self.has_ended = sample.ended || self.is_dropped;
+        if !self.has_ended && was_on_standby != self.connection.is_on_standby() {
+            self.tell_of_standby(sample.at, events);
+        }
+    }
+
+    fn tell_of_standby(&self, at: Nanos, events: &mut Events) {
+        let Connection {
+            number,
+            ends,
+            lanes,
+            ..
+        } = &self.connection;
+        let is_own = |lane: &Lane| !lane.standby && lane.state == LaneState::Up;
+        if let Some(Lane { port, .. }) = lanes.iter().find(|lane| lane.is_standing_in()) {
+            let text =
+                format_args!("{ends} #{number}: is on a standby, through {port} at this end");
+            events.add(at, "standby", text);
+        } else if lanes.iter().any(is_own) {
+            events.add(
+                at,
+                "up",
+                format_args!("{ends} #{number}: is back on its own NICs"),
+            );
+        }
     }
 }
 
 fn fill(lane: &mut Lane, now: &LaneSample) {
+    lane.standby = now.stats.standby;
     lane.counters = Counters {
         bytes: now.stats.bytes,
         pieces: now.stats.pieces,

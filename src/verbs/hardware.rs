@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use arrayvec::ArrayVec;
 use braid_verbs::sys::*;
 use braid_verbs::{CompletionQueue, EmptyReceives};
 
@@ -17,15 +16,18 @@ use super::resources::{Member, Resources};
 use crate::builders::{Deferred, Destroy};
 use crate::device::{LinkLayer, Port, Vendor};
 use crate::error::{Doing, Result};
-use crate::limits::MAX_MEMBERS;
 use crate::proto::{LaneId, Members};
 
 pub type VerbsLanes = QueuePairs<Hardware>;
 pub type VerbsLane = Box<Lane<LaneEnd>>;
 
+/// With its member.
+type Queue = (Arc<CompletionQueue>, usize);
+
 pub struct Hardware {
-    /// Those that are polled, each with its member.
-    queues: ArrayVec<(Arc<CompletionQueue>, usize), MAX_MEMBERS>,
+    /// Those that are polled. There is nearly always one.
+    queue: Option<Queue>,
+    other_queues: Box<[Queue]>,
     /// With room for all that the queues can hold, of which little is ever touched.
     completions: Vec<ibv_wc>,
     /// One of this end's standbys has had a lane.
@@ -38,7 +40,8 @@ impl VerbsLanes {
     pub fn on(resources: Arc<Resources>) -> Self {
         let entries = resources.members.iter().map(|member| member.entries);
         Self::new(Hardware {
-            queues: ArrayVec::new(),
+            queue: None,
+            other_queues: Box::default(),
             completions: Vec::with_capacity(entries.sum()),
             has_borrowed: false,
             resources,
@@ -55,11 +58,12 @@ impl VerbsLanes {
 /// nothing. Elsewhere completions may be gone.
 #[cold]
 fn poll_again(
-    (queue, port): (&CompletionQueue, &Port),
+    resources: &Resources,
+    (queue, member): &Queue,
     into: &mut Vec<ibv_wc>,
     cause: io::Error,
 ) -> io::Result<()> {
-    match port.vendor {
+    match resources.members[*member].port.vendor {
         Vendor::Pensando => queue.poll(into),
         _ => Err(cause),
     }
@@ -79,11 +83,15 @@ impl Nic for Hardware {
     #[inline]
     fn poll(&mut self) -> io::Result<&[ibv_wc]> {
         self.completions.clear();
-        for (queue, member) in &self.queues {
-            if let Err(cause) = queue.poll(&mut self.completions) {
-                let port = &self.resources.members[*member].port;
-                poll_again((queue, port), &mut self.completions, cause)?;
-            }
+        let mut poll = |queue: &Queue| {
+            let into = &mut self.completions;
+            (queue.0.poll(into)).or_else(|cause| poll_again(&self.resources, queue, into, cause))
+        };
+        if let Some(queue) = &self.queue {
+            poll(queue)?;
+        }
+        for queue in &self.other_queues {
+            poll(queue)?;
         }
         Ok(&self.completions)
     }
@@ -94,9 +102,10 @@ impl Nic for Hardware {
             let equipment = member.equipment().filter(|_| members >> index & 1 != 0)?;
             Some((equipment.completions.clone(), index))
         };
-        self.queues = all.filter_map(queue).collect();
-        let is_standby = |&(_, member): &(_, usize)| self.resources.members[member].is_standby;
-        self.has_borrowed |= self.queues.iter().any(is_standby);
+        let mut queues = Vec::from_iter(all.filter_map(queue));
+        let is_standby = |&(_, member): &Queue| self.resources.members[member].is_standby;
+        self.has_borrowed |= queues.iter().any(is_standby);
+        (self.queue, self.other_queues) = (queues.pop(), queues.into());
     }
 
     fn port_changes(&self) -> u64 {

@@ -84,6 +84,7 @@ impl<L: Lanes> Common<L> {
             port_event || self.socket != SocketState::Up || !is_whole || !self.overdue.is_empty();
         // Another connection's fault may lie on their paths too.
         self.is_doubted |= (self.config.flows.iter()).any(|it| it.fault_at() > self.last_tick);
+        self.is_doubted |= self.config.alarm.raised_at() > self.last_tick;
         let pace = if self.is_doubted { L::PATIENCE } else { SWEEP };
         if (in_doubt || self.is_doubted) && now >= self.swept_at + pace {
             (self.table.up().iter()).for_each(|lane| self.lanes.probe(lane, false));

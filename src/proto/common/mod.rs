@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use nics::Fitness;
 pub use nics::WARNING_DELAY;
 
+use super::alarm::Alarm;
 use super::budget::{Budget, Share};
 use super::events::{Output, SocketState};
 use super::flows::Flows;
@@ -39,6 +40,7 @@ pub struct Config {
     pub outage_timeout: Nanos,
     pub rebuilds: Arc<RebuildBudget>,
     pub budget: Arc<Budget>,
+    pub alarm: Arc<Alarm>,
     pub wiring: Wiring,
     /// One for each pair of members, which the own lanes take in turn.
     pub flows: Vec<Arc<Flows>>,
@@ -57,6 +59,7 @@ impl Config {
             outage_timeout: 300 * SECOND,
             rebuilds: Arc::default(),
             budget: Budget::new(1 << 17, 1),
+            alarm: Arc::default(),
             wiring: Wiring::plain(places, [0, 0]),
             flows: vec![Flows::new(false)],
             why_no_standby: "it is alone",

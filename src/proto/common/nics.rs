@@ -3,6 +3,7 @@
 use super::Common;
 use crate::clock::{Nanos, SECOND};
 use crate::lane_set::LaneSet;
+use crate::proto::events::Output;
 use crate::proto::transport::Lanes;
 use crate::proto::wiring::{Members, Nics, RECEIVER, SENDER};
 use crate::telemetry::bulletin;
@@ -54,6 +55,12 @@ impl<L: Lanes> Common<L> {
     /// Whether every member of that end's device is known to be down.
     pub(in crate::proto) fn is_down(&self, side: usize) -> bool {
         self.unfit(side).trailing_ones() as usize >= self.config.wiring.ends[side].own
+    }
+
+    pub(in crate::proto) fn raise_alarm(&mut self, now: Nanos) {
+        if self.config.alarm.raise(now) {
+            self.outputs.push(Output::Alarm);
+        }
     }
 
     pub(in crate::proto) fn borrowed(&self) -> LaneSet {

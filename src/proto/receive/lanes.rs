@@ -27,6 +27,13 @@ impl<L: ReceiveLanes> Receiver<L> {
         let arrivals = &mut self.ledger.lanes[id.lane];
         arrivals.earlier = arrivals.pieces;
         self.common.lanes.install(id, lane);
+        let table = &self.common.table;
+        // The first of these is all that this end may hear of the fault.
+        if table.taken().shared_with(table.standbys()).len() == 1
+            && table.standbys().contains(id.lane)
+        {
+            self.common.raise_alarm(now);
+        }
     }
 
     pub(super) fn on_note(&mut self, note: Note, now: Nanos) {

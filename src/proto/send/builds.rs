@@ -12,7 +12,7 @@ use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::lane_set::LaneSet;
 use crate::proto::common::Health;
 use crate::proto::events::{Order, Output};
-use crate::proto::lane_table::{Attempt, Phase};
+use crate::proto::lane_table::{Attempt, LaneState, Phase};
 use crate::proto::note::LaneId;
 use crate::proto::transport::SendLanes;
 
@@ -192,11 +192,16 @@ impl<L: SendLanes> Sender<L> {
     fn late_scouts(&self, now: Nanos) -> Option<usize> {
         let own = (self.common.table.iter()).take(self.common.config.wiring.own_places());
         let mut scouts = own.filter_map(|state| {
-            let attempt = state.lead.attempt.as_ref().filter(|it| it.is_urgent)?;
-            let is_unanswered = state.phase() == Phase::Probing && !attempt.is_heard;
-            Some(is_unanswered && now >= state.since() + L::ATTEMPT)
+            state.lead.attempt.as_ref().filter(|it| it.is_urgent)?;
+            Some(Self::is_late(state, now))
         });
         scouts.try_fold(0, |count, is_late| is_late.then_some(count + 1))
+    }
+
+    /// Whether a fresh lane's probe should have been answered by now.
+    pub(super) fn is_late(state: &LaneState, now: Nanos) -> bool {
+        let is_unanswered = state.lead.attempt.as_ref().is_some_and(|it| !it.is_heard);
+        is_unanswered && state.phase() == Phase::Probing && now >= state.since() + L::ATTEMPT
     }
 
     /// The one with the fewest failures, so that every member of a fused device gets its turn.

@@ -88,35 +88,49 @@ impl<L: SendLanes> Sender<L> {
         }
         let stranded = self.stranded?;
         let are_overdue = !own.is_empty() && own.without(self.common.overdue).is_empty();
-        let doubt = Some(self.standby.doubted_since).filter(|it| now < it + 4 * Self::CALL);
-        let since = doubt.unwrap_or(now).min(stranded.since);
         self.common.wake_soon(now);
-        (now >= since + Self::CALL && (stranded.has_missed() || are_overdue)).then_some(since)
+        let recent = |time: Nanos| Some(time).filter(|&it| it > 0 && now < it + 4 * Self::CALL);
+        if let Some(alarm) = recent(self.common.config.alarm.raised_at()) {
+            return Some(stranded.since.min(alarm.saturating_sub(Self::CALL)));
+        }
+        let since = recent(self.standby.doubted_since)
+            .unwrap_or(now)
+            .min(stranded.since);
+        let is_lost = now >= since + Self::CALL && (stranded.has_missed() || are_overdue);
+        is_lost
+            .then(|| self.common.raise_alarm(now))
+            .map(|()| since)
     }
 
-    /// Each rail gets one lane. The first rail has a start, since the stall lasts until one is up.
+    /// Each rail gets one lane. Firmware is slow and the stall lasts until any is up, so one has a start:
+    /// that for which both ends move, since it needs no route between rails and no word of who is broken.
     fn staff_rails(&mut self, loan: Loan, silent: LaneSet, now: Nanos) {
-        let fit = self.common.fitness.places;
-        let rails = self.common.config.wiring.rails();
-        let rails = Vec::from_iter(
-            rails
-                .map(|it| it.shared_with(fit))
-                .filter(|it| !it.is_empty()),
-        );
-        let has_waited = now >= loan.called_at + L::ATTEMPT;
-        if !has_waited {
-            self.common.wake_by(loan.called_at + L::ATTEMPT);
-        }
-        for rail in rails
-            .into_iter()
-            .take(if has_waited { usize::MAX } else { 1 })
+        let (table, fit) = (&self.common.table, self.common.fitness.places);
+        let rails = self
+            .common
+            .config
+            .wiring
+            .rails()
+            .map(|it| it.shared_with(fit));
+        let mut rails = Vec::from_iter(rails.filter(|it| !it.is_empty()));
+        if let Some(first) = rails.first().and_then(|it| it.iter().last())
+            && now < loan.called_at + 2 * L::PATIENCE
+            && table[first].lead.failures == 0
+            && !Self::is_late(&table[first], now)
         {
+            rails = vec![LaneSet::from_iter([first])];
+            self.common.wake_soon(now);
+        }
+        for rail in rails {
             let table = &self.common.table;
             let working = table.in_phase(Phase::Up).shared_with(rail).without(silent);
-            if working.is_empty() {
-                let down = rail.without(table.taken());
-                down.iter().for_each(|lane| self.build_standby(lane, now));
-            }
+            // A way that is better than one which works gets one try.
+            let best = working.iter().next();
+            let is_worth = |&lane: &usize| {
+                best.is_none_or(|best| lane < best && table[lane].lead.failures == 0)
+            };
+            let wanted = LaneSet::from_iter(rail.without(table.taken()).iter().filter(is_worth));
+            wanted.iter().for_each(|lane| self.build_standby(lane, now));
             working
                 .iter()
                 .skip(1)

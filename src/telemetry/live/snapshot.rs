@@ -104,6 +104,9 @@ pub enum LaneState {
 #[non_exhaustive]
 pub struct Lane {
     pub state: LaneState,
+    /// At one end or both, it uses a standby NIC in place of the device.
+    #[serde(default)]
+    pub standby: bool,
     pub counters: Counters,
     pub recent: Recent,
     /// The port or interface at this end.
@@ -148,6 +151,9 @@ pub struct LinkTotals {
     pub ends: Ends,
     pub open_connections: u64,
     pub failed_connections: u64,
+    /// The open ones that a standby NIC carries.
+    #[serde(default)]
+    pub on_standby: u64,
     pub lanes: Vec<LinkLane>,
 }
 
@@ -211,10 +217,25 @@ impl Counters {
     }
 }
 
+impl Connection {
+    pub fn is_on_standby(&self) -> bool {
+        self.lanes.iter().any(Lane::is_standing_in)
+    }
+}
+
 impl Lane {
-    /// Greater is worse: by state, then by failovers, then by the slowest pieces.
+    pub fn is_standing_in(&self) -> bool {
+        self.standby && matches!(self.state, LaneState::Up | LaneState::Slow)
+    }
+
+    /// Greater is worse: by state, then by standing in, then by failovers, then by the slowest pieces.
     pub fn badness(&self) -> impl Ord + use<> {
-        (self.state, self.counters.failovers, self.recent.rtt_p99_ns)
+        (
+            self.state,
+            self.is_standing_in(),
+            self.counters.failovers,
+            self.recent.rtt_p99_ns,
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use braid::probe::{Counters, LaneLimits, LinkState, Nic};
+use braid::probe::{Counters, LaneLimits, LinkState, Nic, Standby};
 use serde::{Deserialize, Serialize};
 
 use super::fabric::Probe;
@@ -73,6 +73,8 @@ pub struct Device {
     pub interface: Option<String>,
     pub peer_memory: bool,
     pub dma_buf: bool,
+    pub standbys: Vec<Standby>,
+    pub why_no_standby: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -183,6 +185,8 @@ fn of_nic(nic: &Nic, used: bool) -> Device {
         interface: nic.interface.clone(),
         peer_memory: nic.peer_memory,
         dma_buf: nic.dma_buf,
+        standbys: nic.standbys.clone(),
+        why_no_standby: nic.why_no_standby.clone(),
     }
 }
 

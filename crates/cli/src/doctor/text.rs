@@ -178,6 +178,9 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
     if let Some(view) = rank.nccl_view.as_ref().filter(|it| !it.devices.is_empty()) {
         page.paragraph("  ", &view.to_string());
     }
+    for sentence in rank.devices.iter().filter_map(about_standbys) {
+        page.paragraph("  ", &sentence);
+    }
     let choices = rank.devices.iter().filter(|device| device.used);
     let choices: Vec<_> = choices
         .filter_map(|device| Some((device, (device.gid_index?, device.gid_reason.as_ref()?))))
@@ -208,6 +211,30 @@ fn describe_rank(page: &mut Page, rank: &RankReport, ranks: usize, verbose: bool
                 .chain(rows),
         );
     }
+}
+
+fn about_standbys(device: &Device) -> Option<String> {
+    let name = &device.name;
+    if let Some(why) = &device.why_no_standby {
+        return Some(format!("{name} has no standby, since {why}."));
+    }
+    let all = list(device.standbys.iter().map(|it| &it.name));
+    let far = device.standbys.iter().filter(|it| !it.may_write_to_gpu);
+    let far = Vec::from_iter(
+        far.map(|it| &it.name)
+            .filter(|_| device.peer_memory || device.dma_buf),
+    );
+    let limit = match far.len() {
+        0 => String::new(),
+        count if count == device.standbys.len() => {
+            " Receiving into GPU memory, it has none unless NCCL_PROTO=^LL128.".into()
+        }
+        _ => format!(
+            " Only with NCCL_PROTO=^LL128 may {} receive into GPU memory.",
+            list(far)
+        ),
+    };
+    (!device.standbys.is_empty()).then(|| format!("Standing by for {name}: {all}.{limit}"))
 }
 
 fn device_row(device: &Device) -> [String; 7] {

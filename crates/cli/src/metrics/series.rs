@@ -126,6 +126,13 @@ impl Families {
                 &labels,
                 link.open_connections as f64,
             );
+            let help = "Open connections that a standby NIC carries, at either end.";
+            self.gauge(
+                "connections_on_standby",
+                help,
+                &labels,
+                link.on_standby as f64,
+            );
         }
         for (index, lane) in link.lanes.iter().enumerate() {
             let labels = with(&labels, [("lane", &index.to_string())]);

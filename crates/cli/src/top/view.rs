@@ -162,7 +162,10 @@ fn lanes(processes: &[Process], most: usize) -> Vec<Line> {
                     || lane.state > LaneState::Up
                     || lane.counters.failovers > 0
             };
-            let lanes = lanes.filter(|(_, lane)| matters(lane));
+            // Most of a standby's places, and those before them, are never used.
+            let is_unused =
+                |lane: &Lane| lane.state == LaneState::Spare && lane.counters.bytes == 0;
+            let lanes = lanes.filter(|(_, lane)| matters(lane) && !is_unused(lane));
             all.extend(lanes.map(|(index, lane)| (process, connection, index, lane)));
         }
     }
@@ -207,6 +210,7 @@ fn lane_row(
 ) -> (Tone, Vec<String>) {
     let (tone, state) = match lane.state {
         LaneState::Spare => (Tone::Plain, "spare"),
+        LaneState::Up if lane.standby => (Tone::Warning, "standby"),
         LaneState::Up => (Tone::Plain, "up"),
         LaneState::Slow => (Tone::Warning, "slow"),
         LaneState::Down => (Tone::Alarm, "down"),
@@ -254,7 +258,7 @@ fn events(processes: &[Process]) -> Vec<Line> {
             let tone = match &*event.kind {
                 "opened" | "closed" => continue,
                 "fenced" | "down" | "failed" => Tone::Alarm,
-                "slow" => Tone::Warning,
+                "slow" | "standby" => Tone::Warning,
                 _ => Tone::Plain,
             };
             all.push(line(
