@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use super::properties::{Properties, is_bus_id};
-use crate::settings::Settings;
 
 /// What they share, nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,8 +38,8 @@ impl Distance {
 
     /// LL128 needs each line of 128 bytes to land whole, and NCCL trusts only switches with that. Where
     /// it uses LL128, a device shares a switch with its GPU, and so does any NIC on that switch.
-    pub fn may_write_to_gpu(self, settings: &Settings) -> bool {
-        self == Self::Switch || settings.excludes_ll128()
+    pub fn suits_ll128(self) -> bool {
+        self == Self::Switch
     }
 }
 

@@ -1,5 +1,5 @@
 //! The locked memory that standbys may take. The kernel counts memory each time it is registered, and
-//! a job that fits its limit without standbys must fit with them.
+//! nearly all of a limit is left to the job.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -59,6 +59,15 @@ impl Memory<'_> {
     }
 }
 
+/// What a port is to the connection that registers memory with it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    Own,
+    Standby,
+    /// A standby that the connection cannot do without now.
+    StandingIn,
+}
+
 /// What a host registers.
 #[derive(Clone, Copy)]
 pub struct Range<'a> {
@@ -217,14 +226,14 @@ impl Cache {
         Range {
             memory, purpose, ..
         }: Range,
-        is_standby: bool,
+        duty: Duty,
     ) -> u32 {
         // RCCL does not trust a read to flush relaxed writes to an AMD GPU, and a read is our flush.
         let unflushable = self.port.gpus.amd && memory.is_on_gpu() && purpose == Use::Receive;
         let ordering = match self.port.settings.relaxed_ordering {
             0 => 0,
             // The GPU may poll the payload itself, and NCCL has judged only its own NIC's route.
-            _ if is_standby && memory.is_on_gpu() => 0,
+            _ if duty != Duty::Own && memory.is_on_gpu() => 0,
             2 if unflushable => 0,
             _ => IBV_ACCESS_RELAXED_ORDERING,
         };
@@ -238,7 +247,7 @@ impl Cache {
     /// # Safety
     /// The range stays mapped while the lease lives, and the NIC may use it as `purpose` says.
     #[inline]
-    pub unsafe fn lease(self: &Arc<Self>, range: Range, is_standby: bool) -> Result<Lease> {
+    pub unsafe fn lease(self: &Arc<Self>, range: Range, duty: Duty) -> Result<Lease> {
         let Range {
             address,
             length,
@@ -247,7 +256,7 @@ impl Cache {
         } = range;
         let ends = [address, address + length.saturating_sub(1)];
         let identity = Identity::of(memory, ends, self.page, allocation_id);
-        let (end, access) = (address + length, self.access(range, is_standby));
+        let (end, access) = (address + length, self.access(range, duty));
         let entries = self.entries();
         let below = &entries[..entries.partition_point(|entry| entry.start <= address)];
         let covers = |entry: &&Entry| {
@@ -261,17 +270,12 @@ impl Cache {
         // Pinning can take seconds, and other connections must not wait for it.
         drop(entries);
         // SAFETY: the caller's promise.
-        unsafe { self.pin(range, identity, is_standby) }
+        unsafe { self.pin(range, identity, duty) }
     }
 
     /// # Safety
     /// As for `lease`.
-    unsafe fn pin(
-        self: &Arc<Self>,
-        range: Range,
-        identity: Identity,
-        is_standby: bool,
-    ) -> Result<Lease> {
+    unsafe fn pin(self: &Arc<Self>, range: Range, identity: Identity, duty: Duty) -> Result<Lease> {
         let Range {
             address,
             length,
@@ -281,20 +285,20 @@ impl Cache {
         let start = address & !(self.page - 1);
         let (end, access) = (
             (address + length).next_multiple_of(self.page),
-            self.access(range, is_standby),
+            self.access(range, duty),
         );
         let (domain, bytes) = (&self.port.domain, (end - start) as usize);
-        let is_charged = is_standby && !matches!(memory, Memory::DmaBuf { .. });
+        let is_charged = duty == Duty::Standby && !matches!(memory, Memory::DmaBuf { .. });
         let _charge = is_charged.then(|| Charge::new(end - start)).transpose()?;
         let receive = Range {
             purpose: Use::Receive,
             ..range
         };
         let needs_twin = memory.is_on_gpu()
-            && access != self.access(receive, is_standby)
+            && access != self.access(receive, duty)
             && matches!(self.port.settings.nccl_release, Some(22_000..22_400));
         // SAFETY: the caller's range is mapped, and no peer hears of this key before a receive is posted.
-        let twin = needs_twin.then(|| unsafe { self.lease(receive, is_standby) });
+        let twin = needs_twin.then(|| unsafe { self.lease(receive, duty) });
         let twin = twin.transpose()?;
         // SAFETY: the caller's range is mapped, so the pages around it are; peers are only ever
         // told of buffers within the range.

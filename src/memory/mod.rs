@@ -6,7 +6,7 @@ pub mod gpu;
 mod regions;
 mod span;
 
-pub use cache::{Cache, Lease, Memory, Range, Use};
+pub use cache::{Cache, Duty, Lease, Memory, Range, Use};
 pub use regions::{Buffer, Keys, RegionId, Regions, Registered};
 pub use span::{Arena, Span};
 

@@ -257,7 +257,8 @@ fn name_standbys(
     for (nic, own) in nics.iter_mut().zip(all.chunks(1)) {
         let found = neighbours(own, &all, settings).into_iter();
         let standby = |(other, distance): (Member, Distance)| Standby {
-            may_write_to_gpu: other.port().is_some() && distance.may_write_to_gpu(settings),
+            may_write_to_gpu: other.port().is_some()
+                && (distance.suits_ll128() || settings.excludes_ll128()),
             name: other.properties.name,
         };
         nic.standbys = found.filter(|_| settings.failover).map(standby).collect();

@@ -4,7 +4,7 @@
 //! know the connection to use. Places that have a standby at either end come after the device's *own*.
 
 use crate::lane_set::LaneSet;
-use crate::limits::MAX_LANES;
+use crate::limits::{MAX_LANES, MAX_MEMBERS};
 
 pub const SENDER: usize = 0;
 pub const RECEIVER: usize = 1;
@@ -31,6 +31,9 @@ pub struct Wiring {
 }
 
 impl Wiring {
+    /// The most places that standbys take.
+    pub const STANDBY_PLACES: usize = 3 * (MAX_MEMBERS - 1);
+
     /// The own places take `pairs` in turn. The two ends' nth standbys are on one rail, if there are rails.
     pub fn new(ends: [Nics; 2], pairs: &[[usize; 2]], own_places: usize) -> Self {
         let mut places = Vec::from_iter(pairs.iter().copied().cycle().take(own_places));
@@ -46,6 +49,7 @@ impl Wiring {
             let ways = [near.zip(Some(to)), Some(from).zip(far), near.zip(far)];
             places.extend(ways.into_iter().flatten().map(<[usize; 2]>::from));
         }
+        // Only a peer that breaks the rules asks for more.
         places.truncate(MAX_LANES);
         Self {
             ends,

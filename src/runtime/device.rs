@@ -241,7 +241,8 @@ impl Device {
     pub fn lets_write_to_gpu(&self, standby: &Member) -> bool {
         let mut neighbours = self.neighbours.iter();
         let found = neighbours.find(|(other, _)| other.index() == standby.index());
-        found.is_some_and(|(_, distance)| distance.may_write_to_gpu(&self.process.settings))
+        found.is_some_and(|(_, distance)| distance.suits_ll128())
+            || self.process.settings.still_excludes_ll128()
     }
 
     /// The members'. Empty on TCP.

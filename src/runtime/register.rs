@@ -7,18 +7,22 @@ use super::device::Member;
 use super::shared::Facts;
 use crate::error::{Result, error};
 use crate::limits::MAX_MEMBERS;
-use crate::memory::{Lease, Range, Registered, Use};
+use crate::memory::{Duty, Lease, Range, Registered, Use};
 use crate::verbs::Resources;
 
 type Leases = ArrayVec<Lease, MAX_MEMBERS>;
 
 impl Facts {
-    /// Also returns whether a standby has been barred. That never fails the call, unless it was the last hope.
+    /// A standby that fails is barred, and `has_barred` set. That fails the call only if it was the last hope.
     ///
     /// # Safety
     /// As for `Connection::register`.
     #[inline]
-    pub(super) unsafe fn register(&self, range: Range) -> Result<(Registered, bool)> {
+    pub(super) unsafe fn register(
+        &self,
+        range: Range,
+        has_barred: &mut bool,
+    ) -> Result<Registered> {
         let Range {
             address,
             length,
@@ -38,7 +42,7 @@ impl Facts {
         let members = self.device.members().iter().filter(|_| length > 0);
         for verbs in members.filter_map(|it| it.verbs.as_ref()) {
             // SAFETY: the caller's promise.
-            leases.push(match unsafe { verbs.cache.lease(range, false) } {
+            leases.push(match unsafe { verbs.cache.lease(range, Duty::Own) } {
                 Ok(lease) => lease,
                 Err(why) if self.device.nics().len() == 1 || !verbs.port.is_dead() => {
                     return Err(why);
@@ -46,12 +50,12 @@ impl Facts {
                 Err(_) => Lease::NONE,
             });
         }
+        if self.device.nics().len() > 1 {
+            // SAFETY: the caller's promise.
+            *has_barred = unsafe { self.borrow_all(range, &mut leases) }?;
+        }
         // SAFETY: the caller's promise.
-        let has_barred =
-            self.device.nics().len() > 1 && unsafe { self.borrow_all(range, &mut leases) }?;
-        // SAFETY: the caller's promise.
-        let registered = unsafe { Registered::new(address, length, memory.is_on_gpu(), leases) };
-        Ok((registered, has_barred))
+        Ok(unsafe { Registered::new(address, length, memory.is_on_gpu(), leases) })
     }
 
     /// # Safety
@@ -103,10 +107,15 @@ impl Facts {
             resources.bar(member, why);
             return None;
         }
+        let duty = match resources.is_needed(member) {
+            true => Duty::StandingIn,
+            false => Duty::Standby,
+        };
         // SAFETY: the caller's promise.
-        let lease = unsafe { verbs.cache.lease(range, true) }.and_then(|lease| {
+        let lease = unsafe { verbs.cache.lease(range, duty) }.and_then(|lease| {
             if is_on_gpu {
-                lease.try_once(|key| verbs.reach.try_read(range.address, key))?;
+                let tried = lease.try_once(|key| verbs.reach.try_read(range.address, key));
+                resources.on_reach_tried(member, tried)?;
             }
             Ok(lease)
         });

@@ -200,8 +200,9 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
             memory,
             purpose,
         };
+        let mut has_barred = false;
         // SAFETY: the caller's promise. It is slow, so the lock is taken after.
-        let (registered, has_barred) = unsafe { self.facts.register(range) }?;
+        let registered = unsafe { self.facts.register(range, &mut has_barred) }?;
         let mut state = self.driver.lock();
         let is_flushed = memory.is_on_gpu() && purpose == Use::Receive;
         if let Some(resources) = self.facts.resources.as_ref().filter(|_| is_flushed) {

@@ -60,10 +60,22 @@ impl Settings {
         }
     }
 
-    /// NCCL reads `list;collective:list;...`, where a `^` turns a list round. Without a first plain list,
-    /// some collective keeps its default.
     pub fn excludes_ll128(&self) -> bool {
-        let text = self.protocols.as_deref().unwrap_or_default();
+        (self.protocols.as_ref()).is_some_and(|text| self.would_exclude_ll128(text))
+    }
+
+    /// NCCL reads `NCCL_PROTO` anew for each communicator, so a program may have changed it.
+    pub fn still_excludes_ll128(&self) -> bool {
+        let now = || std::env::var("NCCL_PROTO").unwrap_or_default();
+        self.excludes_ll128() && self.would_exclude_ll128(&now())
+    }
+
+    /// From 2.24 on it is `list;collective:list;...`, where a `^` turns a list round. Without a first plain
+    /// list, some collective keeps its default.
+    fn would_exclude_ll128(&self, text: &str) -> bool {
+        if text.contains(';') && self.nccl_release < Some(22_400) {
+            return false;
+        }
         let entries = Vec::from_iter(text.split(';').map(str::trim).filter(|it| !it.is_empty()));
         let excludes = |entry: &&str| {
             let list = entry.rsplit(':').next().unwrap_or(entry).trim();

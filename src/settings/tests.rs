@@ -165,3 +165,27 @@ fn the_manual_lists_every_setting_as_declared() {
         assert_eq!(manual, expected, "run `UPDATE_DOCS=1 cargo test settings`");
     }
 }
+
+#[test]
+fn ll128_counts_as_excluded_only_where_nccl_would_read_it_so() {
+    for (text, release, is_excluded) in [
+        ("", 23_203, false),
+        ("^LL128", 21_803, true),
+        (" simple,ll\r", 21_803, true),
+        ("^LL", 23_203, false),
+        ("Simple,ll128", 23_203, false),
+        ("^LL, LL128", 21_803, false),
+        ("allreduce:^LL128", 23_203, false),
+        ("^LL128;allreduce:Simple", 23_203, true),
+        ("^LL128;allreduce:Simple", 22_105, false),
+        ("^LL128;allreduce:^LL", 23_203, false),
+    ] {
+        let mut settings = Settings::with(&[("NCCL_PROTO", text)]).0;
+        settings.nccl_release = Some(release);
+        assert_eq!(
+            settings.excludes_ll128(),
+            is_excluded,
+            "{text} in {release}"
+        );
+    }
+}

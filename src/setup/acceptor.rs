@@ -22,6 +22,7 @@ use crate::proto::Budget;
 use crate::random;
 use crate::runtime::{Device, Subscription, Watched};
 use crate::tcp::is_readable;
+use crate::telemetry::bulletin;
 
 /// Streams that have not finished their greeting: how many are kept, and for how long.
 const MAX_PENDING: usize = 32;
@@ -69,18 +70,28 @@ pub struct AcceptQueue {
 impl AcceptQueue {
     pub fn new(device: &Device, monitor: Arc<Subscription>) -> Result<Self> {
         let at = |interface| Acceptor::at(interface, &device.process.descriptors);
-        let mut acceptors = Acceptors(Vec::new());
-        for (nth, interface) in device.interfaces().enumerate() {
-            let is_needed = device
-                .members()
-                .get(nth)
-                .is_some_and(|it| it.interface == *interface);
-            // A standby's interface may have lost its address.
-            acceptors.0.push(match at(interface) {
-                Err(_) if !is_needed => acceptors.0[0].clone(),
-                acceptor => acceptor?,
-            });
-        }
+        // An interface may have lost its address with its link. Its streams then arrive at another.
+        let tried = Vec::from_iter(device.interfaces().map(at));
+        let other = tried
+            .iter()
+            .find(|it| it.is_ok())
+            .unwrap_or(&tried[0])
+            .clone()?;
+        let stand_in = |why: Error| {
+            if bulletin::is_newly_broken(&why.to_string(), clock::now()) {
+                log::warn!(
+                    "{why}; new connections arrive at {} instead",
+                    other.address.ip()
+                );
+            }
+            other.clone()
+        };
+        let acceptors = Acceptors(
+            tried
+                .into_iter()
+                .map(|it| it.unwrap_or_else(stand_in))
+                .collect(),
+        );
         let mut token: Token = random::bytes()?;
         // NCCL's socket transport, given our handle by mistake, takes bytes 8 to 11 for its count of
         // sockets. Were that negative it would open none, and report success.

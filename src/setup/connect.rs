@@ -47,11 +47,11 @@ impl Connecting {
         traffic_class: Option<u8>,
         lanes_per_member: usize,
     ) -> Result<Self> {
-        let device = device.for_sending();
         let members = (device.members().len()).max(usize::from(handle.members).min(MAX_MEMBERS));
         let (widths, wanted) = device.wanted_lanes(members, lanes_per_member * members);
+        let device = device.for_sending(wanted.shape.lanes);
         let mut hello = device.introduce(device.fit(wanted)?, device.process.settings.failover);
-        let routes = device.routes_to([handle.listener, handle.second_listener]);
+        let routes = device.routes_to(handle.listeners());
         Ok(Self {
             listener: routes[0].to,
             stage: Stage::Calling(Circuit::call(&device, routes, handle.token, &mut hello)?),

@@ -19,7 +19,7 @@ fn members() -> [IpAddr; 2] {
 }
 
 pub fn handle() -> Handle {
-    Handle::new(members().map(|ip| (ip, 4660).into()), &members(), [7; 16])
+    Handle::new(&members().map(|ip| (ip, 4660).into()), &members(), [7; 16])
 }
 
 pub const HANDLE: Target = Target {
@@ -31,12 +31,9 @@ pub const HANDLE: Target = Target {
         };
         assert!(input.starts_with(&read.to_bytes()) && input.starts_with(b"braid\r\n\0"));
         assert!(read.addresses().len() <= read.members.into());
-        let again = Handle::new(
-            [read.listener, read.second_listener].map(SocketAddr::from),
-            &read.addresses(),
-            read.token,
-        );
-        assert_eq!(again.listener.as_bytes(), read.listener.as_bytes());
+        let listeners = |it: &Handle| Vec::from_iter(it.listeners().map(SocketAddr::from));
+        let again = Handle::new(&listeners(&read), &read.addresses(), read.token);
+        assert_eq!(listeners(&again), listeners(&read));
         assert_eq!(again.addresses(), read.addresses());
         true
     },

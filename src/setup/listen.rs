@@ -32,10 +32,8 @@ impl Listener {
         waker: Option<Waker>,
     ) -> Result<(Self, Handle)> {
         let lobby = Lobby::new(device.for_listening(), waker)?;
-        let mut all = lobby.arrivals.addresses().cycle();
-        let listeners = [(); 2].map(|()| all.next().expect("a device has a member"));
-        drop(all);
-        let handle = Handle::new(listeners, &device.addresses(), lobby.arrivals.token);
+        let listeners = Vec::from_iter(lobby.arrivals.addresses());
+        let handle = Handle::new(&listeners, &device.addresses(), lobby.arrivals.token);
         let listener = Self {
             device,
             alternatives,

@@ -5,8 +5,13 @@ use std::sync::atomic::Ordering;
 
 use super::wire::Introduction;
 use crate::device::{Distance, same_subnet};
-use crate::limits::MAX_MEMBERS;
+use crate::limits::{MAX_LANES, MAX_MEMBERS};
+use crate::proto::Wiring;
 use crate::runtime::{Device, Member};
+
+fn leaves_room(own_places: usize) -> bool {
+    own_places + Wiring::STANDBY_PLACES <= MAX_LANES
+}
 
 impl Device {
     /// A credit has room for so many more keys.
@@ -32,8 +37,9 @@ impl Device {
             .collect()
     }
 
-    pub fn for_sending(self: &Arc<Self>) -> Arc<Self> {
-        match self.process.settings.failover {
+    /// For a connection with so many places of its own.
+    pub fn for_sending(self: &Arc<Self>, places: usize) -> Arc<Self> {
+        match self.process.settings.failover && leaves_room(places) {
             true => self.with_standbys(self.next_standbys()),
             false => self.clone(),
         }
@@ -47,7 +53,7 @@ impl Device {
 
     /// The nth is on the rail of the sender's nth: on its subnet, or else at its place in the machine.
     pub fn for_receiving(self: &Arc<Self>, hello: &Introduction) -> Arc<Self> {
-        if hello.failover == 0 {
+        if hello.failover == 0 || !leaves_room(hello.all_lanes()) {
             return self.clone();
         }
         let (bits, room) = (self.process.settings.subnet_bits, self.room_for_standbys());
@@ -87,7 +93,9 @@ impl Device {
     pub fn why_no_standby(&self, failover: bool) -> &'static str {
         match () {
             _ if !self.standbys().is_empty() => "its neighbours are down too",
-            _ if self.room_for_standbys() == 0 => "a device of four ports has no room for one",
+            _ if failover && !self.neighbours.is_empty() => {
+                "four ports, or over 119 lanes, leave no room for one"
+            }
             _ => self.process.settings.why_no_standby(failover),
         }
     }

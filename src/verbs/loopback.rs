@@ -1,4 +1,4 @@
-//! A queue pair that is joined to itself, and reads for flushes.
+//! A queue pair that is joined to itself, and reads GPU memory for flushes.
 
 use std::sync::Arc;
 
@@ -60,7 +60,7 @@ impl Loopback {
     fn failure(&self, why: impl std::fmt::Display) -> Error {
         error!(
             System,
-            "a flush of GPU memory through {} failed: {why}",
+            "a read of GPU memory through {} failed: {why}",
             self.end.member().port
         )
     }

@@ -7,33 +7,55 @@ use super::loopback::Loopback;
 use super::nic::{MIN_DEPTH, Shape};
 use super::resources::Resources;
 use crate::builders::Deferred;
-use crate::clock::{self, MILLISECOND, Nanos};
+use crate::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::device::Port;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::locks::lock;
 
 /// A read that works takes microseconds.
 const PATIENCE: Nanos = 100 * MILLISECOND;
 
+/// How long a failed read answers for later ones, each of which would cost a queue pair.
+const VERDICT: Nanos = 60 * SECOND;
+
 /// All of a port's halves share one, which has a queue pair once it has been used.
 pub struct Reach {
     port: Arc<Port>,
-    loopback: Mutex<Option<Deferred<Loopback>>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Untried,
+    Works(Deferred<Loopback>),
+    Failed(Error, Nanos),
 }
 
 impl Reach {
     pub fn new(port: Arc<Port>) -> Self {
-        let loopback = Mutex::default();
-        Self { port, loopback }
+        let state = Mutex::default();
+        Self { port, state }
     }
 
     /// Reads a byte. It may wait for firmware.
     pub fn try_read(&self, address: u64, key: u32) -> Result<()> {
-        let mut kept = lock(&self.loopback);
-        // An old one may not have outlived a flap of its port.
-        let old = kept.take().and_then(|it| self.read(it, address, key).ok());
-        *kept = Some(old.map_or_else(|| self.read(self.make()?, address, key), Ok)?);
-        Ok(())
+        let mut state = lock(&self.state);
+        let old = match std::mem::take(&mut *state) {
+            State::Failed(why, at) if clock::now() < at + VERDICT => {
+                *state = State::Failed(why.clone(), at);
+                return Err(why);
+            }
+            // It may not have outlived a flap of its port, so its failure proves nothing.
+            State::Works(loopback) => self.read(loopback, address, key).ok(),
+            State::Untried | State::Failed(..) => None,
+        };
+        let outcome = match old {
+            Some(loopback) => Ok(loopback),
+            None => self.read(self.make()?, address, key),
+        };
+        let outcome = outcome.map(|loopback| *state = State::Works(loopback));
+        outcome.inspect_err(|why| *state = State::Failed(why.clone(), clock::now()))
     }
 
     fn make(&self) -> Result<Deferred<Loopback>> {

@@ -10,10 +10,12 @@ use braid_verbs::{CompletionQueue, Region};
 use super::control::ControlMemory;
 use super::nic::{MIN_DEPTH, Shape};
 use crate::builders::{Deferred, Destroy};
+use crate::clock;
 use crate::device::Port;
 use crate::error::{Doing, Result, error};
 use crate::limits::MAX_MEMBERS;
 use crate::locks::lock;
+use crate::telemetry::bulletin;
 
 impl Shape {
     /// A sender posts up to two requests for a piece. A receiver has a send and a receive queue.
@@ -63,6 +65,8 @@ pub(super) struct Member {
     equipment: OnceLock<Equipment>,
     equipping: Mutex<()>,
     barred: OnceLock<String>,
+    /// A read of the half's GPU memory through it has worked.
+    has_reached: AtomicBool,
     lanes: AtomicUsize,
     had_lane: AtomicBool,
     /// Of its latest queue pairs, where those decide the path.
@@ -78,6 +82,7 @@ impl Member {
             equipment: OnceLock::new(),
             equipping: Mutex::default(),
             barred: OnceLock::new(),
+            has_reached: AtomicBool::new(false),
             lanes: AtomicUsize::new(0),
             had_lane: AtomicBool::new(false),
             numbers: Mutex::default(),
@@ -205,7 +210,32 @@ impl Resources {
 
     /// A standby that lacks some of the half's memory gets no more lanes, and loses those that it has.
     pub fn bar(&self, member: usize, why: String) {
+        if bulletin::is_newly_broken(
+            &format!("standby {}", self.members[member].port),
+            clock::now(),
+        ) {
+            log::info!("a standby is not used for some connections: {why}");
+        }
         self.members[member].barred.get_or_init(|| why);
+    }
+
+    /// A half's memory is on one GPU. So while a port is down and cannot read, an earlier read will do.
+    pub fn on_reach_tried(&self, member: usize, outcome: Result<()>) -> Result<()> {
+        let Member {
+            port, has_reached, ..
+        } = &self.members[member];
+        let had_reached = has_reached.fetch_or(outcome.is_ok(), Ordering::Relaxed);
+        outcome.or_else(|why| {
+            (had_reached && port.address().is_err())
+                .then_some(())
+                .ok_or(why)
+        })
+    }
+
+    /// Whether a standby has lanes, or is about to.
+    pub fn is_needed(&self, member: usize) -> bool {
+        let mut own = self.members.iter().filter(|it| !it.is_standby);
+        self.members[member].has_lanes() || own.all(Member::is_unfit)
     }
 
     pub fn is_barred(&self, member: usize) -> bool {

@@ -40,8 +40,10 @@ impl<L: Lanes> Common<L> {
         }
         let Some(lane) = self.killed.iter().next() else {
             let mut failure = self.lanes.take_failure()?;
-            // A standby that has just been barred may lack a key that other members have.
-            failure.fatal &= !self.table.standbys().contains(failure.lane);
+            // A standby that has just been barred may lack a key that other members have. Word of
+            // that comes long before its lane has failed a few times.
+            let is_standby = self.table.standbys().contains(failure.lane);
+            failure.fatal &= !is_standby || self.table[failure.lane].lead.flaps >= 3;
             return Some(failure);
         };
         self.killed.remove(lane);

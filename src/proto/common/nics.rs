@@ -123,10 +123,10 @@ impl<L: Lanes> Common<L> {
 
     /// Both ends have moved, so either may be to blame.
     pub(in crate::proto) fn tell_of_rail(&mut self, now: Nanos) {
-        let subject = self.device_name(SENDER);
-        if self.fitness.tell(&subject, 0, now) {
+        let own = self.device_name(SENDER);
+        if self.fitness.tell(&format!("the rail of {own}"), 0, now) {
             log::warn!(
-                "{subject} gets no answer from {}; standing in for it: {}",
+                "{own} gets no answer from {}; standing in for it: {}",
                 self.device_name(RECEIVER),
                 self.fit_standbys(SENDER).join(", ")
             );

@@ -130,6 +130,9 @@ impl<L: SendLanes> Sender<L> {
         };
         self.take_failures(now);
         if self.common.ended.is_none() {
+            if self.has_own_lane(&health) {
+                self.dismiss_standbys(now);
+            }
             (0..self.common.table.known()).for_each(|lane| self.step(lane, now));
             self.traffic.resend(&mut self.common.lanes, now);
             self.review_lanes(&health, now);

@@ -43,7 +43,11 @@ impl<L: SendLanes> Sender<L> {
         self.common.on_build_failed(why, now);
         if self.common.table.phase_of(id) == Some(Phase::Building) {
             self.abandon(id.lane, why.to_string(), now);
-            (self.failed_builds.iter_mut()).for_each(|it| it.is_shortage = why.is_shortage());
+            let failed = self
+                .failed_builds
+                .iter_mut()
+                .filter(|it| it.lane == id.lane);
+            failed.for_each(|it| it.is_shortage = why.is_shortage());
         }
     }
 
@@ -119,8 +123,9 @@ impl<L: SendLanes> Sender<L> {
         self.common.say(Note::Open(id));
         self.common.open(lane, attempt.waited, now);
         self.update_scheduler();
-        if self.common.table.standbys().contains(lane) {
-            self.on_standby_opened(now);
+        match self.common.table.standbys().contains(lane) {
+            true => self.on_standby_opened(now),
+            false => self.dismiss_standbys(now),
         }
     }
 
@@ -144,6 +149,10 @@ impl<L: SendLanes> Sender<L> {
             log::info!("{name}: lane {lane} cannot be built yet: {evidence}");
         }
         state.evidence = evidence;
+        // While the own lanes are tried too, theirs are the failures to go by.
+        if self.common.table.standbys().contains(lane) && !self.has_no_port() {
+            return;
+        }
         self.stranded.iter_mut().for_each(|it| it.misses += 1);
         self.failed_builds = Some(FailedBuilds {
             first: self.failed_builds.map_or(now, |failed| failed.first),

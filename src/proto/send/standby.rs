@@ -5,6 +5,7 @@
 //! own lane then waits until it has been steady.
 
 use super::Sender;
+use super::builds::RETRY_LIMIT;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::lane_set::LaneSet;
 use crate::proto::common::{Health, WARNING_DELAY};
@@ -55,13 +56,10 @@ impl<L: SendLanes> Sender<L> {
 
     pub(super) fn review_standbys(&mut self, health: &Health, now: Nanos) {
         let table = &self.common.table;
-        if table.standbys().is_empty() {
+        if table.standbys().is_empty() || self.has_own_lane(health) {
             return;
         }
         let own = table.up().without(table.standbys());
-        if !own.without(health.silent).is_empty() {
-            return self.dismiss_standbys(now);
-        }
         if self.standby.loan.is_none() {
             self.standby.loan = self.lost_since(own, now).map(|since| Loan {
                 since,
@@ -75,22 +73,34 @@ impl<L: SendLanes> Sender<L> {
         }
     }
 
-    fn has_no_port(&self) -> bool {
+    pub(super) fn has_own_lane(&self, health: &Health) -> bool {
+        let table = &self.common.table;
+        !table
+            .up()
+            .without(table.standbys())
+            .without(health.silent)
+            .is_empty()
+    }
+
+    pub(super) fn has_no_port(&self) -> bool {
         (self.common.fitness.places)
             .without(self.common.table.standbys())
             .is_empty()
     }
 
-    /// Slow firmware or a slow peer is no sign of a dead NIC. Only what is sent in vain is.
+    /// Slow firmware, a slow peer or a shortage is no sign of a dead NIC. Only what is sent in vain is.
     fn lost_since(&mut self, own: LaneSet, now: Nanos) -> Option<Nanos> {
         if self.has_no_port() {
             return Some(now);
         }
-        let stranded = self.stranded?;
+        let is_short =
+            (self.failed_builds).is_some_and(|it| it.is_shortage && now < it.latest + SECOND);
+        let stranded = self.stranded.filter(|_| !is_short)?;
         let are_overdue = !own.is_empty() && own.without(self.common.overdue).is_empty();
         self.common.wake_soon(now);
         let recent = |time: Nanos| Some(time).filter(|&it| it > 0 && now < it + 4 * Self::CALL);
-        if let Some(alarm) = recent(self.common.config.alarm.raised_at()) {
+        let alarm = recent(self.common.config.alarm.raised_at());
+        if let Some(alarm) = alarm.filter(|_| !own.is_empty()) {
             return Some(stranded.since.min(alarm.saturating_sub(Self::CALL)));
         }
         let since = recent(self.standby.doubted_since)
@@ -138,16 +148,30 @@ impl<L: SendLanes> Sender<L> {
         }
     }
 
+    /// While another lane carries the traffic, it leaves the budgets to the own lanes' return.
     fn build_standby(&mut self, lane: usize, now: Nanos) {
-        let lead = &self.common.table[lane].lead;
-        if lead.due > now {
-            self.common.wake_by(lead.due);
-        } else if lead.failures == 0 || self.common.config.rebuilds.try_spend(now) {
+        let (state, config) = (&self.common.table[lane], &self.common.config);
+        let (is_urgent, failures) = (self.stranded.is_some(), state.lead.failures);
+        let due = match is_urgent || failures == 0 {
+            true => state.lead.due,
+            false => state.since() + backoff(RETRY_LIMIT, failures, STEADY[1]),
+        };
+        let may_spend = || match is_urgent {
+            true => failures == 0 || config.rebuilds.try_spend(now),
+            false => {
+                config.budget.room(now) > 0
+                    && (failures == 0 || config.rebuilds.try_spend_spare(now))
+            }
+        };
+        if due > now {
+            self.common.wake_by(due);
+        } else if may_spend() {
             self.build(lane, None, Attempt::default(), now);
         }
     }
 
-    fn dismiss_standbys(&mut self, now: Nanos) {
+    /// An own lane works.
+    pub(super) fn dismiss_standbys(&mut self, now: Nanos) {
         let Some(loan) = self.standby.loan.take() else {
             return;
         };

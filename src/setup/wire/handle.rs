@@ -23,7 +23,7 @@ const MAGIC: [u8; 8] = *b"braid\r\n\0";
 pub struct Handle {
     magic: [u8; 8],
     version: U16,
-    pub(in crate::setup) listener: WireAddress,
+    listener: WireAddress,
     pub(in crate::setup) members: u8,
     reserved: [u8; 3],
     pub(in crate::setup) token: Token,
@@ -31,8 +31,8 @@ pub struct Handle {
     zero: [u8; 16],
     /// Of the first members.
     addresses: [WireIp; 2],
-    /// On another interface, or the same again.
-    pub(in crate::setup) second_listener: WireAddress,
+    /// On another interface. Port 0 if there is none.
+    second_listener: WireAddress,
 }
 
 impl Handle {
@@ -40,20 +40,31 @@ impl Handle {
     pub const BYTES: usize = 114;
 
     pub(in crate::setup) fn new(
-        [listener, second]: [SocketAddr; 2],
+        listeners: &[SocketAddr],
         members: &[IpAddr],
         token: Token,
     ) -> Self {
+        let listener = |nth: usize| {
+            listeners
+                .get(nth)
+                .map_or(WireAddress::new_zeroed(), |&it| it.into())
+        };
         Self {
             magic: MAGIC,
             version: VERSION.into(),
-            listener: listener.into(),
-            second_listener: second.into(),
+            listener: listener(0),
+            second_listener: listener(1),
             members: members.len() as u8,
             addresses: all_to_wire(members),
             token,
             ..Self::new_zeroed()
         }
+    }
+
+    /// There is at least one.
+    pub(in crate::setup) fn listeners(&self) -> impl Iterator<Item = WireAddress> {
+        let second = Some(self.second_listener).filter(|&it| SocketAddr::from(it).port() != 0);
+        std::iter::once(self.listener).chain(second)
     }
 
     pub(in crate::setup) fn addresses(&self) -> Vec<IpAddr> {
@@ -147,7 +158,7 @@ mod tests {
     #[test]
     fn the_frozen_layouts_have_not_moved() {
         let listener: SocketAddr = "192.0.2.1:4660".parse().unwrap();
-        let handle = Handle::new([listener; 2], &[listener.ip(); 2], [7; 16]).to_bytes();
+        let handle = Handle::new(&[listener], &[listener.ip(); 2], [7; 16]).to_bytes();
         assert_eq!(handle[..10], *b"braid\r\n\0\x04\0");
         assert_eq!(handle[20..29], [0xff, 0xff, 192, 0, 2, 1, 0x34, 0x12, 2]);
         assert_eq!(handle[32..48], [7; 16]);

@@ -105,7 +105,7 @@ pub enum LaneState {
 pub struct Lane {
     pub state: LaneState,
     /// At one end or both, it uses a standby NIC in place of the device.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub standby: bool,
     pub counters: Counters,
     pub recent: Recent,
@@ -152,7 +152,7 @@ pub struct LinkTotals {
     pub open_connections: u64,
     pub failed_connections: u64,
     /// The open ones that a standby NIC carries.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub on_standby: u64,
     pub lanes: Vec<LinkLane>,
 }
@@ -237,6 +237,10 @@ impl Lane {
             self.recent.rtt_p99_ns,
         )
     }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// Anyone may have written the file.

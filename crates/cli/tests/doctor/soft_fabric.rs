@@ -90,3 +90,24 @@ fn a_driver_that_ignores_flow_labels_is_asked_for_its_udp_ports() {
         );
     }
 }
+
+#[test]
+fn each_nic_has_its_standbys_named_or_the_reason_for_none() {
+    let soft = eight_nics();
+    let first_nic = |name, value| {
+        let report = Report::of(soft.doctor("").env(name, value));
+        report.0["ranks"][0]["devices"][0].clone()
+    };
+    let standby = |writes| serde_json::json!([{"name": "soft2", "may_write_to_gpu": writes}]);
+    assert_eq!(
+        first_nic("NCCL_IB_HCA", "=soft0,soft2")["standbys"],
+        standby(false)
+    );
+    assert_eq!(
+        first_nic("NCCL_PROTO", "^LL128")["standbys"][1],
+        standby(true)[0]
+    );
+    let why = |name, value| first_nic(name, value)["why_no_standby"].to_string();
+    assert!(why("NCCL_IB_HCA", "=soft0").contains("no other NIC"));
+    assert!(why("NCCL_BRAID_STANDBY", "0").contains("NCCL_BRAID_STANDBY"));
+}

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use braid_soft_fabric::{Fabric, Fault, install_library};
+use braid_soft_fabric::{Config, Fabric, Fault, install_library};
 use serde_json::Value;
 use tempfile::tempdir;
 
@@ -51,6 +51,41 @@ fn lanes(top: &str) -> Vec<(&str, &str)> {
         ))
     });
     lanes.collect()
+}
+
+#[test]
+fn a_standby_shows_for_as_long_as_it_stands_in() {
+    let (libraries, shared) = (tempdir().unwrap(), tempdir().unwrap());
+    let library = std::env::current_exe()
+        .unwrap()
+        .with_file_name("libsoft_fabric.so");
+    install_library(&library, libraries.path()).unwrap();
+    let config = Config {
+        devices: 2,
+        .."20".parse().unwrap()
+    };
+    let fabric = Fabric::create(&config).unwrap();
+    let _job = Job::start(
+        braid(LONG_BENCH)
+            .args(["--device", "0"])
+            .env("NCCL_BRAID_TRANSPORT", "verbs")
+            .envs(fabric.env(libraries.path()))
+            .env(DIRECTORY, shared.path()),
+    );
+    let [mut top, mut metrics] = ["top", "metrics"].map(|words| reader(words, shared.path()));
+    let borrowing = |text: &str| sum(text, "braid_connections_on_standby", &[]);
+    printed_once(&mut top, |text| !lanes(text).is_empty());
+
+    fabric.set_port_up(0, false);
+    printed_once(&mut top, |text| {
+        let stands_in = |row: &str| row.starts_with("standby") && row.contains("soft1 ->");
+        text.lines().any(stands_in) && text.contains("is on a standby, through soft1")
+    });
+    assert_promtool_accepts(&printed_once(&mut metrics, |text| borrowing(text) >= 2.0));
+
+    fabric.set_port_up(0, true);
+    printed_once(&mut metrics, |text| borrowing(text) == 0.0);
+    printed_once(&mut top, |text| text.contains("is back on its own NICs"));
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod process;
 mod relay;
 mod scale;
 mod settings;
+mod standby;
 
 use std::fs;
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use braid_real_nccl::{Failure, Ground, Job, Net, Operation, Plan, Work};
-use braid_soft_fabric::Fault;
+use braid_real_nccl::{Death, Failure, Ground, Job, Net, Operation, Plan, Work};
+use braid_soft_fabric::{Fault, Rate};
 use indicatif::{ProgressBar, ProgressStyle};
 
 const WORK: Work = Operation::Allreduce.of(8 << 20);
@@ -15,24 +15,34 @@ const PATIENCE: Duration = Duration::from_secs(3);
 struct Scene {
     title: &'static str,
     paths: &'static str,
-    /// The operation in the middle of which a path dies.
+    /// Whether those are the rates of each machine's NICs, which then die in place of a path.
+    has_nics: bool,
+    /// The operation in the middle of which one dies.
     fatal: Option<usize>,
 }
 
-const SCENES: [Scene; 2] = [
+const SCENES: [Scene; 3] = [
     Scene {
         title: "One path is slow",
         paths: "30,30,30,6",
+        has_nics: false,
         fatal: None,
     },
     Scene {
         title: "One path dies mid-run",
         paths: "30,30,30,30",
+        has_nics: false,
+        fatal: Some(OPERATIONS / 2),
+    },
+    Scene {
+        title: "One NIC dies mid-run",
+        paths: "30,30,30,30",
+        has_nics: true,
         fatal: Some(OPERATIONS / 2),
     },
 ];
 
-pub fn show(mut plan: Plan) -> Result<()> {
+pub fn show(plan: Plan) -> Result<()> {
     if let Some(obstacle) = plan.obstacle() {
         println!("There is no real job to show, since {obstacle}.");
         return Ok(());
@@ -41,7 +51,11 @@ pub fn show(mut plan: Plan) -> Result<()> {
     println!("Each connection has four queue pairs, under NCCL's own net_ib as under braid.\n");
     println!("{:24}{:14}{:36}braid", "", "paths, MB/s", "net_ib");
     for scene in SCENES {
-        plan.ground = Ground::verbs(scene.paths)?;
+        let plan = scene.stage(plan.clone())?;
+        if let Some(obstacle) = plan.obstacle() {
+            println!("{:24}not shown, since {obstacle}", scene.title);
+            continue;
+        }
         let own = plan.clone().over(Net::Own);
         let own = scene.play(&own.set("NCCL_IB_QPS_PER_CONNECTION", 4))?;
         let ours = scene.play(&plan)?;
@@ -52,12 +66,38 @@ pub fn show(mut plan: Plan) -> Result<()> {
 }
 
 impl Scene {
+    fn rates(&self) -> Result<Vec<Rate>> {
+        Ok(self
+            .paths
+            .split(',')
+            .map(str::parse)
+            .collect::<Result<_, _>>()?)
+    }
+
+    fn stage(&self, mut plan: Plan) -> Result<Plan> {
+        plan.ground = Ground::verbs(self.paths)?;
+        let nics = self.rates()?.len();
+        Ok(match self.has_nics {
+            true => plan.separate_cards(nics).channels(nics),
+            false => plan,
+        })
+    }
+
     fn play(&self, plan: &Plan) -> Result<String> {
         let style = ProgressStyle::with_template("{msg} {bar:30} {pos}/{len}")?;
         let progress = ProgressBar::new(OPERATIONS as u64).with_style(style);
         progress.set_message(format!("{}, over {}", self.title, plan.carrier()));
         progress.tick();
         let mut job = plan.start()?;
+        for (device, rate) in self
+            .rates()?
+            .repeat(2)
+            .into_iter()
+            .enumerate()
+            .filter(|_| self.has_nics)
+        {
+            job.fabric().set_port_rate(device, rate);
+        }
         job.warm_up(WORK)?;
         let mut times = Vec::new();
         for number in 1..=OPERATIONS {
@@ -85,7 +125,10 @@ impl Scene {
         }
         job.set_patience(PATIENCE);
         job.begin_midway(WORK)?;
-        job.fabric().set_fault(1, Fault::Silent);
+        match self.has_nics {
+            true => Death::PortDown.strike(job.fabric(), 1),
+            false => job.fabric().set_fault(1, Fault::Silent),
+        }
         job.finish()
     }
 }
