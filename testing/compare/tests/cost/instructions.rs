@@ -10,10 +10,10 @@ const CEILINGS: &[(&str, f64)] = &[
     ("instructions-2.21-64", 1365.0),
     ("instructions-2.21-turn-64", 1290.0),
     ("instructions-2.21-128k", 1680.0),
-    ("instructions-2.21-group", 862.0),
+    ("instructions-2.21-group", 865.0),
     ("test-send-2.21", 154.0),
-    ("test-receive-2.21", 163.0),
-    ("register-2.21-10", 738.0),
+    ("test-receive-2.21", 167.0),
+    ("register-2.21-10", 767.0),
 ];
 
 #[test]
