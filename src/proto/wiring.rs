@@ -32,7 +32,7 @@ pub struct Wiring {
 
 impl Wiring {
     /// The most places that standbys take.
-    pub const STANDBY_PLACES: usize = 3 * (MAX_MEMBERS - 1);
+    pub const STANDBY_PLACES: usize = 2 * 3 * (MAX_MEMBERS - 1);
 
     /// The own places take `pairs` in turn. The two ends' nth standbys are on one rail, if there are rails.
     pub fn new(ends: [Nics; 2], pairs: &[[usize; 2]], own_places: usize) -> Self {
@@ -47,7 +47,9 @@ impl Wiring {
                 (ends.each_ref().map(standby), pairs[nth % pairs.len()]);
             // The best first: only the broken end moves. With no route between rails, both have to.
             let ways = [near.zip(Some(to)), Some(from).zip(far), near.zip(far)];
-            places.extend(ways.into_iter().flatten().map(<[usize; 2]>::from));
+            // A NIC shares its link by queue pairs, and its own connections have four each.
+            let twice = |(near, far)| [[near, far]; 2];
+            places.extend(ways.into_iter().flatten().flat_map(twice));
         }
         // Only a peer that breaks the rules asks for more.
         places.truncate(MAX_LANES);
@@ -81,6 +83,11 @@ impl Wiring {
 
     pub fn has_moved(&self, place: usize, side: usize) -> bool {
         self.places[place][side] >= self.ends[side].own
+    }
+
+    /// Whether a standby's place is the second of its two members.
+    pub fn is_twin(&self, place: usize) -> bool {
+        (place - self.own_places) % 2 == 1
     }
 
     /// The places of each end's nth standby.
@@ -118,19 +125,19 @@ mod tests {
     #[test]
     fn either_end_can_move_alone_or_both_together() {
         let wiring = Wiring::plain(2, [2, 1]);
-        let expected = [[0, 0], [0, 0], [1, 0], [0, 1], [1, 1], [2, 0]];
-        assert_eq!(wiring.places, expected);
+        let ways = [[0, 0], [1, 0], [0, 1], [1, 1], [2, 0]];
+        assert_eq!(wiring.places, ways.map(|way| [way; 2]).concat());
         let rails = Vec::from_iter(wiring.rails().map(|it| Vec::from_iter(it.iter())));
-        assert_eq!(rails, [vec![2, 3, 4], vec![5]]);
+        assert_eq!(rails, [vec![2, 3, 4, 5, 6, 7], vec![8, 9]]);
     }
 
     #[test]
     fn with_nowhere_to_go_lanes_stay() {
         let wiring = Wiring::plain(2, [1, 1]);
         let fit = |unfit| Vec::from_iter(wiring.fit(unfit).iter());
-        assert_eq!(fit([0b01, 0]), [2, 4]);
-        assert_eq!(fit([0b01, 0b01]), [4]);
-        assert_eq!(fit([0b10, 0b01]), [3]);
+        assert_eq!(fit([0b01, 0]), [2, 3, 6, 7]);
+        assert_eq!(fit([0b01, 0b01]), [6, 7]);
+        assert_eq!(fit([0b10, 0b01]), [4, 5]);
         assert_eq!(fit([0b11, 0]), [0, 1]);
     }
 

@@ -94,7 +94,7 @@ impl Device {
         match () {
             _ if !self.standbys().is_empty() => "its neighbours are down too",
             _ if failover && !self.neighbours.is_empty() => {
-                "four ports, or over 119 lanes, leave no room for one"
+                "four ports, or over 110 lanes, leave no room for one"
             }
             _ => self.process.settings.why_no_standby(failover),
         }

@@ -8,7 +8,7 @@ use super::Sender;
 use super::builds::RETRY_LIMIT;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::lane_set::LaneSet;
-use crate::proto::common::{Health, WARNING_DELAY};
+use crate::proto::common::{Common, Health, WARNING_DELAY};
 use crate::proto::lane_table::{Attempt, Phase};
 use crate::proto::retry::backoff;
 use crate::proto::transport::SendLanes;
@@ -31,6 +31,8 @@ pub struct Standby {
     loan: Option<Loan>,
     returned_at: Option<Nanos>,
     relapses: u32,
+    /// Places that this loan builds only if nothing else works.
+    shunned: LaneSet,
     /// Since when the receiver had heard nothing, at its last `Doubt`.
     pub doubted_since: Nanos,
 }
@@ -68,6 +70,7 @@ impl<L: SendLanes> Sender<L> {
             });
         }
         if let Some(loan) = self.standby.loan {
+            self.shun_doubtful_ways();
             self.staff_rails(loan, health.silent, now);
             self.tell_of_loan(loan, now);
         }
@@ -112,40 +115,78 @@ impl<L: SendLanes> Sender<L> {
             .map(|()| since)
     }
 
-    /// Each rail gets one lane. Firmware is slow and the stall lasts until any is up, so one has a start:
-    /// that for which both ends move, since it needs no route between rails and no word of who is broken.
+    /// A way on which one end stays is no better if that end may be the broken one.
+    fn shun_doubtful_ways(&mut self) {
+        let Common {
+            table,
+            config,
+            fitness,
+            ..
+        } = &self.common;
+        let is_mending = self.is_mending();
+        let is_doubtful = |&lane: &usize| {
+            let has_moved = |side| config.wiring.has_moved(lane, side);
+            let has_failed = matches!(table[lane].phase(), Phase::Stopping | Phase::Fencing);
+            !(has_moved(SENDER) && has_moved(RECEIVER))
+                && (is_mending || has_failed || !fitness.places.contains(lane))
+        };
+        let doubtful = table.standbys().iter().filter(is_doubtful);
+        doubtful.for_each(|lane| self.standby.shunned.insert(lane));
+    }
+
+    /// Whether an own lane answers again.
+    fn is_mending(&self) -> bool {
+        let own = (self.common.table.iter()).take(self.common.config.wiring.own_places());
+        (own.filter_map(|state| state.lead.attempt.as_ref()))
+            .any(|attempt| attempt.passed_at.is_some())
+    }
+
+    /// Each rail gets the two lanes of its best way. Firmware is slow and the stall lasts until any is
+    /// up, so one has a start: that for which both ends move, since it needs no route between rails and
+    /// no word of who is broken.
     fn staff_rails(&mut self, loan: Loan, silent: LaneSet, now: Nanos) {
-        let (table, fit) = (&self.common.table, self.common.fitness.places);
-        let rails = self
-            .common
-            .config
-            .wiring
-            .rails()
-            .map(|it| it.shared_with(fit));
+        let Common {
+            table,
+            config,
+            fitness,
+            ..
+        } = &self.common;
+        let wiring = &config.wiring;
+        let rails = wiring.rails().map(|it| it.shared_with(fitness.places));
         let mut rails = Vec::from_iter(rails.filter(|it| !it.is_empty()));
-        if let Some(first) = rails.first().and_then(|it| it.iter().last())
+        if let Some(first) = rails
+            .first()
+            .and_then(|it| it.iter().filter(|&it| !wiring.is_twin(it)).last())
             && now < loan.called_at + 2 * L::PATIENCE
             && table[first].lead.failures == 0
             && !Self::is_late(&table[first], now)
         {
             rails = vec![LaneSet::from_iter([first])];
+        }
+        let (mut wanted, mut surplus) = (Vec::new(), Vec::new());
+        for rail in rails {
+            let working = table.in_phase(Phase::Up).shared_with(rail).without(silent);
+            let best = working.iter().next();
+            let is_best =
+                |lane: usize| best.is_some_and(|it| wiring.places[it] == wiring.places[lane]);
+            let is_worth = |&lane: &usize| match best {
+                _ if is_best(lane) => true,
+                _ if wiring.is_twin(lane) => false,
+                _ if self.standby.shunned.contains(lane) => self.stranded.is_some(),
+                // A way that is better than one which works gets one try.
+                Some(best) => lane < best && table[lane].lead.failures == 0,
+                None => true,
+            };
+            wanted.extend(rail.without(table.taken()).iter().filter(is_worth));
+            surplus.extend(working.iter().filter(|&lane| !is_best(lane)));
+        }
+        if now < loan.called_at + 2 * L::PATIENCE {
             self.common.wake_soon(now);
         }
-        for rail in rails {
-            let table = &self.common.table;
-            let working = table.in_phase(Phase::Up).shared_with(rail).without(silent);
-            // A way that is better than one which works gets one try.
-            let best = working.iter().next();
-            let is_worth = |&lane: &usize| {
-                best.is_none_or(|best| lane < best && table[lane].lead.failures == 0)
-            };
-            let wanted = LaneSet::from_iter(rail.without(table.taken()).iter().filter(is_worth));
-            wanted.iter().for_each(|lane| self.build_standby(lane, now));
-            working
-                .iter()
-                .skip(1)
-                .for_each(|lane| self.drain(lane, now));
-        }
+        wanted
+            .into_iter()
+            .for_each(|lane| self.build_standby(lane, now));
+        surplus.into_iter().for_each(|lane| self.drain(lane, now));
     }
 
     /// While another lane carries the traffic, it leaves the budgets to the own lanes' return.
@@ -175,6 +216,7 @@ impl<L: SendLanes> Sender<L> {
         let Some(loan) = self.standby.loan.take() else {
             return;
         };
+        self.standby.shunned = LaneSet::EMPTY;
         if loan.has_moved {
             self.standby.returned_at = Some(now);
         }
@@ -226,6 +268,7 @@ impl<L: SendLanes> Sender<L> {
 
     /// Each end tells of its own ports. Of silence, the lanes that work show whose fault it is.
     fn tell_of_loan(&mut self, loan: Loan, now: Nanos) {
+        let is_mending = self.is_mending();
         let common = &mut self.common;
         let borrowed = common.borrowed();
         if borrowed.is_empty() || common.is_down(SENDER) {
@@ -233,9 +276,6 @@ impl<L: SendLanes> Sender<L> {
         } else if common.is_down(RECEIVER) {
             return common.tell_of_device(RECEIVER, "went down", now);
         }
-        let own = common.table.iter().take(common.config.wiring.own_places());
-        let is_mending = (own.filter_map(|state| state.lead.attempt.as_ref()))
-            .any(|attempt| attempt.passed_at.is_some());
         let delay = if is_mending { LONG_LOAN } else { WARNING_DELAY };
         // A port that has just come up has yet to be probed.
         if now < loan.since.max(common.fitness.changed_at) + delay {

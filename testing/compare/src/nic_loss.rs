@@ -112,6 +112,6 @@ fn flap(job: &mut Job, death: Death, victim: usize) -> Result<Duration> {
         }
     }
     let news = [job.news(0), job.news(1)].concat();
-    ensure!(news.len() <= 10, "the job said {news:#?}");
+    ensure!(news.len() <= 10, "{} lines: {:#?}", news.len(), &news[..10]);
     Ok(longest.saturating_sub(usual))
 }

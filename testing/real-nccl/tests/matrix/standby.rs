@@ -161,7 +161,7 @@ fn flapping_is_damped(release: &str) -> Result<()> {
     for death in [PortDown, Silent] {
         play(&one_in_use(release), |job| {
             job.warm_up(WORK)?;
-            job.news(0);
+            let _ = [job.news(0), job.news(1)];
             for _ in 0..5 {
                 outlive(job, death, &[0])?;
                 Death::mend(job.fabric(), 0);
@@ -170,8 +170,8 @@ fn flapping_is_damped(release: &str) -> Result<()> {
                     ensure!(!is_used(&traffic(job)?[0]), "it went back too soon");
                 }
             }
-            let news = job.news(0);
-            ensure!(news.len() <= 1, "{news:#?}");
+            let news = [job.news(0), job.news(1)].concat();
+            ensure!(news.len() <= 2, "{news:#?}");
             Ok(())
         })?;
     }
