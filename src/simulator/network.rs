@@ -334,6 +334,13 @@ impl World {
     }
 
     pub fn transmit(&mut self, wire: usize, side: usize) {
+        while self.start_next(wire, side) {
+            self.on_left(wire, side);
+        }
+    }
+
+    /// Returns whether a packet has left at once.
+    fn start_next(&mut self, wire: usize, side: usize) -> bool {
         let (now, is_blocked) = (self.now, self.window_is_full(wire, side));
         let end = self.end(wire, side);
         let number = end.next_to_send.max(end.acknowledged);
@@ -344,7 +351,7 @@ impl World {
             .filter(|_| may_send && (is_repeat || !is_blocked))
             .cloned()
         else {
-            return;
+            return false;
         };
         (end.next_to_send, end.leaving) = (number + 1, Some((number, packet.clone())));
         if let Cargo::Write(part) = &packet.cargo {
@@ -354,10 +361,10 @@ impl World {
         if let Some(rate) = self.wires[wire].throttle {
             gone = gone.max(now + (f64::from(packet.length) * 1000.0 / rate) as Nanos);
         }
-        match gone > now {
-            true => self.signal(gone, wire, side, Signal::Left),
-            false => self.on_left(wire, side),
+        if gone > now {
+            self.signal(gone, wire, side, Signal::Left);
         }
+        gone <= now
     }
 
     /// When a packet will have left. Wires take turns by bytes, however they are cut into packets.
@@ -405,7 +412,6 @@ impl World {
             let time = end.last_arrival;
             self.signal(time, wire, 1 - side, Signal::Arrived(number, packet));
         }
-        self.transmit(wire, side);
     }
 
     fn arm_retry(&mut self, wire: usize, side: usize) {
@@ -490,7 +496,10 @@ impl World {
 
     pub fn on_signal(&mut self, wire: usize, side: usize, signal: Signal) {
         match signal {
-            Signal::Left => self.on_left(wire, side),
+            Signal::Left => {
+                self.on_left(wire, side);
+                self.transmit(wire, side);
+            }
             Signal::Arrived(number, packet) => self.on_arrived(wire, side, number, packet),
             Signal::Acknowledged(count) => self.on_acknowledged(wire, side, count),
             Signal::Retry => self.on_retry(wire, side),

@@ -164,7 +164,11 @@ impl<L: SendLanes> Sender<L> {
         }
         if self.common.ended.is_none() {
             self.follow_advice(&health, now);
-            let recent = (self.failed_builds).filter(|failed| now < failed.latest + STABLE);
+            // Such a lane has passed its probe, and waits only for a peer that may be stopped.
+            let awaits_peer =
+                |it: &LaneState| it.phase() == Phase::Probing && now > it.lead.due + SECOND;
+            let has_path = self.common.table.iter().any(awaits_peer);
+            let recent = (self.failed_builds).filter(|it| now < it.latest + STABLE && !has_path);
             let hopeless = self.common.hopeless(now, recent.map(|failed| failed.lane));
             if let Some(error) = hopeless.or_else(|| self.starved(&health)) {
                 self.common.break_down(error);
