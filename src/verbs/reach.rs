@@ -28,7 +28,7 @@ pub struct Reach {
 enum State {
     #[default]
     Untried,
-    Works(Deferred<Loopback>),
+    Works(Box<Deferred<Loopback>>),
     Failed(Error, Nanos),
 }
 
@@ -47,14 +47,14 @@ impl Reach {
                 return Err(why);
             }
             // It may not have outlived a flap of its port, so its failure proves nothing.
-            State::Works(loopback) => self.read(loopback, address, key).ok(),
+            State::Works(loopback) => self.read(*loopback, address, key).ok(),
             State::Untried | State::Failed(..) => None,
         };
         let outcome = match old {
             Some(loopback) => Ok(loopback),
             None => self.read(self.make()?, address, key),
         };
-        let outcome = outcome.map(|loopback| *state = State::Works(loopback));
+        let outcome = outcome.map(|loopback| *state = State::Works(Box::new(loopback)));
         outcome.inspect_err(|why| *state = State::Failed(why.clone(), clock::now()))
     }
 
