@@ -50,7 +50,15 @@ impl Site {
     }
 
     fn land(&self, process: &Process, address: u64, bytes: &[u8]) {
-        // SAFETY: the range was checked, and ending a registration releases its writes first.
+        if self.is_me(process) {
+            // In rising order, as the bus has them. The C library's copy may store its first bytes last.
+            for (at, &byte) in (address..).zip(bytes) {
+                // SAFETY: the range was checked, and ending a registration releases its writes first.
+                unsafe { (at as *mut u8).write_volatile(byte) };
+            }
+            return;
+        }
+        // SAFETY: as above, and the kernel checks it too.
         let _ = unsafe {
             self.copy(
                 bytes.as_ptr() as u64,
