@@ -133,6 +133,7 @@ mod harness;
 
 mod tcp;
 mod verbs;
+pub mod why;
 
 mod runtime;
 

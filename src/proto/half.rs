@@ -2,6 +2,7 @@
 
 use super::common::Common;
 use super::events::Input;
+use super::posture::Posture;
 use super::requests::Request;
 use super::transport::Lanes;
 use crate::clock::Nanos;
@@ -55,6 +56,8 @@ pub trait Half {
 
     /// Whether the data path has left something for `tick`.
     fn needs_tick(&self) -> bool;
+
+    fn posture(&self) -> Posture;
 
     fn lane_stats(&self, lane: usize) -> LaneStats;
 

@@ -86,7 +86,6 @@ pub struct Lead {
     pub is_paid: bool,
     /// The log has been told of that fault, and not merely of its NIC's.
     pub is_told: bool,
-    pub warned: Option<Nanos>,
     /// The epoch and the count that the receiver had when it ended.
     pub final_count: Option<(u32, u64)>,
 }
@@ -127,6 +126,7 @@ pub struct LaneTable {
     /// The lanes that are `Up` or `Draining`, for the data path.
     up: LaneSet,
     standbys: LaneSet,
+    has_been_up: bool,
 }
 
 impl LaneTable {
@@ -137,6 +137,7 @@ impl LaneTable {
             known: width,
             listed: width,
             up: LaneSet::EMPTY,
+            has_been_up: false,
             standbys: LaneSet::all(places).without(LaneSet::all(own_places)),
         }
     }
@@ -162,6 +163,10 @@ impl LaneTable {
     /// The known ones, standbys' included.
     pub fn spares(&self) -> LaneSet {
         LaneSet::all(self.known).without(LaneSet::all(self.width))
+    }
+
+    pub fn has_been_up(&self) -> bool {
+        self.has_been_up
     }
 
     pub fn standbys(&self) -> LaneSet {
@@ -227,6 +232,7 @@ impl LaneTable {
         match phase {
             Phase::Up | Phase::Draining => {
                 self.up.insert(lane);
+                self.has_been_up = true;
                 self.listed = self.listed.max(lane + 1);
             }
             _ => self.up.remove(lane),

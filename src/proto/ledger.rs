@@ -2,6 +2,7 @@
 
 use super::message::{Announcement, FIRST_CREDIT, Target};
 use super::requests::{NO_SLOT, Pool, Request};
+use crate::clock::Stamp;
 use crate::error::{Error, Result, error};
 use crate::limits::{MAX_GROUP, MAX_REQUESTS};
 use crate::memory::{Buffer, RegionId, Span};
@@ -20,6 +21,7 @@ pub struct Slot {
 pub struct Receive {
     /// Its credit's number.
     pub credit: u32,
+    pub posted_at: Stamp,
     count: u8,
     /// A bit for each buffer whose message is not whole.
     unfinished: u8,
@@ -129,6 +131,7 @@ impl Ledger {
         (*open, receive.credit) = (request.slot(), self.next_credit);
         self.next_credit = self.next_credit.wrapping_add(1);
         self.unfinished += 1;
+        receive.posted_at = Stamp::now();
         Ok(Some((request, receive)))
     }
 

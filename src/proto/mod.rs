@@ -17,6 +17,7 @@ mod lane_table;
 mod ledger;
 mod message;
 mod note;
+mod posture;
 mod receive;
 mod requests;
 mod retry;
@@ -40,6 +41,7 @@ pub use message::{
 #[cfg(any(test, feature = "fuzzing"))]
 pub use note::{CreditSet, Parting};
 pub use note::{LaneId, NOTE_BYTES, Note};
+pub use posture::Posture;
 pub use receive::Receiver;
 pub use requests::Request;
 pub use retry::{RebuildBudget, backoff};

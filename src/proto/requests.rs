@@ -143,6 +143,11 @@ impl<T: Default> Pool<T> {
         self.entries[usize::from(slot)].next_free = std::mem::replace(&mut self.free, slot);
     }
 
+    /// With what each slot last held.
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().map(|entry| &entry.value)
+    }
+
     /// The requests that the host holds.
     pub fn held(&self) -> impl Iterator<Item = &T> {
         let slots = 0..self.entries.len() as u16;

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use super::port_events::PortEvents;
+use crate::clock::Stamp;
 use crate::device::{Distance, Interface, Port, Properties};
 use crate::error::{Error, Result};
 use crate::locks::PerProcess;
@@ -33,6 +34,7 @@ pub struct Process {
 
 impl Process {
     pub fn new(settings: Arc<Settings>, transport: Transport, interfaces: Vec<Interface>) -> Self {
+        Stamp::calibrate();
         let limits = Limits::read();
         let logs_weights = settings.policy() == Policy::Cast && settings.cast_enable;
         let directory = settings.cast_log_path.as_deref().filter(|_| logs_weights);

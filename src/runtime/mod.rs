@@ -1,6 +1,7 @@
 //! What runs a half: the host's calls, the monitor thread, and the hand-over between the two.
 
 mod connection;
+mod desk;
 mod device;
 mod driver;
 mod handover;
@@ -24,6 +25,7 @@ mod primitives {
 }
 
 pub use connection::{Connection, Kind, Transfer};
+pub use desk::{Desk, Line, Seat};
 pub use device::{Device, Member, Process, neighbours, ports_of};
 #[cfg(test)]
 pub use driver::{Driver, State};

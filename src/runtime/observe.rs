@@ -40,6 +40,10 @@ fn copy(half: &mut impl Half, sample: &mut Sample, now: Nanos) -> bool {
             };
         }
     }
+    // What it waited for at the end is kept.
+    if !sample.ended {
+        sample.wait = half.posture().awaited();
+    }
     let common = half.common();
     has_news |= sample.failure.is_none() && common.failure().is_some();
     sample.ended = common.check().is_err();

@@ -5,16 +5,17 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
+use super::desk::{Observed, Seat};
 use super::device::Device;
 use super::driver::{Driver, State};
 use super::handover::{ControlPlane, Wake};
 use super::monitor::{Subscription, Watched};
-use crate::clock::Nanos;
+use crate::clock::{self, Nanos, SECOND};
 use crate::error::Result;
 use crate::memory::{Memory, Range, RegionId, Use};
-use crate::proto::{Half, Input, LaneOf, Lanes, Output};
+use crate::proto::{Half, Input, LaneOf, Lanes, Output, Posture};
 use crate::schedule::Cast;
-use crate::telemetry::{Gauge, LaneStats};
+use crate::telemetry::{Gauge, LaneStats, bulletin};
 use crate::verbs::{Flusher, Resources};
 
 /// Between looks at lanes that are being stopped. A firmware command takes several times as long.
@@ -30,6 +31,7 @@ pub struct Facts {
     pub resources: Option<Arc<Resources>>,
     /// What the weight log calls it.
     pub label: AtomicU64,
+    pub seat: Arc<Seat>,
 }
 
 /// How a connection is faring.
@@ -87,7 +89,30 @@ impl<H: SharedHalf> Shared<H> {
             control,
             Threads { monitor, sleeper },
         );
-        Arc::new(Self { driver, facts })
+        let shared = Arc::new(Self { driver, facts });
+        let _ = shared.facts.seat.half.set(Arc::<Self>::downgrade(&shared));
+        shared
+    }
+
+    /// A host that gives up a request which has long been waiting is aborting its job.
+    #[cold]
+    fn tell_of_wait(&self, half: &H) {
+        let (peer, posture) = (&half.common().config.peer, half.posture());
+        if let Some((awaited, time)) = posture
+            .awaited()
+            .filter(|it| it.1 >= SECOND && self.is_collective())
+            && bulletin::is_newly_broken(&format!("the wait for {peer}"), clock::now())
+        {
+            let seconds = time as f64 / 1e9;
+            log::warn!(
+                "{peer} had kept this rank waiting for {seconds:.1} s when it gave up: {awaited}"
+            );
+        }
+    }
+
+    /// An endpoint, which sleeps, always has receives posted.
+    fn is_collective(&self) -> bool {
+        self.driver.threads.sleeper.get().is_none()
     }
 
     /// For a host that is about to reuse the buffers in `region`, or all of them.
@@ -105,6 +130,19 @@ impl<H: SharedHalf> Shared<H> {
             true => Err(why),
             false => Ok(()),
         })
+    }
+}
+
+impl<H: SharedHalf> Observed for Shared<H> {
+    fn posture(&self) -> Posture {
+        let mut posture = self.driver.lock().half.posture();
+        posture.wait.take_if(|_| !self.is_collective());
+        posture
+    }
+
+    fn doubt(&self) {
+        self.driver.lock().half.common_mut().doubt();
+        self.driver.threads.wake_monitor();
     }
 }
 
@@ -262,6 +300,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
     fn close(&self) -> Result<()> {
         self.start();
         let mut state = self.driver.lock();
+        self.tell_of_wait(&state.half);
         state.half.close();
         state.flusher = None;
         let regions = std::mem::take(&mut state.regions);

@@ -138,10 +138,10 @@ settings! {
     outage_seconds: u64 = "NCCL_BRAID_OUTAGE_TIMEOUT", Integer(1, 1_000_000), 300 => "300",
         "Seconds with every lane down before a connection fails. On verbs, never less than `NCCL_IB_TIMEOUT` and `NCCL_IB_RETRY_CNT` imply.";
     telemetry: bool = "NCCL_BRAID_TELEMETRY", Flag, true => "1",
-        "Publish each lane's counters, for [`braid top` and `braid metrics`](tools.md#braid-top).";
+        "Publish each lane's counters for [`braid top` and `braid metrics`](tools.md#braid-top), keep a record of them, and take `braid why`'s questions from this machine.";
     telemetry_directory: Option<PathBuf> = "NCCL_BRAID_TELEMETRY_DIR", Optional(parsed::<PathBuf>("a directory")),
-        None => "none",
-        "Where every user can read those counters, and where they and an event log outlive the process.";
+        None => "`/var/tmp/braid-UID`, for that user alone",
+        "Where those counters and an event log outlive the process. Every user can read a directory that is named.";
     job: Option<String> = "NCCL_BRAID_JOB", Optional(parsed::<String>("a name")), None => "the launcher's",
         "The job's label in telemetry.";
     launch_root: Option<String> = "NCCL_BRAID_ROOT", Optional(parsed::<String>("host or host:port")),

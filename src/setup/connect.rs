@@ -178,7 +178,7 @@ impl Connecting {
                 "it answers with {agreed:?}, which was not offered"
             )));
         }
-        let name = format!("{} -> {}", device.name(), welcome.name());
+        let name = format!("{} -> {}", device.name(), welcome.title());
         if agreed.first < self.widths.least {
             log::info!(
                 "{name}: {} lanes instead of {}, to stay within the limits of both ends",
@@ -194,12 +194,14 @@ impl Connecting {
         };
         let wiring = device.wiring(&self.hello, welcome);
         let scheduler = Scheduler::new(settings, &device.lane_facts(&wiring)).on_demand(widths);
-        let config = device.config(name, Direction::Send, &wiring, welcome);
+        let config = device.config(name, welcome, Direction::Send, &wiring, welcome);
         let resources = (device.resources(agreed.shape, &wiring))
             .inspect_err(|why| circuit.send([Frame::Refusal(why.to_string())]))?;
         let lane_members = wiring.members(SENDER);
         let monitor = Arc::new(Subscription::new()?);
         circuit.attach(monitor.clone(), &device.routes_to(welcome.listeners));
+        let circuit = Arc::new(circuit);
+        let seat = device.seat(Direction::Send, welcome, &circuit)?;
         let introduced = Introduced {
             circuit,
             arrivals: None,
@@ -211,6 +213,7 @@ impl Connecting {
                 failover: settings.failover,
                 resources: resources.clone(),
                 label: 0.into(),
+                seat,
             },
         };
 

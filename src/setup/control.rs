@@ -118,6 +118,7 @@ impl<F: LaneFactory> ControlPlane<Input<F::Lane>, Output<F::Lane>> for SetupPlan
                     *progress = Progress::Refused(why)
                 }
                 Frame::Note(note) => site.inputs.push(Input::Note(note)),
+                Frame::Why(message) => self.facts.seat.on_message(message),
                 Frame::Established => *progress = Progress::Established,
                 frame => self.factory.on_frame(frame, &mut site),
             }

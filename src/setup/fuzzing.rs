@@ -11,6 +11,7 @@ use crate::harness::assert_one_line;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::proto::{CreditSet, LaneId, Note, Parting};
 use crate::verbs::LaneAddress;
+use crate::why;
 
 const ID: LaneId = LaneId { lane: 3, epoch: 2 };
 
@@ -87,6 +88,8 @@ pub const FRAMES: Target = Target {
             &[
                 Frame::Hello(Box::new(Call { listener, hello })),
                 Frame::Established,
+                Frame::Why(why::Message::Ask(why::Question::new(5))),
+                Frame::Why(why::Message::Reply(5, why::Reply::Done(Box::default()))),
             ]
             .map(on),
             &[Frame::Welcome(Box::new(largest)), Frame::Gone].map(on),

@@ -94,9 +94,11 @@ impl Listener {
         circuit.attach(monitor.clone(), &device.routes_to(hello.listeners));
         circuit.insist(Frame::Welcome(Box::new(welcome)));
 
-        let name = format!("{} <- {}", device.name(), hello.name());
-        let config = device.config(name, Direction::Receive, &wiring, &welcome);
+        let name = format!("{} <- {}", device.name(), hello.title());
+        let config = device.config(name, hello, Direction::Receive, &wiring, &welcome);
         let (lane_members, places) = (wiring.members(RECEIVER), wiring.places.len());
+        let circuit = Arc::new(circuit);
+        let seat = device.seat(Direction::Receive, hello, &circuit)?;
         let introduced = Introduced {
             circuit,
             arrivals: Some(arrivals),
@@ -108,6 +110,7 @@ impl Listener {
                 failover,
                 resources: resources.clone(),
                 label: 0.into(),
+                seat,
             },
         };
         match resources {

@@ -15,7 +15,7 @@ use crate::telemetry::Gauge;
 
 /// What a half has once the two ends have introduced themselves.
 pub struct Introduced {
-    pub circuit: Circuit,
+    pub circuit: Arc<Circuit>,
     /// A receive half's.
     pub arrivals: Option<AcceptQueue>,
     pub monitor: Arc<Subscription>,
@@ -42,7 +42,7 @@ impl Introduced {
             arrivals, monitor, ..
         } = self;
         let (facts, progress) = (Arc::new(self.facts), Arc::default());
-        let circuit = Arc::new(self.circuit);
+        let circuit = self.circuit;
         let acceptors = arrivals.as_ref().map(|it| it.acceptors.clone());
         let control = SetupPlane::new(
             circuit.clone(),

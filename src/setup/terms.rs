@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use super::acceptor::AcceptQueue;
 use super::dial::Route;
+use super::socket::Circuit;
 use super::wire::{Introduction, Medium, Size, WireAddress};
 use crate::clock;
 use crate::device::{Interface, LinkLayer, pair_members, same_subnet};
 use crate::error::Result;
 use crate::proto::{Config, Flows, Wiring};
-use crate::runtime::{Device, Member, ports_of};
+use crate::runtime::{Desk, Device, Member, Seat, ports_of};
 use crate::schedule::{LaneFacts, Widths};
 use crate::settings::Transport;
 use crate::tcp;
 use crate::telemetry::Gauge;
 use crate::telemetry::live::{Direction, Ends};
 use crate::verbs::{Resources, Shape};
+use crate::why::Link;
 
 impl Introduction {
     pub fn reach_at(&mut self, arrivals: &AcceptQueue) {
@@ -138,6 +140,7 @@ impl Device {
         for standby in self.standbys() {
             introduction.add_standby(&standby.properties.name, standby.address(), standby.index());
         }
+        introduction.sign(&Desk::who());
         introduction.medium = self.medium() as u8;
         introduction.failover = failover.into();
         introduction.depth = (shape.depth as u16).into();
@@ -193,6 +196,7 @@ impl Device {
     pub fn config(
         &self,
         name: String,
+        peer: &Introduction,
         direction: Direction,
         wiring: &Wiring,
         welcome: &Introduction,
@@ -206,6 +210,7 @@ impl Device {
         let period = pairs.position(|(lane, pair)| lane > 0 && *pair == plan[0]);
         Config {
             name,
+            peer: peer.who().to_string(),
             failover: welcome.failover != 0,
             first_lanes: welcome.lanes.into(),
             outage_timeout: process.settings.outage_timeout(process.transport),
@@ -225,6 +230,23 @@ impl Device {
         }
     }
 
+    pub fn seat(
+        &self,
+        direction: Direction,
+        peer: &Introduction,
+        circuit: &Arc<Circuit>,
+    ) -> Result<Arc<Seat>> {
+        let (own, theirs) = (&self.properties.name, &peer.nics().device);
+        let link = Link::new(
+            Desk::who(),
+            own,
+            peer.who(),
+            theirs,
+            direction == Direction::Send,
+        );
+        Ok(Desk::of(&self.process.settings)?.seat(link, Arc::<Circuit>::downgrade(circuit)))
+    }
+
     /// `lane_members` has each lane's member of this device. Those after `built` are spare.
     pub fn gauge(
         &self,
@@ -233,10 +255,10 @@ impl Device {
         lane_members: &[usize],
         built: usize,
     ) -> Option<Gauge> {
-        let peer = peer.nics();
+        let (peer_rank, peer) = (peer.who().rank, peer.nics());
         let ends = Ends::new(direction, &self.properties.name, &peer.host, &peer.device);
         let port = |&member: &usize| self.nics()[member].properties.name.clone();
         let ports = lane_members.iter().map(port).collect();
-        Gauge::new(&self.process.settings, ends, ports, built)
+        Gauge::new(&self.process.settings, (ends, peer_rank), ports, built)
     }
 }

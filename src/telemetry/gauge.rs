@@ -22,9 +22,17 @@ pub struct Gauge {
 
 impl Gauge {
     /// `None` if telemetry is off, or cannot take another connection.
-    pub fn new(settings: &Settings, ends: Ends, ports: Vec<String>, built: usize) -> Option<Self> {
+    pub fn new(
+        settings: &Settings,
+        (ends, peer_rank): (Ends, Option<u32>),
+        ports: Vec<String>,
+        built: usize,
+    ) -> Option<Self> {
         let publisher = Publisher::of(settings)?;
-        let readout = Arc::new(Readout::new(ends, ports, built, crate::clock::now()));
+        let readout = Arc::new(Readout {
+            peer_rank,
+            ..Readout::new(ends, ports, built, crate::clock::now())
+        });
         publisher.admit(readout.clone()).then(|| Self {
             readout,
             publisher,

@@ -16,6 +16,8 @@ pub struct LaneStats {
     pub spare: bool,
     /// At one end or both, it uses a standby NIC in place of the device.
     pub standby: bool,
+    /// It is kept for want of another, though its port is down or it has had no answer for a second.
+    pub mute: bool,
     /// How often the lane was fenced.
     pub fences: u32,
     /// Payload bytes that were sent again on other lanes after those fences.

@@ -1,17 +1,19 @@
 //! Sums a process's connections into its snapshot. The sums outlive the connections.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::events::{Events, since_1970};
-use super::live::snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES};
+use super::live::snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES, MAX_WAITS};
 use super::live::{
-    Connection, Direction, Ends, Lane, LaneState, LinkLane, LinkTotals, Origin, Snapshot,
+    Awaited, Connection, Direction, Ends, Lane, LaneState, LinkLane, LinkTotals, Origin, Snapshot,
+    Wait,
 };
 use super::sample::Readout;
 use super::tracker::Tracker;
 use super::window::share_out;
-use crate::clock;
+use crate::clock::{self, Nanos, SECOND};
 
 /// Failed connections that stay listed after their host has closed them.
 const KEPT_FAILURES: usize = 16;
@@ -27,6 +29,8 @@ pub struct Ledger {
     /// With only what the connections that are gone have carried.
     links: Vec<LinkTotals>,
     failures: Vec<Connection>,
+    /// Those of connections that were closed while they waited, and when that was.
+    given_up: Vec<(Wait, Nanos)>,
     opened: u64,
     is_closed: bool,
 }
@@ -39,6 +43,7 @@ impl Ledger {
             trackers: Vec::new(),
             links: Vec::new(),
             failures: Vec::new(),
+            given_up: Vec::new(),
             opened: 0,
             is_closed: true,
         }
@@ -46,6 +51,7 @@ impl Ledger {
 
     pub fn admit(&mut self, readout: Arc<Readout>) {
         if std::mem::take(&mut self.is_closed) {
+            self.given_up.clear();
             let Origin {
                 program, version, ..
             } = &self.origin;
@@ -92,6 +98,7 @@ impl Ledger {
         }
         for (tracker, link) in self.trackers.extract_if(.., |(each, _)| each.is_dropped) {
             add(&mut self.links[link], &tracker);
+            (self.given_up).extend(tracker.wait.clone().map(|wait| (wait, clock::now())));
             if tracker.has_failed() && self.failures.len() < KEPT_FAILURES {
                 self.failures.push(tracker.connection);
             }
@@ -127,7 +134,21 @@ impl Ledger {
             omitted_connections,
             links,
             events: self.events.latest.clone(),
+            waits: self.longest_waits(),
         }
+    }
+
+    fn longest_waits(&mut self) -> Vec<Wait> {
+        // A process that goes on for so long has left them behind.
+        (self.given_up).retain(|(_, at)| self.is_closed || clock::now() < at + 60 * SECOND);
+        let open = self.trackers.iter().filter_map(|(it, _)| it.wait.as_ref());
+        let mut waits = Vec::from_iter(open.chain(self.given_up.iter().map(|(it, _)| it)));
+        waits.sort_by_key(|it| Reverse((it.awaited >= Awaited::Network, it.milliseconds)));
+        let mut peers = BTreeSet::new();
+        let each_once = waits
+            .into_iter()
+            .filter(|it| peers.insert((&it.peer, it.peer_rank)));
+        each_once.take(MAX_WAITS).cloned().collect()
     }
 
     /// As many as fit, and the number of the rest.

@@ -12,7 +12,7 @@ mod lane_stats;
 mod ledger;
 pub mod live;
 mod memfd;
-mod origin;
+pub mod origin;
 mod publisher;
 mod round_trips;
 mod sample;
@@ -22,6 +22,7 @@ mod sweep;
 mod tests;
 mod tracker;
 mod weight_log;
+pub mod who;
 mod window;
 
 pub use gauge::Gauge;

@@ -39,7 +39,7 @@ struct Inbox {
 struct Outputs {
     ledger: Ledger,
     memfd: Memfd,
-    store: Option<Store>,
+    store: Store,
     /// Each is logged once.
     memfd_has_failed: bool,
     store_has_failed: bool,
@@ -80,8 +80,7 @@ impl Publisher {
         let salt = u32::from_ne_bytes(crate::random::bytes().ok()?);
         let id = format!("{}-{salt:08x}", std::process::id());
         // The host may change its working directory.
-        let store =
-            |root: &PathBuf| Store::new(std::path::absolute(root).unwrap_or(root.clone()), &id);
+        let root = |root: &PathBuf| std::path::absolute(root).unwrap_or(root.clone());
         let publisher = Arc::new(Self {
             directory: directory.clone(),
             job: job.clone(),
@@ -92,7 +91,7 @@ impl Publisher {
             outputs: Mutex::new(Outputs {
                 ledger: Ledger::new(origin::of_this_process(job.as_deref())),
                 memfd: Memfd::new(&id),
-                store: directory.as_ref().map(store),
+                store: Store::new(directory.as_ref().map(root), &id),
                 memfd_has_failed: false,
                 store_has_failed: false,
             }),
@@ -109,8 +108,7 @@ impl Publisher {
         }
         if !inbox.is_running {
             // A job that crashes in its first second should still leave a trace.
-            self.has_news
-                .store(self.directory.is_some(), Ordering::Relaxed);
+            self.has_news.store(true, Ordering::Relaxed);
             let own = self.clone();
             if let Err(cause) = threads::spawn("braid telemetry", move || own.run()) {
                 log::info!("cannot start the telemetry thread: {cause}");
@@ -191,14 +189,17 @@ impl Outputs {
         {
             log::info!("cannot publish counters for braid top: {cause}");
         }
-        let Some(store) = store else {
-            ledger.events.unlogged.clear();
-            return snapshot.closed;
-        };
         if let Err(cause) = store.write(&counters, &snapshot.origin, &mut ledger.events.unlogged)
             && !std::mem::replace(store_has_failed, true)
         {
-            log::warn!(
+            // Nobody asked for the record, and many containers have no disk for it.
+            let level = if store.is_record() {
+                log::Level::Info
+            } else {
+                log::Level::Warn
+            };
+            log::log!(
+                level,
                 "cannot write telemetry in {:?}: {cause}; the job is not affected; set \
                  NCCL_BRAID_TELEMETRY_DIR to a directory that this user can write",
                 store.root()

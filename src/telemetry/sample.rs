@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use arrayvec::ArrayString;
 
-use super::live::{Direction, Ends};
+use super::live::{Awaited, Direction, Ends};
 use super::{LaneStats, RoundTrips};
 use crate::clock::Nanos;
 use crate::error::Error;
@@ -44,11 +44,14 @@ pub struct Sample {
     pub lanes: Vec<LaneSample>,
     pub ended: bool,
     pub failure: Option<Error>,
+    /// With its age.
+    pub wait: Option<(Awaited, Nanos)>,
 }
 
 /// What a gauge shares with the telemetry thread.
 pub struct Readout {
     pub ends: Ends,
+    pub peer_rank: Option<u32>,
     /// Each lane's port or interface.
     pub ports: Vec<String>,
     pub first_lanes: usize,
@@ -68,9 +71,11 @@ impl Readout {
                 lanes: vec![lane; built],
                 ended: false,
                 failure: None,
+                wait: None,
             }),
             first_lanes: built,
             ends,
+            peer_rank: None,
             ports,
             since: now,
             dropped: AtomicBool::new(false),
@@ -99,7 +104,7 @@ impl LaneSample {
     /// Returns whether the lane has been fenced since the last time.
     pub fn set_stats(&mut self, stats: LaneStats, now: Nanos) -> bool {
         let before = std::mem::replace(&mut self.stats, stats);
-        if (before.up, before.spare) != (stats.up, stats.spare) {
+        if (before.up, before.spare, before.mute) != (stats.up, stats.spare, stats.mute) {
             self.changed_at = now;
         }
         if before.fences != stats.fences {

@@ -1,4 +1,5 @@
-//! Writes one process's counters and event log in a shared directory, where they stay.
+//! Writes one process's counters and event log where they stay: in a shared directory that a setting
+//! names, or else in its user's private *record*.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -23,6 +24,7 @@ const FILE_MODE: u32 = 0o644;
 
 pub struct Store {
     root: PathBuf,
+    is_record: bool,
     name: String,
     folder: Option<Folder>,
 }
@@ -40,12 +42,17 @@ struct LogLine<'a> {
 
 impl Store {
     /// It touches no file yet.
-    pub fn new(root: PathBuf, id: &str) -> Self {
+    pub fn new(root: Option<PathBuf>, id: &str) -> Self {
         Self {
-            root,
+            is_record: root.is_none(),
+            root: root.unwrap_or_else(record_directory),
             name: format!("{PREFIX}{id}"),
             folder: None,
         }
+    }
+
+    pub fn is_record(&self) -> bool {
+        self.is_record
     }
 
     pub fn root(&self) -> &Path {
@@ -82,7 +89,10 @@ impl Store {
     }
 
     fn create(&self) -> io::Result<Folder> {
-        make_readable_directories(&self.root)?;
+        match self.is_record {
+            true => make_private_directory(&self.root)?,
+            false => make_readable_directories(&self.root)?,
+        }
         let path = self.root.join(&self.name);
         match DirBuilder::new().mode(DIRECTORY_MODE).create(&path) {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
@@ -96,7 +106,7 @@ impl Store {
         folder.hold();
         let mode = Permissions::from_mode(DIRECTORY_MODE);
         folder.handle().set_permissions(mode)?;
-        sweep(&self.root);
+        sweep(&self.root, self.is_record);
         Ok(folder)
     }
 
@@ -143,6 +153,26 @@ impl Store {
             events.drain(..count);
         }
         Ok(())
+    }
+}
+
+/// On a local disk, and kept over a reboot.
+pub fn record_directory() -> PathBuf {
+    format!("/var/tmp/braid-{}", geteuid()).into()
+}
+
+/// Anybody could have made it first, or put a link there.
+pub fn is_private(path: &Path) -> bool {
+    let is_own =
+        |it: fs::Metadata| it.is_dir() && it.uid() == geteuid().as_raw() && it.mode() & 0o077 == 0;
+    path.symlink_metadata().is_ok_and(is_own)
+}
+
+pub fn make_private_directory(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        _ if is_private(path) => Ok(()),
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cause),
+        _ => Err(io::Error::other("it is not this user's alone")),
     }
 }
 

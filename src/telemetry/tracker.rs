@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::events::Events;
-use super::live::{Connection, Counters, Lane, LaneState};
+use super::live::{Awaited, Connection, Counters, Lane, LaneState, Wait};
 use super::sample::{LaneSample, Readout};
 use super::window::Window;
-use crate::clock::{Nanos, SECOND};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::locks::lock;
 use crate::text::printable;
 
@@ -20,6 +20,7 @@ pub struct Tracker {
     sampled_at: Option<Nanos>,
     /// As of the last sample.
     pub connection: Connection,
+    pub wait: Option<Wait>,
     pub has_ended: bool,
     pub is_dropped: bool,
 }
@@ -31,10 +32,12 @@ impl Tracker {
             connection: Connection {
                 number,
                 ends: readout.ends.clone(),
+                peer_rank: readout.peer_rank,
                 failure: String::new(),
                 lanes: Vec::new(),
             },
             sampled_at: None,
+            wait: None,
             has_ended: false,
             is_dropped: false,
             readout,
@@ -55,12 +58,22 @@ impl Tracker {
         self.sampled_at = Some(sample.at);
         self.window.advance(&sample);
         let was_on_standby = self.connection.is_on_standby();
+        let title = self.connection.title();
         let Connection {
             number,
             ends,
             failure,
             lanes,
+            peer_rank,
         } = &mut self.connection;
+        let is_long = |&(awaited, time): &_| time >= SECOND || awaited == Awaited::Gone;
+        self.wait = sample.wait.filter(is_long).map(|(awaited, time)| Wait {
+            awaited,
+            milliseconds: time / MILLISECOND,
+            device: ends.device.clone(),
+            peer: ends.peer.clone(),
+            peer_rank: *peer_rank,
+        });
         let new_ports = &self.readout.ports[lanes.len()..sample.lanes.len()];
         lanes.extend(new_ports.iter().map(|port| Lane {
             port: printable(port),
@@ -72,7 +85,8 @@ impl Tracker {
             fill(lane, now);
             let is_failing = now.sender.is_some()
                 && (now.stats.stranded.is_some() || now.stats.fences > now.stats.recoveries);
-            let is_down = !now.stats.up && (is_failing || sample.at >= now.changed_at + GRACE);
+            let is_down = now.stats.mute
+                || !now.stats.up && (is_failing || sample.at >= now.changed_at + GRACE);
             lane.recent = if sample.ended {
                 Default::default()
             } else {
@@ -92,11 +106,7 @@ impl Tracker {
                     "" => String::new(),
                     flow => format!(" ({flow})"),
                 };
-                events.add(
-                    at,
-                    kind,
-                    format_args!("{ends} #{number}: lane {index}{flow} {what}"),
-                );
+                events.add(at, kind, format_args!("{title}: lane {index}{flow} {what}"));
             };
             let fences = lane.counters.failovers - before.failovers;
             if fences > 0 {
@@ -142,23 +152,13 @@ impl Tracker {
     }
 
     fn tell_of_standby(&self, at: Nanos, events: &mut Events) {
-        let Connection {
-            number,
-            ends,
-            lanes,
-            ..
-        } = &self.connection;
+        let (title, lanes) = (self.connection.title(), &self.connection.lanes);
         let is_own = |lane: &Lane| !lane.standby && lane.state == LaneState::Up;
         if let Some(Lane { port, .. }) = lanes.iter().find(|lane| lane.is_standing_in()) {
-            let text =
-                format_args!("{ends} #{number}: is on a standby, through {port} at this end");
+            let text = format_args!("{title}: is on a standby, through {port} at this end");
             events.add(at, "standby", text);
         } else if lanes.iter().any(is_own) {
-            events.add(
-                at,
-                "up",
-                format_args!("{ends} #{number}: is back on its own NICs"),
-            );
+            events.add(at, "up", format_args!("{title}: is back on its own NICs"));
         }
     }
 }

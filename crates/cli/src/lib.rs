@@ -25,3 +25,5 @@ pub mod shakedown;
 mod text;
 pub mod top;
 pub mod units;
+#[doc(hidden)]
+pub mod why;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use braid_cli::{bench, doctor, env, job, manual, metrics, ranks, report, shakedown, top};
+use braid_cli::{bench, doctor, env, job, manual, metrics, ranks, report, shakedown, top, why};
 use braid_host::{Inspect, Plugin, Table};
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
@@ -15,6 +15,7 @@ Examples:
   eval \"$(braid env)\"                           Make NCCL or RCCL use braid
   braid doctor                                  Is this machine set up?
   braid bench                                   Bandwidth and latency between two local ranks
+  braid why                                     Which rank or link is holding up the job?
   braid top                                     The lanes of the running jobs
   braid bench --help                            A command's flags, with examples
 
@@ -56,6 +57,10 @@ enum Command {
     #[command(after_help = shakedown::EXAMPLES)]
     Shakedown(shakedown::Options),
 
+    /// Name the rank or link that is holding up a job, from any one of its machines
+    #[command(after_help = why::EXAMPLES)]
+    Why(why::Options),
+
     /// Watch the lanes of the jobs on this machine, worst first
     #[command(after_help = top::EXAMPLES)]
     Top(top::Options),
@@ -89,6 +94,7 @@ fn main() -> ExitCode {
         Command::Report(options) => report::run(&options, &mut io::stdout()).map(success),
         Command::Doctor(options) => doctor::run(&options),
         Command::Shakedown(options) => shakedown::run(&options),
+        Command::Why(options) => why::run(&options).map(success),
         Command::Top(options) => top::run(&options),
         Command::Metrics(options) => metrics::run(&options),
         Command::Completions { shell } => print_completions(shell).map(success),

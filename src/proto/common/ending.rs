@@ -25,6 +25,11 @@ impl<L: Lanes> Common<L> {
         self.ended.as_ref().filter(|_| !self.was_closed)
     }
 
+    /// Whether either host has closed it, or the peer has said why it could not go on.
+    pub(in crate::proto) fn has_parted(&self) -> bool {
+        self.was_closed || self.peer_has_left
+    }
+
     /// Whether the half has ended and has nothing more to say.
     pub fn is_finished(&self) -> bool {
         self.ended.is_some() && self.goodbye.is_none() && self.stops == 0

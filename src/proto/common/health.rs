@@ -1,6 +1,6 @@
 //! Which lanes are to be suspected, and when there is no more hope of any.
 
-use super::{Common, Health};
+use super::{Common, Config, Health};
 use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::error::{Error, Result, error};
 use crate::lane_set::LaneSet;
@@ -8,6 +8,10 @@ use crate::limits::SOCKET_SILENCE;
 use crate::proto::events::SocketState;
 use crate::proto::lane_table::LaneState;
 use crate::proto::transport::{LaneFailure, Lanes};
+use crate::telemetry::bulletin;
+
+/// A peer that no lane has reached for so long draws a warning.
+const BLOCKED: Nanos = 2 * SECOND;
 
 /// How long after a port event lanes get less patience.
 const ALERT: Nanos = 200 * MILLISECOND;
@@ -118,6 +122,10 @@ impl<L: Lanes> Common<L> {
         self.overdue = findings.overdue;
         let outage = self.table.up().without(findings.overdue).is_empty();
         self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
+        self.tell_if_blocked(
+            outage && self.table.has_been_up() && self.socket != SocketState::Gone,
+            now,
+        );
 
         // Scouts need places. The last lane is kept, unless it is the only one there can be.
         let needs_place = self.table.down().len() < 2 && self.table.up().len() > 1;
@@ -136,6 +144,44 @@ impl<L: Lanes> Common<L> {
             silent: findings.silent,
             port_event: port_event || self.fitness.changed_at > self.last_tick,
         }
+    }
+
+    /// One warning serves all connections with the peer, and one line ends it.
+    fn tell_if_blocked(&mut self, is_blocked: bool, now: Nanos) {
+        let Config { peer, wiring, .. } = &self.config;
+        if !is_blocked {
+            if let Some((_, true)) = self.blocked.take()
+                && bulletin::is_newly_mended(peer, now)
+            {
+                log::info!("{peer} can be reached again");
+            }
+            return;
+        }
+        let (since, is_told) = self.blocked.get_or_insert((now, false));
+        *is_told |= now >= *since + BLOCKED;
+        if *is_told && bulletin::is_newly_broken(peer, now) {
+            let [own, theirs] = [self.side, 1 - self.side].map(|side| &wiring.ends[side].device);
+            log::warn!(
+                "{peer} is blocked: nothing has passed between its {theirs} and this {own} for {} s; run `braid why`",
+                (now - *since) / SECOND
+            );
+        }
+    }
+
+    pub(in crate::proto) fn blocked_for(&self, now: Nanos) -> Option<Nanos> {
+        self.blocked.map(|(since, _)| now.saturating_sub(since))
+    }
+
+    /// Has its idle lanes probed, so that a fault on them shows.
+    pub fn doubt(&mut self) {
+        self.is_doubted = true;
+    }
+
+    /// Whether a lane that is up has long had no answer, or has lost its port.
+    pub(in crate::proto) fn is_mute(&self, lane: usize) -> bool {
+        let member = self.config.wiring.places[lane][self.side];
+        self.unfit(self.side) >> member & 1 != 0
+            || self.overdue.contains(lane) && self.silent_for(lane, L::now()) >= SECOND
     }
 
     pub(in crate::proto) fn silent_for(&self, lane: usize, now: Nanos) -> Nanos {

@@ -34,6 +34,8 @@ const STOPPED: Nanos = SECOND;
 pub struct Config {
     /// Both ends, for log lines.
     pub name: String,
+    /// The peer's rank and host, likewise.
+    pub peer: String,
     pub failover: bool,
     /// It starts with so many, and keeps them. Other places are filled on demand.
     pub first_lanes: usize,
@@ -54,6 +56,7 @@ impl Config {
     pub fn alone(name: &str, first_lanes: usize, places: usize) -> Self {
         Self {
             name: name.into(),
+            peer: "the peer".into(),
             failover: true,
             first_lanes,
             outage_timeout: 300 * SECOND,
@@ -94,8 +97,8 @@ pub struct Common<L: Lanes> {
     pub outputs: Vec<Output<L::Lane>>,
     /// Why nothing more can be started.
     pub(super) ended: Option<Error>,
-    pub(super) config: Config,
-    side: usize,
+    pub config: Config,
+    pub(super) side: usize,
     pub(super) fitness: Fitness,
     /// What standbys' lanes learn says nothing of the own paths.
     standby_flows: OnceLock<Arc<Flows>>,
@@ -119,6 +122,8 @@ pub struct Common<L: Lanes> {
     /// Lanes that a drill has killed, and that no tick has heard of yet.
     killed: LaneSet,
     outage_since: Option<Nanos>,
+    /// Since when no lane has been answered, and whether this half has had the log told so.
+    blocked: Option<(Nanos, bool)>,
     port_changes: u64,
     alert_until: Nanos,
     swept_at: Nanos,
@@ -156,6 +161,7 @@ impl<L: Lanes> Common<L> {
             overdue: LaneSet::EMPTY,
             killed: LaneSet::EMPTY,
             outage_since: None,
+            blocked: None,
             port_changes: lanes.port_changes(),
             alert_until: 0,
             swept_at: 0,

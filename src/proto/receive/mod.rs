@@ -10,6 +10,7 @@ use super::events::Input;
 use super::half::Half;
 use super::ledger::{Ledger, Receive};
 use super::note::Parting;
+use super::posture::Posture;
 use super::requests::Request;
 use super::retry::Repeat;
 use super::transport::{Occasion, ReceiveLanes};
@@ -19,6 +20,7 @@ use crate::clock::Nanos;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, RegionId};
 use crate::telemetry::LaneStats;
+use crate::telemetry::live::Awaited;
 
 pub struct Receiver<L: ReceiveLanes> {
     common: Common<L>,
@@ -211,11 +213,28 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
         self.common.needs_tick()
     }
 
+    fn posture(&self) -> Posture {
+        let (receives, lanes) = (&self.ledger.receives, &self.ledger.lanes);
+        let open = receives.held().filter(|it| !it.is_finished());
+        Posture {
+            wait: open.map(|it| (Awaited::Data, it.posted_at)).min(),
+            acted_at: receives
+                .all()
+                .map(|it| it.posted_at)
+                .max()
+                .unwrap_or_default(),
+            bytes: lanes.iter().map(|it| it.bytes).sum(),
+            pieces: lanes.iter().map(|it| it.pieces).sum(),
+            ..self.common.posture()
+        }
+    }
+
     fn lane_stats(&self, lane: usize) -> LaneStats {
         let arrivals = self.ledger.lanes[lane];
         LaneStats {
             bytes: arrivals.bytes,
             pieces: arrivals.pieces,
+            mute: self.common.is_mute(lane),
             ..self.common.table.stats(lane)
         }
     }

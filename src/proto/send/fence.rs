@@ -8,15 +8,13 @@ use crate::proto::lane_table::Phase;
 use crate::proto::note::{CreditSet, LaneId, Note, Parting};
 use crate::proto::retry::backoff;
 use crate::proto::transport::{LaneFailure, Matcher, SendLanes};
+use crate::telemetry::bulletin;
 
 /// A replacement that is fenced sooner than this is flapping.
 pub const STABLE: Nanos = 10 * SECOND;
 
 /// The longest that a flapping lane is kept down.
 const HOLD_DOWN_LIMIT: Nanos = 16 * SECOND;
-
-/// The least time between warnings about one lane.
-const WARNING_PACE: Nanos = 60 * SECOND;
 
 impl<L: SendLanes> Sender<L> {
     /// Begins by stopping this end of a lane that is up.
@@ -99,16 +97,21 @@ impl<L: SendLanes> Sender<L> {
         state.fences += 1;
         state.lead.is_told = !self.standby.is_called() || is_standby;
         self.traffic.scheduler.on_fault(now);
-        let level = match state.lead.warned {
-            // One line tells of the NIC, for all of its connections.
-            _ if !state.lead.is_told => log::Level::Debug,
-            Some(warned) if now < warned + WARNING_PACE => log::Level::Info,
-            _ => {
-                state.lead.warned = Some(now);
-                log::Level::Warn
-            }
-        };
         let (ends, evidence) = (&state.ends.words, &state.evidence);
+        // A NIC that has failed gets a line of its own, for all of its connections.
+        if state.lead.is_told
+            && self.common.fitness.places.contains(lane)
+            && bulletin::is_newly_broken(name, now)
+        {
+            log::warn!(
+                "{name}: a path has failed, and its lane was fenced: {evidence}; other lanes carry on"
+            );
+        }
+        let level = if state.lead.is_told {
+            log::Level::Info
+        } else {
+            log::Level::Debug
+        };
         log::log!(
             level,
             "{name}: lane {lane} ({ends}) was fenced: {evidence}; {resent} bytes go again on other lanes, \

@@ -17,16 +17,18 @@ use super::events::{Input, Output};
 use super::half::Half;
 use super::lane_table::Phase;
 use super::note::{Note, Parting};
+use super::posture::Posture;
 use super::requests::Request;
 use super::retry::Repeat;
 use super::transport::{Matcher, SendLanes};
 use super::width::Bid;
 use super::wiring::SENDER;
-use crate::clock::Nanos;
+use crate::clock::{Nanos, Stamp};
 use crate::error::Result;
 use crate::limits::MAX_REQUESTS;
 use crate::memory::{Buffer, RegionId};
 use crate::schedule::Scheduler;
+use crate::telemetry::live::Awaited;
 use crate::telemetry::{LaneStats, RoundTrips};
 
 /// Attempts to build a lane that came to nothing.
@@ -46,6 +48,9 @@ pub struct Sender<L: SendLanes> {
     traffic: Traffic<L>,
     /// The requests that the host holds.
     held: usize,
+    /// When the host last sent, and was first refused for want of a credit.
+    sent_at: Stamp,
+    refused_at: Stamp,
     /// Set-up is over.
     is_established: bool,
     stranded: Option<Stranded>,
@@ -69,6 +74,8 @@ impl<L: SendLanes> Sender<L> {
             traffic: Traffic::new(config.first_lanes, scheduler, &config.name)?,
             common: Common::new(lanes, config, SENDER),
             held: 0,
+            sent_at: Stamp::default(),
+            refused_at: Stamp::default(),
             is_established: false,
             stranded: None,
             failed_builds: None,
@@ -93,14 +100,21 @@ impl<L: SendLanes> Sender<L> {
         let started = self.traffic.start(&mut self.common.lanes, buffer, tag);
         let request = started.map_err(|error| self.common.break_down(error))?;
         match request {
-            Some(_) => self.held += 1,
-            // Copies may be what takes up the room.
-            None if L::Matcher::COPIES > 0 && self.traffic.unattended > 0 => {
-                self.traffic.poll::<true>(&mut self.common.lanes)
-            }
-            None => {}
+            Some(_) => (self.held, self.sent_at) = (self.held + 1, Stamp::now()),
+            None => self.on_refused(),
         }
         Ok(request)
+    }
+
+    #[inline]
+    fn on_refused(&mut self) {
+        if self.refused_at <= self.sent_at {
+            self.refused_at = Stamp::now();
+        }
+        // Copies may be what takes up the room.
+        if L::Matcher::COPIES > 0 && self.traffic.unattended > 0 {
+            self.traffic.poll::<true>(&mut self.common.lanes)
+        }
     }
 
     /// A copy is done once it needs no more of the host's calls to leave.
@@ -233,11 +247,33 @@ impl<L: SendLanes> Half for Sender<L> {
         self.common.needs_tick() || self.traffic.scheduler.has_log_record()
     }
 
+    fn posture(&self) -> Posture {
+        let lanes = 0..self.common.table.known();
+        let bytes = |lane| self.traffic.stats(lane, LaneStats::default()).bytes;
+        // A copy waits for the peer's next call, and not for the network.
+        let is_in_flight = self
+            .traffic
+            .any_undelivered(|it| !L::Matcher::is_copy(&it.message));
+        Posture {
+            wait: match is_in_flight {
+                true => Some((Awaited::Acknowledgement, self.sent_at)),
+                false => {
+                    (self.refused_at > self.sent_at).then_some((Awaited::Credit, self.refused_at))
+                }
+            },
+            acted_at: self.sent_at,
+            bytes: lanes.map(bytes).sum(),
+            pieces: self.traffic.delivered_pieces(),
+            ..self.common.posture()
+        }
+    }
+
     fn lane_stats(&self, lane: usize) -> LaneStats {
         let state = &self.common.table[lane];
         let is_stranded =
             matches!(state.phase(), Phase::Stopping | Phase::Fencing) && state.lead.is_faulty;
         LaneStats {
+            mute: self.common.is_mute(lane),
             stranded: is_stranded.then(|| self.traffic.pieces_on(lane) as u32),
             ..self.traffic.stats(lane, self.common.table.stats(lane))
         }

@@ -80,7 +80,8 @@ impl Channel {
     }
 
     pub fn queue(&mut self, envelope: &Envelope) {
-        if self.unsent.len() < UNSENT_LIMIT || !matches!(envelope, Envelope::On(_, Frame::Note(_)))
+        if self.unsent.len() < UNSENT_LIMIT
+            || !matches!(envelope, Envelope::On(_, Frame::Note(_) | Frame::Why(_)))
         {
             envelope.encode(&mut self.unsent);
         }

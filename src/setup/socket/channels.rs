@@ -55,6 +55,11 @@ impl Channels {
         }
     }
 
+    /// Whether the peer's kernel acknowledges what is written.
+    pub fn is_heard(&self) -> bool {
+        self.open.iter().any(|it| it.is_heard && !it.is_stalled)
+    }
+
     /// While the peer has answered on no stream.
     pub fn dial_failure(&self) -> Option<&DialFailure> {
         (self.race.failure.as_ref()).filter(|_| !self.open.iter().any(|it| it.is_heard))
@@ -127,7 +132,7 @@ impl Channels {
         self.race.forget(now);
         self.open.iter_mut().for_each(|channel| channel.review(now));
         let is_broken = self.open.iter().all(|it| it.is_stalled);
-        if self.open.iter().any(|it| it.is_heard && !it.is_stalled) {
+        if self.is_heard() {
             self.abort(|it| it.is_stalled);
         }
         let Some(greeting) = is_broken.then(greeting).flatten() else {

@@ -9,9 +9,10 @@ use crate::error::Result;
 use crate::fork::Birth;
 use crate::locks::lock;
 use crate::proto::SocketState;
-use crate::runtime::{Device, Subscription};
+use crate::runtime::{Device, Line, Subscription};
 use crate::setup::dial::Route;
 use crate::setup::wire::{Call, Envelope, Frame, Introduction, Token};
+use crate::why;
 
 /// A half that leaves so many unread is not being served. Its peer will say its notes again.
 const UNREAD_LIMIT: usize = 4096;
@@ -154,6 +155,16 @@ impl Circuit {
     /// Why the socket has no stream, if it has none.
     pub fn dial_failure(&self) -> Option<DialFailure> {
         lock(&self.socket.state).channels.dial_failure().cloned()
+    }
+}
+
+impl Line for Circuit {
+    fn say(&self, message: why::Message) {
+        self.send([Frame::Why(message)]);
+    }
+
+    fn is_heard(&self) -> bool {
+        !self.is_over() && lock(&self.socket.state).channels.is_heard()
     }
 }
 

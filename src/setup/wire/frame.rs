@@ -8,6 +8,7 @@ use super::introduction::Introduction;
 use crate::proto::{LaneId, Note};
 use crate::text::printable;
 use crate::verbs::LaneAddress;
+use crate::why;
 
 /// One end of a verbs lane, as an offer or an answer describes it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -88,6 +89,8 @@ pub enum Frame {
     /// The sender has the lanes that it will start with.
     Established,
     Note(Note),
+    /// For `braid why`, as JSON.
+    Why(why::Message),
 }
 
 /// What a set-up socket's stream carries after its greeting: a length, a kind, and a body.
@@ -104,7 +107,7 @@ pub enum Envelope {
 }
 
 const HEADER: usize = 4;
-const MAX_BODY: usize = 2048;
+const MAX_BODY: usize = why::MAX_MESSAGE;
 
 fn text(bytes: &[u8]) -> String {
     printable(&String::from_utf8_lossy(bytes))
@@ -128,6 +131,7 @@ impl Frame {
             Self::Note(note) => (10, note.encode().into()),
             Self::Refusal(why) => (11, why.as_bytes().into()),
             Self::Gone => (12, Vec::new()),
+            Self::Why(message) => (13, serde_json::to_vec(message).unwrap_or_default()),
         }
     }
 
@@ -154,6 +158,7 @@ impl Frame {
             10 => Self::Note(Note::decode(body)?),
             11 => Self::Refusal(text(body)),
             12 => Self::Gone,
+            13 => Self::Why(serde_json::from_slice(body).ok()?),
             _ => return None,
         })
     }

@@ -2,13 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use zerocopy::little_endian::U16;
+use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::address::{WireAddress, WireIp, all_from_wire, all_to_wire};
 use super::handle::Token;
 use crate::limits::{MAX_LANES, MAX_MEMBERS};
 use crate::proto::Nics;
+use crate::telemetry::who::{Who, shortened};
 use crate::text::printable;
 use crate::verbs::Shape;
 
@@ -61,6 +62,9 @@ pub struct Introduction {
     standbys: u8,
     standby_numbers: [u8; MAX_MEMBERS - 1],
     standby_names: [[u8; 32]; MAX_MEMBERS - 1],
+    /// One more than its launcher's number for it, or 0.
+    rank: U32,
+    pid: U32,
 }
 
 /// As much as fits.
@@ -96,6 +100,25 @@ impl Introduction {
         let all = all_from_wire(&self.addresses, self.members + self.standbys);
         let addresses = all.into_iter().skip(self.members.into());
         addresses.zip(self.standby_numbers.map(usize::from))
+    }
+
+    pub fn sign(&mut self, who: &Who) {
+        self.rank = who.rank.map_or(0, |rank| rank.wrapping_add(1)).into();
+        self.pid = who.pid.into();
+    }
+
+    pub fn who(&self) -> Who {
+        Who {
+            rank: self.rank.get().checked_sub(1),
+            host: shortened(&self.nics().host),
+            pid: self.pid.get(),
+        }
+    }
+
+    /// For log lines: its name, and its rank if it has one.
+    pub fn title(&self) -> String {
+        let rank = self.who().rank.map(|rank| format!(" (rank {rank})"));
+        self.name() + &rank.unwrap_or_default()
     }
 
     pub fn nics(&self) -> Nics {

@@ -15,13 +15,14 @@ use std::time::Duration;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 pub use snapshot::{
-    Connection, Counters, Direction, Ends, Event, Lane, LaneState, LinkLane, LinkTotals, Origin,
-    Recent, Snapshot,
+    Awaited, Connection, Counters, Direction, Ends, Event, Lane, LaneState, LinkLane, LinkTotals,
+    Origin, Recent, Snapshot, Wait,
 };
-use snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES};
+use snapshot::{FORMAT, MAX_LINK_LANES, MAX_LISTED_LANES, MAX_WAITS};
 
 use super::folder::{self, COUNTERS, Folder, STALE, id_in};
 use super::memfd;
+use super::store::{is_private, record_directory};
 use crate::error::{Doing, Result};
 use crate::machine::{boot_id, host_name};
 use crate::settings::Settings;
@@ -39,6 +40,8 @@ pub struct Query {
     pub ended_within: Duration,
     /// Also the processes of other machines that share a directory.
     pub all_hosts: bool,
+    /// If there are no `directories`: also the record that this user's processes keep by default.
+    pub with_record: bool,
 }
 
 impl Default for Query {
@@ -47,6 +50,7 @@ impl Default for Query {
             directories: Vec::new(),
             ended_within: Duration::from_secs(600),
             all_hosts: false,
+            with_record: false,
         }
     }
 }
@@ -97,13 +101,15 @@ pub fn read(query: &Query) -> Result<Reading> {
         seen: HashSet::new(),
         boot: boot_id(),
         host: host_name(),
+        has_locks: false,
     };
     if query.directories.is_empty() {
         for (id, file) in memfd::all() {
             reader.take(&id, &format!("process {id}"), || Ok((file, true)));
         }
         let named = Settings::from_environment().0.telemetry_directory;
-        if let Some(root) = named.filter(|root| root.exists()) {
+        let record = Some(record_directory()).filter(|root| query.with_record && is_private(root));
+        for root in named.filter(|root| root.exists()).into_iter().chain(record) {
             reader.take_directory(&root)?;
         }
     }
@@ -133,10 +139,13 @@ struct Reader<'a> {
     seen: HashSet<String>,
     boot: String,
     host: String,
+    /// Whether the directory that is being read is known to be on a local disk.
+    has_locks: bool,
 }
 
 impl Reader<'_> {
     fn take_directory(&mut self, root: &Path) -> Result<()> {
+        self.has_locks = root == record_directory();
         let paths = Folder::list(root).doing(format_args!("read the directory {root:?}"))?;
         let mut paths: Vec<_> = paths
             .filter_map(|path| Some((folder::age(&path.symlink_metadata().ok()?), path)))
@@ -180,7 +189,10 @@ impl Reader<'_> {
         let snapshot = parse(&bytes).map_err(io::Error::other)?;
         let state = match (exists, age > STALE) {
             _ if snapshot.closed => ProcessState::Closed,
-            // A lock does not show on another machine.
+            (false, _) if snapshot.origin.boot == self.boot && self.has_locks => {
+                ProcessState::Crashed
+            }
+            // A lock does not show on another machine, or on every file system.
             (_, false) => ProcessState::Running,
             (true, true) => ProcessState::Stalled,
             (false, true) => ProcessState::Crashed,
@@ -220,7 +232,8 @@ pub(super) fn parse(bytes: &[u8]) -> std::result::Result<Snapshot, String> {
         .iter()
         .map(|each| each.lanes.len().max(1));
     let summed = snapshot.links.iter().map(|each| each.lanes.len().max(1));
-    let is_sound = listed.sum::<usize>() <= MAX_LISTED_LANES
+    let is_sound = snapshot.waits.len() <= MAX_WAITS
+        && listed.sum::<usize>() <= MAX_LISTED_LANES
         && summed.sum::<usize>() <= MAX_LINK_LANES
         && snapshot.links.iter().all(|link| ends.insert(&link.ends));
     match is_sound {

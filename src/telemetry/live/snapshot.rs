@@ -1,5 +1,6 @@
 //! What a process publishes, as JSON. Within a format, fields may be added but never changed.
 
+use crate::telemetry::who::{Who, shortened};
 use crate::text::printable;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -9,6 +10,8 @@ pub(crate) const FORMAT: u32 = 1;
 /// Lanes that a snapshot lists one by one, and that its links may have between them.
 pub(crate) const MAX_LISTED_LANES: usize = 512;
 pub(crate) const MAX_LINK_LANES: usize = 256;
+
+pub(crate) const MAX_WAITS: usize = 4;
 
 /// One process's counters at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +31,45 @@ pub struct Snapshot {
     pub links: Vec<LinkTotals>,
     /// The last few, oldest first.
     pub events: Vec<Event>,
+    /// The few longest, of a second or more, each for another peer. At the end, those that it gave up.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub waits: Vec<Wait>,
+}
+
+/// What a request lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Awaited {
+    Data,
+    Credit,
+    Acknowledgement,
+    Network,
+    Gone,
+}
+
+impl std::fmt::Display for Awaited {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Data => "no data came",
+            Self::Credit => "it posted no receive",
+            Self::Acknowledgement => "no acknowledgement came",
+            Self::Network => "the network is blocked",
+            Self::Gone => "it has gone",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Wait {
+    pub awaited: Awaited,
+    pub milliseconds: u64,
+    #[serde(deserialize_with = "text")]
+    pub device: String,
+    /// The peer's host name.
+    #[serde(deserialize_with = "text")]
+    pub peer: String,
+    pub peer_rank: Option<u32>,
 }
 
 /// Whose counters they are.
@@ -78,6 +120,8 @@ pub struct Connection {
     /// From 1, in the order in which the process opened them.
     pub number: u64,
     pub ends: Ends,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peer_rank: Option<u32>,
     /// Empty unless it has failed.
     #[serde(deserialize_with = "text")]
     pub failure: String,
@@ -182,7 +226,21 @@ pub struct Event {
     pub text: String,
 }
 
+impl Wait {
+    pub fn who(&self) -> Who {
+        Who {
+            rank: self.peer_rank,
+            host: shortened(&self.peer),
+            pid: 0,
+        }
+    }
+}
+
 impl Ends {
+    pub fn with_rank(&self, peer_rank: Option<u32>) -> String {
+        peer_rank.map_or_else(|| self.to_string(), |rank| format!("{self} (rank {rank})"))
+    }
+
     pub(crate) fn new(direction: Direction, device: &str, peer: &str, peer_device: &str) -> Self {
         Self {
             direction,
@@ -218,6 +276,11 @@ impl Counters {
 }
 
 impl Connection {
+    /// As events name it.
+    pub fn title(&self) -> String {
+        format!("{} #{}", self.ends.with_rank(self.peer_rank), self.number)
+    }
+
     pub fn is_on_standby(&self) -> bool {
         self.lanes.iter().any(Lane::is_standing_in)
     }

@@ -8,7 +8,7 @@ use tempfile::tempdir;
 use super::super::folder::{COUNTERS, DRAFT, EVENTS, Folder, OLDER_EVENTS, PREFIX};
 use super::super::live::{self, Event, ProcessState, Query, Reading};
 use super::super::memfd::Memfd;
-use super::super::store::{LOG_BYTES, Store};
+use super::super::store::{LOG_BYTES, Store, make_private_directory};
 use super::super::{Gauge, sweep};
 use super::{Half, ends, ledger};
 use crate::settings::Settings;
@@ -28,7 +28,7 @@ fn folder(root: &Path, id: u32) -> PathBuf {
 }
 
 fn written(root: &Path, id: u32) -> (Store, PathBuf) {
-    let mut store = Store::new(root.into(), &id.to_string());
+    let mut store = Store::new(Some(root.into()), &id.to_string());
     write(&mut store, vec![]).unwrap();
     (store, folder(root, id))
 }
@@ -103,7 +103,7 @@ fn shared_files_are_for_all_to_read_and_stay_for_a_week() {
     assert_eq!(paths.map(|path| mode(path)), [0o755, 0o755, 0o644, 0o644]);
     assert_eq!(states(&root), [ProcessState::Running]);
     backdate(&folder, 2 * sweep::RETENTION);
-    sweep::sweep(&root);
+    sweep::sweep(&root, false);
     backdate(&folder, MINUTE);
     assert_eq!(states(&root), [ProcessState::Stalled]);
     drop(store);
@@ -115,7 +115,7 @@ fn shared_files_are_for_all_to_read_and_stay_for_a_week() {
         (sweep::RETENTION + MINUTE, false),
     ] {
         backdate(&folder, age);
-        sweep::sweep(&root);
+        sweep::sweep(&root, false);
         assert_eq!((folder.exists(), states(&root)), (stays, vec![]));
     }
 }
@@ -129,7 +129,7 @@ fn a_shared_directory_keeps_only_the_newest_of_many() {
         fs::write(folder.join(COUNTERS), "").unwrap();
         backdate(&folder, MINUTE * (2 + id));
     }
-    sweep::sweep(root.path());
+    sweep::sweep(root.path(), false);
     assert_eq!(root.path().read_dir().unwrap().count(), sweep::KEPT);
     assert!(folder(root.path(), 0).exists());
 }
@@ -166,7 +166,7 @@ fn no_link_is_followed_to_write_read_or_remove() {
     let precious = elsewhere.path().join(COUNTERS);
     fs::write(&precious, "precious").unwrap();
     symlink(elsewhere.path(), folder(root.path(), 1)).unwrap();
-    assert!(write(&mut Store::new(root.path().into(), "1"), vec![]).is_err());
+    assert!(write(&mut Store::new(Some(root.path().into()), "1"), vec![]).is_err());
 
     let (mut store, folder) = written(root.path(), 2);
     for name in [DRAFT, EVENTS, COUNTERS] {
@@ -232,7 +232,7 @@ fn a_forked_child_neither_holds_nor_closes_its_parents_files() {
         ("NCCL_BRAID_TELEMETRY_DIR", directory),
         ("NCCL_BRAID_JOB", directory),
     ]);
-    let gauge = Gauge::new(&settings, ends("node2"), vec!["mlx5_0".into()], 1);
+    let gauge = Gauge::new(&settings, (ends("node2"), None), vec!["mlx5_0".into()], 1);
     eventually(|| states(root.path()) == [ProcessState::Running]);
     // SAFETY: the child only runs our exit handler, and waits to be killed.
     let child = unsafe {
@@ -260,4 +260,41 @@ fn a_forked_child_neither_holds_nor_closes_its_parents_files() {
         libc::waitpid(child, std::ptr::null_mut(), 0);
     }
     outcome.unwrap();
+}
+
+#[test]
+fn the_record_keeps_only_so_many_folders_and_bytes() {
+    let kept = |count: u32, bytes| {
+        let root = tempdir().unwrap();
+        for id in 0..count {
+            let folder = folder(root.path(), id);
+            fs::create_dir(&folder).unwrap();
+            File::create(folder.join(COUNTERS))
+                .unwrap()
+                .set_len(bytes)
+                .unwrap();
+            backdate(&folder, MINUTE * (2 + id));
+        }
+        sweep::sweep(root.path(), true);
+        assert!(folder(root.path(), 0).exists());
+        root.path().read_dir().unwrap().count()
+    };
+    assert_eq!(
+        [kept(300, 1), kept(20, sweep::RECORD_BYTES / 8)],
+        [sweep::KEPT_IN_RECORD, 8]
+    );
+}
+
+#[test]
+fn a_link_or_a_directory_that_others_can_enter_is_no_place_for_the_record() {
+    let top = tempdir().unwrap();
+    let [own, open, link] = ["own", "open", "link"].map(|name| top.path().join(name));
+    fs::create_dir(&open).unwrap();
+    fs::set_permissions(&open, fs::Permissions::from_mode(0o755)).unwrap();
+    symlink(&own, &link).unwrap();
+    assert_eq!(
+        [&own, &own, &open, &link].map(|it| make_private_directory(it).is_ok()),
+        [true, true, false, false]
+    );
+    assert_eq!(mode(&own), 0o700);
 }

@@ -9,9 +9,11 @@ use anyhow::{Context, Result, ensure};
 use braid_faults::{Cluster, Network};
 use braid_process::Child;
 use braid_soft_fabric::Fabric;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{Answer, Order};
+use crate::protocol::{Answer, Lateness, Order, Training};
 use crate::shapes::Calls;
 use crate::site::{Site, Wires};
 use crate::{Failure, Log, Operation, Plan, Work};
@@ -29,7 +31,7 @@ pub struct Job {
     communicators: usize,
     rounds: usize,
     pub(crate) lines_told: BTreeMap<usize, usize>,
-    site: Site,
+    pub(crate) site: Site,
 }
 
 impl Plan {
@@ -158,6 +160,41 @@ impl Job {
         self.answers().into_iter().map(Result::err).collect()
     }
 
+    /// Has the ranks go through so many steps by themselves, and does not wait.
+    pub(crate) fn begin_training(&self, work: Work, steps: usize, lateness: Option<Lateness>) {
+        let patience = self.site.plan.patience;
+        self.tell_each(|_| {
+            Order::Train(Training {
+                work,
+                steps,
+                patience,
+                lateness,
+            })
+        });
+    }
+
+    pub(crate) fn finish_training(&self) -> Result<()> {
+        self.judge::<()>(self.answers()).map(drop)
+    }
+
+    pub fn signal(&self, process: usize, signal: Signal) -> Result<()> {
+        let pid = self.processes[&process].pid();
+        let pid = (self.site.hosts.as_ref()).map_or(Ok(pid), |hosts| hosts.program_of(pid))?;
+        Ok(kill(Pid::from_raw(pid as i32), signal)?)
+    }
+
+    /// What the `braid` command prints on that process's machine, for a user with no settings.
+    pub fn braid(&self, process: usize, words: &str) -> Result<String> {
+        let mut braid = (self.site).command_beside(process, &self.site.plan.build.braid_command()?);
+        let output = braid.args(words.split(' ')).output()?;
+        ensure!(
+            output.status.success(),
+            "braid {words}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     pub fn warm_up(&mut self, work: Work) -> Result<()> {
         (0..Self::WARM_UP).try_for_each(|_| self.run(work).map(drop))
     }
@@ -214,9 +251,9 @@ impl Job {
         self.site.log(process)
     }
 
-    /// The lanes that its processes have warned of.
+    /// The lanes that its processes have told of.
     pub fn fences(&self) -> usize {
-        let count = |process| self.log(process).0.matches("was fenced").count();
+        let count = |process| self.log(process).0.matches(") was fenced").count();
         self.processes().map(count).sum()
     }
 

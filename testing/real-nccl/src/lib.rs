@@ -1,7 +1,7 @@
 //! Jobs of real NCCL, over braid or over NCCL's own transports, with every element checked.
 //!
-//! A [`Plan`] says what a job runs on. A [`Job`] starts its ranks, each a machine of its own to
-//! NCCL, and gives them their orders, so the caller can break the network between any two.
+//! A [`Plan`] says what a job runs on. A [`Job`] starts its ranks, by default each a machine of its own
+//! to NCCL, and gives them their orders, so the caller can break the network between any two.
 //!
 //! ```no_run
 //! let mut job = Plan::new("2.32.3", Ground::verbs("30,30,30,30")?).start()?;
@@ -12,9 +12,11 @@
 //! ```
 
 mod artifacts;
+mod hosts;
 mod job;
 mod log;
 mod machine;
+pub mod mishaps;
 mod nics;
 mod plan;
 mod protocol;

@@ -1,4 +1,4 @@
-//! The machine that a rank believes it is on: a GPU, and NICs on its PCI switch or on others.
+//! The machine that a rank believes it is on: GPUs, and NICs on their PCI switch or on others.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,8 +12,6 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, setrlimit};
 
 const LINK: &str = r#"link_speed="32.0 GT/s PCIe" link_width="16""#;
-/// Where the stand-in says that it is.
-const GPU: &str = "f0:00.0";
 
 pub const GPU_SWITCH: &str = "e0:00.0";
 
@@ -27,7 +25,7 @@ pub struct Nic {
 }
 
 /// What NCCL would otherwise read from sysfs, for `NCCL_TOPO_FILE`.
-pub fn topology(nics: &[Nic], has_data_direct: bool) -> String {
+pub fn topology(gpus: usize, nics: &[Nic], has_data_direct: bool) -> String {
     let function = |bus_id: &str, class: &str, vendor: &str, device: &str| {
         format!(
             r#"<pci busid="0000:{bus_id}" class="{class}" vendor="{vendor}" device="{device}" subsystem_vendor="{vendor}" subsystem_device="0x0001" {LINK}"#
@@ -40,6 +38,8 @@ pub fn topology(nics: &[Nic], has_data_direct: bool) -> String {
             function(bus_id, "0x060400", "0x15b3", "0x1979")
         )
     };
+    // Where the stand-in says that it is.
+    let gpu = |slot| function(&format!("f{slot}:00.0"), "0x030200", "0x10de", "0x2330") + "/>\n";
     let (near, far): (Vec<_>, Vec<_>) = nics.iter().partition(|nic| nic.switch == GPU_SWITCH);
     let direct = (0..nics.len()).filter(|_| has_data_direct);
     let mut near = String::from_iter(near.iter().map(|nic| card(nic.function)));
@@ -50,10 +50,7 @@ pub fn topology(nics: &[Nic], has_data_direct: bool) -> String {
 {}{}</cpu>
 </system>
 "#,
-        switch(
-            GPU_SWITCH,
-            &(function(GPU, "0x030200", "0x10de", "0x2330") + "/>\n" + &near)
-        ),
+        switch(GPU_SWITCH, &(String::from_iter((0..gpus).map(gpu)) + &near)),
         String::from_iter(
             far.iter()
                 .map(|nic| switch(&nic.switch, &card(nic.function)))

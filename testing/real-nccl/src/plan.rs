@@ -19,6 +19,9 @@ pub struct Plan {
     pub net: Net,
     pub ground: Ground,
     pub ranks: usize,
+    /// Each rank's machine, in order, if they are to be [namespaces](crate::hosts) that ranks can share.
+    /// These divide a soft fabric's devices among them, and TCP goes through their switch.
+    pub hosts: Vec<usize>,
     /// The PCI function of each RDMA device or interface in turn, as in `e1:00.1`. Those that
     /// differ only in the last digit are ports of one card. With none, no NIC has a PCI parent.
     pub functions: &'static [&'static str],
@@ -108,6 +111,7 @@ impl Plan {
             net: Net::Braid,
             ground,
             ranks: 2,
+            hosts: Vec::new(),
             functions: &[],
             has_own_nics: false,
             has_switch_each: false,
@@ -183,8 +187,21 @@ impl Plan {
             return Some(obstacle);
         }
         let is_routed = matches!(self.ground, Ground::Routed(_) | Ground::TwoNetworks);
-        let needs_root = is_routed || self.has_own_sysfs();
+        let needs_root = is_routed || self.has_own_sysfs() || !self.hosts.is_empty();
         needs_root.then(braid_faults::Network::obstacle).flatten()
+    }
+
+    pub(crate) fn host_count(&self) -> usize {
+        self.hosts.last().map_or(0, |last| last + 1)
+    }
+
+    /// Which of its machine's GPUs a rank has.
+    pub(crate) fn slot(&self, rank: usize) -> usize {
+        self.hosts
+            .iter()
+            .take(rank)
+            .filter(|&&host| host == self.hosts[rank])
+            .count()
     }
 
     pub(crate) fn has_own_sysfs(&self) -> bool {

@@ -54,10 +54,31 @@ pub enum Order {
         patience: Duration,
     },
     Check,
+    /// Prepares, launches and checks it again and again, as training does, with no word between ranks.
+    Train(Training),
     /// Answered by the [`crate::shapes::Calls`] since the last such order.
     TakeCalls,
     Destroy,
     Abort,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Training {
+    pub work: Work,
+    pub steps: usize,
+    pub patience: Duration,
+    pub lateness: Option<Lateness>,
+}
+
+/// What holds up one rank before each step.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Lateness {
+    pub rank: usize,
+    /// On the clock that all processes share.
+    pub from: Duration,
+    pub time: Duration,
+    /// Whether its CPU is on time, and other work is ahead of its kernel.
+    pub is_on_gpu: bool,
 }
 
 pub type Answer = Result<serde_json::Value, Failure>;

@@ -1,7 +1,8 @@
 //! A job's ground and files, and the command that puts a process on them.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +10,7 @@ use braid_faults::{Cluster, End, Network};
 use braid_soft_fabric::Fabric;
 use tempfile::TempDir;
 
+use crate::hosts::Hosts;
 use crate::machine::{self, Nic};
 use crate::protocol::{RankSetup, Setup};
 use crate::{Gpu, GpuDirect, Ground, Log, Net, Plan};
@@ -34,6 +36,7 @@ pub enum Wires {
 pub struct Site {
     pub plan: Plan,
     pub wires: Wires,
+    pub hosts: Option<Hosts>,
     files: TempDir,
 }
 
@@ -46,7 +49,10 @@ impl Site {
             Ground::Routed(rates) => Wires::Routed(Network::duplex(rates)?),
             Ground::TwoNetworks => Wires::TwoNetworks(Cluster::new(plan.ranks)?),
         };
+        // The soft fabric copies between processes by their ids.
+        let hosts = || Hosts::new(plan.host_count(), !matches!(wires, Wires::Fabric(_)));
         let site = Self {
+            hosts: (!plan.hosts.is_empty()).then(hosts).transpose()?,
             plan: plan.clone(),
             wires,
             files: tempfile::tempdir()?,
@@ -58,10 +64,15 @@ impl Site {
         let nics: Vec<_> = (0..each * machines).map(|n| site.nic(n)).collect();
         let has_peer_memory = plan.gpu_direct == Some(GpuDirect::PeerMemory);
         machine::build_sysfs(site.files.path(), &nics, has_peer_memory)?;
-        fs::write(
-            site.file("topology.xml"),
-            machine::topology(&nics[..each], plan.data_direct),
-        )?;
+        for rank in 0..plan.ranks {
+            let gpus = plan
+                .hosts
+                .iter()
+                .filter(|&&host| host == plan.hosts[rank])
+                .count();
+            let topology = machine::topology(gpus.max(1), &nics[..each], plan.data_direct);
+            fs::write(site.file(format!("topology-{rank}.xml")), topology)?;
+        }
         if let Wires::Fabric(fabric) = &site.wires {
             fabric.set_peer_memory(has_peer_memory);
             for (device, nic) in nics.iter().enumerate() {
@@ -92,7 +103,7 @@ impl Site {
         }
     }
 
-    fn file(&self, name: impl AsRef<std::path::Path>) -> PathBuf {
+    fn file(&self, name: impl AsRef<Path>) -> PathBuf {
         self.files.path().join(name)
     }
 
@@ -117,7 +128,7 @@ impl Site {
             recorded: self.plan.records.then(|| build.plugin.clone()),
         };
         let rank = |number, nccl| RankSetup {
-            machine: format!("machine-{number}"),
+            machine: format!("machine-{}", self.plan.hosts.get(number).unwrap_or(&number)),
             nccl,
             log: self.file(format!("{number}.log")),
         };
@@ -146,14 +157,24 @@ impl Site {
         self.command_for(build.nccl_job()?, "rank", process)
     }
 
+    /// On that process's machine, with none of the job's settings.
+    pub fn command_beside(&self, process: usize, program: &Path) -> Command {
+        let mut command = match &self.hosts {
+            Some(hosts) => hosts.command(self.plan.hosts[process], program),
+            None => Command::new(program),
+        };
+        braid_faults::forget_host_settings(&mut command);
+        command
+    }
+
     /// Any program, as that process would be run.
     pub fn command_for(&self, program: PathBuf, verb: &str, process: usize) -> Result<Command> {
         let Plan { build, .. } = &self.plan;
         let mut command = match self.plan.net {
-            Net::Own => Command::new(program),
+            Net::Own => self.command_beside(process, &program),
             // As the manual tells users to.
             Net::Braid => {
-                let mut braid = Command::new(build.braid_command()?);
+                let mut braid = self.command_beside(process, &build.braid_command()?);
                 braid.args(["env", "--strict", "--by-name", "--library"]);
                 braid.arg(build.braid_library()?);
                 braid.arg("--").arg(program);
@@ -162,7 +183,6 @@ impl Site {
         };
         let out = File::create(self.file(format!("{process}.out")))?;
         command.arg(verb).stdout(out.try_clone()?).stderr(out);
-        braid_faults::forget_host_settings(&mut command);
         command.envs([
             ("NCCL_DEBUG", "INFO"),
             ("NCCL_DEBUG_SUBSYS", "INIT,GRAPH"),
@@ -170,7 +190,14 @@ impl Site {
             // Its port is fixed, and so shared by all jobs on a machine.
             ("NCCL_RAS_ENABLE", "0"),
         ]);
-        command.env("NCCL_BRAID_TELEMETRY_DIR", self.file("telemetry"));
+        match self.hosts {
+            // The stand-in's GPUs reach each other only through shared memory.
+            Some(_) => command.envs([
+                ("NCCL_SOCKET_IFNAME", Cluster::INTERFACES[0]),
+                ("NCCL_P2P_DISABLE", "1"),
+            ]),
+            None => command.env("NCCL_BRAID_TELEMETRY_DIR", self.file("telemetry")),
+        };
         if self.plan.net == Net::Own {
             command.envs([
                 ("NCCL_NET_PLUGIN", "none"),
@@ -181,7 +208,11 @@ impl Site {
         match self.plan.gpu {
             Gpu::StandIn(_) => {
                 libraries.push(std::path::absolute(build.real_nccl.join("gpu"))?);
-                command.env("NCCL_TOPO_FILE", self.file("topology.xml"));
+                command.env(
+                    "NCCL_TOPO_FILE",
+                    self.file(format!("topology-{process}.xml")),
+                );
+                command.env("STAND_IN_GPU_SLOT", self.plan.slot(process).to_string());
                 command.env("RANK", process.to_string());
                 command.envs(STAND_IN_SETTINGS)
             }
@@ -203,6 +234,20 @@ impl Site {
         Ok(command)
     }
 
+    /// On a soft fabric, unless every process has them all.
+    fn own_devices(&self, process: usize) -> Option<Range<usize>> {
+        let (machine, each) = match (&self.plan.ground, self.plan.hosts.get(process)) {
+            (Ground::Verbs(config), Some(&host)) => (host, config.devices / self.plan.host_count()),
+            _ => (
+                process,
+                self.plan
+                    .has_own_nics
+                    .then_some(self.plan.functions.len())?,
+            ),
+        };
+        Some(machine * each..(machine + 1) * each)
+    }
+
     /// Puts a process on the wires. Returns a directory of libraries that it needs for them.
     fn connect(&self, process: usize, command: &mut Command) -> Result<Option<PathBuf>> {
         match &self.wires {
@@ -210,9 +255,8 @@ impl Site {
                 let verbs = self.plan.build.libibverbs()?;
                 command.env(braid_soft_fabric::FABRIC_VARIABLE, fabric.file());
                 command.env("NCCL_BRAID_TRANSPORT", "verbs");
-                if self.plan.has_own_nics {
-                    let each = self.plan.functions.len();
-                    let own = (process * each..).take(each).map(|it| format!("soft{it}"));
+                if let Some(own) = self.own_devices(process) {
+                    let own = own.map(|it| format!("soft{it}"));
                     command.env("NCCL_IB_HCA", format!("={}", Vec::from_iter(own).join(",")));
                 }
                 // NCCL would otherwise prefer a real libibverbs.so.

@@ -34,6 +34,14 @@ impl Fabric {
         self.shared.devices()[device].rail.set(rail);
     }
 
+    /// No packet passes between these two any more, on any path.
+    pub fn cut_link(&self, a: usize, b: usize) {
+        for (near, far) in [(a, b), (b, a)] {
+            let cut_off = &self.shared.devices()[near].cut_off;
+            cut_off.set(cut_off.get() | 1 << far);
+        }
+    }
+
     pub fn set_gpu_route(&self, device: usize, route: GpuRoute) {
         self.shared.devices()[device].gpu_route.set(route as u32);
     }

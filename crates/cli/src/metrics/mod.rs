@@ -1,5 +1,6 @@
 //! `braid metrics`.
 
+mod rollups;
 pub(crate) mod series;
 
 use std::fs::Permissions;
@@ -17,7 +18,9 @@ pub const EXAMPLES: &str = "\
 Examples:
   braid metrics                                your jobs on this machine
   braid metrics --dir /var/log/braid --output /var/lib/node_exporter/braid.prom
-                                               from a timer, for the textfile collector";
+                                               from a timer, for the textfile collector
+  braid metrics --max-processes 0              only the rollups, ten series for each NIC
+  braid metrics --print rules > braid.yml      alert rules for Prometheus";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,15 +31,33 @@ pub struct Options {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
-    /// Export at most this many processes, living ones first
+    /// Export at most this many processes one by one, living ones first; rollups sum them all
     #[arg(long, value_name = "N", default_value_t = 64)]
     max_processes: usize,
+
+    /// Print a file for the monitoring system, and no series
+    #[arg(long, value_name = "WHAT", ignore_case = true)]
+    print: Option<Companion>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Companion {
+    /// Alert rules for Prometheus
+    Rules,
+    /// A dashboard for Grafana
+    Dashboard,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let reading = options.source.read()?;
-    warn_of(&reading);
-    let text = series::text(reading, options.max_processes)?;
+    let text = match options.print {
+        Some(Companion::Rules) => include_str!("rules.yml").into(),
+        Some(Companion::Dashboard) => include_str!("dashboard.json").into(),
+        None => {
+            let reading = options.source.read(false)?;
+            warn_of(&reading);
+            series::text(reading, options.max_processes)?
+        }
+    };
     match options.output.as_deref().filter(|&path| path != "-") {
         Some(path) => publish(path, &text).with_context(|| format!("cannot write {path:?}"))?,
         None => io::stdout().write_all(text.as_bytes())?,

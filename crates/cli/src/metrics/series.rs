@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 
 use crate::top::view::name;
 
-type Labels = Vec<(&'static str, String)>;
+pub(super) type Labels = Vec<(&'static str, String)>;
 
 #[derive(Debug)]
 enum Value {
@@ -29,11 +29,12 @@ struct Family {
 }
 
 #[derive(Debug, Default)]
-struct Families(Vec<Family>);
+pub(super) struct Families(Vec<Family>);
 
 pub fn text(mut reading: Reading, most_processes: usize) -> Result<String, fmt::Error> {
     let mut all = Families::default();
     let omitted = reading.processes.len().saturating_sub(most_processes);
+    super::rollups::add(&reading.processes, &mut all);
     reading.processes.truncate(most_processes);
     let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
     all.gauge(
@@ -66,7 +67,7 @@ pub fn text(mut reading: Reading, most_processes: usize) -> Result<String, fmt::
     Ok(text)
 }
 
-fn with<const N: usize>(labels: &Labels, more: [(&'static str, &str); N]) -> Labels {
+pub(super) fn with<const N: usize>(labels: &Labels, more: [(&'static str, &str); N]) -> Labels {
     let more = more.map(|(name, value)| (name, value.into()));
     labels.iter().cloned().chain(more).collect()
 }
@@ -94,6 +95,20 @@ impl Families {
         let written = process.snapshot.written_ms as f64 / 1e3;
         let help = "When the process last wrote its counters.";
         self.gauge("process_written_timestamp_seconds", help, &labels, written);
+        if let (Some(wait), ProcessState::Running) = (process.snapshot.waits.first(), process.state)
+        {
+            let rank = wait
+                .peer_rank
+                .map_or(String::new(), |rank| rank.to_string());
+            let labels = with(&labels, [("peer", &wait.peer), ("peer_rank", &rank)]);
+            let help = "The process's longest wait for a peer, if that is a second or more.";
+            self.gauge(
+                "wait_seconds",
+                help,
+                &labels,
+                wait.milliseconds as f64 / 1e3,
+            );
+        }
         for link in &process.snapshot.links {
             self.link(&labels, link, process.state == ProcessState::Running);
         }
@@ -204,7 +219,13 @@ impl Families {
         self.add(name, help, (labels.clone(), Value::Counter(value)));
     }
 
-    fn gauge(&mut self, name: &'static str, help: &'static str, labels: &Labels, value: f64) {
+    pub(super) fn gauge(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        labels: &Labels,
+        value: f64,
+    ) {
         self.add(name, help, (labels.clone(), Value::Gauge(value)));
     }
 

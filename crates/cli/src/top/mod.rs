@@ -1,5 +1,6 @@
 //! `braid top`.
 
+mod causes;
 mod screen;
 pub(crate) mod source;
 pub(crate) mod view;
@@ -50,7 +51,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let mut reading = options.source.read()?;
+    let mut reading = options.source.read(true)?;
     let mut out = io::stdout().lock();
     if options.json {
         write_json(&reading, &mut out)?;
@@ -68,7 +69,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             if !screen.wait(options.interval)? {
                 break;
             }
-            reading = options.source.read()?;
+            reading = options.source.read(true)?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -1,14 +1,15 @@
-//! What `braid top` shows: the jobs, their lanes from worst to best, and the latest events.
+//! What `braid top` shows: the jobs, what ails them, their lanes from worst to best, and the latest events.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use braid::live::{Connection, Direction, Lane, LaneState, Process, ProcessState, Reading};
+use braid::live::{Connection, Direction, Lane, LaneState, Origin, Process, ProcessState, Reading};
 use comfy_table::{CellAlignment, Table, presets};
 
+use super::causes::{self, Senders};
 use crate::units::format_number;
 
-const NOTHING_FOUND: &str = "No job found. Those of other users, and those that have ended, show if they \
+const NOTHING_FOUND: &str = "No job found. --since looks further back. Those of other users show if they \
                              set NCCL_BRAID_TELEMETRY_DIR and --dir names it.";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub struct Line {
     pub text: String,
 }
 
-fn line(tone: Tone, text: impl Into<String>) -> Line {
+pub fn line(tone: Tone, text: impl Into<String>) -> Line {
     Line {
         tone,
         text: text.into(),
@@ -34,15 +35,23 @@ fn line(tone: Tone, text: impl Into<String>) -> Line {
 /// `height` is the screen's, if there is one.
 pub fn lines(reading: &Reading, most_lanes: Option<usize>, height: Option<usize>) -> Vec<Line> {
     let processes = &reading.processes;
-    let (mut head, mut foot) = (jobs(processes), events(processes));
+    let senders = Senders::of(processes);
+    let (mut head, mut foot) = (jobs(processes, &senders), events(processes));
+    let mut causes = causes::troubles(processes, &senders);
+    causes.extend(causes::waits(processes));
     if processes.is_empty() {
         head = vec![line(Tone::Plain, NOTHING_FOUND)];
     }
     if let Some(height) = height {
         head.truncate(2.max(height / 4));
+        causes.truncate(height / 5);
         foot.drain(..foot.len().saturating_sub(height / 5));
         let problems = reading.problems.iter().take(2);
         foot.extend(problems.map(|problem| line(Tone::Warning, problem)));
+    }
+    if !causes.is_empty() {
+        head.push(line(Tone::Plain, ""));
+        head.extend(causes);
     }
     // Two blank lines, the heading and the count of the rest.
     let room = height.map(|height| height.saturating_sub(head.len() + foot.len() + 4));
@@ -81,7 +90,7 @@ fn table(
         .collect()
 }
 
-fn jobs(processes: &[Process]) -> Vec<Line> {
+fn jobs(processes: &[Process], senders: &Senders) -> Vec<Line> {
     let mut jobs = BTreeMap::<_, Vec<_>>::new();
     for process in processes {
         let key = (
@@ -101,11 +110,17 @@ fn jobs(processes: &[Process]) -> Vec<Line> {
                 .map(|lane| lane.recent.bytes_per_second);
             megabytes((ranks[0].state == ProcessState::Running).then(|| sum(rates)))
         };
-        let (slow, down) = (
-            sum(lanes().map(|lane| lane.slow)),
-            sum(lanes().map(|lane| lane.down)),
-        );
-        let failed = sum(links().map(|link| link.failed_connections));
+        let each_once = || {
+            let all = ranks
+                .iter()
+                .flat_map(|rank| rank.snapshot.links.iter().map(move |link| (rank, link)));
+            all.filter_map(|(rank, link)| senders.counts(rank, &link.ends).then_some(link))
+        };
+        let slow = sum(lanes().map(|lane| lane.slow));
+        let down = sum(each_once()
+            .flat_map(|link| &link.lanes)
+            .map(|lane| lane.down));
+        let failed = sum(each_once().map(|link| link.failed_connections));
         let tone = match ranks[0].state {
             ProcessState::Crashed => Tone::Alarm,
             _ if failed > 0 || down > 0 => Tone::Alarm,
@@ -115,7 +130,7 @@ fn jobs(processes: &[Process]) -> Vec<Line> {
         };
         let counts = [
             ranks.len() as u64,
-            sum(links().map(|link| link.open_connections)),
+            sum(each_once().map(|link| link.open_connections)),
             failed,
             down,
             slow,
@@ -231,7 +246,7 @@ fn lane_row(
         origin
             .rank
             .map_or_else(|| format!("pid {}", origin.pid), |rank| rank.to_string()),
-        ends.to_string(),
+        ends.with_rank(connection.peer_rank),
         format!("#{}.{index}", connection.number),
         megabytes(Some(recent.bytes_per_second)),
         format!("{:.0}%", 100.0 * recent.share.clamp(0.0, 1.0)),
@@ -251,9 +266,7 @@ fn events(processes: &[Process]) -> Vec<Line> {
     let mut all = Vec::new();
     for process in processes {
         let origin = &process.snapshot.origin;
-        let who = origin
-            .rank
-            .map_or(format!("pid {}", origin.pid), |rank| format!("rank {rank}"));
+        let who = who(origin);
         for event in &process.snapshot.events {
             let tone = match &*event.kind {
                 "opened" | "closed" => continue,
@@ -271,6 +284,10 @@ fn events(processes: &[Process]) -> Vec<Line> {
     all
 }
 
+pub fn who(origin: &Origin) -> String {
+    (origin.rank).map_or(format!("pid {}", origin.pid), |rank| format!("rank {rank}"))
+}
+
 pub fn name(state: ProcessState) -> &'static str {
     match state {
         ProcessState::Running => "running",
@@ -281,7 +298,7 @@ pub fn name(state: ProcessState) -> &'static str {
 }
 
 /// The numbers come from files that anyone may have written.
-fn sum(numbers: impl Iterator<Item = u64>) -> u64 {
+pub fn sum(numbers: impl Iterator<Item = u64>) -> u64 {
     numbers.fold(0, u64::saturating_add)
 }
 

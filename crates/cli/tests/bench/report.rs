@@ -168,3 +168,13 @@ fn names_stay_text_in_a_spreadsheet_and_on_a_terminal() {
     }
     assert_says(&shown(&[&run], ""), expected[3]);
 }
+
+#[test]
+fn the_page_flags_a_lane_that_lags_and_no_other() {
+    let page = |last_lane: u64| {
+        let sample = |step: u64| json!({"seconds": step, "lane_bytes": [100 * step, 90 * step, 0, last_lane * step]});
+        let run = edited("/series/0/timeline/samples", (0..6).map(sample).collect());
+        shown(&[&run], "--html -")
+    };
+    assert!(page(20).contains("Slow: lane 3. ") && !page(60).contains("Slow: lane 3"));
+}

@@ -12,14 +12,14 @@ use tempfile::tempdir;
 
 use crate::{assert_promtool_accepts, braid, printed, printed_once, sum};
 
-const LONG_BENCH: &str = "bench --only flood --min-size 256K --max-size 256K --duration 200s";
+pub const LONG_BENCH: &str = "bench --only flood --min-size 256K --max-size 256K --duration 200s";
 const DIRECTORY: &str = "NCCL_BRAID_TELEMETRY_DIR";
 
 /// Dropping it kills the benchmark, and with it the ranks.
-struct Job(Child);
+pub struct Job(Child);
 
 impl Job {
-    fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         Self(command.stdout(Stdio::null()).spawn().unwrap())
     }
 }
@@ -81,7 +81,9 @@ fn a_standby_shows_for_as_long_as_it_stands_in() {
         let stands_in = |row: &str| row.starts_with("standby") && row.contains("soft1 ->");
         text.lines().any(stands_in) && text.contains("is on a standby, through soft1")
     });
-    assert_promtool_accepts(&printed_once(&mut metrics, |text| borrowing(text) >= 2.0));
+    let text = printed_once(&mut metrics, |text| borrowing(text) >= 2.0);
+    assert_eq!(sum(&text, "braid_nic_faulty_peers", &["soft0"]), 1.0);
+    assert_promtool_accepts(&text);
 
     fabric.set_port_up(0, true);
     printed_once(&mut metrics, |text| borrowing(text) == 0.0);
@@ -190,7 +192,7 @@ fn the_last_counters_of_the_two_ends_agree() {
 }
 
 #[test]
-fn by_default_a_job_is_seen_only_by_its_user_and_until_it_is_killed() {
+fn by_default_a_job_is_seen_only_by_its_user_and_leaves_a_record() {
     let name = format!("private-{}", std::process::id());
     let job = Job::start(braid(LONG_BENCH).env("NCCL_BRAID_JOB", &name));
     let mut top = braid(&format!("top --job {name}"));
@@ -212,7 +214,12 @@ fn by_default_a_job_is_seen_only_by_its_user_and_until_it_is_killed() {
         braid_skip::lacking("the look as another user needs root");
     }
     drop(job);
-    printed_once(&mut top, |text| text.starts_with("No job found"));
+    printed_once(&mut top, |text| text.contains("crashed"));
+    let record = format!("/var/tmp/braid-{}", nix::unistd::geteuid());
+    assert_eq!(
+        fs::metadata(record).unwrap().permissions().mode() & 0o777,
+        0o700
+    );
 }
 
 #[test]

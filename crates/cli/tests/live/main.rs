@@ -1,8 +1,10 @@
-//! `braid top` and `braid metrics`, beside real jobs and on a stored sample.
+//! `braid top`, `metrics` and `why`, beside real jobs and on a stored sample.
 
+mod fleet;
 mod jobs;
 mod sample;
 mod terminal;
+mod why;
 
 use std::io::Write;
 use std::path::Path;
@@ -51,12 +53,18 @@ fn sum(metrics: &str, name: &str, labels: &[&str]) -> f64 {
     metrics.lines().filter(fits).map(value).sum()
 }
 
-fn assert_promtool_accepts(metrics: &str) {
+/// `None` if the test is to be skipped.
+fn promtool() -> Option<Command> {
     let promtool = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../build/promtool/promtool");
     if !promtool.exists() {
-        return braid_skip::lacking("it needs promtool: run ci/install-promtool");
+        braid_skip::lacking("it needs promtool: run ci/install-promtool");
+        return None;
     }
-    let mut check = Command::new(promtool);
+    Some(Command::new(promtool))
+}
+
+fn assert_promtool_accepts(metrics: &str) {
+    let Some(mut check) = promtool() else { return };
     check
         .args(["check", "metrics"])
         .stdin(Stdio::piped())

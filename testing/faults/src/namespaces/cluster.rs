@@ -110,13 +110,25 @@ impl Cluster {
         Ok(())
     }
 
+    /// Has the switch drop everything between two machines.
+    pub fn cut_link(&self, a: usize, b: usize) -> Result<()> {
+        let ports = format!("{{ \"{WIRE}{a}\", \"{WIRE}{b}\" }}");
+        self.drop_packets(&format!("iifname {ports} oifname {ports}"))
+    }
+
     /// Has the switch drop the streams from a quarter of all source ports, as one dead path of
     /// four would. They are those for which `port & 6 == 2`.
     pub fn kill_a_path(&self) -> Result<()> {
+        self.drop_packets(&format!(
+            "iifname \"{WIRE}*\" tcp flags & (syn | ack) == syn tcp sport & 6 == 2"
+        ))
+    }
+
+    fn drop_packets(&self, which: &str) -> Result<()> {
         let script = format!(
             "nft 'add table bridge switch
                   add chain bridge switch forward {{ type filter hook forward priority 0; }}
-                  add rule bridge switch forward iifname \"{WIRE}*\" tcp flags & (syn | ack) == syn tcp sport & 6 == 2 drop'"
+                  add rule bridge switch forward {which} drop'"
         );
         self.switch.run(&script).map(drop)
     }

@@ -63,6 +63,7 @@ functions! {
     cudaMemcpy(to: Handle, from: Handle, bytes: usize, direction: c_int);
     cudaDeviceSynchronize();
     cudaStreamCreateWithFlags(out: &mut Handle, flags: c_int);
+    cudaLaunchHostFunc(stream: Handle, function: extern "C" fn(usize), data: usize);
     cudaStreamQuery(stream: Handle);
     cudaStreamSynchronize(stream: Handle);
 

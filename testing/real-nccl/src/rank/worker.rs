@@ -12,8 +12,8 @@ use serde_json::{Value, to_value};
 
 use super::library::{Handle, Library, UniqueId};
 use super::recorder;
-use crate::protocol::{Failure, Order};
-use crate::work::{Operation, Share, UNWRITTEN};
+use crate::protocol::{Failure, Order, Training};
+use crate::work::{Operation, Share, UNWRITTEN, Work};
 
 const FLOAT: c_int = 7;
 const SUM: c_int = 0;
@@ -95,15 +95,8 @@ impl Worker {
                 self.adopt(|nccl, out| unsafe { nccl.ncclCommSplit(handle, colour, key, out, 0) })
             }
             Order::Register { bytes } => self.register(bytes),
-            Order::Prepare { work, round } => {
-                let &Communicator { rank, ranks, .. } = self.newest()?;
-                self.prepare(Share {
-                    work,
-                    round,
-                    rank,
-                    ranks,
-                })
-            }
+            Order::Prepare { work, round } => self.prepare(work, round),
+            Order::Train(training) => self.train(training),
             Order::Check => self.check(),
             Order::Destroy => self.close(Library::ncclCommDestroy),
             Order::Abort => self.close(Library::ncclCommAbort),
@@ -182,7 +175,39 @@ impl Worker {
         Ok(())
     }
 
-    fn prepare(&mut self, share: Share) -> Result<()> {
+    fn train(&mut self, training: Training) -> Result<()> {
+        extern "C" fn sleep(microseconds: usize) {
+            thread::sleep(Duration::from_micros(microseconds as u64));
+        }
+        let rank = self.newest()?.rank;
+        for round in 0..training.steps {
+            self.prepare(training.work, round)?;
+            match training
+                .lateness
+                .filter(|it| it.rank == rank && now() >= it.from)
+            {
+                Some(late) if late.is_on_gpu => {
+                    let time = late.time.as_micros() as usize;
+                    // SAFETY: the stream is live, and the function takes any number.
+                    unsafe { self.cuda.cudaLaunchHostFunc(self.stream, sleep, time) }?;
+                }
+                Some(late) => thread::sleep(late.time),
+                None => {}
+            }
+            self.run(training.patience)?;
+            self.check()?;
+        }
+        Ok(())
+    }
+
+    fn prepare(&mut self, work: Work, round: usize) -> Result<()> {
+        let &Communicator { rank, ranks, .. } = self.newest()?;
+        let share = Share {
+            work,
+            round,
+            rank,
+            ranks,
+        };
         let input = share.input();
         let output = vec![UNWRITTEN; share.stride() * share.work.times];
         self.reserve(size_of_val(&*input), size_of_val(&*output))?;

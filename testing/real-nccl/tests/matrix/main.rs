@@ -47,6 +47,7 @@ mod machines;
 mod memory;
 mod shapes;
 mod standby;
+mod why;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

@@ -55,6 +55,8 @@ pub struct Device {
     pub paused_until: U64,
     pub firmware: Firmware,
     gids: [GidSlot; GID_TABLE_LEN],
+    /// A bit for each device that it has no route to.
+    pub cut_off: U32,
     pub rail: U32,
     pub gpu_route: U32,
     /// Its cable: direction 0 leaves it. Only the rate and the counts are used.

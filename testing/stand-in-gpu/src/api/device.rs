@@ -1,6 +1,6 @@
-//! What the GPU says of itself: it is alone in its machine, and has no NVLink.
+//! What the GPU says of itself: a process sees one of its machine's GPUs, and none has NVLink.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 
 use zerocopy::FromZeros;
 
@@ -8,8 +8,6 @@ use super::{Status, give};
 use crate::attach::library;
 
 const NAME: &CStr = c"stand-in";
-/// A job's topology file must have a GPU here.
-const BUS_ID: &CStr = c"0000:f0:00.0";
 const MULTIPROCESSORS: c_int = 132;
 
 /// The start of CUDA 12's `cudaDeviceProp`.
@@ -72,8 +70,11 @@ unsafe fn give_text(out: *mut c_char, room: c_int, text: &CStr) -> Status {
 }
 
 pub unsafe extern "C" fn bus_id(out: *mut c_char, room: c_int) -> Status {
+    // A job's topology file must have a GPU there.
+    let slot = std::env::var("STAND_IN_GPU_SLOT").unwrap_or("0".into());
+    let bus_id = CString::new(format!("0000:f{slot}:00.0")).unwrap_or_default();
     // SAFETY: the caller's buffer.
-    unsafe { give_text(out, room, BUS_ID) }
+    unsafe { give_text(out, room, &bus_id) }
 }
 
 pub extern "C" fn uuid(out: &mut [u8; 16]) -> Status {
@@ -85,12 +86,23 @@ pub extern "C" fn function_attributes(out: &mut [u8; 56]) -> Status {
     give(out, [0; 56])
 }
 
-pub extern "C" fn nvml_handle(_which: usize, out: &mut usize) -> Status {
-    give(out, 1)
+/// A handle is one more than its slot.
+pub extern "C" fn nvml_handle(slot: u32, out: &mut usize) -> Status {
+    give(out, slot as usize + 1)
 }
 
-pub extern "C" fn nvml_index(_device: usize, out: &mut c_int) -> Status {
-    give(out, 0)
+pub unsafe extern "C" fn nvml_handle_at(bus_id: *const c_char, out: &mut usize) -> Status {
+    // SAFETY: the caller's string.
+    let bus_id = unsafe { CStr::from_ptr(bus_id) }.to_string_lossy();
+    let slot = bus_id
+        .rsplit(':')
+        .nth(1)
+        .and_then(|bus| bus.get(1..)?.parse().ok());
+    slot.map_or(Status::InvalidValue, |slot| nvml_handle(slot, out))
+}
+
+pub extern "C" fn nvml_index(device: usize, out: &mut c_int) -> Status {
+    give(out, device as c_int - 1)
 }
 
 pub unsafe extern "C" fn nvml_name(_device: usize, out: *mut c_char, room: c_int) -> Status {

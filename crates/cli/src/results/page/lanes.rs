@@ -8,6 +8,7 @@ use super::card::{COLOURS, card, colour, key};
 use super::chart::{Chart, PIXEL};
 use crate::results::format::total;
 use crate::results::{Drill, Timeline};
+use crate::text::list;
 use crate::units::{format_number, format_size};
 
 /// Beyond any axis, and so at its end.
@@ -56,7 +57,12 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
         Some(_) => format!("{} spared", colour(lane)),
         None => colour(lane),
     };
-    let name = |lane: usize| format!("lane {lane}: {:.1}%", overall[lane]);
+    let is_slow = |&lane: &usize| drill.is_none_or(|it| it.lane != lane) && is_slow(&steps, lane);
+    let slow = Vec::from_iter(order.iter().copied().filter(is_slow));
+    let name = |lane: usize| {
+        let flag = if slow.contains(&lane) { ", slow" } else { "" };
+        format!("lane {lane}: {:.1}%{flag}", overall[lane])
+    };
     let mut floor = vec![0.0; steps.len()];
     let bands = html! {
         @for &lane in &order {
@@ -97,11 +103,27 @@ pub fn draw(timeline: &Timeline, drill: Option<&Drill>) -> Markup {
     );
     let titles = ["Lane shares over time", "Bandwidth over time"];
     html! {
+        @if !slow.is_empty() {
+            p {
+                strong { "Slow: " (if slow.len() == 1 { "lane " } else { "lanes " }) (list(&slow)) ". " }
+                "For most of the run, such a lane carried under " (100.0 / braid::SLOW) "% of the best lane's bytes."
+            }
+        }
         div.cards {
             (card("shares", titles[0], &detail, shares.frame(titles[0], bands), legend))
             (card("speed", titles[1], &detail, speed.frame(titles[1], line), mean))
         }
     }
+}
+
+/// A lane that has gone out of use is not slow.
+fn is_slow(steps: &[Step], lane: usize) -> bool {
+    let lags =
+        |step: &&Step| (step.shares.iter()).any(|best| braid::SLOW * step.shares[lane] < *best);
+    2 * steps.iter().filter(lags).count() > steps.len()
+        && steps[steps.len() / 2..]
+            .iter()
+            .any(|step| step.shares[lane] > 0.0)
 }
 
 fn stairs(steps: &[Step], heights: impl Iterator<Item = f64>) -> impl Iterator<Item = (f64, f64)> {

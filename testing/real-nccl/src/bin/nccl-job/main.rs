@@ -3,9 +3,11 @@
 mod demo;
 mod record;
 mod side_by_side;
+mod why;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use braid_real_nccl::{Build, Gpu, Ground, NEWEST, Operation, Plan, Work, parse_setting};
@@ -30,6 +32,21 @@ enum Command {
     },
     /// Prints how NCCL calls braid, as a line of JSON for each operation, size and protocol
     Record(Options),
+    /// Strikes jobs with seeded faults, and scores what braid why says; it needs root
+    Faults {
+        #[command(flatten)]
+        options: Options,
+        /// One job for each, as in $(seq 200)
+        #[arg(required = true)]
+        seeds: Vec<u64>,
+    },
+    /// Keeps asking braid why about healthy jobs on verbs and TCP; it needs root
+    Healthy {
+        #[command(flatten)]
+        options: Options,
+        #[arg(long, value_name = "N", default_value_t = 10)]
+        minutes: u64,
+    },
     #[command(hide = true)]
     Rank,
 }
@@ -98,6 +115,10 @@ fn main() -> ExitCode {
             work,
         } => side_by_side::show(&options.plan(), &work, runs.into()),
         Command::Record(options) => record::print(options.plan()),
+        Command::Faults { options, seeds } => why::score(&options.plan(), seeds.into_iter()),
+        Command::Healthy { options, minutes } => {
+            why::watch_healthy(&options.plan(), Duration::from_mins(minutes))
+        }
         Command::Rank => braid_real_nccl::rank::serve(),
     };
     if let Err(error) = &outcome {

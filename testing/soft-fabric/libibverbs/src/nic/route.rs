@@ -63,6 +63,7 @@ impl Site {
         let own = self.device_of(qp);
         if own.is_down() && own.loopback_needs_port.get() != 0
             || own.has(Device::DEAD)
+            || own.cut_off.get() >> peer.device.get() & 1 != 0
             || own.rail.get() != self.device_of(peer).rail.get()
         {
             return Err(Loss::Silence);

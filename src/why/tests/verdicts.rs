@@ -1,0 +1,141 @@
+use super::{Half, clues_of, who};
+use crate::clock::{SECOND, Stamp};
+use crate::telemetry::live::Awaited;
+use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Suspect};
+use crate::why::verdict::judge;
+use crate::why::{Absence, Cause, MAX_MESSAGE, Message, Reply, Who};
+
+/// Four machines of one rank. Each has sent its part and waits for the one before, until `change`
+/// alters a rank's sending and receiving halves.
+fn ring(change: impl Fn(usize, &mut Half, &mut Half)) -> Vec<(Cause, Option<u32>, bool)> {
+    let mut ranks = [0, 1, 2, 3].map(|rank| {
+        let mut to = Half::new(who(rank, 1), who((rank + 1) % 4, 1), true, None);
+        let mut from = Half::new(
+            who(rank, 1),
+            who((rank + 3) % 4, 1),
+            false,
+            Some(Awaited::Data),
+        );
+        change(rank, &mut to, &mut from);
+        [to, from]
+    });
+    let mut clues = Clues::default();
+    for rank in 0..4 {
+        ranks[rank][0].is_awaited = ranks[(rank + 1) % 4][1].posture.wait.is_some();
+        ranks[rank][1].is_awaited = ranks[(rank + 3) % 4][0].posture.wait.is_some();
+        clues.add(clues_of(&who(rank, 1), &ranks[rank], false), 0, 0);
+    }
+    let findings = judge(&clues).findings.into_iter();
+    findings.map(|it| (it.cause, it.rank, it.sure)).collect()
+}
+
+#[test]
+fn an_idle_job_has_no_findings() {
+    assert_eq!(ring(|_, _, from| from.posture.wait = None), []);
+}
+
+#[test]
+fn the_rank_that_waits_for_nobody_is_late() {
+    let found = ring(|rank, _, from| _ = from.posture.wait.take_if(|_| rank == 2));
+    assert_eq!(found, [(Cause::LateRank, Some(2), true)]);
+}
+
+#[test]
+fn in_a_circle_of_waits_it_is_the_rank_that_has_not_sent_since_it_posted() {
+    let found = ring(|rank, _, from| {
+        if rank == 1 {
+            from.posture.wait = Some((Awaited::Data, Stamp::now()));
+        }
+    });
+    assert_eq!(found, [(Cause::LateRank, Some(1), true)]);
+}
+
+#[test]
+fn a_circle_with_nothing_to_tell_its_ranks_apart_gives_no_sure_answer() {
+    assert!(matches!(ring(|_, _, _| ())[..], [] | [(_, _, false)]));
+}
+
+#[test]
+fn a_credit_stuck_on_a_dead_link_is_no_ranks_fault() {
+    let found = ring(|rank, to, from| match rank {
+        0 => to.posture.wait = Some((Awaited::Credit, Stamp::default())),
+        1 => from.posture.blocked_for = Some(SECOND),
+        _ => {}
+    });
+    assert_eq!(found, [(Cause::DeadLink, Some(0), true)]);
+}
+
+#[test]
+fn two_dead_links_with_one_end_in_common_are_a_dead_nic() {
+    let found = ring(|rank, to, _| to.posture.blocked_for = (rank >= 2).then_some(SECOND));
+    assert_eq!(found, [(Cause::DeadNic, Some(3), true)]);
+}
+
+/// With the longest names and numbers, and more of everything than is kept.
+fn worst_clues() -> Clues {
+    let name = |nth: u32| format!("{nth:\"<64}");
+    let who = |nth| Who {
+        rank: Some(u32::MAX),
+        host: name(nth),
+        pid: u32::MAX,
+    };
+    let ends = |nth| {
+        [nth, nth + 1].map(|nth| End {
+            who: who(nth),
+            device: name(nth),
+        })
+    };
+    let counts = || (0..=u8::MAX).map(|it| (it, u32::MAX)).collect();
+    let mut clues = Clues::default();
+    for nth in 0..100 {
+        let suspect = Suspect {
+            who: who(nth),
+            stance: Stance::Waiting,
+            awaited_on: name(nth),
+            has_mates: false,
+            quiet_for: [i64::MIN, i64::MAX][nth as usize % 2],
+            slack: u64::MAX,
+        };
+        let more = Clues {
+            answered: u32::MAX,
+            waiting: u32::MAX,
+            absent: vec![(Absence::Unreached, who(nth))],
+            faults: vec![Fault {
+                harm: Harm::OnStandby,
+                ends: ends(nth),
+                is_pinned: false,
+                lasted: u64::MAX,
+            }],
+            suspects: vec![suspect],
+            busy_links: vec![BusyLink {
+                ends: ends(nth),
+                speed: u64::MAX,
+            }],
+            speeds: counts(),
+            steppers: vec![Stepper {
+                who: who(nth),
+                ready: u8::MAX,
+            }],
+            readiness: counts(),
+        };
+        clues.add(more, u64::MAX, u64::MAX);
+    }
+    clues
+}
+
+#[test]
+fn the_worst_that_peers_can_say_fits_a_message_and_can_be_judged() {
+    assert!(!judge(&worst_clues()).findings.is_empty());
+    let message = Message::Reply(u64::MAX, Reply::Done(worst_clues().into()));
+    assert!(serde_json::to_vec(&message).unwrap().len() < MAX_MESSAGE);
+}
+
+#[test]
+fn a_peers_name_is_cut_short_and_commands_no_terminal() {
+    let text = format!(
+        r#"{{"rank":1,"pid":2,"host":"\u001b[2J{}"}}"#,
+        "é".repeat(500)
+    );
+    let host = serde_json::from_str::<Who>(&text).unwrap().host;
+    assert!(host.starts_with("?[2J") && host.len() <= 64, "{host}");
+}

@@ -1,0 +1,216 @@
+//! What one process sees of its own halves while a question is out. It costs nothing until then.
+
+use std::collections::BTreeMap;
+
+use super::Who;
+use super::clues::{Absence, BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Suspect};
+use crate::clock::{Nanos, SECOND, Stamp};
+use crate::proto::Posture;
+use crate::telemetry::live::Awaited;
+use crate::telemetry::who::shortened;
+
+/// Below this, a link has carried too little to have a speed.
+const LEAST_BYTES: u64 = 64 << 10;
+
+/// A half's two ends, its own first.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub ends: [End; 2],
+    pub is_sender: bool,
+}
+
+impl Link {
+    pub fn new(own: Who, device: &str, peer: Who, peer_device: &str, is_sender: bool) -> Self {
+        let end = |who, device: &str| End {
+            who,
+            device: shortened(device),
+        };
+        let ends = [end(own, device), end(peer, peer_device)];
+        Self { ends, is_sender }
+    }
+
+    pub fn peer(&self) -> &Who {
+        &self.ends[1].who
+    }
+}
+
+/// How a half's posture began, and how it is now.
+struct Seen {
+    link: Link,
+    first: Posture,
+    last: Posture,
+    /// Its peer has said that it waits for it.
+    is_awaited: bool,
+}
+
+impl Seen {
+    fn is_still(&self) -> bool {
+        (self.first.acted_at, self.first.pieces) == (self.last.acted_at, self.last.pieces)
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.is_still() && self.first.wait.is_some() && self.last.wait.is_some()
+    }
+
+    fn fault(&self) -> Option<Fault> {
+        let Self {
+            first, last, link, ..
+        } = self;
+        let harm = match last.blocked_for {
+            Some(time) if time >= SECOND / 2 && !last.is_forsaken => Harm::Blocked,
+            _ if last.is_on_standby => Harm::OnStandby,
+            _ if first.lacks_lane && last.lacks_lane => Harm::LacksLane,
+            _ => return None,
+        };
+        let mut ends = link.ends.clone();
+        if last.is_faulty == [false, true] || last.is_faulty == [false; 2] && !link.is_sender {
+            ends.reverse();
+        }
+        Some(Fault {
+            harm,
+            ends,
+            is_pinned: last.is_faulty != [false; 2],
+            lasted: last.blocked_for.unwrap_or(0),
+        })
+    }
+}
+
+pub struct Watch {
+    halves: Vec<Seen>,
+    samples: u32,
+    /// Those in which it had sent its part, and waited for others.
+    ready: u32,
+    /// By their two ends, those in which links had something in flight, and the last such.
+    busy: BTreeMap<[End; 2], (u32, u32)>,
+}
+
+impl Watch {
+    pub fn new(halves: impl IntoIterator<Item = (Link, Posture)>) -> Self {
+        let seen = |(link, first)| Seen {
+            link,
+            first,
+            last: first,
+            is_awaited: false,
+        };
+        Self {
+            halves: halves.into_iter().map(seen).collect(),
+            samples: 0,
+            ready: 0,
+            busy: BTreeMap::new(),
+        }
+    }
+
+    pub fn on_awaited(&mut self, half: usize) {
+        self.halves[half].is_awaited = true;
+    }
+
+    /// `postures` are in the order of the halves.
+    pub fn sample(&mut self, postures: impl IntoIterator<Item = Posture>) {
+        self.samples += 1;
+        for (half, posture) in self.halves.iter_mut().zip(postures) {
+            half.last = posture;
+            if matches!(posture.wait, Some((Awaited::Acknowledgement, _))) {
+                let (count, last) = self.busy.entry(half.link.ends.clone()).or_default();
+                *count += u32::from(std::mem::replace(last, self.samples) != self.samples);
+            }
+        }
+        self.ready += u32::from(self.stance(|_| true) == Stance::Waiting);
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Seen> + Clone {
+        self.halves.iter().filter(|it| !it.last.has_ended)
+    }
+
+    fn last_act(&self, only_sends: bool) -> Stamp {
+        let halves = self.live().filter(|it| it.link.is_sender || !only_sends);
+        halves.map(|it| it.last.acted_at).max().unwrap_or_default()
+    }
+
+    /// By the waits of the halves that count.
+    fn stance(&self, counts: impl Fn(&Seen) -> bool) -> Stance {
+        let sent_at = self.last_act(true);
+        let waits = self
+            .live()
+            .filter(|it| counts(it))
+            .filter_map(|it| it.last.wait);
+        let stance = |wait| match wait {
+            (Awaited::Data, posted_at) if posted_at > sent_at => Stance::Mute,
+            _ => Stance::Waiting,
+        };
+        waits.map(stance).max().unwrap_or(Stance::Idle)
+    }
+
+    /// `lasted` is the time since the question came, and `age` that since a stamp.
+    pub fn finish(
+        &self,
+        who: &Who,
+        has_mates: bool,
+        lasted: Nanos,
+        age: impl Fn(Stamp) -> Nanos,
+    ) -> Clues {
+        let forsaken = self.halves.iter().filter(|it| it.last.is_forsaken);
+        let mut clues = Clues {
+            answered: 1,
+            waiting: self.live().any(Seen::is_stuck).into(),
+            absent: Vec::from_iter(forsaken.map(|it| (Absence::Dead, it.link.peer().clone()))),
+            faults: self.live().filter_map(Seen::fault).collect(),
+            ..Clues::default()
+        };
+        // A half with something of its own under way is waiting for the network, whatever its peer thinks.
+        let mut owing = self
+            .live()
+            .filter(|it| it.is_awaited && it.is_still() && it.last.wait.is_none());
+        let (owing, stance) = (owing.next(), self.stance(Seen::is_stuck));
+        if owing.is_some()
+            || has_mates && stance != Stance::Waiting && self.live().all(Seen::is_still)
+        {
+            clues.suspects.push(Suspect {
+                who: who.clone(),
+                stance,
+                awaited_on: owing.map_or_else(String::new, |it| it.link.ends[0].device.clone()),
+                has_mates,
+                quiet_for: age(self.last_act(stance != Stance::Idle)) as i64 - lasted as i64,
+                slack: 0,
+            });
+        }
+        let has_moved = |sends| {
+            self.live()
+                .any(|it| it.link.is_sender == sends && !it.is_still())
+        };
+        if has_moved(true) && has_moved(false) {
+            let ready = (100 * self.ready / self.samples.max(1)) as u8;
+            clues.steppers.push(Stepper {
+                who: who.clone(),
+                ready,
+            });
+            clues.readiness.insert(ready, 1);
+        }
+        self.time_links(&mut clues, lasted);
+        let mut bounded = Clues::default();
+        bounded.add(clues, 0, 0);
+        bounded
+    }
+
+    fn time_links(&self, clues: &mut Clues, lasted: Nanos) {
+        let mut carried = BTreeMap::<_, u64>::new();
+        // Within a machine, a link may be many times as fast as any wire.
+        let leaves =
+            |it: &&Seen| it.link.is_sender && it.link.ends[0].who.host != it.link.peer().host;
+        for half in self.live().filter(leaves) {
+            *carried.entry(&half.link.ends).or_default() +=
+                half.last.bytes.saturating_sub(half.first.bytes);
+        }
+        for (ends, bytes) in carried {
+            let samples = self.busy.get(ends).map_or(0, |&(count, _)| count);
+            let share = f64::from(samples.max(1)) / f64::from(self.samples.max(1));
+            let (speed, is_busy) = (bytes as f64 / (share * lasted as f64) * 1e9, share >= 0.4);
+            if bytes >= LEAST_BYTES || is_busy && bytes > 0 {
+                *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;
+                let (ends, speed) = (ends.clone(), speed as u64);
+                clues
+                    .busy_links
+                    .extend(is_busy.then_some(BusyLink { ends, speed }));
+            }
+        }
+    }
+}
