@@ -17,7 +17,7 @@ use crate::telemetry::origin;
 use crate::telemetry::who::shortened;
 use crate::threads;
 use crate::why::{
-    self, Absence, Caller, Door, Inquiry, Link, Message, Question, Reply, WINDOW, Watch, Who,
+    self, Absence, Caller, Door, Inquiry, Link, Local, Message, Question, Reply, WINDOW, Watch, Who,
 };
 
 /// At once. Each lasts for at least the window, which bounds their rate.
@@ -87,6 +87,8 @@ pub struct Desk {
     who: Who,
     seats: Mutex<Vec<Weak<Seat>>>,
     door: Option<Door>,
+    /// The job's other processes on this machine, when it first connected.
+    first_mates: OnceLock<Vec<Who>>,
     callers: AtomicUsize,
     /// Newest first, each with its thread's inbox while that runs.
     questions: Mutex<VecDeque<(u64, Option<Inbox>)>>,
@@ -94,7 +96,7 @@ pub struct Desk {
 }
 
 impl Desk {
-    /// It lasts as long as any of its seats.
+    /// It lasts as long as the devices do.
     pub fn of(settings: &Settings) -> Result<Arc<Self>> {
         let mut known = DESK.lock();
         if let Some(desk) = known.upgrade() {
@@ -116,6 +118,7 @@ impl Desk {
                 .and_then(|door| door.map_err(warn).ok()),
             who,
             seats: Mutex::default(),
+            first_mates: OnceLock::new(),
             callers: AtomicUsize::new(0),
             questions: Mutex::default(),
             monitor,
@@ -135,6 +138,7 @@ impl Desk {
     }
 
     pub fn seat(self: Arc<Self>, link: Link, line: Weak<dyn Line>) -> Arc<Seat> {
+        (self.first_mates).get_or_init(|| self.mates().into_iter().map(|it| it.who).collect());
         let (half, desk) = (OnceLock::new(), self.clone());
         let seat = Arc::new(Seat {
             link,
@@ -148,6 +152,10 @@ impl Desk {
         }
         seats.push(Arc::downgrade(&seat));
         seat
+    }
+
+    fn mates(&self) -> Vec<Local> {
+        self.door.as_ref().map(Door::mates).unwrap_or_default()
     }
 
     fn pass(&self, id: u64, news: News) {
@@ -223,7 +231,10 @@ impl Desk {
             );
             seats[place].say(Message::Ask(inquiry.ask(peer, is_awaited, clock::now()).1));
         }
-        let mates = self.door.as_ref().map(Door::mates).unwrap_or_default();
+        let mates = self.mates();
+        let first_mates = self.first_mates.get().into_iter().flatten();
+        let lost = first_mates.filter(|&who| mates.iter().all(|it| it.who != *who));
+        lost.for_each(|who| inquiry.add_absent(who.clone(), Absence::Left));
         let hear = move |number, reply| {
             drop(inbox.try_send((News::FromMate(number, reply), clock::now())))
         };
@@ -242,8 +253,11 @@ impl Desk {
         loop {
             let now = clock::now();
             if let Some(open) = watch.as_mut().filter(|_| now >= sample_at) {
-                open.sample(seats.iter().map(|it| it.posture()));
-                sample_at = now + PACE.max(20 * (clock::now() - now)).min(WINDOW / 16);
+                open.sample(
+                    seats.iter().map(|it| it.posture()),
+                    clock::now() - inquiry.began,
+                );
+                sample_at = now + PACE.max(20 * (clock::now() - now)).min(WINDOW / 20);
                 if now >= inquiry.began + WINDOW {
                     let lasted = clock::now() - inquiry.began;
                     inquiry.add_own(open.finish(&self.who, !mates.is_empty(), lasted, Stamp::age));

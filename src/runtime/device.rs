@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
+use super::desk::Desk;
 use super::port_events::PortEvents;
 use crate::clock::Stamp;
 use crate::device::{Distance, Interface, Port, Properties};
@@ -30,6 +31,8 @@ pub struct Process {
     /// For streams, be they lanes or set-up sockets.
     pub descriptors: Arc<Budget>,
     flows: PerProcess<HashMap<[IpAddr; 2], Weak<Flows>>>,
+    /// A rank may hold up its job without ever having a connection.
+    _desk: Option<Arc<Desk>>,
 }
 
 impl Process {
@@ -44,6 +47,10 @@ impl Process {
                 .ok()
         });
         Self {
+            _desk: settings
+                .telemetry
+                .then(|| Desk::of(&settings).ok())
+                .flatten(),
             settings,
             transport,
             weight_log,

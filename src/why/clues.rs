@@ -11,6 +11,9 @@ use crate::telemetry::who::{Who, name};
 /// Of each kind of clue.
 const KEPT: usize = 8;
 
+/// Evenly spaced over the time that a process watches itself.
+pub const MOMENTS: usize = 16;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct End {
     pub who: Who,
@@ -53,11 +56,13 @@ pub struct BusyLink {
 /// Likeliest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Stance {
-    /// It waits for nobody.
+    /// It waits for nobody over the network.
     Idle,
     /// It has sent nothing since it posted the receives that it waits on, as when its kernel is late.
     Mute,
     Waiting,
+    /// It has no connections, so braid sees nothing of it.
+    Unseen,
 }
 
 /// A process that may have stopped first.
@@ -70,18 +75,28 @@ pub struct Suspect {
     pub awaited_on: String,
     /// Others of the job share its machine, and it may be waiting for them unseen.
     pub has_mates: bool,
-    /// When the question came, the time since it last sent, or if it is idle last did anything.
+    /// When the question came, the time since it last sent, or posted if it never sends.
     pub quiet_for: i64,
     /// How far that may be wrong, from the question's travel.
     pub slack: Nanos,
 }
 
-/// A process that both sends and receives.
+impl Suspect {
+    /// Nothing but itself can be holding it up.
+    pub fn is_plain(&self) -> bool {
+        self.stance == Stance::Idle && !self.has_mates
+    }
+}
+
+/// A process that goes on from step to step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stepper {
     pub who: Who,
-    /// The percentage of its time in which it had sent its part, and waited for others.
+    /// The percentage of its time in which it stood waiting for others, having sent its part.
     pub ready: u8,
+    /// As a suspect's, at each of the moments that all processes look at. `None` if it was not stalled.
+    pub quiet_for: [Option<i64>; MOMENTS],
+    pub has_mates: bool,
 }
 
 /// Why a process gave no answer. Worst first.
@@ -90,6 +105,8 @@ pub enum Absence {
     Dead,
     /// Its machine took the question.
     Frozen,
+    /// It is no longer on its machine, and may simply have finished.
+    Left,
     Unreached,
 }
 
@@ -98,6 +115,8 @@ pub struct Clues {
     pub answered: u32,
     /// Those of them that stood still, waiting.
     pub waiting: u32,
+    /// And those that went on sending or receiving.
+    pub moving: u32,
     pub absent: Vec<(Absence, Who)>,
     pub faults: Vec<Fault>,
     pub suspects: Vec<Suspect>,
@@ -105,19 +124,35 @@ pub struct Clues {
     /// How many links there are of each speed, by half octaves.
     pub speeds: BTreeMap<u8, u32>,
     pub steppers: Vec<Stepper>,
-    /// How many of those there are for each `ready`.
+    /// How many that both send and receive there are for each `ready`.
     pub readiness: BTreeMap<u8, u32>,
 }
 
 impl Clues {
+    pub fn absent(&self, why: Absence) -> impl Iterator<Item = &Who> {
+        self.absent
+            .iter()
+            .filter(move |it| it.0 == why)
+            .map(|it| &it.1)
+    }
+
     /// `other` was asked so much later, give or take `slack`.
     pub fn add(&mut self, mut other: Self, later: Nanos, slack: Nanos) {
         for suspect in &mut other.suspects {
             suspect.quiet_for = suspect.quiet_for.saturating_sub_unsigned(later);
             suspect.slack = suspect.slack.saturating_add(slack);
         }
+        for time in other
+            .steppers
+            .iter_mut()
+            .flat_map(|it| &mut it.quiet_for)
+            .flatten()
+        {
+            *time = time.saturating_sub_unsigned(later);
+        }
         self.answered = self.answered.saturating_add(other.answered);
         self.waiting = self.waiting.saturating_add(other.waiting);
+        self.moving = self.moving.saturating_add(other.moving);
         for (sums, terms) in [
             (&mut self.speeds, other.speeds),
             (&mut self.readiness, other.readiness),
@@ -134,18 +169,23 @@ impl Clues {
             (it.harm, !it.is_pinned, nics)
         });
         keep(&mut self.suspects, other.suspects, |it| {
-            (
-                it.awaited_on.is_empty() && !it.has_mates,
-                it.stance,
-                Reverse(it.quiet_for),
-                it.who.clone(),
-            )
+            let order = (
+                it.awaited_on.is_empty(),
+                !it.is_plain(),
+                it.stance >= Stance::Waiting,
+            );
+            (order, Reverse(it.quiet_for), it.who.clone())
         });
         keep(&mut self.busy_links, other.busy_links, |it| {
             (it.speed, it.ends.clone())
         });
         keep(&mut self.steppers, other.steppers, |it| {
-            (it.ready, it.who.clone())
+            let quiet_for = it
+                .quiet_for
+                .iter()
+                .flatten()
+                .fold(0i64, |sum, &it| sum.saturating_add(it));
+            (it.ready / 10, Reverse(quiet_for), it.who.clone())
         });
     }
 }

@@ -149,17 +149,16 @@ impl Inquiry {
     }
 
     fn give_up(&mut self, neighbour: usize, why: Absence) {
-        let Neighbour { who, stage, .. } = &mut self.neighbours[neighbour];
-        let absent = vec![(why, who.clone())];
-        self.clues.add(
-            Clues {
-                absent,
-                ..Clues::default()
-            },
-            0,
-            0,
-        );
-        *stage = Stage::Over;
+        self.neighbours[neighbour].stage = Stage::Over;
+        self.add_absent(self.neighbours[neighbour].who.clone(), why);
+    }
+
+    pub fn add_absent(&mut self, who: Who, why: Absence) {
+        let absent = vec![(why, who)];
+        self.add_own(Clues {
+            absent,
+            ..Clues::default()
+        });
     }
 
     pub fn add_own(&mut self, clues: Clues) {

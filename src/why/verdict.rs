@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Who;
-use super::clues::{Absence, Clues, End, Fault, Harm, Stance, Suspect, quantile};
+use super::clues::{Absence, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect, quantile};
 use super::inquiry::WINDOW;
 use crate::clock::{MILLISECOND, Nanos};
 
@@ -15,8 +15,8 @@ const TOGETHER: Nanos = 50 * MILLISECOND;
 /// A busy link is slow if the job's good ones are this many times as fast. Busy hosts explain less.
 const SLOW_LINK: f64 = 8.0;
 
-/// A rank is late in every step if it waits for so many percent of the time less than most do.
-const LATE_BY: u8 = 20;
+/// Steps are held up if ranks that have sent their part stand waiting for so many percent of the time.
+const HELD_UP: u8 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -69,9 +69,9 @@ impl Finding {
         }
     }
 
-    fn unless(mut self, rivals: Vec<&Who>) -> Self {
+    fn unless(mut self, rivals: impl IntoIterator<Item: ToString>) -> Self {
+        let rivals = Vec::from_iter(rivals.into_iter().take(3).map(|it| it.to_string()));
         if !rivals.is_empty() {
-            let rivals = Vec::from_iter(rivals.iter().take(3).map(ToString::to_string));
             self.summary += &format!(
                 " This is not certain: it could also be {}.",
                 rivals.join(", or ")
@@ -102,49 +102,63 @@ fn name(end: &End) -> String {
 }
 
 pub fn judge(clues: &Clues) -> Verdict {
-    let absent = |why| Vec::from_iter(clues.absent.iter().filter(|it| it.0 == why).map(|it| &it.1));
-    let dead = absent(Absence::Dead);
-    let is_cut_off = |who: &Who| {
-        let blocked = clues.faults.iter().filter(|it| it.harm == Harm::Blocked);
-        blocked.flat_map(|it| &it.ends).any(|end| end.who == *who)
-    };
-    let mut findings = Vec::from_iter(dead.iter().map(|&who| {
+    // Each of these would cause those after it.
+    let questions: [fn(&Clues) -> Vec<Finding>; 6] = [
+        about_deaths,
+        |clues| about_faults(clues, Harm::Blocked),
+        about_slow_links,
+        about_silence,
+        about_standstill,
+        about_steps,
+    ];
+    let first = questions
+        .iter()
+        .map(|it| it(clues))
+        .find(|it| !it.is_empty());
+    let mut findings = first.unwrap_or_default();
+    // A port that suddenly slows has its peers try standbys.
+    if findings.iter().all(|it| it.cause != Cause::SlowLink) {
+        findings.extend(about_faults(clues, Harm::OnStandby));
+        findings.extend(about_faults(clues, Harm::LacksLane));
+    }
+    let is_alive = |who: &&Who| clues.absent(Absence::Dead).all(|it| it != *who);
+    Verdict {
+        findings,
+        answered: clues.answered,
+        waiting: clues.waiting,
+        unreached: clues
+            .absent(Absence::Unreached)
+            .filter(is_alive)
+            .cloned()
+            .collect(),
+    }
+}
+
+fn about_deaths(clues: &Clues) -> Vec<Finding> {
+    let dead = || clues.absent(Absence::Dead);
+    let finding = |who| {
         let summary = format!("{who} has gone without a goodbye. Read its log, and dmesg there.");
         // The death of one brings others down.
-        Finding::new(Cause::DeadRank, who, summary)
-            .unless(dead.iter().copied().filter(|&it| it != who).collect())
-    }));
-    findings.extend(about_faults(clues, Harm::Blocked));
-    for who in absent(Absence::Frozen)
-        .into_iter()
-        .filter(|it| !dead.contains(it) && !is_cut_off(it))
-    {
+        Finding::new(Cause::DeadRank, who, summary).unless(dead().filter(|&it| it != who))
+    };
+    dead().map(finding).collect()
+}
+
+/// It can hold up answers, and keep a rank waiting for long.
+fn congestion(clues: &Clues) -> Option<String> {
+    (clues.moving > 0).then(|| "a congested link, since other ranks still move".into())
+}
+
+fn about_silence(clues: &Clues) -> Vec<Finding> {
+    let finding = |who: &Who| {
         let summary = format!(
             "{who} does not answer, though its machine does{}. See whether process {} there is stopped, in a debugger or swapping.",
             waiters(clues.waiting),
             who.pid
         );
-        findings.push(Finding::new(Cause::FrozenRank, who, summary));
-    }
-    // Each of these would follow from any before it.
-    for later in [about_standstill, about_slow_links, about_steps] {
-        if findings.is_empty() {
-            findings = later(clues);
-        }
-    }
-    findings.extend(
-        [Harm::OnStandby, Harm::LacksLane]
-            .into_iter()
-            .flat_map(|it| about_faults(clues, it)),
-    );
-    let mut unreached = absent(Absence::Unreached);
-    unreached.retain(|it| !dead.contains(it));
-    Verdict {
-        findings,
-        answered: clues.answered,
-        waiting: clues.waiting,
-        unreached: unreached.into_iter().cloned().collect(),
-    }
+        Finding::new(Cause::FrozenRank, who, summary).unless(congestion(clues))
+    };
+    clues.absent(Absence::Frozen).map(finding).collect()
 }
 
 fn waiters(count: u32) -> String {
@@ -191,7 +205,7 @@ fn about_faults(clues: &Clues, harm: Harm) -> Vec<Finding> {
         };
         let links = Vec::from_iter(faults.iter().map(|it| &it.ends));
         let shared = common_end(&links).filter(|_| harm != Harm::LacksLane);
-        match is_pinned.then_some(&ends[0]).or(shared) {
+        match shared.or(is_pinned.then_some(&ends[0])) {
             Some(end) => {
                 let summary = format!(
                     "{} {effect}. Check its cable, transceiver and switch port.",
@@ -229,12 +243,12 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
             .saturating_add(first.slack)
             .saturating_add(other.slack);
         let is_later = other.quiet_for.saturating_add_unsigned(margin) < first.quiet_for;
-        match (first.stance, other.stance) {
-            (Stance::Idle, _) if !first.has_mates => false,
-            (Stance::Idle | Stance::Mute, Stance::Waiting) => false,
-            // In a tree, the last send of one that must first hear from others is long ago too.
-            (Stance::Mute, _) => true,
-            _ => !is_later,
+        match other.stance {
+            _ if first.is_plain() => false,
+            Stance::Waiting if first.stance != Stance::Waiting => false,
+            Stance::Waiting => !is_later,
+            // In a tree or behind a mate, one that must first hear from others has long been quiet too.
+            _ => !other.awaited_on.is_empty() || other.who.host == first.who.host,
         }
     };
     let finding = |suspect: &Suspect| {
@@ -248,7 +262,7 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
                 waiters(clues.waiting),
                 who.pid
             ),
-            Stance::Mute | Stance::Waiting => format!(
+            _ => format!(
                 "{who} has posted receives but has sent nothing for {time}{}. Its kernel is late: see what its GPU is running.",
                 waiters(clues.waiting - 1)
             ),
@@ -259,17 +273,34 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
             ..Finding::new(Cause::LateRank, who, summary)
         }
     };
-    let rivals = others.iter().filter(is_rival).map(|it| &it.who).collect();
-    let also_late = others
+    if let Some(who) = clues
+        .absent(Absence::Left)
+        .find(|it| it.host == first.who.host)
+    {
+        let summary = format!(
+            "{who} has exited or was killed{}. Read its log, and dmesg there.",
+            waiters(clues.waiting)
+        );
+        let dead = Finding::new(Cause::DeadRank, who, summary);
+        return vec![dead.unless([&first.who]), finding(first).unless([who])];
+    }
+    let unreached = clues
+        .absent(Absence::Unreached)
+        .filter(|_| !first.is_plain());
+    let rivals = others
         .iter()
-        .filter(|it| it.stance == Stance::Idle && !it.has_mates);
+        .filter(is_rival)
+        .map(|it| &it.who)
+        .chain(unreached);
+    let rivals = rivals.map(Who::to_string).chain(congestion(clues));
+    let also_late = others.iter().filter(|it| it.is_plain());
     std::iter::once(finding(first).unless(rivals))
         .chain(also_late.map(|it| finding(it)))
         .collect()
 }
 
 fn about_slow_links(clues: &Clues) -> Vec<Finding> {
-    let good = quantile(&clues.speeds, 0.75).map_or(0.0, |bucket| (f64::from(bucket) / 2.0).exp2());
+    let good = quantile(&clues.speeds, 0.9).map_or(0.0, |bucket| (f64::from(bucket) / 2.0).exp2());
     let slow = Vec::from_iter(
         clues
             .busy_links
@@ -301,23 +332,39 @@ fn about_slow_links(clues: &Clues) -> Vec<Finding> {
     ]
 }
 
-/// The rank that comes last to each step is the one that never has to wait.
+/// The rank that comes last to each step never stands ready, and at each stall it stopped first.
 fn about_steps(clues: &Clues) -> Vec<Finding> {
-    let (Some((least, others)), Some(usual)) = (
-        clues.steppers.split_first(),
-        quantile(&clues.readiness, 0.5),
-    ) else {
+    let usual = quantile(&clues.readiness, 0.9).unwrap_or(0);
+    let unready = Vec::from_iter(clues.steppers.iter().filter(|it| it.ready <= usual / 4));
+    let first_to_stop = |moment: usize| {
+        let is_stall = clues
+            .steppers
+            .iter()
+            .all(|it| it.quiet_for[moment].is_some());
+        unready
+            .iter()
+            .max_by_key(|it| it.quiet_for[moment])
+            .filter(|_| is_stall)
+    };
+    let stalls = Vec::from_iter((0..MOMENTS).filter_map(first_to_stop));
+    let votes = |it: &&&Stepper| stalls.iter().filter(|first| first.who == it.who).count();
+    let is_late = |it: &&&Stepper| usual >= HELD_UP && votes(it) >= 2.max(stalls.len() / 2);
+    let Some(Stepper {
+        who,
+        ready,
+        has_mates,
+        ..
+    }) = unready.iter().max_by_key(votes).filter(is_late)
+    else {
         return Vec::new();
     };
-    let (who, ready) = (&least.who, least.ready);
-    if usual.saturating_sub(ready) < LATE_BY || ready > usual / 2 {
-        return Vec::new();
-    }
     let summary = format!(
         "{who} is late in every step: other ranks wait for {usual}% of their time, and it for {ready}%. Compare its work, its GPU's clocks and its cores with theirs."
     );
-    let rivals = others
+    let mates = has_mates.then(|| format!("another rank on {}", who.host));
+    let rivals = unready
         .iter()
-        .filter(|it| it.ready < ready + (usual - ready) / 2);
-    vec![Finding::new(Cause::LateRank, who, summary).unless(rivals.map(|it| &it.who).collect())]
+        .filter(|it| it.who.host != who.host)
+        .map(|it| it.who.to_string());
+    vec![Finding::new(Cause::LateRank, who, summary).unless(mates.into_iter().chain(rivals))]
 }

@@ -2,15 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use super::Who;
-use super::clues::{Absence, BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Suspect};
-use crate::clock::{Nanos, SECOND, Stamp};
+use super::clues::{Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect};
+use super::{WINDOW, Who};
+use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, Stamp};
 use crate::proto::Posture;
 use crate::telemetry::live::Awaited;
 use crate::telemetry::who::shortened;
 
 /// Below this, a link has carried too little to have a speed.
-const LEAST_BYTES: u64 = 64 << 10;
+const LEAST_BYTES: u64 = 32 << 10;
+
+/// So much of each piece's time is put down to latency, so that small messages do not make a link slow.
+const LATENCY: Nanos = 25 * MICROSECOND;
+
+/// The part of the time that a link must be busy to matter. A tree's links take turns.
+const BUSY: f64 = 0.15;
+
+/// A shorter wait may be the collective's own, or the scheduler's.
+const STALL: Nanos = 10 * MILLISECOND;
 
 /// A half's two ends, its own first.
 #[derive(Clone, Debug)]
@@ -39,13 +48,15 @@ struct Seen {
     link: Link,
     first: Posture,
     last: Posture,
+    /// The last sample that showed a change.
+    moved_in: u32,
     /// Its peer has said that it waits for it.
     is_awaited: bool,
 }
 
 impl Seen {
     fn is_still(&self) -> bool {
-        (self.first.acted_at, self.first.pieces) == (self.last.acted_at, self.last.pieces)
+        self.moved_in == 0
     }
 
     fn is_stuck(&self) -> bool {
@@ -78,8 +89,11 @@ impl Seen {
 pub struct Watch {
     halves: Vec<Seen>,
     samples: u32,
-    /// Those in which it had sent its part, and waited for others.
+    moved_at: Nanos,
+    /// Those in which it was stalled, having sent its part.
     ready: u32,
+    /// At the moments so far.
+    quiet_for: Vec<Option<i64>>,
     /// By their two ends, those in which links had something in flight, and the last such.
     busy: BTreeMap<[End; 2], (u32, u32)>,
 }
@@ -90,11 +104,14 @@ impl Watch {
             link,
             first,
             last: first,
+            moved_in: 0,
             is_awaited: false,
         };
         Self {
             halves: halves.into_iter().map(seen).collect(),
             samples: 0,
+            moved_at: 0,
+            quiet_for: Vec::new(),
             ready: 0,
             busy: BTreeMap::new(),
         }
@@ -104,26 +121,46 @@ impl Watch {
         self.halves[half].is_awaited = true;
     }
 
-    /// `postures` are in the order of the halves.
-    pub fn sample(&mut self, postures: impl IntoIterator<Item = Posture>) {
+    /// `postures` are in the order of the halves, and `lasted` is the time since the question came.
+    pub fn sample(&mut self, postures: impl IntoIterator<Item = Posture>, lasted: Nanos) {
         self.samples += 1;
         for (half, posture) in self.halves.iter_mut().zip(postures) {
+            if (half.last.acted_at, half.last.pieces) != (posture.acted_at, posture.pieces) {
+                (half.moved_in, self.moved_at) = (self.samples, lasted);
+            }
             half.last = posture;
             if matches!(posture.wait, Some((Awaited::Acknowledgement, _))) {
                 let (count, last) = self.busy.entry(half.link.ends.clone()).or_default();
                 *count += u32::from(std::mem::replace(last, self.samples) != self.samples);
             }
         }
-        self.ready += u32::from(self.stance(|_| true) == Stance::Waiting);
+        let is_sending = |it: &Seen| matches!(it.last.wait, Some((Awaited::Acknowledgement, _)));
+        let is_stalled = lasted >= self.moved_at + STALL && !self.live().any(is_sending);
+        self.ready += u32::from(is_stalled && self.stance(|_| true) == Stance::Waiting);
+        let moment = (self.quiet_for.len() + 1) as Nanos * WINDOW / MOMENTS as Nanos;
+        if let Some(past) = lasted.checked_sub(moment) {
+            let quiet_for = self.stopped_at(false).age() as i64 - past as i64;
+            self.quiet_for.push(is_stalled.then_some(quiet_for));
+        }
     }
 
     fn live(&self) -> impl Iterator<Item = &Seen> + Clone {
         self.halves.iter().filter(|it| !it.last.has_ended)
     }
 
+    /// Unlike one that came to a stop while it was watched.
+    fn is_moving(&self, half: &Seen) -> bool {
+        half.moved_in > self.samples / 2
+    }
+
     fn last_act(&self, only_sends: bool) -> Stamp {
         let halves = self.live().filter(|it| it.link.is_sender || !only_sends);
         halves.map(|it| it.last.acted_at).max().unwrap_or_default()
+    }
+
+    /// Receives are posted ahead of the kernel, so sends say more, unless the rank has launched nothing.
+    fn stopped_at(&self, is_idle: bool) -> Stamp {
+        self.last_act(!is_idle && self.last_act(true) > Stamp::default())
     }
 
     /// By the waits of the halves that count.
@@ -140,7 +177,7 @@ impl Watch {
         waits.map(stance).max().unwrap_or(Stance::Idle)
     }
 
-    /// `lasted` is the time since the question came, and `age` that since a stamp.
+    /// `age` gives the time since a stamp.
     pub fn finish(
         &self,
         who: &Who,
@@ -152,6 +189,7 @@ impl Watch {
         let mut clues = Clues {
             answered: 1,
             waiting: self.live().any(Seen::is_stuck).into(),
+            moving: self.live().any(|it| self.is_moving(it)).into(),
             absent: Vec::from_iter(forsaken.map(|it| (Absence::Dead, it.link.peer().clone()))),
             faults: self.live().filter_map(Seen::fault).collect(),
             ..Clues::default()
@@ -160,7 +198,11 @@ impl Watch {
         let mut owing = self
             .live()
             .filter(|it| it.is_awaited && it.is_still() && it.last.wait.is_none());
-        let (owing, stance) = (owing.next(), self.stance(Seen::is_stuck));
+        let stance = match self.halves.is_empty() {
+            true => Stance::Unseen,
+            false => self.stance(Seen::is_stuck),
+        };
+        let owing = owing.next();
         if owing.is_some()
             || has_mates && stance != Stance::Waiting && self.live().all(Seen::is_still)
         {
@@ -169,20 +211,25 @@ impl Watch {
                 stance,
                 awaited_on: owing.map_or_else(String::new, |it| it.link.ends[0].device.clone()),
                 has_mates,
-                quiet_for: age(self.last_act(stance != Stance::Idle)) as i64 - lasted as i64,
+                quiet_for: age(self.stopped_at(stance == Stance::Idle && !has_mates)) as i64
+                    - lasted as i64,
                 slack: 0,
             });
         }
         let has_moved = |sends| {
             self.live()
-                .any(|it| it.link.is_sender == sends && !it.is_still())
+                .any(|it| it.link.is_sender == sends && self.is_moving(it))
         };
-        if has_moved(true) && has_moved(false) {
-            let ready = (100 * self.ready / self.samples.max(1)) as u8;
+        let ready = (100 * self.ready / self.samples.max(1)) as u8;
+        if has_moved(true) || has_moved(false) {
             clues.steppers.push(Stepper {
                 who: who.clone(),
                 ready,
+                quiet_for: std::array::from_fn(|it| *self.quiet_for.get(it)?),
+                has_mates,
             });
+        }
+        if has_moved(true) && has_moved(false) {
             clues.readiness.insert(ready, 1);
         }
         self.time_links(&mut clues, lasted);
@@ -192,18 +239,24 @@ impl Watch {
     }
 
     fn time_links(&self, clues: &mut Clues, lasted: Nanos) {
-        let mut carried = BTreeMap::<_, u64>::new();
+        let mut carried = BTreeMap::<_, (u64, u64, bool)>::new();
         // Within a machine, a link may be many times as fast as any wire.
         let leaves =
             |it: &&Seen| it.link.is_sender && it.link.ends[0].who.host != it.link.peer().host;
         for half in self.live().filter(leaves) {
-            *carried.entry(&half.link.ends).or_default() +=
-                half.last.bytes.saturating_sub(half.first.bytes);
+            let (bytes, pieces, is_moving) = carried.entry(&half.link.ends).or_default();
+            *bytes += half.last.bytes.saturating_sub(half.first.bytes);
+            *pieces += half.last.pieces.saturating_sub(half.first.pieces);
+            *is_moving |= self.is_moving(half);
         }
-        for (ends, bytes) in carried {
+        for (ends, (bytes, pieces, _)) in carried
+            .into_iter()
+            .filter(|(_, (.., is_moving))| *is_moving)
+        {
             let samples = self.busy.get(ends).map_or(0, |&(count, _)| count);
             let share = f64::from(samples.max(1)) / f64::from(self.samples.max(1));
-            let (speed, is_busy) = (bytes as f64 / (share * lasted as f64) * 1e9, share >= 0.4);
+            let speed = bytes as f64 / (share * lasted as f64) * 1e9;
+            let is_busy = share - (pieces * LATENCY) as f64 / lasted as f64 >= BUSY;
             if bytes >= LEAST_BYTES || is_busy && bytes > 0 {
                 *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;
                 let (ends, speed) = (ends.clone(), speed as u64);

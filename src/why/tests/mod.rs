@@ -42,6 +42,6 @@ fn clues_of(who: &Who, halves: &[Half], has_mates: bool) -> Clues {
     (0..halves.len())
         .filter(|&it| halves[it].is_awaited)
         .for_each(|it| watch.on_awaited(it));
-    watch.sample(halves.iter().map(|it| it.posture));
+    watch.sample(halves.iter().map(|it| it.posture), WINDOW);
     watch.finish(who, has_mates, WINDOW, |_| 7 * SECOND)
 }

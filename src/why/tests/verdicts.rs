@@ -99,6 +99,7 @@ fn worst_clues() -> Clues {
         let more = Clues {
             answered: u32::MAX,
             waiting: u32::MAX,
+            moving: u32::MAX,
             absent: vec![(Absence::Unreached, who(nth))],
             faults: vec![Fault {
                 harm: Harm::OnStandby,
@@ -115,6 +116,8 @@ fn worst_clues() -> Clues {
             steppers: vec![Stepper {
                 who: who(nth),
                 ready: u8::MAX,
+                quiet_for: [Some(i64::MIN); _],
+                has_mates: false,
             }],
             readiness: counts(),
         };

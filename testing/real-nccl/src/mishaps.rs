@@ -237,6 +237,7 @@ impl Case {
         for _ in 0..50 {
             let top: Value = serde_json::from_str(&job.braid(self.victim, "top --json")?)?;
             let processes = top["processes"].as_array().into_iter().flatten();
+            let processes = processes.filter(|it| it["snapshot"]["origin"]["host"] == *host);
             let links = processes
                 .flat_map(|it| it["snapshot"]["links"].as_array())
                 .flatten();

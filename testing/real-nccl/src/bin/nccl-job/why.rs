@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use braid_real_nccl::Plan;
 use braid_real_nccl::mishaps::{Case, Pattern, Scene, stay_healthy};
 
@@ -12,7 +12,9 @@ pub fn score(plan: &Plan, seeds: impl Iterator<Item = u64>) -> Result<()> {
     let mut scores = BTreeMap::<_, [usize; 3]>::new();
     for seed in seeds {
         let case = Case::draw(seed);
-        let outcome = case.play(plan)?;
+        let outcome = case
+            .play(plan)
+            .with_context(|| format!("seed {seed}: {case}"))?;
         let word = if outcome.is_right { "right" } else { "MISSED" };
         let said = outcome.finding.map_or("nothing".into(), |it| it.summary);
         println!(
