@@ -41,13 +41,14 @@ impl Posture {
 }
 
 impl<L: Lanes> Common<L> {
-    /// All but its requests.
-    pub(super) fn posture(&self) -> Posture {
+    /// All but what it has carried.
+    pub(super) fn posture(&self, wait: Option<(Awaited, Stamp)>) -> Posture {
         let (borrowed, wiring) = (self.borrowed(), &self.config.wiring);
         let has_moved = |side| borrowed.iter().all(|lane| wiring.has_moved(lane, side));
         let is_faulty = |side: usize| self.is_down(side) || has_moved(side) && !has_moved(1 - side);
         let mut own = self.table.iter().take(self.table.width);
         Posture {
+            wait: wait.filter(|_| !self.is_endpoint),
             blocked_for: self.blocked_for(L::now()),
             is_faulty: match self.side {
                 SENDER => [SENDER, RECEIVER].map(is_faulty),

@@ -98,9 +98,7 @@ impl<H: SharedHalf> Shared<H> {
     #[cold]
     fn tell_of_wait(&self, half: &H) {
         let (peer, posture) = (&half.common().config.peer, half.posture());
-        if let Some((awaited, time)) = posture
-            .awaited()
-            .filter(|it| it.1 >= SECOND && self.is_collective())
+        if let Some((awaited, time)) = posture.awaited().filter(|it| it.1 >= SECOND)
             && bulletin::is_newly_broken(&format!("the wait for {peer}"), clock::now())
         {
             let seconds = time as f64 / 1e9;
@@ -108,11 +106,6 @@ impl<H: SharedHalf> Shared<H> {
                 "{peer} had kept this rank waiting for {seconds:.1} s when it gave up: {awaited}"
             );
         }
-    }
-
-    /// An endpoint, which sleeps, always has receives posted.
-    fn is_collective(&self) -> bool {
-        self.driver.threads.sleeper.get().is_none()
     }
 
     /// For a host that is about to reuse the buffers in `region`, or all of them.
@@ -135,9 +128,7 @@ impl<H: SharedHalf> Shared<H> {
 
 impl<H: SharedHalf> Observed for Shared<H> {
     fn posture(&self) -> Posture {
-        let mut posture = self.driver.lock().half.posture();
-        posture.wait.take_if(|_| !self.is_collective());
-        posture
+        self.driver.lock().half.posture()
     }
 
     fn doubt(&self) {
@@ -295,6 +286,7 @@ impl<H: SharedHalf> AnyHalf for Arc<Shared<H>> {
 
     fn wake_after_monitor(&self, waker: Waker) {
         self.driver.threads.sleeper.get_or_init(|| waker);
+        self.driver.lock().half.common_mut().is_endpoint = true;
     }
 
     fn close(&self) -> Result<()> {

@@ -130,6 +130,13 @@ impl Environment<'_> {
         RANKS.into_iter().find_map(rank)
     }
 
+    /// Tells apart launches that have one label.
+    pub fn launch(&self) -> String {
+        let names = LAUNCHERS.iter().flat_map(|it| it.job);
+        let local = (self.text(LOCAL_LAUNCH)).and_then(|it| Some(it.split_once(',')?.1.into()));
+        Vec::from_iter(names.filter_map(|it| self.text(it)).chain(local)).join(" ")
+    }
+
     /// What an operator calls the job.
     pub fn job_label(&self, host: &str) -> Option<String> {
         // torchrun says "none" unless it is given an id.

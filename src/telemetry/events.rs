@@ -23,7 +23,7 @@ pub struct Events {
 
 impl Events {
     pub fn add(&mut self, at: Nanos, kind: &'static str, text: impl Display) {
-        if self.fresh.len() + self.unlogged.len() < UNLOGGED {
+        if self.fresh.len() < UNLOGGED {
             self.fresh.push((at, kind, text.to_string()));
         } else {
             self.omitted += 1;
@@ -47,7 +47,10 @@ impl Events {
                 text: printable(&text),
             };
             self.latest.push(event.clone());
-            self.unlogged.push(event);
+            match self.unlogged.len() <= UNLOGGED {
+                true => self.unlogged.push(event),
+                false => self.omitted += 1,
+            }
         }
         self.latest
             .drain(..self.latest.len().saturating_sub(LATEST));
@@ -108,5 +111,11 @@ mod tests {
             events.latest[LATEST - 1].text,
             "76 more events were not logged"
         );
+
+        // The log is never written, as on a full disk.
+        events.add(2000, "up", "later");
+        events.settle();
+        assert_eq!(events.unlogged.len(), UNLOGGED + 1);
+        assert_eq!(events.latest[LATEST - 1].text, "later");
     }
 }

@@ -84,8 +84,9 @@ impl Ledger {
 
     /// Takes each connection's latest sample. The snapshot is `closed` if none is left.
     pub fn update(&mut self, is_exiting: bool) -> Snapshot {
+        let was_held_up = self.trackers.iter().any(|(it, _)| it.wait.is_some());
         for (tracker, link) in &mut self.trackers {
-            tracker.update(&mut self.events);
+            tracker.update(&mut self.events, was_held_up);
             // Where there is no room for its new lanes, the link's last takes them.
             let (lanes, has) = (
                 tracker.connection.lanes.len(),

@@ -48,7 +48,7 @@ impl Tracker {
         !self.connection.failure.is_empty()
     }
 
-    pub fn update(&mut self, events: &mut Events) {
+    pub fn update(&mut self, events: &mut Events, was_held_up: bool) {
         self.is_dropped = self.readout.dropped.load(Ordering::Acquire);
         self.has_ended |= self.is_dropped;
         let sample = match &*lock(&self.readout.sample) {
@@ -67,13 +67,17 @@ impl Tracker {
             peer_rank,
         } = &mut self.connection;
         let is_long = |&(awaited, time): &_| time >= SECOND || awaited == Awaited::Gone;
-        self.wait = sample.wait.filter(is_long).map(|(awaited, time)| Wait {
+        let wait = sample.wait.filter(is_long).map(|(awaited, time)| Wait {
             awaited,
             milliseconds: time / MILLISECOND,
             device: ends.device.clone(),
             peer: ends.peer.clone(),
             peer_rank: *peer_rank,
         });
+        // The ranks of a job that hangs are killed one by one, which must not hide why it hung.
+        if !(was_held_up && wait.as_ref().is_some_and(|it| it.awaited == Awaited::Gone)) {
+            self.wait = wait;
+        }
         let new_ports = &self.readout.ports[lanes.len()..sample.lanes.len()];
         lanes.extend(new_ports.iter().map(|port| Lane {
             port: printable(port),

@@ -49,7 +49,7 @@ pub struct Fault {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BusyLink {
     pub ends: [End; 2],
-    /// In bytes per second, while it had something in flight.
+    /// In bytes per second of its port's time, while it had something in flight. If 0, it always had.
     pub speed: u64,
 }
 
@@ -75,6 +75,8 @@ pub struct Suspect {
     pub awaited_on: String,
     /// Others of the job share its machine, and it may be waiting for them unseen.
     pub has_mates: bool,
+    /// It has not joined the collective.
+    pub is_behind: bool,
     /// When the question came, the time since it last sent, or posted if it never sends.
     pub quiet_for: i64,
     /// How far that may be wrong, from the question's travel.
@@ -88,14 +90,18 @@ impl Suspect {
     }
 }
 
+/// A suspect's `is_behind` and `quiet_for`. The greatest has most likely stalled the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Stop(pub bool, pub i64);
+
 /// A process that goes on from step to step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stepper {
     pub who: Who,
     /// The percentage of its time in which it stood waiting for others, having sent its part.
     pub ready: u8,
-    /// As a suspect's, at each of the moments that all processes look at. `None` if it was not stalled.
-    pub quiet_for: [Option<i64>; MOMENTS],
+    /// At each of the moments that all processes look at. `None` if it was not stalled.
+    pub stops: [Option<Stop>; MOMENTS],
     pub has_mates: bool,
 }
 
@@ -123,6 +129,8 @@ pub struct Clues {
     pub busy_links: Vec<BusyLink>,
     /// How many links there are of each speed, by half octaves.
     pub speeds: BTreeMap<u8, u32>,
+    /// The most peers that any process heard from, for each that it sent to.
+    pub funnel: u32,
     pub steppers: Vec<Stepper>,
     /// How many that both send and receive there are for each `ready`.
     pub readiness: BTreeMap<u8, u32>,
@@ -142,10 +150,10 @@ impl Clues {
             suspect.quiet_for = suspect.quiet_for.saturating_sub_unsigned(later);
             suspect.slack = suspect.slack.saturating_add(slack);
         }
-        for time in other
+        for Stop(_, time) in other
             .steppers
             .iter_mut()
-            .flat_map(|it| &mut it.quiet_for)
+            .flat_map(|it| &mut it.stops)
             .flatten()
         {
             *time = time.saturating_sub_unsigned(later);
@@ -153,6 +161,7 @@ impl Clues {
         self.answered = self.answered.saturating_add(other.answered);
         self.waiting = self.waiting.saturating_add(other.waiting);
         self.moving = self.moving.saturating_add(other.moving);
+        self.funnel = self.funnel.max(other.funnel);
         for (sums, terms) in [
             (&mut self.speeds, other.speeds),
             (&mut self.readiness, other.readiness),
@@ -172,6 +181,7 @@ impl Clues {
             let order = (
                 it.awaited_on.is_empty(),
                 !it.is_plain(),
+                !it.is_behind,
                 it.stance >= Stance::Waiting,
             );
             (order, Reverse(it.quiet_for), it.who.clone())
@@ -181,10 +191,10 @@ impl Clues {
         });
         keep(&mut self.steppers, other.steppers, |it| {
             let quiet_for = it
-                .quiet_for
+                .stops
                 .iter()
                 .flatten()
-                .fold(0i64, |sum, &it| sum.saturating_add(it));
+                .fold(0i64, |sum, it| sum.saturating_add(it.1));
             (it.ready / 10, Reverse(quiet_for), it.who.clone())
         });
     }

@@ -18,6 +18,7 @@ use super::verdict::{Verdict, judge};
 use crate::error::{Doing, Result};
 use crate::fork::Withheld;
 use crate::machine::host_name;
+use crate::settings::launcher::Environment;
 use crate::telemetry::who::{Who, shortened};
 use crate::{clock, random, threads};
 
@@ -34,8 +35,8 @@ const MAX_MATES: usize = 32;
 #[derive(Clone, Debug)]
 pub struct Local {
     pub who: Who,
-    /// Equal for the processes of one user's job.
-    job: (u32, u64),
+    /// Its user, and digests of its job's label and launch.
+    job: (u32, u64, u64),
     name: String,
 }
 
@@ -45,7 +46,7 @@ impl Local {
     }
 
     fn parse(name: &str) -> Option<Self> {
-        let [PREFIX, user, job, rank, pid, _] = Vec::from_iter(name.split('/'))[..] else {
+        let [PREFIX, user, job, launch, rank, pid, _] = Vec::from_iter(name.split('/'))[..] else {
             return None;
         };
         Some(Self {
@@ -54,7 +55,7 @@ impl Local {
                 host: shortened(&host_name()),
                 pid: pid.parse().ok()?,
             },
-            job: (user.parse().ok()?, job.parse().ok()?),
+            job: (user.parse().ok()?, job.parse().ok()?, launch.parse().ok()?),
             name: name.into(),
         })
     }
@@ -111,8 +112,15 @@ impl Door {
         let rank = who.rank.map_or("-".into(), |rank| rank.to_string());
         // A pid alone is not unique among containers.
         let salt = u32::from_ne_bytes(random::bytes()?);
-        let job = (geteuid().as_raw(), digest(job));
-        let name = format!("{PREFIX}/{}/{}/{rank}/{}/{salt:x}", job.0, job.1, who.pid);
+        let job @ (user, label, launch) = (
+            geteuid().as_raw(),
+            digest(job),
+            digest(&Environment::OWN.launch()),
+        );
+        let name = format!(
+            "{PREFIX}/{user}/{label}/{launch}/{rank}/{}/{salt:x}",
+            who.pid
+        );
         let listen = || {
             let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
             listener.set_nonblocking(true).map(|()| listener)
@@ -206,9 +214,9 @@ pub fn ask_mates(
         let (number, question) = inquiry.ask(mate.who.clone(), false, clock::now());
         let (mate, own) = (mate.clone(), hear.clone());
         let call = move || {
-            if mate.call(question, |reply| own(number, reply)).is_err() {
-                own(number, Reply::Refused);
-            }
+            let _ = mate.call(question, |reply| own(number, reply));
+            // This counts only if it has hung up without a word, and so is not frozen.
+            own(number, Reply::Refused);
         };
         if threads::spawn("braid why", call).is_err() {
             hear(number, Reply::Refused);

@@ -7,6 +7,9 @@ use crate::clock::MILLISECOND;
 use crate::telemetry::live::{Awaited, Process, ProcessState};
 use crate::telemetry::who::{Who, shortened};
 
+/// A launcher kills a job's ranks within so many milliseconds, so one that ended earlier ended by itself.
+const OUTLIVED_BY: u64 = 5000;
+
 fn who(process: &Process) -> Who {
     let origin = &process.snapshot.origin;
     Who {
@@ -69,20 +72,27 @@ pub fn judge_record(processes: &[Process]) -> Verdict {
             });
         }
     }
-    if findings.is_empty() {
-        let crashed = processes
-            .iter()
-            .filter(|it| it.state == ProcessState::Crashed)
-            .map(who);
-        findings.extend(crashed.map(|who| {
-            let summary = format!(
-                "{who} was killed or crashed while it waited for nobody. Read its log, and dmesg."
+    let crashed = processes
+        .iter()
+        .filter(|it| it.state == ProcessState::Crashed);
+    let first = crashed
+        .filter(|it| it.snapshot.waits.is_empty())
+        .min_by_key(|it| it.snapshot.written_ms);
+    if let Some(process) = first {
+        let who = who(process);
+        let summary = format!(
+            "{who} was killed or crashed while it waited for nobody. Read its log, and dmesg."
+        );
+        let outlived = process.snapshot.written_ms.saturating_add(OUTLIVED_BY);
+        if findings.is_empty() || all.clone().all(|(it, _)| it.snapshot.written_ms > outlived) {
+            findings.insert(
+                0,
+                Finding {
+                    sure: false,
+                    ..Finding::new(Cause::DeadRank, &who, summary)
+                },
             );
-            Finding {
-                sure: false,
-                ..Finding::new(Cause::DeadRank, &who, summary)
-            }
-        }));
+        }
     }
     Verdict {
         findings,

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Who;
-use super::clues::{Absence, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect, quantile};
+use super::clues::{
+    Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect, quantile,
+};
 use super::inquiry::WINDOW;
 use crate::clock::{MILLISECOND, Nanos};
 
@@ -103,11 +105,12 @@ fn name(end: &End) -> String {
 
 pub fn judge(clues: &Clues) -> Verdict {
     // Each of these would cause those after it.
-    let questions: [fn(&Clues) -> Vec<Finding>; 6] = [
+    let questions: [fn(&Clues) -> Vec<Finding>; 7] = [
         about_deaths,
         |clues| about_faults(clues, Harm::Blocked),
         about_slow_links,
         about_silence,
+        about_stuck_links,
         about_standstill,
         about_steps,
     ];
@@ -301,35 +304,44 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
 
 fn about_slow_links(clues: &Clues) -> Vec<Finding> {
     let good = quantile(&clues.speeds, 0.9).map_or(0.0, |bucket| (f64::from(bucket) / 2.0).exp2());
-    let slow = Vec::from_iter(
-        clues
-            .busy_links
-            .iter()
-            .filter(|it| it.speed as f64 * SLOW_LINK <= good),
-    );
-    let Some(slowest) = slow.first() else {
-        return Vec::new();
+    // Senders cannot see that they share their receiver's port.
+    let limit = good / SLOW_LINK.max(2.0 * f64::from(clues.funnel));
+    let is_slow = |it: &&BusyLink| it.speed > 0 && it.speed as f64 <= limit;
+    let slow = Vec::from_iter(clues.busy_links.iter().filter(is_slow));
+    let effect = |slowest: &&BusyLink| {
+        format!(
+            "carries {:.1} MB/s where others carry {:.0}, and is busy for much of the time",
+            slowest.speed as f64 / 1e6,
+            good / 1e6
+        )
     };
-    let effect = format!(
-        "carries {:.1} MB/s where others carry {:.0}, and is busy for much of the time",
-        slowest.speed as f64 / 1e6,
-        good / 1e6
+    Vec::from_iter(slow.first().map(|it| slow_link(&slow, &effect(it))))
+}
+
+/// A link that suddenly slows is left with pieces that take seconds, though it answers probes.
+fn about_stuck_links(clues: &Clues) -> Vec<Finding> {
+    let stuck = Vec::from_iter(clues.busy_links.iter().filter(|it| it.speed == 0));
+    let effect = format!("has delivered none of its data in {}", seconds(WINDOW));
+    Vec::from_iter(
+        stuck
+            .first()
+            .map(|_| slow_link(&stuck, &effect).unless(["a dead link"])),
+    )
+}
+
+/// About the NIC that `links` have in common, or else the first.
+fn slow_link(links: &[&BusyLink], effect: &str) -> Finding {
+    let rest = format!(
+        "{effect}. Check the link's speed, its error and pause counters, and what else uses it."
     );
-    let remedy = "Check the link's speed, its error and pause counters, and what else uses it.";
-    vec![
-        match common_end(&Vec::from_iter(slow.iter().map(|it| &it.ends))) {
-            Some(end) => Finding::on(
-                Cause::SlowLink,
-                end,
-                format!("{} {effect}. {remedy}", name(end)),
-            ),
-            None => {
-                let [near, far] = slowest.ends.each_ref().map(name);
-                let summary = format!("The link from {near} to {far} {effect}. {remedy}");
-                Finding::between(Cause::SlowLink, &slowest.ends, summary)
-            }
-        },
-    ]
+    match common_end(&Vec::from_iter(links.iter().map(|it| &it.ends))) {
+        Some(end) => Finding::on(Cause::SlowLink, end, format!("{} {rest}", name(end))),
+        None => {
+            let [near, far] = links[0].ends.each_ref().map(name);
+            let summary = format!("The link from {near} to {far} {rest}");
+            Finding::between(Cause::SlowLink, &links[0].ends, summary)
+        }
+    }
 }
 
 /// The rank that comes last to each step never stands ready, and at each stall it stopped first.
@@ -337,13 +349,10 @@ fn about_steps(clues: &Clues) -> Vec<Finding> {
     let usual = quantile(&clues.readiness, 0.9).unwrap_or(0);
     let unready = Vec::from_iter(clues.steppers.iter().filter(|it| it.ready <= usual / 4));
     let first_to_stop = |moment: usize| {
-        let is_stall = clues
-            .steppers
-            .iter()
-            .all(|it| it.quiet_for[moment].is_some());
+        let is_stall = clues.steppers.iter().all(|it| it.stops[moment].is_some());
         unready
             .iter()
-            .max_by_key(|it| it.quiet_for[moment])
+            .max_by_key(|it| it.stops[moment])
             .filter(|_| is_stall)
     };
     let stalls = Vec::from_iter((0..MOMENTS).filter_map(first_to_stop));

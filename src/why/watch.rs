@@ -1,8 +1,10 @@
 //! What one process sees of its own halves while a question is out. It costs nothing until then.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::clues::{Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect};
+use super::clues::{
+    Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Stop, Suspect,
+};
 use super::{WINDOW, Who};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, Stamp};
 use crate::proto::Posture;
@@ -59,6 +61,10 @@ impl Seen {
         self.moved_in == 0
     }
 
+    fn is_sending(&self) -> bool {
+        matches!(self.last.wait, Some((Awaited::Acknowledgement, _))) && !self.last.has_ended
+    }
+
     fn is_stuck(&self) -> bool {
         self.is_still() && self.first.wait.is_some() && self.last.wait.is_some()
     }
@@ -93,9 +99,9 @@ pub struct Watch {
     /// Those in which it was stalled, having sent its part.
     ready: u32,
     /// At the moments so far.
-    quiet_for: Vec<Option<i64>>,
-    /// By their two ends, those in which links had something in flight, and the last such.
-    busy: BTreeMap<[End; 2], (u32, u32)>,
+    stops: Vec<Option<Stop>>,
+    /// By their two ends, those in which links had something in flight, and their part of their port in those.
+    busy: BTreeMap<[End; 2], (u32, f64)>,
 }
 
 impl Watch {
@@ -111,7 +117,7 @@ impl Watch {
             halves: halves.into_iter().map(seen).collect(),
             samples: 0,
             moved_at: 0,
-            quiet_for: Vec::new(),
+            stops: Vec::new(),
             ready: 0,
             busy: BTreeMap::new(),
         }
@@ -129,18 +135,22 @@ impl Watch {
                 (half.moved_in, self.moved_at) = (self.samples, lasted);
             }
             half.last = posture;
-            if matches!(posture.wait, Some((Awaited::Acknowledgement, _))) {
-                let (count, last) = self.busy.entry(half.link.ends.clone()).or_default();
-                *count += u32::from(std::mem::replace(last, self.samples) != self.samples);
+        }
+        let sending = self.halves.iter().filter(|it| it.is_sending());
+        let sending = BTreeSet::from_iter(sending.map(|it| &it.link.ends));
+        for port in Vec::from_iter(sending.iter().copied()).chunk_by(|a, b| a[0] == b[0]) {
+            for &ends in port {
+                let (count, part) = self.busy.entry(ends.clone()).or_default();
+                (*count, *part) = (*count + 1, *part + 1.0 / port.len() as f64);
             }
         }
-        let is_sending = |it: &Seen| matches!(it.last.wait, Some((Awaited::Acknowledgement, _)));
-        let is_stalled = lasted >= self.moved_at + STALL && !self.live().any(is_sending);
+        let is_stalled = lasted >= self.moved_at + STALL && sending.is_empty();
         self.ready += u32::from(is_stalled && self.stance(|_| true) == Stance::Waiting);
-        let moment = (self.quiet_for.len() + 1) as Nanos * WINDOW / MOMENTS as Nanos;
+        let moment = (self.stops.len() + 1) as Nanos * WINDOW / MOMENTS as Nanos;
         if let Some(past) = lasted.checked_sub(moment) {
             let quiet_for = self.stopped_at(false).age() as i64 - past as i64;
-            self.quiet_for.push(is_stalled.then_some(quiet_for));
+            let stop = Stop(self.is_behind(self.stance(|_| true)), quiet_for);
+            self.stops.push(is_stalled.then_some(stop));
         }
     }
 
@@ -161,6 +171,15 @@ impl Watch {
     /// Receives are posted ahead of the kernel, so sends say more, unless the rank has launched nothing.
     fn stopped_at(&self, is_idle: bool) -> Stamp {
         self.last_act(!is_idle && self.last_act(true) > Stamp::default())
+    }
+
+    /// A rank that both sends and receives has a receive posted from the moment that it joins a collective.
+    fn is_behind(&self, stance: Stance) -> bool {
+        let has_acted = |sends| {
+            self.live()
+                .any(|it| it.link.is_sender == sends && it.last.acted_at > Stamp::default())
+        };
+        stance == Stance::Idle && has_acted(true) && has_acted(false)
     }
 
     /// By the waits of the halves that count.
@@ -211,6 +230,7 @@ impl Watch {
                 stance,
                 awaited_on: owing.map_or_else(String::new, |it| it.link.ends[0].device.clone()),
                 has_mates,
+                is_behind: self.is_behind(stance),
                 quiet_for: age(self.stopped_at(stance == Stance::Idle && !has_mates)) as i64
                     - lasted as i64,
                 slack: 0,
@@ -225,7 +245,7 @@ impl Watch {
             clues.steppers.push(Stepper {
                 who: who.clone(),
                 ready,
-                quiet_for: std::array::from_fn(|it| *self.quiet_for.get(it)?),
+                stops: std::array::from_fn(|it| *self.stops.get(it)?),
                 has_mates,
             });
         }
@@ -249,21 +269,26 @@ impl Watch {
             *pieces += half.last.pieces.saturating_sub(half.first.pieces);
             *is_moving |= self.is_moving(half);
         }
-        for (ends, (bytes, pieces, _)) in carried
-            .into_iter()
-            .filter(|(_, (.., is_moving))| *is_moving)
-        {
-            let samples = self.busy.get(ends).map_or(0, |&(count, _)| count);
-            let share = f64::from(samples.max(1)) / f64::from(self.samples.max(1));
-            let speed = bytes as f64 / (share * lasted as f64) * 1e9;
-            let is_busy = share - (pieces * LATENCY) as f64 / lasted as f64 >= BUSY;
-            if bytes >= LEAST_BYTES || is_busy && bytes > 0 {
+        for (ends, (bytes, pieces, is_moving)) in carried {
+            let (samples, part) = self.busy.get(ends).copied().unwrap_or((1, 1.0));
+            let time = |samples: f64| samples / f64::from(self.samples.max(1)) * lasted as f64;
+            let is_busy = time(samples.into()) - (pieces * LATENCY) as f64 >= BUSY * lasted as f64;
+            let speed = bytes as f64 / time(part) * 1e9;
+            let is_timed = is_moving && (bytes >= LEAST_BYTES || is_busy && bytes > 0);
+            if is_timed {
                 *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;
+            }
+            if is_timed && is_busy || bytes == 0 && samples == self.samples {
                 let (ends, speed) = (ends.clone(), speed as u64);
-                clues
-                    .busy_links
-                    .extend(is_busy.then_some(BusyLink { ends, speed }));
+                clues.busy_links.push(BusyLink { ends, speed });
             }
         }
+        let peers = |sends| {
+            let moved = self
+                .live()
+                .filter(|it| it.link.is_sender == sends && !it.is_still());
+            BTreeSet::from_iter(moved.map(|it| it.link.peer())).len() as u32
+        };
+        clues.funnel = peers(false) / peers(true).max(1);
     }
 }

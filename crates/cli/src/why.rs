@@ -21,6 +21,9 @@ Examples:
 /// Of `--json`.
 const FORMAT: u32 = 1;
 
+/// The ranks of one run end within so many milliseconds.
+const ONE_END: u64 = 60_000;
+
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -45,6 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
     let reading = options.source.read(true)?;
     warn_of(&reading);
     let mut answers = ask_running(options, &reading.processes)?;
+    answers.retain(|it| it.verdict.answered > 0 || !it.verdict.findings.is_empty());
     if answers.is_empty() {
         answers.push(read_record(options, &reading.processes)?);
     }
@@ -84,17 +88,20 @@ fn read_record(options: &Options, known: &[Process]) -> Result<Answer> {
         (known.iter()).filter(|it| options.pid.is_none_or(|pid| it.snapshot.origin.pid == pid));
     let Some(last) = chosen.max_by_key(|it| it.snapshot.written_ms) else {
         bail!(
-            "no such job of this user has a connection on this machine, or has left a record lately; \
+            "no such job of this user answers on this machine, or has left a record lately; \
              run this as the job's user and in its container, or look further back with --since"
         );
     };
     let job = last.snapshot.origin.job.clone();
-    // A label may have served earlier runs too.
-    let is_of_run = |it: &&Process| {
-        it.snapshot.origin.job == job
-            && it.snapshot.written_ms.saturating_add(60_000) >= last.snapshot.written_ms
+    let within = |milliseconds: u64| {
+        let since = last.snapshot.written_ms.saturating_sub(milliseconds);
+        let all = known.iter().filter(|it| it.snapshot.origin.job == job);
+        all.filter(move |it| it.snapshot.written_ms >= since)
     };
-    let processes = Vec::from_iter(known.iter().filter(is_of_run).cloned());
+    // A label may have served earlier runs too. A rank that died as the waits began is of this one.
+    let waits = within(ONE_END).flat_map(|it| &it.snapshot.waits);
+    let longest = waits.map(|it| it.milliseconds).max().unwrap_or(0);
+    let processes = Vec::from_iter(within(longest.saturating_add(ONE_END)).cloned());
     Ok(Answer {
         job,
         has_ended: true,
@@ -129,7 +136,7 @@ impl Answer {
             (_, true, _) => writeln!(out, "It was waiting for nothing at the end.")?,
             (.., 0) if unreached.is_empty() => writeln!(
                 out,
-                "Nothing is holding up the job: {} answered.",
+                "Nothing that braid can see is holding up the job: {} answered.",
                 ranks(answered)
             )?,
             _ => writeln!(
@@ -161,6 +168,7 @@ fn write_json(answers: &[Answer], out: &mut impl Write) -> io::Result<()> {
         "findings": Vec::from_iter(findings),
         "from_record": answers.iter().any(|it| it.has_ended),
         "answered": verdicts.clone().map(|it| u64::from(it.answered)).sum::<u64>(),
+        "waiting": verdicts.clone().map(|it| u64::from(it.waiting)).sum::<u64>(),
         "unreached": Vec::from_iter(verdicts.flat_map(|it| &it.unreached)),
     });
     writeln!(out, "{document:#}")

@@ -106,6 +106,8 @@ pub struct Common<L: Lanes> {
     pub(super) socket: SocketState,
     /// Something says that its idle lanes may be dead.
     pub(super) is_doubted: bool,
+    /// Its host always has receives posted, so a request's age says nothing of the peer.
+    pub is_endpoint: bool,
     /// Since when its fences have been in vain, if they have.
     pub(super) starved_since: Option<Nanos>,
     /// Each `Stop` that no `Stopped` has answered.
@@ -151,6 +153,7 @@ impl<L: Lanes> Common<L> {
             config,
             socket: SocketState::Up,
             is_doubted: false,
+            is_endpoint: false,
             starved_since: None,
             stops: 0,
             stop_failure: None,

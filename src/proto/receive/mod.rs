@@ -216,8 +216,8 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
     fn posture(&self) -> Posture {
         let (receives, lanes) = (&self.ledger.receives, &self.ledger.lanes);
         let open = receives.held().filter(|it| !it.is_finished());
+        let wait = open.map(|it| (Awaited::Data, it.posted_at)).min();
         Posture {
-            wait: open.map(|it| (Awaited::Data, it.posted_at)).min(),
             acted_at: receives
                 .all()
                 .map(|it| it.posted_at)
@@ -225,7 +225,7 @@ impl<L: ReceiveLanes> Half for Receiver<L> {
                 .unwrap_or_default(),
             bytes: lanes.iter().map(|it| it.bytes).sum(),
             pieces: lanes.iter().map(|it| it.pieces).sum(),
-            ..self.common.posture()
+            ..self.common.posture(wait)
         }
     }
 

@@ -254,17 +254,15 @@ impl<L: SendLanes> Half for Sender<L> {
         let is_in_flight = self
             .traffic
             .any_undelivered(|it| !L::Matcher::is_copy(&it.message));
+        let wait = match is_in_flight {
+            true => Some((Awaited::Acknowledgement, self.sent_at)),
+            false => (self.refused_at > self.sent_at).then_some((Awaited::Credit, self.refused_at)),
+        };
         Posture {
-            wait: match is_in_flight {
-                true => Some((Awaited::Acknowledgement, self.sent_at)),
-                false => {
-                    (self.refused_at > self.sent_at).then_some((Awaited::Credit, self.refused_at))
-                }
-            },
             acted_at: self.sent_at,
             bytes: lanes.map(bytes).sum(),
             pieces: self.traffic.delivered_pieces(),
-            ..self.common.posture()
+            ..self.common.posture(wait)
         }
     }
 

@@ -1,7 +1,8 @@
 use super::super::live::LaneState::{self, Down, Failed, Slow, Up};
 use super::super::live::snapshot::{MAX_LINK_LANES, MAX_LISTED_LANES};
-use super::super::live::{Snapshot, parse};
+use super::super::live::{Awaited, Snapshot, parse};
 use super::{Half, kinds, ledger};
+use crate::clock::SECOND;
 use crate::error::error;
 
 fn states(snapshot: &Snapshot) -> Vec<LaneState> {
@@ -118,4 +119,18 @@ fn a_thousand_peers_fit_the_bounds_with_no_byte_lost_and_the_worst_first() {
     );
     let other = snapshot.links.last().unwrap();
     assert_eq!((&*other.ends.peer, other.lanes[0].down), ("other", 1));
+}
+
+#[test]
+fn a_peer_that_goes_is_to_blame_unless_the_job_already_hung() {
+    let at_the_end = |before| {
+        let mut ledger = ledger();
+        let [late, killed] = ["late", "killed"].map(|peer| Half::open(&mut ledger, peer, 1));
+        late.change(|sample| sample.wait = before);
+        ledger.update(false);
+        killed.change(|sample| sample.wait = Some((Awaited::Gone, 0)));
+        ledger.update(true).waits.remove(0).peer
+    };
+    assert_eq!(at_the_end(None), "killed");
+    assert_eq!(at_the_end(Some((Awaited::Data, 9 * SECOND))), "late");
 }

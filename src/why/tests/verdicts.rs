@@ -1,9 +1,10 @@
 use super::{Half, clues_of, who};
 use crate::clock::{SECOND, Stamp};
+use crate::proto::Posture;
 use crate::telemetry::live::Awaited;
-use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Suspect};
+use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Stop, Suspect};
 use crate::why::verdict::judge;
-use crate::why::{Absence, Cause, MAX_MESSAGE, Message, Reply, Who};
+use crate::why::{Absence, Cause, MAX_MESSAGE, Message, Reply, WINDOW, Watch, Who};
 
 /// Four machines of one rank. Each has sent its part and waits for the one before, until `change`
 /// alters a rank's sending and receiving halves.
@@ -66,6 +67,64 @@ fn a_credit_stuck_on_a_dead_link_is_no_ranks_fault() {
 }
 
 #[test]
+fn a_piece_that_never_arrives_is_no_ranks_fault() {
+    let found = ring(|rank, to, from| match rank {
+        0 => to.posture.wait = Some((Awaited::Acknowledgement, Stamp::default())),
+        2 => from.posture.wait = None,
+        _ => {}
+    });
+    assert_eq!(found, [(Cause::SlowLink, Some(0), false)]);
+}
+
+/// Ten ranks each send to these, at so many MB/s to each, beside ten links that carry 1,000.
+fn slow_ends(peers: impl Fn(usize) -> Vec<usize>, rate: u64) -> Vec<Option<u32>> {
+    let mut clues = Clues::default();
+    for rank in 0..20 {
+        let peers = |rank| {
+            if rank < 10 {
+                peers(rank)
+            } else {
+                vec![10 + (rank + 1) % 10]
+            }
+        };
+        let half = |peer, sends: bool| {
+            Half::new(
+                who(rank, 1),
+                who(peer, 1),
+                sends,
+                sends.then_some(Awaited::Acknowledgement),
+            )
+        };
+        let from = (0..20)
+            .filter(|&it| peers(it).contains(&rank))
+            .map(|it| half(it, false));
+        let halves = Vec::from_iter(peers(rank).into_iter().map(|it| half(it, true)).chain(from));
+        let mut watch = Watch::new(halves.iter().map(|it| (it.link.clone(), it.posture)));
+        let bytes = WINDOW / 1000 * if rank < 10 { rate } else { 1000 };
+        watch.sample(
+            halves.iter().map(|it| Posture {
+                bytes,
+                pieces: 1,
+                ..it.posture
+            }),
+            WINDOW,
+        );
+        clues.add(watch.finish(&who(rank, 1), false, WINDOW, |_| 0), 0, 0);
+    }
+    let findings = judge(&clues).findings.into_iter();
+    findings.map(|it| it.rank).collect()
+}
+
+#[test]
+fn a_port_that_many_peers_share_is_not_slow() {
+    let to_all = |rank| Vec::from_iter((0..10).filter(|&it| it != rank));
+    let to_root = |rank| Vec::from_iter((rank > 0).then_some(0));
+    assert_eq!(slow_ends(to_all, 100), []);
+    assert_eq!(slow_ends(to_root, 100), []);
+    assert_eq!(slow_ends(to_root, 10), [Some(0)]);
+}
+
+#[test]
 fn two_dead_links_with_one_end_in_common_are_a_dead_nic() {
     let found = ring(|rank, to, _| to.posture.blocked_for = (rank >= 2).then_some(SECOND));
     assert_eq!(found, [(Cause::DeadNic, Some(3), true)]);
@@ -93,6 +152,7 @@ fn worst_clues() -> Clues {
             stance: Stance::Waiting,
             awaited_on: name(nth),
             has_mates: false,
+            is_behind: false,
             quiet_for: [i64::MIN, i64::MAX][nth as usize % 2],
             slack: u64::MAX,
         };
@@ -113,10 +173,11 @@ fn worst_clues() -> Clues {
                 speed: u64::MAX,
             }],
             speeds: counts(),
+            funnel: u32::MAX,
             steppers: vec![Stepper {
                 who: who(nth),
                 ready: u8::MAX,
-                quiet_for: [Some(i64::MIN); _],
+                stops: [Some(Stop(false, i64::MIN)); _],
                 has_mates: false,
             }],
             readiness: counts(),

@@ -102,7 +102,7 @@ fn bad_questions_are_turned_away_and_the_job_runs_on() {
 
     for flag in [format!("--job {label}"), format!("--pid {pid}")] {
         printed_once(&mut braid(&format!("why {flag}")), |it| {
-            it == "Nothing is holding up the job: 2 ranks answered.\n"
+            it == "Nothing that braid can see is holding up the job: 2 ranks answered.\n"
         });
     }
 }
@@ -139,5 +139,33 @@ fn the_record_says_what_a_job_waited_for_and_names_stay_text() {
             first["sure"]
         ]),
         json!([1, "late_rank", 5, false])
+    );
+}
+
+#[test]
+fn two_launches_with_one_label_are_two_jobs() {
+    let (_first, label, pid, _) = start("twins");
+    let _second = Job::start(braid(LONG_BENCH).env("NCCL_BRAID_JOB", &label));
+    let answers = |flag: String, count| {
+        printed_once(&mut braid(&format!("why {flag}")), |it| {
+            it.matches("2 ranks answered").count() == count
+        })
+    };
+    answers(format!("--job {label}"), 2);
+    answers(format!("--pid {pid}"), 1);
+}
+
+#[test]
+fn the_record_blames_a_rank_that_died_as_the_others_began_to_wait() {
+    let mut dead: Value = serde_json::from_str(SAMPLE).unwrap();
+    let mut waiter = dead.clone();
+    dead["origin"]["rank"] = json!(77);
+    dead["written_ms"] = json!(waiter["written_ms"].as_u64().unwrap() - 300_000);
+    waiter["waits"] = json!([{"awaited": "data", "milliseconds": 300_000, "device": "mlx5_0", "peer": "node9", "peer_rank": 5}]);
+    let root = directory(&[&dead.to_string(), &waiter.to_string()]);
+    let text = printed(&mut reader("why --job 4711", &root));
+    assert!(
+        text.lines().nth(1).unwrap().starts_with("rank 77 "),
+        "{text}"
     );
 }
