@@ -49,7 +49,7 @@ pub struct Fault {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BusyLink {
     pub ends: [End; 2],
-    /// In bytes per second of its port's time, while it had something in flight. If 0, it always had.
+    /// In bytes per second of its port's time, while it had something in flight. It is 0 if that is stuck.
     pub speed: u64,
 }
 

@@ -239,18 +239,5 @@ pub fn ask(processes: &[Local]) -> Result<Verdict> {
             inquiry.on_reply(number, reply, clock::now());
         }
     }
-    let clues = inquiry.into_clues();
-    if let Some(f) = std::env::var_os("WHY_DEBUG") {
-        use std::io::Write;
-        let _ = writeln!(
-            std::fs::File::options()
-                .append(true)
-                .create(true)
-                .open(f)
-                .unwrap(),
-            "CLUES {}",
-            serde_json::to_string(&clues).unwrap()
-        );
-    }
-    Ok(judge(&clues))
+    Ok(judge(&inquiry.into_clues()))
 }

@@ -9,10 +9,13 @@ use super::clues::{
     Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Suspect, quantile,
 };
 use super::inquiry::WINDOW;
-use crate::clock::{MILLISECOND, Nanos};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
 
 /// Two processes that stopped within this time of each other stopped together.
 const TOGETHER: Nanos = 50 * MILLISECOND;
+
+/// A process that has been quiet for so much longer than another takes no part in its collective.
+const ONE_STEP: i64 = SECOND as i64;
 
 /// A busy link is slow if the job's good ones are this many times as fast. Busy hosts explain less.
 const SLOW_LINK: f64 = 8.0;
@@ -237,7 +240,19 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
         awaited()
             .any(|other| other.who == it.who || other.has_mates && other.who.host == it.who.host)
     };
-    let suspects = Vec::from_iter(clues.suspects.iter().filter(is_involved));
+    let mut suspects = Vec::from_iter(clues.suspects.iter().filter(is_involved));
+    // A rank that only sends is fed by a mate, for which nobody else need be waiting.
+    let feeds_first = |it: &&Suspect| {
+        let first = suspects[0];
+        let lead = it.quiet_for.saturating_sub(first.quiet_for);
+        [it.stance, first.stance] == [Stance::Idle; 2]
+            && !first.is_behind
+            && it.who.host == first.who.host
+            && (1..ONE_STEP).contains(&lead)
+    };
+    if let Some(place) = suspects.iter().position(feeds_first) {
+        suspects.swap(0, place);
+    }
     let Some((first, others)) = suspects.split_first().filter(|_| clues.waiting > 0) else {
         return Vec::new();
     };
@@ -297,9 +312,21 @@ fn about_standstill(clues: &Clues) -> Vec<Finding> {
         .chain(unreached);
     let rivals = rivals.map(Who::to_string).chain(congestion(clues));
     let also_late = others.iter().filter(|it| it.is_plain());
-    std::iter::once(finding(first).unless(rivals))
-        .chain(also_late.map(|it| finding(it)))
-        .collect()
+    // Where all that moves crosses a slow port, there is no good link to compare it with.
+    let is_brief = clues.moving > 0 && first.quiet_for < WINDOW as i64 && !first.is_plain();
+    let busy = Vec::from_iter(clues.busy_links.iter().filter(|_| is_brief));
+    let bottleneck = busy.first().map(|it| {
+        let effect = format!(
+            "is busy at {:.1} MB/s while ranks wait",
+            it.speed as f64 / 1e6
+        );
+        slow_link(&busy, &effect).unless([&first.who])
+    });
+    (bottleneck
+        .into_iter()
+        .chain([finding(first).unless(rivals)]))
+    .chain(also_late.map(|it| finding(it)))
+    .collect()
 }
 
 fn about_slow_links(clues: &Clues) -> Vec<Finding> {
@@ -321,7 +348,10 @@ fn about_slow_links(clues: &Clues) -> Vec<Finding> {
 /// A link that suddenly slows is left with pieces that take seconds, though it answers probes.
 fn about_stuck_links(clues: &Clues) -> Vec<Finding> {
     let stuck = Vec::from_iter(clues.busy_links.iter().filter(|it| it.speed == 0));
-    let effect = format!("has delivered none of its data in {}", seconds(WINDOW));
+    let effect = format!(
+        "has delivered none of its data for {} or more",
+        seconds(WINDOW / 2)
+    );
     Vec::from_iter(
         stuck
             .first()

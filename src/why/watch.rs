@@ -173,13 +173,12 @@ impl Watch {
         self.last_act(!is_idle && self.last_act(true) > Stamp::default())
     }
 
-    /// A rank that both sends and receives has a receive posted from the moment that it joins a collective.
+    /// A rank that also receives joins a collective by posting, so it has not if its last act was a send.
     fn is_behind(&self, stance: Stance) -> bool {
-        let has_acted = |sends| {
-            self.live()
-                .any(|it| it.link.is_sender == sends && it.last.acted_at > Stamp::default())
-        };
-        stance == Stance::Idle && has_acted(true) && has_acted(false)
+        let receives = self
+            .live()
+            .any(|it| !it.link.is_sender && it.last.acted_at > Stamp::default());
+        stance == Stance::Idle && receives && self.last_act(true) == self.last_act(false)
     }
 
     /// By the waits of the halves that count.
@@ -259,17 +258,19 @@ impl Watch {
     }
 
     fn time_links(&self, clues: &mut Clues, lasted: Nanos) {
-        let mut carried = BTreeMap::<_, (u64, u64, bool)>::new();
+        let mut carried = BTreeMap::<_, (u64, u64, bool, bool)>::new();
         // Within a machine, a link may be many times as fast as any wire.
         let leaves =
             |it: &&Seen| it.link.is_sender && it.link.ends[0].who.host != it.link.peer().host;
         for half in self.live().filter(leaves) {
-            let (bytes, pieces, is_moving) = carried.entry(&half.link.ends).or_default();
+            let (bytes, pieces, is_moving, is_sending) =
+                carried.entry(&half.link.ends).or_default();
             *bytes += half.last.bytes.saturating_sub(half.first.bytes);
             *pieces += half.last.pieces.saturating_sub(half.first.pieces);
             *is_moving |= self.is_moving(half);
+            *is_sending |= half.is_sending();
         }
-        for (ends, (bytes, pieces, is_moving)) in carried {
+        for (ends, (bytes, pieces, is_moving, is_sending)) in carried {
             let (samples, part) = self.busy.get(ends).copied().unwrap_or((1, 1.0));
             let time = |samples: f64| samples / f64::from(self.samples.max(1)) * lasted as f64;
             let is_busy = time(samples.into()) - (pieces * LATENCY) as f64 >= BUSY * lasted as f64;
@@ -278,8 +279,8 @@ impl Watch {
             if is_timed {
                 *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;
             }
-            if is_timed && is_busy || bytes == 0 && samples == self.samples {
-                let (ends, speed) = (ends.clone(), speed as u64);
+            if is_timed && is_busy || is_sending && !is_moving {
+                let (ends, speed) = (ends.clone(), if is_moving { speed as u64 } else { 0 });
                 clues.busy_links.push(BusyLink { ends, speed });
             }
         }

@@ -234,9 +234,10 @@ fn nothing_is_written_with_telemetry_off() {
     assert_eq!(shared.path().read_dir().unwrap().count(), 0);
 }
 
-/// What a benchmark says if its directory is on a file system with one page, which is taken.
-fn on_tiny_file_system(options: &str) -> Option<String> {
-    let place = tempdir().unwrap();
+/// What a benchmark says if its directory, or else the record's, is on a file system with one page,
+/// which is taken.
+fn on_tiny_file_system(options: &str, directory: Option<&Path>) -> Option<String> {
+    let place = directory.unwrap_or("/var/tmp".as_ref());
     let after_mounting = |then: &str| {
         let script = format!(
             "mount -t tmpfs -o size=4k none \"$1\" && echo > \"$1/filler\" && \
@@ -245,7 +246,7 @@ fn on_tiny_file_system(options: &str) -> Option<String> {
         let mut command = Command::new("unshare");
         command
             .args(["--map-root-user", "--mount", "sh", "-c", &script])
-            .args([env!("CARGO_BIN_EXE_braid").as_ref(), place.path()])
+            .args([env!("CARGO_BIN_EXE_braid").as_ref(), place])
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .envs([
@@ -253,7 +254,7 @@ fn on_tiny_file_system(options: &str) -> Option<String> {
                 ("NCCL_BRAID_TRANSPORT", "tcp"),
                 ("NCCL_DEBUG", "WARN"),
             ])
-            .env(DIRECTORY, place.path());
+            .envs(directory.map(|it| (DIRECTORY, it)));
         command
     };
     if !after_mounting("true")
@@ -270,7 +271,7 @@ fn on_tiny_file_system(options: &str) -> Option<String> {
 #[test]
 fn a_job_warns_once_and_runs_on_if_its_directory_is_full_or_read_only() {
     for (options, cause) in [("rw", "No space left"), ("ro", "Read-only")] {
-        let Some(said) = on_tiny_file_system(options) else {
+        let Some(said) = on_tiny_file_system(options, Some(tempdir().unwrap().path())) else {
             return;
         };
         let is_warning =
@@ -279,6 +280,11 @@ fn a_job_warns_once_and_runs_on_if_its_directory_is_full_or_read_only() {
             said.lines().filter(is_warning).count(),
             2,
             "one for each rank: {said}"
+        );
+        let said = on_tiny_file_system(options, None).unwrap();
+        assert!(
+            !said.contains("telemetry"),
+            "nobody asked for the record: {said}"
         );
     }
 }

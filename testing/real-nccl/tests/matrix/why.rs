@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use braid_real_nccl::mishaps::{Case, Mishap, Pattern, Scene};
-use braid_real_nccl::{Death, Job, Plan};
+use braid_real_nccl::{Death, Ground, Job, Operation, Plan};
+use braid_soft_fabric::Fault;
 use nix::sys::signal::Signal;
 
 use crate::{KIB, can_run, tcp};
@@ -22,6 +23,7 @@ matrix! {
     full dead_link = is_named(Mishap::DeadLink, 0);
     full dead_nic = is_named(Mishap::DeadNic(Death::PortDown), 2);
     quick a_blocked_peer_is_told_once_and_the_record_outlives_the_job;
+    quick an_aborted_rank_says_for_whom_it_waited;
 }
 
 /// Rank 2 shares its machine with rank 1, and the question is asked on another.
@@ -108,4 +110,37 @@ fn a_blocked_peer_is_told_once_and_the_record_outlives_the_job(release: &str) ->
         .into_iter()
         .try_for_each(|rank| job.signal(rank, Signal::SIGKILL))?;
     until("the record told of it", || Ok(waits("why")))
+}
+
+fn an_aborted_rank_says_for_whom_it_waited(release: &str) -> Result<()> {
+    let plan = Plan::new(release, Ground::verbs("40")?);
+    if release == "2.25.1" {
+        braid_skip::inapplicable("the abort, which this NCCL never finishes during an operation");
+        return Ok(());
+    } else if !can_run(&plan) {
+        return Ok(());
+    }
+    let mut job = plan.start()?;
+    job.run(Operation::Allreduce.of(1024 * KIB))?;
+    job.set_patience(Duration::from_secs(2));
+    job.begin_midway(Operation::Allreduce.of(16 * 1024 * KIB))?;
+    job.fabric().set_fault(0, Fault::Silent);
+    job.failures();
+    job.set_patience(Duration::from_secs(30));
+    job.abort()?;
+    for rank in [0, 1] {
+        let log = job.log(rank);
+        let lines = Vec::from_iter(
+            log.0
+                .lines()
+                .filter(|it| it.contains("had kept this rank waiting")),
+        );
+        let peer = format!("rank {} on ", 1 - rank);
+        ensure!(
+            matches!(lines[..], [line] if line.contains(&peer)),
+            "{}",
+            log.remarks()
+        );
+    }
+    Ok(())
 }
