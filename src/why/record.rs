@@ -47,7 +47,13 @@ pub fn judge_record(processes: &[Process]) -> Verdict {
                 Cause::DeadRank,
                 format!("{peer} went without a goodbye to {own}. Read its log, and dmesg there."),
             ),
-            Awaited::Network | Awaited::Acknowledgement => (
+            Awaited::Acknowledgement => (
+                Cause::FrozenRank,
+                format!(
+                    "At the end, {own} had waited {time} for {peer} to acknowledge its data. That rank was frozen, or the link was very slow."
+                ),
+            ),
+            Awaited::Network => (
                 Cause::DeadLink,
                 format!(
                     "At the end, nothing had passed between {own} and {peer} for {time}. Check both ports, and the switches between."

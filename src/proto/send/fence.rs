@@ -104,7 +104,7 @@ impl<L: SendLanes> Sender<L> {
             && bulletin::is_newly_broken(name, now)
         {
             log::warn!(
-                "{name}: a path has failed, and its lane was fenced: {evidence}; other lanes carry on"
+                "{name}: a path has failed, and lane {lane} was fenced: {evidence}; other lanes carry on"
             );
         }
         let level = if state.lead.is_told {

@@ -108,6 +108,7 @@ pub enum Envelope {
 
 const HEADER: usize = 4;
 const MAX_BODY: usize = why::MAX_MESSAGE;
+const LAST_KIND: u16 = 13;
 
 fn text(bytes: &[u8]) -> String {
     printable(&String::from_utf8_lossy(bytes))
@@ -158,7 +159,7 @@ impl Frame {
             10 => Self::Note(Note::decode(body)?),
             11 => Self::Refusal(text(body)),
             12 => Self::Gone,
-            13 => Self::Why(serde_json::from_slice(body).ok()?),
+            LAST_KIND => Self::Why(serde_json::from_slice(body).ok()?),
             _ => return None,
         })
     }
@@ -191,7 +192,9 @@ impl Envelope {
     /// Takes the whole ones from the front of `bytes`. `None` if they cannot be envelopes.
     pub fn decode_all(bytes: &mut &[u8], into: &mut Vec<Self>) -> Option<()> {
         while let Ok(([length, kind], rest)) = <[U16; HEADER / 2]>::read_from_prefix(bytes) {
-            let length = Some(usize::from(length.get())).filter(|&length| length <= MAX_BODY)?;
+            // Another protocol shows in the header, and its "body" may never come.
+            let is_ours = |&length: &usize| length <= MAX_BODY && kind.get() <= LAST_KIND;
+            let length = Some(usize::from(length.get())).filter(is_ours)?;
             let Some((body, rest)) = rest.split_at_checked(length) else {
                 break;
             };

@@ -101,7 +101,7 @@ fn a_fused_device_is_flushed_on_each_member_and_only_lasting_failure_is_an_error
                 comm.wait(&mut request.expect("a flush"), braid_tests_mpi::PATIENCE)
             });
             assert!(outcome.unwrap_err().code().is_some());
-            rank.expect_warning(&["flush"]);
+            rank.expect_warning(&["a read of GPU memory through soft1"]);
         }
         rank.leave_mpi();
         rank.take_warnings();

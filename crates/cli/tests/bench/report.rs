@@ -171,10 +171,10 @@ fn names_stay_text_in_a_spreadsheet_and_on_a_terminal() {
 
 #[test]
 fn the_page_flags_a_lane_that_lags_and_no_other() {
-    let page = |last_lane: u64| {
+    let flags = |last_lane: u64| {
         let sample = |step: u64| json!({"seconds": step, "lane_bytes": [100 * step, 90 * step, 0, last_lane * step]});
         let run = edited("/series/0/timeline/samples", (0..6).map(sample).collect());
-        shown(&[&run], "--html -")
+        shown(&[&run], "--html -").matches("Slow: lane 3. ").count()
     };
-    assert!(page(20).contains("Slow: lane 3. ") && !page(60).contains("Slow: lane 3"));
+    assert_eq!(flags(20), flags(60) + 1);
 }

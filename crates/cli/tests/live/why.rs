@@ -4,7 +4,7 @@
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
 use serde_json::{Value, json};
@@ -145,7 +145,8 @@ fn the_record_says_what_a_job_waited_for_and_names_stay_text() {
 #[test]
 fn two_launches_with_one_label_are_two_jobs() {
     let (_first, label, pid, _) = start("twins");
-    let _second = Job::start(braid(LONG_BENCH).env("NCCL_BRAID_JOB", &label));
+    let _second =
+        Job::start(braid(LONG_BENCH).envs([("NCCL_BRAID_JOB", &*label), ("SLURM_STEP_ID", "2")]));
     let answers = |flag: String, count| {
         printed_once(&mut braid(&format!("why {flag}")), |it| {
             it.matches("2 ranks answered").count() == count
@@ -163,6 +164,9 @@ fn the_record_blames_a_rank_that_died_as_the_others_began_to_wait() {
     dead["written_ms"] = json!(waiter["written_ms"].as_u64().unwrap() - 300_000);
     waiter["waits"] = json!([{"awaited": "data", "milliseconds": 300_000, "device": "mlx5_0", "peer": "node9", "peer_rank": 5}]);
     let root = directory(&[&dead.to_string(), &waiter.to_string()]);
+    let file = fs::File::open(root.path().join("braid-live-0-0badf00d/counters.json")).unwrap();
+    file.set_modified(SystemTime::now() - Duration::from_secs(300))
+        .unwrap();
     let text = printed(&mut reader("why --job 4711", &root));
     assert!(
         text.lines().nth(1).unwrap().starts_with("rank 77 "),

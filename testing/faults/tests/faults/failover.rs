@@ -20,7 +20,7 @@ fn any_one_path_can_fail(
         lanes[path].fences > 0 && !lanes[path].up
     });
     scene.flow();
-    let words = format!("lane {path} (");
+    let words = format!("lane {path} was fenced");
     assert_eq!(scene.warnings(End::Sender, &words).len(), 1);
     scene.finish();
 }

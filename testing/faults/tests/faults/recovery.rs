@@ -76,7 +76,7 @@ fn a_flapping_path_is_held_down_and_warned_of_once(#[values(Adaptive, Cast, Even
     }
     // A busy machine can only lengthen this.
     assert!(absence.unwrap().as_millis() >= 800, "{absence:?}");
-    assert_eq!(scene.warnings(End::Sender, "lane 3 (").len(), 1);
+    assert_eq!(scene.warnings(End::Sender, "lane 3 was fenced").len(), 1);
     scene.finish();
 }
 

@@ -97,19 +97,15 @@ fn a_blocked_peer_is_told_once_and_the_record_outlives_the_job(release: &str) ->
     })?;
     ensure!([told(&job, "is blocked"), told(&job, "can be reached again")] == [2; 2]);
 
-    (1..3).try_for_each(|rank| job.signal(rank, Signal::SIGSTOP))?;
-    let waits = |words| {
-        [0, 3]
-            .map(|rank| job.braid(rank, words).unwrap_or_default())
-            .concat()
-            .contains("s for rank")
+    let tells_of_wait = |words| {
+        let said = [0, 3].map(|rank| job.braid(rank, words).unwrap_or_default());
+        said.concat().contains("s for rank")
     };
-    until("top showed a wait", || Ok(waits("top")))?;
-    thread::sleep(Duration::from_secs(1));
-    [0, 3]
-        .into_iter()
-        .try_for_each(|rank| job.signal(rank, Signal::SIGKILL))?;
-    until("the record told of it", || Ok(waits("why")))
+    until("top showed no wait", || Ok(!tells_of_wait("top")))?;
+    (1..3).try_for_each(|rank| job.signal(rank, Signal::SIGSTOP))?;
+    until("top showed a wait", || Ok(tells_of_wait("top")))?;
+    ([0, 3].into_iter()).try_for_each(|rank| job.signal(rank, Signal::SIGKILL))?;
+    until("the record told of it", || Ok(tells_of_wait("why")))
 }
 
 fn an_aborted_rank_says_for_whom_it_waited(release: &str) -> Result<()> {
