@@ -3,7 +3,7 @@
 use super::common::Common;
 use super::events::SocketState;
 use super::transport::Lanes;
-use super::wiring::{RECEIVER, SENDER};
+use super::wiring::SENDER;
 use crate::clock::{Nanos, Stamp};
 use crate::telemetry::live::Awaited;
 
@@ -18,8 +18,8 @@ pub struct Posture {
     pub pieces: u64,
     /// For how long none of its lanes has been answered.
     pub blocked_for: Option<Nanos>,
-    /// This end's device, and the peer's, is down or has been left for a standby.
-    pub is_faulty: [bool; 2],
+    /// This end's device, and the peer's, has no port.
+    pub is_down: [bool; 2],
     pub is_on_standby: bool,
     /// A lane was fenced for a fault, and has no replacement yet.
     pub lacks_lane: bool,
@@ -43,18 +43,12 @@ impl Posture {
 impl<L: Lanes> Common<L> {
     /// All but what it has carried.
     pub(super) fn posture(&self, wait: Option<(Awaited, Stamp)>) -> Posture {
-        let (borrowed, wiring) = (self.borrowed(), &self.config.wiring);
-        let has_moved = |side| borrowed.iter().all(|lane| wiring.has_moved(lane, side));
-        let is_faulty = |side: usize| self.is_down(side) || has_moved(side) && !has_moved(1 - side);
         let mut own = self.table.iter().take(self.table.width);
         Posture {
             wait: wait.filter(|_| !self.is_endpoint),
             blocked_for: self.blocked_for(L::now()),
-            is_faulty: match self.side {
-                SENDER => [SENDER, RECEIVER].map(is_faulty),
-                _ => [RECEIVER, SENDER].map(is_faulty),
-            },
-            is_on_standby: !borrowed.is_empty(),
+            is_down: [self.side, 1 - self.side].map(|side| self.is_down(side)),
+            is_on_standby: !self.borrowed().is_empty(),
             lacks_lane: self.side == SENDER && own.any(|it| it.fences > it.recoveries),
             is_forsaken: self.socket == SocketState::Gone && !self.has_parted(),
             has_ended: self.ended.is_some(),

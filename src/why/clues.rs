@@ -39,7 +39,7 @@ pub enum Harm {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     pub harm: Harm,
-    /// The first is the faulty one if that is known, and else the sender.
+    /// The first is the one whose port is down if `is_pinned`, and else the sender.
     pub ends: [End; 2],
     pub is_pinned: bool,
     pub lasted: Nanos,

@@ -90,7 +90,10 @@ pub fn judge_record(processes: &[Process]) -> Verdict {
             "{who} was killed or crashed while it waited for nobody. Read its log, and dmesg."
         );
         let outlived = process.snapshot.written_ms.saturating_add(OUTLIVED_BY);
-        if findings.is_empty() || all.clone().all(|(it, _)| it.snapshot.written_ms > outlived) {
+        let is_awaited = |it: &Finding| (it.rank, &it.host) == (who.rank, &who.host);
+        if findings.first().is_none_or(is_awaited)
+            || all.clone().all(|(it, _)| it.snapshot.written_ms > outlived)
+        {
             findings.insert(
                 0,
                 Finding {

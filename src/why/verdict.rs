@@ -225,7 +225,10 @@ fn about_faults(clues: &Clues, harm: Harm) -> Vec<Finding> {
                 let summary = format!(
                     "The link from {near} to {far} {effect}. Check both ports, and the switches between."
                 );
-                findings.push(Finding::between(Cause::DeadLink, ends, summary));
+                // Standbys get round a dead link and a silent NIC alike.
+                let rival =
+                    (harm == Harm::OnStandby).then_some("either NIC, if it has no other peer");
+                findings.push(Finding::between(Cause::DeadLink, ends, summary).unless(rival));
                 faults.remove(0);
             }
         }

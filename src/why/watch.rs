@@ -80,13 +80,13 @@ impl Seen {
             _ => return None,
         };
         let mut ends = link.ends.clone();
-        if last.is_faulty == [false, true] || last.is_faulty == [false; 2] && !link.is_sender {
+        if last.is_down == [false, true] || last.is_down == [false; 2] && !link.is_sender {
             ends.reverse();
         }
         Some(Fault {
             harm,
             ends,
-            is_pinned: last.is_faulty != [false; 2],
+            is_pinned: last.is_down != [false; 2],
             lasted: last.blocked_for.unwrap_or(0),
         })
     }

@@ -125,6 +125,18 @@ fn a_port_that_many_peers_share_is_not_slow() {
 }
 
 #[test]
+fn a_standby_is_no_proof_of_a_dead_nic_but_a_port_that_is_down_is() {
+    let with_port = |is_down| {
+        ring(|rank, to, _| {
+            to.posture.is_on_standby = rank == 1;
+            to.posture.is_down = [false, is_down];
+        })
+    };
+    assert_eq!(with_port(false), [(Cause::DeadLink, Some(1), false)]);
+    assert_eq!(with_port(true), [(Cause::DeadNic, Some(2), true)]);
+}
+
+#[test]
 fn two_dead_links_with_one_end_in_common_are_a_dead_nic() {
     let found = ring(|rank, to, _| to.posture.blocked_for = (rank >= 2).then_some(SECOND));
     assert_eq!(found, [(Cause::DeadNic, Some(3), true)]);

@@ -21,6 +21,7 @@ matrix! {
     full killed = is_named(Mishap::Killed, 1);
     full slow_link = is_named(Mishap::SlowLink(0.5), 1);
     full dead_link = is_named(Mishap::DeadLink, 0);
+    full dead_link_behind_standbys = is_named(Mishap::DeadLink, 2);
     full dead_nic = is_named(Mishap::DeadNic(Death::PortDown), 2);
     quick a_blocked_peer_is_told_once_and_the_record_outlives_the_job;
     quick an_aborted_rank_says_for_whom_it_waited;
