@@ -127,7 +127,8 @@ fn a_port_that_many_peers_share_is_not_slow() {
 #[test]
 fn a_standby_is_no_proof_of_a_dead_nic_but_a_port_that_is_down_is() {
     let with_port = |is_down| {
-        ring(|rank, to, _| {
+        ring(|rank, to, from| {
+            from.posture.wait = None;
             to.posture.is_on_standby = rank == 1;
             to.posture.is_down = [false, is_down];
         })

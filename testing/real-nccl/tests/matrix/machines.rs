@@ -20,29 +20,29 @@ const UNLIKE_CARDS: &[&str] = &["e1:00.0", "e1:00.1", "e2:00.0"];
 const NO_PARENT: &[&str] = &[];
 
 matrix! {
-    quick one_card = same_machine(rdma(1), ONE_CARD);
-    quick dual_port_card = same_machine(rdma(2), DUAL_PORT);
+    newest one_card = same_machine(rdma(1), ONE_CARD);
+    newest dual_port_card = same_machine(rdma(2), DUAL_PORT);
     full two_cards = same_machine(rdma(2), TWO_CARDS);
     full dual_port_card_and_another = same_machine(rdma(3), UNLIKE_CARDS);
     full rdma_device_without_parent = same_machine(rdma(1), NO_PARENT);
-    quick two_virtual_interfaces = same_machine(Ground::TwoNetworks, NO_PARENT);
+    newest two_virtual_interfaces = same_machine(Ground::TwoNetworks, NO_PARENT);
     full two_ethernet_cards = same_machine(Ground::TwoNetworks, TWO_CARDS);
     full ethernet_card_and_virtual_interface = same_machine(Ground::TwoNetworks, ONE_CARD);
-    quick two_rdma_devices_without_parent;
+    newest two_rdma_devices_without_parent;
     full fusing_switched_off;
     full virtual_interfaces_that_the_user_wants_fused;
     full nccl_that_is_linked_statically;
-    quick dual_port_card_outlives_either_port;
+    newest dual_port_card_outlives_either_port;
     full dual_port_ethernet_card_is_fused;
-    quick cards_that_are_not_listed_in_pci_order;
-    quick data_direct = with_data_direct(1);
+    newest cards_that_are_not_listed_in_pci_order;
+    newest data_direct = with_data_direct(1);
     full data_direct_beside_the_usual_path = with_data_direct(2);
     full data_direct_switched_off = with_data_direct(0);
-    quick container_that_is_shown_other_gids;
-    quick port_without_a_gid_keeps_its_number = without_a_gid(TWO_CARDS);
+    newest container_that_is_shown_other_gids;
+    newest port_without_a_gid_keeps_its_number = without_a_gid(TWO_CARDS);
     full port_without_a_gid_on_a_dual_port_card = without_a_gid(DUAL_PORT);
-    quick doctor_predicts_the_devices;
-    quick sharp_is_not_lost_in_silence;
+    newest doctor_predicts_the_devices;
+    newest sharp_is_not_lost_in_silence;
 }
 
 fn rdma(devices: usize) -> Ground {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use braid_real_nccl::{Ground, Job, Log, Plan};
 
 /// Makes a module of tests for each case, one for each release. A case is a function of the release,
-/// and may be given further arguments. Those marked `quick` run by default on two releases.
+/// and may be given further arguments. By default `quick` ones run on two releases, and `newest` ones on one.
 macro_rules! matrix {
     ($($pace:ident $name:ident $(= $case:ident($($argument:expr),*))?;)*) => {$(
         mod $name {
@@ -18,7 +18,7 @@ macro_rules! matrix {
 
             matrix!(@test full nccl_2_18 "2.18.3");
             matrix!(@test full nccl_2_19 "2.19.3");
-            matrix!(@test $pace nccl_2_21 "2.21.5");
+            matrix!(@older $pace nccl_2_21 "2.21.5");
             matrix!(@test full nccl_2_25 "2.25.1");
             matrix!(@test full nccl_2_26 "2.26.2");
             matrix!(@test full nccl_2_27 "2.27.7");
@@ -29,6 +29,9 @@ macro_rules! matrix {
     (@call $release:ident, $case:ident, $($argument:expr),*; $($fallback:tt)*) => {
         $case($release, $($argument),*)
     };
+    (@older newest $($rest:tt)*) => { matrix!(@test full $($rest)*); };
+    (@older $($rest:tt)*) => { matrix!(@test $($rest)*); };
+    (@test newest $($rest:tt)*) => { matrix!(@test quick $($rest)*); };
     (@test quick $($rest:tt)*) => { matrix!(@define $($rest)*); };
     (@test full $($rest:tt)*) => { matrix!(@define #[ignore = "make test-nccl runs it"] $($rest)*); };
     (@define $(#[$mark:meta])? $name:ident $release:literal) => {

@@ -14,23 +14,23 @@ use braid_soft_fabric::{Gid, GidType, GpuRoute, LinkLayer, Rate};
 use crate::{MIB, play, verbs};
 
 matrix! {
-    quick any_death_of_two_cards = any_death(2, "LL128");
+    newest any_death_of_two_cards = any_death(2, "LL128");
     full any_death_of_four_cards = any_death(4, "Simple");
     full any_death_under_ll = any_death(2, "LL");
     full peer_memory;
-    quick standbys_carry_nothing_until_needed;
-    quick it_is_told_once_and_goes_back = goes_back(PortDown);
+    newest standbys_carry_nothing_until_needed;
+    newest it_is_told_once_and_goes_back = goes_back(PortDown);
     full silence_is_told_once_and_goes_back = goes_back(Silent);
     full flapping_is_damped;
     full a_pause_draws_no_warning;
-    quick nics_die_one_after_another;
-    quick rails_without_a_route;
+    newest nics_die_one_after_another;
+    newest rails_without_a_route;
     full dead_before_any_connection;
-    quick writes_to_the_gpu_are_ordered_and_flushed;
-    quick another_switch_writes_only_without_ll128;
-    quick a_standby_that_cannot_reach_the_gpu_is_not_used;
+    newest writes_to_the_gpu_are_ordered_and_flushed;
+    newest another_switch_writes_only_without_ll128;
+    newest a_standby_that_cannot_reach_the_gpu_is_not_used;
     full a_nic_that_is_left_out_is_not_used;
-    quick tcp_outlives_an_interface = tcp_interface(Cable::Unplugged);
+    newest tcp_outlives_an_interface = tcp_interface(Cable::Unplugged);
     full tcp_outlives_a_silent_interface = tcp_interface(Cable::Cut);
 }
 

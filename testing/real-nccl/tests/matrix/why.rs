@@ -14,7 +14,7 @@ use crate::{KIB, can_run, tcp};
 const NEVER: Duration = Duration::from_secs(3600);
 
 matrix! {
-    quick late_kernel = is_named(Mishap::Late { time: NEVER, is_on_gpu: true }, 1);
+    newest late_kernel = is_named(Mishap::Late { time: NEVER, is_on_gpu: true }, 1);
     full late_cpu = is_named(Mishap::Late { time: NEVER, is_on_gpu: false }, 0);
     full late_in_every_step = is_named(Mishap::Late { time: Duration::from_millis(150), is_on_gpu: false }, 1);
     full frozen = is_named(Mishap::Frozen, 0);
@@ -23,8 +23,8 @@ matrix! {
     full dead_link = is_named(Mishap::DeadLink, 0);
     full dead_link_behind_standbys = is_named(Mishap::DeadLink, 2);
     full dead_nic = is_named(Mishap::DeadNic(Death::PortDown), 2);
-    quick a_blocked_peer_is_told_once_and_the_record_outlives_the_job;
-    quick an_aborted_rank_says_for_whom_it_waited;
+    newest a_blocked_peer_is_told_once_and_the_record_outlives_the_job;
+    newest an_aborted_rank_says_for_whom_it_waited;
 }
 
 /// Rank 2 shares its machine with rank 1, and the question is asked on another.
