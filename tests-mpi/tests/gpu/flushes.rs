@@ -129,6 +129,8 @@ fn a_member_whose_loopback_dies_with_its_port_holds_up_no_flush() {
             rank.share(SENDER, fabric.counters().reads[1] > before + 4)
         });
         rank.barrier();
+        // A fence may still be under way, and warn later.
+        drop((region, link));
         rank.take_warnings();
     });
 }
@@ -155,6 +157,8 @@ fn a_flush_waits_for_an_address_to_return() {
         rank.barrier();
         link.one(&region, KIB);
         rank.barrier();
+        // A fence may still be under way, and warn later.
+        drop((region, link));
         rank.take_warnings();
     });
 }
@@ -180,6 +184,8 @@ fn a_flush_waits_for_the_only_port_to_return() {
         rank.barrier();
         link.one(&region, KIB);
         rank.barrier();
+        // A fence may still be under way, and warn later.
+        drop((region, link));
         rank.take_warnings();
     });
 }
