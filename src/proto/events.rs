@@ -11,6 +11,8 @@ use crate::telemetry::LaneWeights;
 pub enum SocketState {
     Up,
     Lost,
+    /// It is lost, and the peer's machine has begun to refuse a new one.
+    Refused,
     /// The peer's half is no more, as far as the socket shows.
     Gone,
 }

@@ -1,7 +1,6 @@
 //! What a half is waiting for, as far as it can tell by itself.
 
 use super::common::Common;
-use super::events::SocketState;
 use super::transport::Lanes;
 use super::wiring::SENDER;
 use crate::clock::{Nanos, Stamp};
@@ -50,7 +49,7 @@ impl<L: Lanes> Common<L> {
             is_down: [self.side, 1 - self.side].map(|side| self.is_down(side)),
             is_on_standby: !self.borrowed().is_empty(),
             lacks_lane: self.side == SENDER && own.any(|it| it.fences > it.recoveries),
-            is_forsaken: self.socket == SocketState::Gone && !self.has_parted(),
+            is_forsaken: self.seems_gone() && !self.has_parted(),
             has_ended: self.ended.is_some(),
             ..Posture::default()
         }

@@ -123,7 +123,7 @@ impl<L: Lanes> Common<L> {
         let outage = self.table.up().without(findings.overdue).is_empty();
         self.outage_since = outage.then(|| self.outage_since.unwrap_or(now));
         self.tell_if_blocked(
-            outage && self.table.has_been_up() && self.socket != SocketState::Gone,
+            outage && self.table.has_been_up() && !self.seems_gone(),
             now,
         );
 
@@ -144,6 +144,12 @@ impl<L: Lanes> Common<L> {
             silent: findings.silent,
             port_event: port_event || self.fitness.changed_at > self.last_tick,
         }
+    }
+
+    /// A peer that dies with unread data resets its socket, and is given up only after many refusals.
+    pub(in crate::proto) fn seems_gone(&self) -> bool {
+        self.socket == SocketState::Gone
+            || self.socket == SocketState::Refused && self.outage_since.is_some()
     }
 
     /// One warning serves all connections with the peer, and one line ends it.
@@ -230,7 +236,7 @@ impl<L: Lanes> Common<L> {
                  no lane answers; look in the peer's log for why it exited"
             )),
             _ if lasted < self.config.outage_timeout => None,
-            SocketState::Lost => Some(error!(
+            SocketState::Lost | SocketState::Refused => Some(error!(
                 Remote,
                 "{name}: no lane has worked for {seconds} s and the peer's machine cannot be reached; \
                  check that it is up and its links are, or raise NCCL_BRAID_OUTAGE_TIMEOUT"

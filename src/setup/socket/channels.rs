@@ -50,6 +50,7 @@ impl Channels {
         let refused_for = self.dial_failure().and_then(DialFailure::refused_for);
         match () {
             _ if self.was_closed || refused_for >= Some(REFUSAL_TIME) => SocketState::Gone,
+            _ if self.open.is_empty() && refused_for.is_some() => SocketState::Refused,
             _ if self.open.is_empty() => SocketState::Lost,
             _ => SocketState::Up,
         }

@@ -251,7 +251,12 @@ fn sizes_above_the_stated_limit_are_refused_not_truncated(
             let ends = Ends::new(&host, 4096);
             for size in [limit + 1, (1 << 32) + 1] {
                 for end in [SENDER, RECEIVER] {
-                    assert_eq!(ends.post(end, size), Err(Status::INVALID_ARGUMENT));
+                    // While the monitor has the connection, any call gets "not yet".
+                    let post = || Some(ends.post(end, size)).filter(|it| *it != Ok(null_mut()));
+                    assert_eq!(
+                        braid_tests_mpi::until_some("an answer", post),
+                        Err(Status::INVALID_ARGUMENT)
+                    );
                     rank.expect_warning(&[&size.to_string(), &limit.to_string()]);
                 }
             }
