@@ -39,7 +39,12 @@ fn expect_return(rank: &Rank, first: [usize; 5]) {
             .all(|(&now, first)| now <= first)
     };
     let _ = braid_host::retry("", PATIENCE / 2, || Ok(returned().then_some(())));
-    assert!(returned(), "{:?}, from {first:?}", resources(rank));
+    assert!(
+        returned(),
+        "{:?}, from {first:?}: {:?}",
+        resources(rank),
+        threads()
+    );
 }
 
 #[rstest]
