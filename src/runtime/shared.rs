@@ -98,7 +98,10 @@ impl<H: SharedHalf> Shared<H> {
     #[cold]
     fn tell_of_wait(&self, half: &H) {
         let (peer, posture) = (&half.common().config.peer, half.posture());
-        if let Some((awaited, time)) = posture.awaited().filter(|it| it.1 >= SECOND)
+        // The failure's own warning has named a peer that is gone.
+        let is_told = posture.is_forsaken && half.common().failure().is_some();
+        if !is_told
+            && let Some((awaited, time)) = posture.awaited().filter(|it| it.1 >= SECOND)
             && bulletin::is_newly_broken(&format!("the wait for {peer}"), clock::now())
         {
             let seconds = time as f64 / 1e9;
