@@ -38,9 +38,10 @@ fn expect_return(rank: &Rank, first: [usize; 5]) {
             .zip(first)
             .all(|(&now, first)| now <= first)
     };
-    let _ = braid_host::retry("", PATIENCE / 2, || Ok(returned().then_some(())));
+    // One look decides: the telemetry thread opens its files again for its last snapshot.
+    let outcome = braid_host::retry("", PATIENCE / 2, || Ok(returned().then_some(())));
     assert!(
-        returned(),
+        outcome.is_ok(),
         "{:?}, from {first:?}: {:?}",
         resources(rank),
         threads()
