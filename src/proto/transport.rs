@@ -158,6 +158,11 @@ pub trait Matcher<L: SendLanes>: Sized {
         false
     }
 
+    /// Whether the network has yet to deliver one that the receiver is waiting for. It is slow.
+    fn are_copies_in_flight(&self, _lanes: &L) -> bool {
+        false
+    }
+
     fn on_copy_delivered(&mut self, _copy: &Message<L::Destination>) {}
 }
 

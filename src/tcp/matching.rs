@@ -14,6 +14,9 @@ pub trait CopyLanes: SendLanes<Destination = Destination> {
 
     /// Whether all that has been posted will leave without further calls.
     fn has_written_all(&self) -> bool;
+
+    /// Whether more is unacknowledged than a kernel's delayed acknowledgement explains.
+    fn has_backlog(&self) -> bool;
 }
 
 pub struct EarlyMatcher {
@@ -160,6 +163,12 @@ impl<L: CopyLanes> Matcher<L> for EarlyMatcher {
 
     fn have_copies_left(lanes: &L) -> bool {
         lanes.has_written_all()
+    }
+
+    /// The receiver's own acknowledgement waits for company, so its kernel's counts. That too is late for
+    /// a message which nobody reads.
+    fn are_copies_in_flight(&self, lanes: &L) -> bool {
+        self.window.has_awaited() && lanes.has_backlog()
     }
 
     fn on_copy_delivered(&mut self, copy: &Message<Destination>) {

@@ -6,6 +6,7 @@ use zerocopy::FromBytes;
 
 use super::credits::CreditRing;
 use super::frame::{self, Acknowledgement, COPY_LIMIT, Destination, Header};
+use super::info::Info;
 use super::lanes::{Role, Streams};
 use super::matching::{CopyLanes, EarlyMatcher};
 use super::pace::Pace;
@@ -243,6 +244,11 @@ impl CopyLanes for SendStreams {
 
     fn has_written_all(&self) -> bool {
         self.set.blocked.is_empty()
+    }
+
+    fn has_backlog(&self) -> bool {
+        let mut sockets = self.set.streams.iter().flatten().map(Stream::fd);
+        sockets.any(|it| socket::backlog(it) > 2 * Info::of(it).segment_bytes)
     }
 }
 

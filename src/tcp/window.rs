@@ -119,6 +119,11 @@ impl Window {
         Some(size)
     }
 
+    /// Whether a message has its credit, and no acknowledgement.
+    pub fn has_awaited(&self) -> bool {
+        (self.entries.iter()).any(|entry| !entry.acknowledged && entry.unmatched.is_none())
+    }
+
     pub fn acknowledge(&mut self, entry: u32) {
         self.entries[entry.wrapping_sub(self.first_entry) as usize].acknowledged = true;
         self.release();

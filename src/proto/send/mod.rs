@@ -250,10 +250,9 @@ impl<L: SendLanes> Half for Sender<L> {
     fn posture(&self) -> Posture {
         let lanes = 0..self.common.table.known();
         let bytes = |lane| self.traffic.stats(lane, LaneStats::default()).bytes;
-        // A copy waits for the peer's next call, and not for the network.
-        let is_in_flight = self
-            .traffic
-            .any_undelivered(|it| !L::Matcher::is_copy(&it.message));
+        let (traffic, is_copy) = (&self.traffic, L::Matcher::is_copy);
+        let is_in_flight = traffic.any_undelivered(|it| !is_copy(&it.message))
+            || traffic.matcher.are_copies_in_flight(&self.common.lanes);
         let wait = match is_in_flight {
             true => Some((Awaited::Acknowledgement, self.sent_at)),
             false => (self.refused_at > self.sent_at).then_some((Awaited::Credit, self.refused_at)),
