@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use super::monitor::{Subscription, Watched};
-use crate::clock::{self, MILLISECOND, Nanos, Stamp};
+use crate::clock::{self, MICROSECOND, MILLISECOND, Nanos, Stamp};
 use crate::error::{Doing, Result};
 use crate::locks::{PerProcess, lock};
 use crate::proto::Posture;
@@ -30,8 +30,9 @@ const REMEMBERED: usize = 32;
 /// What may wait for a question's thread. A peer that sends more is not heard.
 const INBOX: usize = 1024;
 
-/// Between samples, at least. Sampling takes at most a twentieth of the time.
+/// Between samples: at least, and for each half, so that sampling takes a small part of the time.
 const PACE: Nanos = 2 * MILLISECOND;
+const PACE_EACH: Nanos = 40 * MICROSECOND;
 
 static DESK: PerProcess<Weak<Desk>> = PerProcess::new();
 
@@ -225,11 +226,8 @@ impl Desk {
                 .map(|it| live[it]),
         );
         for &place in &asked {
-            let (peer, is_awaited) = (
-                seats[place].link.peer().clone(),
-                postures[place].wait.is_some(),
-            );
-            seats[place].say(Message::Ask(inquiry.ask(peer, is_awaited, clock::now()).1));
+            let (_, question) = inquiry.ask(seats[place].link.peer().clone(), clock::now());
+            seats[place].say(Message::Ask(question));
         }
         let mates = self.mates();
         let first_mates = self.first_mates.get().into_iter().flatten();
@@ -257,7 +255,10 @@ impl Desk {
                     seats.iter().map(|it| it.posture()),
                     clock::now() - inquiry.began,
                 );
-                sample_at = now + PACE.max(20 * (clock::now() - now)).min(WINDOW / 20);
+                for place in open.take_awaited() {
+                    seats[place].say(Message::Awaited(inquiry.id()));
+                }
+                sample_at = now + (seats.len() as Nanos * PACE_EACH).clamp(PACE, WINDOW / 20);
                 if now >= inquiry.began + WINDOW {
                     let lasted = clock::now() - inquiry.began;
                     inquiry.add_own(open.finish(&self.who, !mates.is_empty(), lasted, Stamp::age));
@@ -342,12 +343,8 @@ impl Seat {
     /// It has come on the half's circuit.
     pub fn on_message(self: &Arc<Self>, message: Message) {
         match message {
-            Message::Ask(question) => {
-                self.desk.on_question(question, Asker::Peer(self.clone()));
-                if question.is_awaited {
-                    self.desk.pass(question.id, News::Awaited(self.clone()));
-                }
-            }
+            Message::Ask(question) => self.desk.on_question(question, Asker::Peer(self.clone())),
+            Message::Awaited(id) => self.desk.pass(id, News::Awaited(self.clone())),
             Message::Reply(id, reply) => self.desk.pass(id, News::FromPeer(self.clone(), reply)),
         }
     }

@@ -4,7 +4,7 @@ use crate::clock::Nanos;
 use crate::proto::{Half, Output};
 use crate::telemetry::{Gauge, Sample, Work, set_text};
 
-/// Ends each tick. It may be on the host's thread, so it does no I/O.
+/// Ends each tick. It may be on the host's thread, so it waits for nothing.
 pub fn observe(gauge: &Gauge, half: &mut impl Half, now: Nanos) {
     let common = half.common();
     // Every step of a fence or a replacement has an output.

@@ -89,6 +89,7 @@ pub const FRAMES: Target = Target {
                 Frame::Hello(Box::new(Call { listener, hello })),
                 Frame::Established,
                 Frame::Why(why::Message::Ask(why::Question::new(5))),
+                Frame::Why(why::Message::Awaited(5)),
                 Frame::Why(why::Message::Reply(5, why::Reply::Done(Box::default()))),
             ]
             .map(on),

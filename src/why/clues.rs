@@ -12,7 +12,7 @@ use crate::telemetry::who::{Who, name};
 const KEPT: usize = 8;
 
 /// Evenly spaced over the time that a process watches itself.
-pub const MOMENTS: usize = 16;
+pub const MOMENTS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct End {
@@ -49,8 +49,8 @@ pub struct Fault {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BusyLink {
     pub ends: [End; 2],
-    /// In bytes per second of its port's time, while it had something in flight. It is 0 if that is stuck.
-    pub speed: u64,
+    /// In bytes per second of its port's time, while it had something in flight. `None` if that is stuck.
+    pub speed: Option<u64>,
 }
 
 /// Likeliest first.
@@ -90,9 +90,12 @@ impl Suspect {
     }
 }
 
-/// A suspect's `is_behind` and `quiet_for`. The greatest has most likely stalled the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stop(pub bool, pub i64);
+/// What a [`Suspect`] would say at one moment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stop {
+    pub is_behind: bool,
+    pub quiet_for: i64,
+}
 
 /// A process that goes on from step to step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +103,8 @@ pub struct Stepper {
     pub who: Who,
     /// The percentage of its time in which it stood waiting for others, having sent its part.
     pub ready: u8,
+    /// A peer spends much of its time waiting for it.
+    pub is_awaited: bool,
     /// At each of the moments that all processes look at. `None` if it was not stalled.
     pub stops: [Option<Stop>; MOMENTS],
     pub has_mates: bool,
@@ -132,6 +137,8 @@ pub struct Clues {
     /// The most peers that any process heard from, for each that it sent to.
     pub funnel: u32,
     pub steppers: Vec<Stepper>,
+    /// The moments at which some process stood ready.
+    pub held_up: [bool; MOMENTS],
     /// How many that both send and receive there are for each `ready`.
     pub readiness: BTreeMap<u8, u32>,
 }
@@ -150,18 +157,19 @@ impl Clues {
             suspect.quiet_for = suspect.quiet_for.saturating_sub_unsigned(later);
             suspect.slack = suspect.slack.saturating_add(slack);
         }
-        for Stop(_, time) in other
+        for stop in other
             .steppers
             .iter_mut()
             .flat_map(|it| &mut it.stops)
             .flatten()
         {
-            *time = time.saturating_sub_unsigned(later);
+            stop.quiet_for = stop.quiet_for.saturating_sub_unsigned(later);
         }
         self.answered = self.answered.saturating_add(other.answered);
         self.waiting = self.waiting.saturating_add(other.waiting);
         self.moving = self.moving.saturating_add(other.moving);
         self.funnel = self.funnel.max(other.funnel);
+        self.held_up = std::array::from_fn(|it| self.held_up[it] || other.held_up[it]);
         for (sums, terms) in [
             (&mut self.speeds, other.speeds),
             (&mut self.readiness, other.readiness),
@@ -194,7 +202,7 @@ impl Clues {
                 .stops
                 .iter()
                 .flatten()
-                .fold(0i64, |sum, it| sum.saturating_add(it.1));
+                .fold(0i64, |sum, it| sum.saturating_add(it.quiet_for));
             (it.ready / 10, Reverse(quiet_for), it.who.clone())
         });
     }

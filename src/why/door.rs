@@ -25,7 +25,7 @@ use crate::{clock, random, threads};
 const PREFIX: &str = "braid-why";
 
 /// Of a message's JSON. A set-up socket's frames have room for it.
-pub const MAX_MESSAGE: usize = 32 << 10;
+pub const MAX_MESSAGE: usize = 48 << 10;
 const MAX_QUESTION: usize = 256;
 
 /// The processes of one machine that are asked.
@@ -199,7 +199,7 @@ impl Caller {
     pub fn hear_question(&mut self) -> Option<Question> {
         match self.hear(MAX_QUESTION, WINDOW)? {
             Message::Ask(question) => Some(question),
-            Message::Reply(..) => None,
+            _ => None,
         }
     }
 }
@@ -211,7 +211,7 @@ pub fn ask_mates(
     hear: impl Fn(usize, Reply) + Clone + Send + 'static,
 ) {
     for mate in mates.iter().take(MAX_MATES) {
-        let (number, question) = inquiry.ask(mate.who.clone(), false, clock::now());
+        let (number, question) = inquiry.ask(mate.who.clone(), clock::now());
         let (mate, own) = (mate.clone(), hear.clone());
         let call = move || {
             let _ = mate.call(question, |reply| own(number, reply));

@@ -1,7 +1,7 @@
 //! One process's part in one question. It does no I/O, and is told the time.
 //!
 //! A process joins under the first that asks it, and tells later ones so. Each therefore answers once,
-//! and a question costs at most three messages for each neighbour that is asked.
+//! and a question costs at most three messages for each neighbour that is asked, and one for each that is awaited.
 
 use std::collections::BTreeMap;
 
@@ -29,8 +29,6 @@ const FAN_OUT: usize = 8;
 pub struct Question {
     pub id: u64,
     time_left: Nanos,
-    /// The asker is waiting for this half.
-    pub is_awaited: bool,
 }
 
 impl Question {
@@ -38,7 +36,6 @@ impl Question {
         Self {
             id,
             time_left: TIME,
-            is_awaited: false,
         }
     }
 }
@@ -58,9 +55,11 @@ pub enum Message {
     Ask(Question),
     /// With the question's id.
     Reply(u64, Reply),
+    /// So far in that question, this half has spent much of the time waiting for the other.
+    Awaited(u64),
 }
 
-/// Of halves given by their peers and the ages of their waits: the places of those to ask on.
+/// Of halves given by their peers and the lengths of their waits: the places of those to speak on.
 pub fn choose<'a>(halves: impl IntoIterator<Item = (&'a Who, Option<Nanos>)>) -> Vec<usize> {
     let mut longest = BTreeMap::new();
     for (place, (peer, age)) in halves.into_iter().enumerate() {
@@ -106,12 +105,16 @@ impl Inquiry {
         })
     }
 
+    pub fn id(&self) -> u64 {
+        self.question.id
+    }
+
     fn deadline(&self) -> Nanos {
         self.began + self.question.time_left
     }
 
     /// Returns the neighbour's number, and what to send it.
-    pub fn ask(&mut self, who: Who, is_awaited: bool, now: Nanos) -> (usize, Question) {
+    pub fn ask(&mut self, who: Who, now: Nanos) -> (usize, Question) {
         self.neighbours.push(Neighbour {
             who,
             asked_at: now,
@@ -124,7 +127,6 @@ impl Inquiry {
         };
         let question = Question {
             time_left: self.deadline().saturating_sub(now + hop),
-            is_awaited,
             ..self.question
         };
         (self.neighbours.len() - 1, question)

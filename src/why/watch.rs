@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::clues::{
     Absence, BusyLink, Clues, End, Fault, Harm, MOMENTS, Stance, Stepper, Stop, Suspect,
 };
-use super::{WINDOW, Who};
+use super::{WINDOW, Who, choose};
 use crate::clock::{MICROSECOND, MILLISECOND, Nanos, SECOND, Stamp};
 use crate::proto::Posture;
 use crate::telemetry::live::Awaited;
@@ -22,6 +22,11 @@ const BUSY: f64 = 0.15;
 
 /// A shorter wait may be the collective's own, or the scheduler's.
 const STALL: Nanos = 10 * MILLISECOND;
+
+/// Since the question came.
+fn moment(nth: usize) -> Nanos {
+    (nth + 1) as Nanos * WINDOW / MOMENTS as Nanos
+}
 
 /// A half's two ends, its own first.
 #[derive(Clone, Debug)]
@@ -50,15 +55,22 @@ struct Seen {
     link: Link,
     first: Posture,
     last: Posture,
-    /// The last sample that showed a change.
-    moved_in: u32,
+    /// The time of the last sample that showed a change.
+    moved_at: Option<Nanos>,
+    /// How long it has been stalled with a request open.
+    waited: Nanos,
     /// Its peer has said that it waits for it.
     is_awaited: bool,
 }
 
 impl Seen {
     fn is_still(&self) -> bool {
-        self.moved_in == 0
+        self.moved_at.is_none()
+    }
+
+    /// Unlike one that came to a stop while it was watched.
+    fn is_moving(&self) -> bool {
+        self.moved_at > Some(WINDOW / 2)
     }
 
     fn is_sending(&self) -> bool {
@@ -95,12 +107,14 @@ impl Seen {
 pub struct Watch {
     halves: Vec<Seen>,
     samples: u32,
-    moved_at: Nanos,
-    /// Those in which it was stalled, having sent its part.
-    ready: u32,
+    sampled_at: Nanos,
+    has_told: bool,
+    /// How long it has been stalled, having sent its part.
+    ready: Nanos,
     /// At the moments so far.
     stops: Vec<Option<Stop>>,
-    /// By their two ends, those in which links had something in flight, and their part of their port in those.
+    held_up: [bool; MOMENTS],
+    /// By their two ends, the samples in which links had something in flight, and their part of their port in those.
     busy: BTreeMap<[End; 2], (u32, f64)>,
 }
 
@@ -110,14 +124,17 @@ impl Watch {
             link,
             first,
             last: first,
-            moved_in: 0,
+            moved_at: None,
+            waited: 0,
             is_awaited: false,
         };
         Self {
             halves: halves.into_iter().map(seen).collect(),
             samples: 0,
-            moved_at: 0,
+            sampled_at: 0,
+            has_told: false,
             stops: Vec::new(),
+            held_up: [false; _],
             ready: 0,
             busy: BTreeMap::new(),
         }
@@ -130,10 +147,15 @@ impl Watch {
     /// `postures` are in the order of the halves, and `lasted` is the time since the question came.
     pub fn sample(&mut self, postures: impl IntoIterator<Item = Posture>, lasted: Nanos) {
         self.samples += 1;
+        let since = std::mem::replace(&mut self.sampled_at, lasted);
+        let stalled_after = |moved_at: Option<Nanos>| {
+            lasted.saturating_sub(since.max(moved_at.unwrap_or(0) + STALL))
+        };
         for (half, posture) in self.halves.iter_mut().zip(postures) {
             if (half.last.acted_at, half.last.pieces) != (posture.acted_at, posture.pieces) {
-                (half.moved_in, self.moved_at) = (self.samples, lasted);
+                half.moved_at = Some(lasted);
             }
+            half.waited += posture.wait.map_or(0, |_| stalled_after(half.moved_at));
             half.last = posture;
         }
         let sending = self.halves.iter().filter(|it| it.is_sending());
@@ -144,23 +166,40 @@ impl Watch {
                 (*count, *part) = (*count + 1, *part + 1.0 / port.len() as f64);
             }
         }
-        let is_stalled = lasted >= self.moved_at + STALL && sending.is_empty();
-        self.ready += u32::from(is_stalled && self.stance(|_| true) == Stance::Waiting);
-        let moment = (self.stops.len() + 1) as Nanos * WINDOW / MOMENTS as Nanos;
-        if let Some(past) = lasted.checked_sub(moment) {
-            let quiet_for = self.stopped_at(false).age() as i64 - past as i64;
-            let stop = Stop(self.is_behind(self.stance(|_| true)), quiet_for);
+        let moved_at = match sending.is_empty() {
+            true => self.halves.iter().filter_map(|it| it.moved_at).max(),
+            false => Some(lasted),
+        };
+        let stance = self.stance(|_| true);
+        if stance == Stance::Waiting {
+            self.ready += stalled_after(moved_at);
+        }
+        while let Some(past) = lasted.checked_sub(moment(self.stops.len()))
+            && self.stops.len() < MOMENTS
+        {
+            let stop = Stop {
+                is_behind: self.is_behind(stance),
+                quiet_for: self.stopped_at(false).age() as i64 - past as i64,
+            };
+            let is_stalled = lasted - past >= moved_at.unwrap_or(0) + STALL;
+            self.held_up[self.stops.len()] = is_stalled && stance == Stance::Waiting;
             self.stops.push(is_stalled.then_some(stop));
         }
     }
 
-    fn live(&self) -> impl Iterator<Item = &Seen> + Clone {
-        self.halves.iter().filter(|it| !it.last.has_ended)
+    /// Halfway, so that they hear in time: the places of the halves whose peers should know that they are awaited.
+    pub fn take_awaited(&mut self) -> Vec<usize> {
+        if self.sampled_at < WINDOW / 2 || std::mem::replace(&mut self.has_told, true) {
+            return Vec::new();
+        }
+        let waited = |it: &Seen| Some(it.waited).filter(|&time| time >= self.sampled_at / 4);
+        let mut places = choose(self.halves.iter().map(|it| (it.link.peer(), waited(it))));
+        places.retain(|&it| waited(&self.halves[it]).is_some());
+        places
     }
 
-    /// Unlike one that came to a stop while it was watched.
-    fn is_moving(&self, half: &Seen) -> bool {
-        half.moved_in > self.samples / 2
+    fn live(&self) -> impl Iterator<Item = &Seen> + Clone {
+        self.halves.iter().filter(|it| !it.last.has_ended)
     }
 
     fn last_act(&self, only_sends: bool) -> Stamp {
@@ -207,7 +246,7 @@ impl Watch {
         let mut clues = Clues {
             answered: 1,
             waiting: self.live().any(Seen::is_stuck).into(),
-            moving: self.live().any(|it| self.is_moving(it)).into(),
+            moving: self.live().any(|it| it.is_moving()).into(),
             absent: Vec::from_iter(forsaken.map(|it| (Absence::Dead, it.link.peer().clone()))),
             faults: self.live().filter_map(Seen::fault).collect(),
             ..Clues::default()
@@ -235,19 +274,19 @@ impl Watch {
                 slack: 0,
             });
         }
-        let has_moved = |sends| {
-            self.live()
-                .any(|it| it.link.is_sender == sends && self.is_moving(it))
-        };
-        let ready = (100 * self.ready / self.samples.max(1)) as u8;
-        if has_moved(true) || has_moved(false) {
+        let ready = (100 * self.ready / self.sampled_at.max(1)) as u8;
+        if clues.moving > 0 {
+            clues.held_up = self.held_up;
             clues.steppers.push(Stepper {
                 who: who.clone(),
                 ready,
+                is_awaited: self.live().any(|it| it.is_awaited),
                 stops: std::array::from_fn(|it| *self.stops.get(it)?),
                 has_mates,
             });
         }
+        let has_moved =
+            |sends| (self.live()).any(|it| it.link.is_sender == sends && it.is_moving());
         if has_moved(true) && has_moved(false) {
             clues.readiness.insert(ready, 1);
         }
@@ -267,7 +306,7 @@ impl Watch {
                 carried.entry(&half.link.ends).or_default();
             *bytes += half.last.bytes.saturating_sub(half.first.bytes);
             *pieces += half.last.pieces.saturating_sub(half.first.pieces);
-            *is_moving |= self.is_moving(half);
+            *is_moving |= half.is_moving();
             *is_sending |= half.is_sending();
         }
         for (ends, (bytes, pieces, is_moving, is_sending)) in carried {
@@ -280,7 +319,7 @@ impl Watch {
                 *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;
             }
             if is_timed && is_busy || is_sending && !is_moving {
-                let (ends, speed) = (ends.clone(), if is_moving { speed as u64 } else { 0 });
+                let (ends, speed) = (ends.clone(), is_moving.then_some(speed as u64));
                 clues.busy_links.push(BusyLink { ends, speed });
             }
         }

@@ -159,7 +159,7 @@ impl Frame {
             10 => Self::Note(Note::decode(body)?),
             11 => Self::Refusal(text(body)),
             12 => Self::Gone,
-            LAST_KIND => Self::Why(serde_json::from_slice(body).ok()?),
+            13 => Self::Why(serde_json::from_slice(body).ok()?),
             _ => return None,
         })
     }

@@ -58,6 +58,8 @@ type Slot = (usize, usize);
 enum Event {
     Ask(Slot, Question, bool),
     Reply(usize, Reply),
+    Halfway(Vec<usize>),
+    Awaited,
     Watched,
     Due,
 }
@@ -96,9 +98,9 @@ impl Job {
         self.at(self.now + delay, to, event);
     }
 
-    fn ask(&mut self, rank: usize, other: usize, is_awaited: bool, is_mate: bool) {
+    fn ask(&mut self, rank: usize, other: usize, is_mate: bool) {
         let inquiry = self.ranks[rank].inquiry.as_mut().unwrap();
-        let (number, question) = inquiry.ask(who(other, EACH), is_awaited, self.now);
+        let (number, question) = inquiry.ask(who(other, EACH), self.now);
         self.send(other, Event::Ask((rank, number), question, is_mate));
     }
 
@@ -127,7 +129,8 @@ impl Job {
                 .iter()
                 .map(|it| (it.link.peer(), it.posture.wait.map(|_| SECOND))),
         );
-        let asked = Vec::from_iter(chosen.iter().map(|&it| (peers[it], waits_for(peers[it]))));
+        let asked = Vec::from_iter(chosen.iter().map(|&it| peers[it]));
+        let awaited = asked.iter().copied().filter(|&it| waits_for(it)).collect();
         // Only what a clue can come from is kept, to save memory.
         let halves = halves
             .into_iter()
@@ -141,28 +144,30 @@ impl Job {
         };
         asked
             .into_iter()
-            .for_each(|(peer, is_awaited)| self.ask(rank, peer, is_awaited, false));
+            .for_each(|peer| self.ask(rank, peer, false));
         let mates = (rank / EACH * EACH..).take(if is_from_mate { 0 } else { EACH });
         mates
             .filter(|&it| it != rank)
-            .for_each(|mate| self.ask(rank, mate, false, true));
+            .for_each(|mate| self.ask(rank, mate, true));
+        self.at(self.now + WINDOW / 2, rank, Event::Halfway(awaited));
         self.at(self.now + WINDOW, rank, Event::Watched);
     }
 
     fn run(&mut self, machine: usize) -> Verdict {
         self.ranks[COMMAND].inquiry = Inquiry::new(Question::new(1), 0);
-        (0..EACH).for_each(|it| self.ask(COMMAND, machine * EACH + it, false, true));
+        (0..EACH).for_each(|it| self.ask(COMMAND, machine * EACH + it, true));
         while let Some(((now, _), (rank, event))) = self.events.pop_first() {
             self.now = now;
             let own = &mut self.ranks[rank];
             match (event, &mut own.inquiry) {
                 _ if self.is_frozen && rank == self.culprit => {}
                 (Event::Ask(from, question, is_from_mate), _) => {
-                    self.on_question(rank, from, question, is_from_mate);
-                    if question.is_awaited && rank == self.culprit {
-                        self.ranks[rank].halves[0].is_awaited = true;
-                    }
+                    self.on_question(rank, from, question, is_from_mate)
                 }
+                (Event::Halfway(peers), _) => {
+                    (peers.into_iter()).for_each(|peer| self.send(peer, Event::Awaited))
+                }
+                (Event::Awaited, _) if rank == self.culprit => own.halves[0].is_awaited = true,
                 (Event::Reply(number, reply), Some(inquiry)) => {
                     inquiry.on_reply(number, reply, now)
                 }

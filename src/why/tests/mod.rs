@@ -1,4 +1,5 @@
 mod large_job;
+mod steps;
 mod verdicts;
 
 use super::clues::Clues;

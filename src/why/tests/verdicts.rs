@@ -183,16 +183,21 @@ fn worst_clues() -> Clues {
             suspects: vec![suspect],
             busy_links: vec![BusyLink {
                 ends: ends(nth),
-                speed: u64::MAX,
+                speed: Some(u64::MAX),
             }],
             speeds: counts(),
             funnel: u32::MAX,
             steppers: vec![Stepper {
                 who: who(nth),
                 ready: u8::MAX,
-                stops: [Some(Stop(false, i64::MIN)); _],
+                is_awaited: false,
+                stops: [Some(Stop {
+                    is_behind: false,
+                    quiet_for: i64::MIN,
+                }); _],
                 has_mates: false,
             }],
+            held_up: [false; _],
             readiness: counts(),
         };
         clues.add(more, u64::MAX, u64::MAX);

@@ -13,7 +13,7 @@ use crate::jobs::{Job, LONG_BENCH};
 use crate::sample::{SAMPLE, directory, reader};
 use crate::{braid, printed, printed_once};
 
-const QUESTION: &str = "{\"Ask\":{\"id\":7,\"time_left\":2000000000,\"is_awaited\":false}}\n";
+const QUESTION: &str = "{\"Ask\":{\"id\":7,\"time_left\":2000000000}}\n";
 
 /// A job, its label, and the pid and door of one of its ranks.
 fn start(name: &str) -> (Job, String, u64, SocketAddr) {

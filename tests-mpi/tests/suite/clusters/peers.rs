@@ -148,6 +148,28 @@ fn a_peer_without_rdma_is_named(#[values(RECEIVER, SENDER)] without: usize) {
     });
 }
 
+#[rstest]
+fn a_question_without_the_token_is_turned_away(#[values(0, 1)] purpose: u8) {
+    on_ranks(1, Tcp, on_loopback(), |rank| {
+        let (sender, receiver) = rank.plugin().pair(0, PATIENCE).unwrap();
+        let (_listener, handle) = rank.plugin().listen(0).unwrap();
+        let greeting = [&handle.0[..10], &[purpose, 0, 0, 0, 0, 0], &[7; 16]].concat();
+        let question = br#"{"Ask":{"id":7,"time_left":2000000000}}"#;
+        let envelope = [8 + question.len() as u8, 0, 13, 0, 1, 0, 0, 0, 0, 0, 0, 0];
+        let mut asker = client(&handle, &[&greeting[..], &envelope, question].concat());
+        asker.set_nonblocking(false).unwrap();
+        asker.set_read_timeout(Some(PATIENCE / 2)).unwrap();
+        let mut answer = Vec::new();
+        // Unread bytes make its hanging up a reset.
+        let outcome = asker.read_to_end(&mut answer).map_err(|it| it.kind());
+        assert_ne!(outcome, Err(ErrorKind::WouldBlock), "it never hung up");
+        const UNKNOWN_TOKEN: [u8; 4] = [0, 0, 4, 0];
+        assert!(UNKNOWN_TOKEN.starts_with(&answer), "{answer:?}");
+        assert!(!threads().contains(&"braid why".into()));
+        drop((sender, receiver));
+    });
+}
+
 #[test]
 fn a_sender_of_an_unknown_wire_version_is_told_both() {
     on_ranks(1, Tcp, on_loopback(), |rank| {
