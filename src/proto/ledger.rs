@@ -121,6 +121,7 @@ impl Ledger {
         let Some(vacancy) = self.receives.vacant().filter(|_| *open == NO_SLOT) else {
             return Ok(None);
         };
+        vacancy.entry.value.posted_at = Stamp::now();
         let count = buffers.len();
         for (slot, buffer) in vacancy.entry.value.slots.iter_mut().zip(buffers) {
             (slot.buffer, slot.tag) = buffer?;
@@ -131,7 +132,6 @@ impl Ledger {
         (*open, receive.credit) = (request.slot(), self.next_credit);
         self.next_credit = self.next_credit.wrapping_add(1);
         self.unfinished += 1;
-        receive.posted_at = Stamp::now();
         Ok(Some((request, receive)))
     }
 

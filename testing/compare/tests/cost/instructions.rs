@@ -7,11 +7,11 @@ use crate::built;
 
 /// Rows of `braid-compare`, about 3% above braid's count. Lower one when its count falls.
 const CEILINGS: &[(&str, f64)] = &[
-    ("instructions-2.21-64", 1400.0),
-    ("instructions-2.21-turn-64", 1325.0),
+    ("instructions-2.21-64", 1385.0),
+    ("instructions-2.21-turn-64", 1310.0),
     // Its paths are timed, and some runs take 200 more than the rest.
     ("instructions-2.21-128k", 1850.0),
-    ("instructions-2.21-group", 883.0),
+    ("instructions-2.21-group", 872.0),
     ("test-send-2.21", 154.0),
     ("test-receive-2.21", 167.0),
     ("register-2.21-10", 767.0),
