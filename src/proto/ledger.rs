@@ -111,7 +111,7 @@ impl Ledger {
         self.next_credit
     }
 
-    /// There are 1 to 8 buffers, each with its tag. `None` or an error changes nothing.
+    /// There are 1 to 8 buffers, each with its tag. `None` or an error posts nothing.
     #[inline]
     pub fn post(
         &mut self,

@@ -12,6 +12,8 @@ pub struct Posture {
     pub wait: Option<(Awaited, Stamp)>,
     /// When its host last sent, or posted a receive.
     pub acted_at: Stamp,
+    /// If the network holds some of its data: the round trip of an empty path, where that is known.
+    pub transit: Option<Nanos>,
     /// All that it has delivered.
     pub bytes: u64,
     pub pieces: u64,

@@ -106,6 +106,12 @@ pub trait SendLanes: Lanes + Sized {
         0
     }
 
+    /// Of lanes with undelivered pieces: `None` if those wait for the peer's process and not for the network.
+    /// Otherwise the round trip of an empty path, or 0 if that is not known. It may make system calls.
+    fn transit(&self) -> Option<Nanos> {
+        Some(0)
+    }
+
     /// `false` if the lane has no room for the piece now.
     fn post(
         &mut self,
@@ -158,8 +164,8 @@ pub trait Matcher<L: SendLanes>: Sized {
         false
     }
 
-    /// Whether the network has yet to deliver one that the receiver is waiting for. It is slow.
-    fn are_copies_in_flight(&self, _lanes: &L) -> bool {
+    /// Whether the receiver has posted for one that it has not acknowledged.
+    fn has_awaited_copy(&self) -> bool {
         false
     }
 

@@ -369,10 +369,6 @@ impl CopyLanes for Streams {
         let mut streams = self.streams.iter().flatten();
         streams.all(|stream| stream.writing.is_none())
     }
-
-    fn has_backlog(&self) -> bool {
-        !self.has_written_all()
-    }
 }
 
 impl ReceiveLanes for Streams {

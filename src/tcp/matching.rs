@@ -14,9 +14,6 @@ pub trait CopyLanes: SendLanes<Destination = Destination> {
 
     /// Whether all that has been posted will leave without further calls.
     fn has_written_all(&self) -> bool;
-
-    /// Whether more is unacknowledged than a kernel's delayed acknowledgement explains.
-    fn has_backlog(&self) -> bool;
 }
 
 pub struct EarlyMatcher {
@@ -165,10 +162,8 @@ impl<L: CopyLanes> Matcher<L> for EarlyMatcher {
         lanes.has_written_all()
     }
 
-    /// The receiver's own acknowledgement waits for company, so its kernel's counts. That too is late for
-    /// a message which nobody reads.
-    fn are_copies_in_flight(&self, lanes: &L) -> bool {
-        self.window.has_awaited() && lanes.has_backlog()
+    fn has_awaited_copy(&self) -> bool {
+        self.window.has_awaited()
     }
 
     fn on_copy_delivered(&mut self, copy: &Message<Destination>) {

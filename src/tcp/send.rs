@@ -6,7 +6,6 @@ use zerocopy::FromBytes;
 
 use super::credits::CreditRing;
 use super::frame::{self, Acknowledgement, COPY_LIMIT, Destination, Header};
-use super::info::Info;
 use super::lanes::{Role, Streams};
 use super::matching::{CopyLanes, EarlyMatcher};
 use super::pace::Pace;
@@ -173,6 +172,11 @@ impl SendLanes for SendStreams {
         self.half.pace.mean
     }
 
+    fn transit(&self) -> Option<Nanos> {
+        let mut streams = self.set.streams.iter().flatten();
+        streams.find_map(|it| socket::transit(it.fd()))
+    }
+
     fn post(
         &mut self,
         lane: usize,
@@ -244,11 +248,6 @@ impl CopyLanes for SendStreams {
 
     fn has_written_all(&self) -> bool {
         self.set.blocked.is_empty()
-    }
-
-    fn has_backlog(&self) -> bool {
-        let mut sockets = self.set.streams.iter().flatten().map(Stream::fd);
-        sockets.any(|it| socket::backlog(it) > 2 * Info::of(it).segment_bytes)
     }
 }
 
@@ -350,6 +349,20 @@ mod tests {
         assert_eq!(streams.favourite(1000), Some(0));
         post(&mut streams, 0, &memory, 1000);
         assert_eq!(streams.favourite(1000), None);
+    }
+
+    #[test]
+    fn what_a_peer_has_not_read_is_not_in_transit() {
+        const SIZE: u32 = 32 << 10;
+        let (memory, (mut streams, _peers)) = (Arena::new(SIZE as usize).unwrap(), connected());
+        while streams.has_written_all() {
+            post(&mut streams, 1, &memory, SIZE);
+        }
+        let has_arrived = (0..30_000).any(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            streams.transit().is_none()
+        });
+        assert!(has_arrived);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::info::Info;
 use super::workers::demand;
-use crate::clock::MICROSECOND;
+use crate::clock::{MICROSECOND, Nanos};
 use crate::memory::Span;
 use crate::proto::Pulse;
 
@@ -128,6 +128,14 @@ pub fn backlog(socket: BorrowedFd) -> u32 {
     // SAFETY: the request writes one `int`, or on failure nothing.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
     bytes as u32
+}
+
+/// The shortest round trip, if more is on its way than a delayed acknowledgement explains.
+pub fn transit(socket: BorrowedFd) -> Option<Nanos> {
+    let written = Some(backlog(socket)).filter(|&bytes| bytes > 0)?;
+    let info = Info::of(socket);
+    (written.saturating_sub(info.unsent_bytes) > info.segment_bytes)
+        .then_some(u64::from(info.shortest_round_trip_micros) * MICROSECOND)
 }
 
 /// Also says whether the kernel holds nothing more to send.

@@ -1,7 +1,7 @@
 //! One process's part in one question. It does no I/O, and is told the time.
 //!
 //! A process joins under the first that asks it, and tells later ones so. Each therefore answers once,
-//! and a question costs at most three messages for each neighbour that is asked, and one for each that is awaited.
+//! and a question costs at most three messages for each neighbour that is asked, and two for each that is awaited.
 
 use std::collections::BTreeMap;
 

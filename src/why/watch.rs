@@ -14,7 +14,8 @@ use crate::telemetry::who::shortened;
 /// Below this, a link has carried too little to have a speed.
 const LEAST_BYTES: u64 = 32 << 10;
 
-/// So much of each piece's time is put down to latency, so that small messages do not make a link slow.
+/// So much of each piece's time is put down to latency, beside its path's round trip, so that
+/// small messages do not make a link slow.
 const LATENCY: Nanos = 25 * MICROSECOND;
 
 /// The part of the time that a link must be busy to matter. A tree's links take turns.
@@ -27,6 +28,9 @@ const STALL: Nanos = 10 * MILLISECOND;
 fn moment(nth: usize) -> Nanos {
     (nth + 1) as Nanos * WINDOW / MOMENTS as Nanos
 }
+
+/// A half that has waited for so long, in all or at once, tells its peer.
+const LONG_WAIT: Nanos = WINDOW / 8;
 
 /// A half's two ends, its own first.
 #[derive(Clone, Debug)]
@@ -104,18 +108,27 @@ impl Seen {
     }
 }
 
+/// The samples in which a link had something in transit.
+#[derive(Clone, Copy, Default)]
+struct Busy {
+    samples: f64,
+    /// Its part of its port in those.
+    part: f64,
+    round_trip: Nanos,
+}
+
 pub struct Watch {
     halves: Vec<Seen>,
     samples: u32,
     sampled_at: Nanos,
-    has_told: bool,
+    tell_at: Nanos,
     /// How long it has been stalled, having sent its part.
     ready: Nanos,
     /// At the moments so far.
     stops: Vec<Option<Stop>>,
     held_up: [bool; MOMENTS],
-    /// By their two ends, the samples in which links had something in flight, and their part of their port in those.
-    busy: BTreeMap<[End; 2], (u32, f64)>,
+    /// By each link's two ends.
+    busy: BTreeMap<[End; 2], Busy>,
 }
 
 impl Watch {
@@ -132,7 +145,7 @@ impl Watch {
             halves: halves.into_iter().map(seen).collect(),
             samples: 0,
             sampled_at: 0,
-            has_told: false,
+            tell_at: 0,
             stops: Vec::new(),
             held_up: [false; _],
             ready: 0,
@@ -158,17 +171,10 @@ impl Watch {
             half.waited += posture.wait.map_or(0, |_| stalled_after(half.moved_at));
             half.last = posture;
         }
-        let sending = self.halves.iter().filter(|it| it.is_sending());
-        let sending = BTreeSet::from_iter(sending.map(|it| &it.link.ends));
-        for port in Vec::from_iter(sending.iter().copied()).chunk_by(|a, b| a[0] == b[0]) {
-            for &ends in port {
-                let (count, part) = self.busy.entry(ends.clone()).or_default();
-                (*count, *part) = (*count + 1, *part + 1.0 / port.len() as f64);
-            }
-        }
-        let moved_at = match sending.is_empty() {
-            true => self.halves.iter().filter_map(|it| it.moved_at).max(),
-            false => Some(lasted),
+        self.sample_links();
+        let moved_at = match self.live().any(Seen::is_sending) {
+            true => Some(lasted),
+            false => self.halves.iter().filter_map(|it| it.moved_at).max(),
         };
         let stance = self.stance(|_| true);
         if stance == Stance::Waiting {
@@ -187,12 +193,30 @@ impl Watch {
         }
     }
 
-    /// Halfway, so that they hear in time: the places of the halves whose peers should know that they are awaited.
+    fn sample_links(&mut self) {
+        let live = self.halves.iter().filter(|it| !it.last.has_ended);
+        let busy = live.filter_map(|it| Some((&it.link.ends, it.last.transit?)));
+        for port in Vec::from_iter(BTreeMap::from_iter(busy)).chunk_by(|a, b| a.0[0] == b.0[0]) {
+            for &(ends, round_trip) in port {
+                let busy = self.busy.entry(ends.clone()).or_default();
+                busy.samples += 1.0;
+                busy.part += 1.0 / port.len() as f64;
+                busy.round_trip = round_trip;
+            }
+        }
+    }
+
+    /// The places of the halves whose peers are to hear that they are awaited. There are some at the start, and
+    /// again halfway, when a wait in every step has shown.
     pub fn take_awaited(&mut self) -> Vec<usize> {
-        if self.sampled_at < WINDOW / 2 || std::mem::replace(&mut self.has_told, true) {
+        if self.tell_at > self.sampled_at.min(WINDOW / 2) {
             return Vec::new();
         }
-        let waited = |it: &Seen| Some(it.waited).filter(|&time| time >= self.sampled_at / 4);
+        self.tell_at += WINDOW / 2;
+        let waited = |it: &Seen| {
+            let age = it.last.wait.map_or(0, |(_, since)| since.age());
+            Some(it.waited.max(age)).filter(|&time| time >= LONG_WAIT)
+        };
         let mut places = choose(self.halves.iter().map(|it| (it.link.peer(), waited(it))));
         places.retain(|&it| waited(&self.halves[it]).is_some());
         places
@@ -310,10 +334,12 @@ impl Watch {
             *is_sending |= half.is_sending();
         }
         for (ends, (bytes, pieces, is_moving, is_sending)) in carried {
-            let (samples, part) = self.busy.get(ends).copied().unwrap_or((1, 1.0));
+            let busy = self.busy.get(ends).copied().unwrap_or_default();
             let time = |samples: f64| samples / f64::from(self.samples.max(1)) * lasted as f64;
-            let is_busy = time(samples.into()) - (pieces * LATENCY) as f64 >= BUSY * lasted as f64;
-            let speed = bytes as f64 / time(part) * 1e9;
+            let latency = pieces as f64 * (LATENCY + busy.round_trip) as f64;
+            let is_busy = time(busy.samples) - latency >= BUSY * lasted as f64;
+            // One that was never seen busy may have been so between two samples.
+            let speed = bytes as f64 / time(if busy.part > 0.0 { busy.part } else { 1.0 }) * 1e9;
             let is_timed = is_moving && (bytes >= LEAST_BYTES || is_busy && bytes > 0);
             if is_timed {
                 *clues.speeds.entry((2.0 * speed.log2()) as u8).or_default() += 1;

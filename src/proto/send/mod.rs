@@ -250,15 +250,18 @@ impl<L: SendLanes> Half for Sender<L> {
     fn posture(&self) -> Posture {
         let lanes = 0..self.common.table.known();
         let bytes = |lane| self.traffic.stats(lane, LaneStats::default()).bytes;
-        let (traffic, is_copy) = (&self.traffic, L::Matcher::is_copy);
-        let is_in_flight = traffic.any_undelivered(|it| !is_copy(&it.message))
-            || traffic.matcher.are_copies_in_flight(&self.common.lanes);
-        let wait = match is_in_flight {
+        let traffic = &self.traffic;
+        let is_awaited = traffic.any_undelivered(|it| !L::Matcher::is_copy(&it.message));
+        // A copy's acknowledgement waits for company, and its kernel's too if nobody reads it.
+        let is_posted = is_awaited || traffic.matcher.has_awaited_copy();
+        let transit = is_posted.then(|| self.common.lanes.transit()).flatten();
+        let wait = match is_awaited || transit.is_some() {
             true => Some((Awaited::Acknowledgement, self.sent_at)),
             false => (self.refused_at > self.sent_at).then_some((Awaited::Credit, self.refused_at)),
         };
         Posture {
             acted_at: self.sent_at,
+            transit,
             bytes: lanes.map(bytes).sum(),
             pieces: self.traffic.delivered_pieces(),
             ..self.common.posture(wait)

@@ -58,7 +58,7 @@ type Slot = (usize, usize);
 enum Event {
     Ask(Slot, Question, bool),
     Reply(usize, Reply),
-    Halfway(Vec<usize>),
+    Tell(Vec<usize>),
     Awaited,
     Watched,
     Due,
@@ -130,7 +130,7 @@ impl Job {
                 .map(|it| (it.link.peer(), it.posture.wait.map(|_| SECOND))),
         );
         let asked = Vec::from_iter(chosen.iter().map(|&it| peers[it]));
-        let awaited = asked.iter().copied().filter(|&it| waits_for(it)).collect();
+        let awaited = Vec::from_iter(asked.iter().copied().filter(|&it| waits_for(it)));
         // Only what a clue can come from is kept, to save memory.
         let halves = halves
             .into_iter()
@@ -149,7 +149,9 @@ impl Job {
         mates
             .filter(|&it| it != rank)
             .for_each(|mate| self.ask(rank, mate, true));
-        self.at(self.now + WINDOW / 2, rank, Event::Halfway(awaited));
+        for time in [0, WINDOW / 2] {
+            self.at(self.now + time, rank, Event::Tell(awaited.clone()));
+        }
         self.at(self.now + WINDOW, rank, Event::Watched);
     }
 
@@ -164,7 +166,7 @@ impl Job {
                 (Event::Ask(from, question, is_from_mate), _) => {
                     self.on_question(rank, from, question, is_from_mate)
                 }
-                (Event::Halfway(peers), _) => {
+                (Event::Tell(peers), _) => {
                     (peers.into_iter()).for_each(|peer| self.send(peer, Event::Awaited))
                 }
                 (Event::Awaited, _) if rank == self.culprit => own.halves[0].is_awaited = true,

@@ -1,5 +1,8 @@
 //! Jobs that go on from step to step.
 
+use std::thread;
+use std::time::Duration;
+
 use super::{Half, who};
 use crate::clock::{MILLISECOND, Nanos, Stamp};
 use crate::proto::Posture;
@@ -19,39 +22,53 @@ enum Role {
     Idle,
 }
 
-/// The rank that is named among four, on machines of `each`. All wait for `peer`, if they wait, and `roles`
-/// gives theirs in each millisecond.
-fn named(each: usize, peer: usize, roles: impl Fn(Nanos) -> [Role; 4]) -> Option<u32> {
-    let (early, late) = (Stamp::default(), Stamp::now());
-    let mut is_awaited = false;
-    let mut watches = [0, 1, 2, 3].map(|rank| {
+/// Four ranks on machines of `each`. `roles` gives theirs in each millisecond, and `peer` stopped first.
+fn watch(each: usize, peer: usize, roles: impl Fn(Nanos) -> [Role; 4]) -> [Watch; 4] {
+    let first = Stamp::now();
+    thread::sleep(Duration::from_millis(50));
+    let (sent_at, late) = (Stamp::now(), Stamp::now());
+    let mut ranks = [0, 1, 2, 3].map(|rank| {
         let link = |sends| Half::new(who(rank, each), who(peer, each), sends, None).link;
-        let mut watch = Watch::new([true, false].map(|it| (link(it), Posture::default())));
-        let (mut postures, mut pieces) = ([Posture::default(); 2], 0);
-        for time in 1..=WINDOW / MILLISECOND {
-            let role = roles(time)[rank];
-            pieces += u64::from(role == Moving);
-            let [sender, receiver] = &mut postures;
-            (sender.pieces, receiver.pieces) = (pieces, pieces);
-            receiver.wait = match role {
-                Ready => Some((Awaited::Data, early)),
+        let acted_at = if rank == peer { first } else { sent_at };
+        let sender = Posture {
+            acted_at,
+            ..Posture::default()
+        };
+        let postures = [sender, Posture::default()];
+        (
+            Watch::new([true, false].map(link).into_iter().zip(postures)),
+            postures,
+        )
+    });
+    for time in 1..=WINDOW / MILLISECOND {
+        for ((watch, postures), role) in ranks.iter_mut().zip(roles(time)) {
+            postures
+                .iter_mut()
+                .for_each(|it| it.pieces += u64::from(role == Moving));
+            postures[1].wait = match role {
+                Ready => Some((Awaited::Data, first)),
                 Mute => Some((Awaited::Data, late)),
                 Moving | Idle => None,
             };
-            watch.sample(postures, time * MILLISECOND);
-            is_awaited |= !watch.take_awaited().is_empty();
+            watch.sample(*postures, time * MILLISECOND);
         }
-        watch
-    });
-    if is_awaited {
-        watches[peer].on_awaited(0);
     }
+    ranks.map(|it| it.0)
+}
+
+fn named(peer: usize, roles: impl Fn(Nanos) -> [Role; 4]) -> Option<(u32, bool)> {
+    verdict(1, watch(1, peer, roles))
+}
+
+/// The rank that is named, and whether that is sure.
+fn verdict(each: usize, watches: [Watch; 4]) -> Option<(u32, bool)> {
     let mut clues = Clues::default();
     for (rank, watch) in watches.iter().enumerate() {
         let own = watch.finish(&who(rank, each), each > 1, WINDOW, Stamp::age);
         clues.add(own, 0, 0);
     }
-    judge(&clues).findings.first()?.rank
+    let first = judge(&clues).findings.into_iter().next()?;
+    Some((first.rank?, first.sure))
 }
 
 /// Steps of 110 ms that each end with a stall.
@@ -65,31 +82,38 @@ fn steps(stall: Nanos, roles: [Role; 4]) -> impl Fn(Nanos) -> [Role; 4] {
 #[test]
 fn a_rank_that_is_a_little_late_in_every_step_is_named() {
     for role in [Mute, Idle] {
-        assert_eq!(named(1, 2, steps(35, [Ready, Ready, role, Ready])), Some(2));
+        assert_eq!(
+            named(2, steps(35, [Ready, Ready, role, Ready])),
+            Some((2, true))
+        );
     }
 }
 
 #[test]
-fn a_rank_that_is_late_once_is_not() {
-    let roles = |time| match time {
-        500..800 => [Ready, Ready, Idle, Ready],
-        _ => [Moving; 4],
+fn a_rank_that_is_late_once_is_not_surely_late_in_every_step() {
+    let pause = |length: Nanos| {
+        named(2, |time| match (500..500 + length).contains(&time) {
+            true => [Ready, Ready, Idle, Ready],
+            false => [Moving; 4],
+        })
     };
-    assert_eq!(named(1, 2, roles), None);
+    assert_eq!([pause(300), pause(600)], [None, Some((2, false))]);
 }
 
 #[test]
 fn ranks_that_all_compute_between_steps_are_not() {
     for role in [Mute, Idle] {
-        assert_eq!(named(1, 2, steps(90, [role; 4])), None);
+        assert_eq!(named(2, steps(90, [role; 4])), None);
     }
 }
 
 #[test]
 fn inside_a_tree_it_takes_longer_stalls() {
     let tree = [Mute, Ready, Mute, Ready];
-    assert_eq!(named(1, 2, steps(35, tree)), None);
-    assert_eq!(named(1, 2, steps(70, tree)), Some(2));
+    assert_eq!(named(2, steps(35, tree)), None);
+    for late in [0, 2] {
+        assert_eq!(named(late, steps(70, tree)), Some((late as u32, false)));
+    }
 }
 
 #[test]
@@ -98,13 +122,16 @@ fn a_rest_after_training_is_no_stall() {
         ..1000 => steps(35, [Mute, Ready, Mute, Ready])(time),
         _ => [Idle; 4],
     };
-    assert_eq!(named(1, 2, roles), None);
+    assert_eq!(named(2, roles), None);
 }
 
 #[test]
 fn of_two_idle_ranks_on_a_machine_it_is_the_one_that_is_awaited() {
-    for late in [0, 1] {
-        let roles = steps(70, [Idle, Idle, Ready, Ready]);
-        assert_eq!(named(2, late, roles), Some(late as u32));
-    }
+    let mut watches = watch(2, 0, steps(70, [Idle, Idle, Ready, Ready]));
+    assert_eq!(
+        watches.each_mut().map(Watch::take_awaited),
+        [vec![], vec![], vec![1], vec![1]]
+    );
+    watches[1].on_awaited(0);
+    assert_eq!(verdict(2, watches), Some((1, false)));
 }

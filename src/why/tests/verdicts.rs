@@ -1,5 +1,7 @@
+use std::time::Duration;
+
 use super::{Half, clues_of, who};
-use crate::clock::{SECOND, Stamp};
+use crate::clock::{MILLISECOND, Nanos, SECOND, Stamp};
 use crate::proto::Posture;
 use crate::telemetry::live::Awaited;
 use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, Stance, Stepper, Stop, Suspect};
@@ -77,7 +79,11 @@ fn a_piece_that_never_arrives_is_no_ranks_fault() {
 }
 
 /// Ten ranks each send to these, at so many MB/s to each, beside ten links that carry 1,000.
-fn slow_ends(peers: impl Fn(usize) -> Vec<usize>, rate: u64) -> Vec<Option<u32>> {
+fn slow_ends(
+    peers: impl Fn(usize) -> Vec<usize>,
+    rate: u64,
+    transit: Option<Nanos>,
+) -> Vec<Option<u32>> {
     let mut clues = Clues::default();
     for rank in 0..20 {
         let peers = |rank| {
@@ -104,7 +110,11 @@ fn slow_ends(peers: impl Fn(usize) -> Vec<usize>, rate: u64) -> Vec<Option<u32>>
         watch.sample(
             halves.iter().map(|it| Posture {
                 bytes,
-                pieces: 1,
+                pieces: 1000,
+                transit: it
+                    .posture
+                    .wait
+                    .and(if rank < 10 { transit } else { Some(0) }),
                 ..it.posture
             }),
             WINDOW,
@@ -119,9 +129,33 @@ fn slow_ends(peers: impl Fn(usize) -> Vec<usize>, rate: u64) -> Vec<Option<u32>>
 fn a_port_that_many_peers_share_is_not_slow() {
     let to_all = |rank| Vec::from_iter((0..10).filter(|&it| it != rank));
     let to_root = |rank| Vec::from_iter((rank > 0).then_some(0));
-    assert_eq!(slow_ends(to_all, 100), []);
-    assert_eq!(slow_ends(to_root, 100), []);
-    assert_eq!(slow_ends(to_root, 10), [Some(0)]);
+    assert_eq!(slow_ends(to_all, 100, Some(0)), []);
+    assert_eq!(slow_ends(to_root, 100, Some(0)), []);
+    assert_eq!(slow_ends(to_root, 10, Some(0)), [Some(0)]);
+}
+
+#[test]
+fn a_long_path_or_a_slow_reader_is_no_slow_link() {
+    let to_root = |rank| Vec::from_iter((rank > 0).then_some(0));
+    for transit in [Some(2 * MILLISECOND), None] {
+        assert_eq!(slow_ends(to_root, 10, transit), []);
+    }
+}
+
+#[test]
+fn of_many_peers_those_hear_at_once_that_have_been_awaited_longest() {
+    Stamp::calibrate();
+    let halves = Vec::from_iter((1..=20).map(|peer| {
+        let mut half = Half::new(who(0, 1), who(peer, 1), false, None);
+        half.posture.wait = Some((Awaited::Data, Stamp::now()));
+        std::thread::sleep(Duration::from_millis(if peer == 1 { 300 } else { 10 }));
+        half
+    }));
+    let mut watch = Watch::new(halves.iter().map(|it| (it.link.clone(), it.posture)));
+    watch.sample(halves.iter().map(|it| it.posture), 0);
+    let told = watch.take_awaited();
+    assert!(told.contains(&0) && told.len() <= 8, "{told:?}");
+    assert_eq!(watch.take_awaited(), [0; 0]);
 }
 
 #[test]

@@ -7,9 +7,11 @@ use crate::why::clues::{Clues, MOMENTS, Stepper, quantile};
 /// for a fifth.
 const PLAINLY: usize = 30;
 
-/// Less will do if no other machine could be the cause, and there are so many separate stalls.
-const BARELY: usize = 12;
+/// So many separate stalls will do instead, if no other machine could be the cause.
 const REPEATS: usize = 4;
+
+/// Either way, ranks that have sent their part must stand waiting for so many percent of the time.
+const HELD_UP: u8 = 15;
 
 pub fn about_steps(clues: &Clues) -> Vec<Finding> {
     let usual = quantile(&clues.readiness, 0.9).unwrap_or(0);
@@ -36,13 +38,9 @@ pub fn about_steps(clues: &Clues) -> Vec<Finding> {
     let rivals = unready.iter().map(|it| &it.who);
     let rivals = Vec::from_iter(rivals.filter(|it| it.host != who.host));
     let stalls = culprits.chunk_by(|a, b| a == b);
-    let recurs = stalls.filter(|it| it[0] == Some(who)).count() >= REPEATS;
-    let least = if rivals.is_empty() && recurs {
-        BARELY
-    } else {
-        PLAINLY
-    };
-    if 100 * votes(suspect) < least * MOMENTS {
+    let stalls = stalls.filter(|it| it[0] == Some(who)).count();
+    let is_plain = 100 * votes(suspect) >= PLAINLY * MOMENTS;
+    if usual < HELD_UP || !(is_plain || rivals.is_empty() && stalls >= REPEATS) {
         return Vec::new();
     }
     let summary = format!(
@@ -51,6 +49,7 @@ pub fn about_steps(clues: &Clues) -> Vec<Finding> {
     let mates = (suspect.has_mates).then(|| format!("another rank on {}", who.host));
     let others = mates
         .into_iter()
-        .chain(rivals.iter().map(|it| it.to_string()));
+        .chain(rivals.iter().map(|it| it.to_string()))
+        .chain((stalls == 1).then(|| "a single pause".into()));
     vec![Finding::new(Cause::LateRank, who, summary).unless(others)]
 }

@@ -20,6 +20,7 @@ matrix! {
     full frozen = is_named(Mishap::Frozen, 0);
     full killed = is_named(Mishap::Killed, 1);
     full slow_link = is_named(Mishap::SlowLink(0.5), 1);
+    full a_slow_link_shows_in_small_messages_on_tcp;
     full dead_link = is_named(Mishap::DeadLink, 0);
     full dead_link_behind_standbys = is_named(Mishap::DeadLink, 2);
     full dead_nic = is_named(Mishap::DeadNic(Death::PortDown), 2);
@@ -44,9 +45,19 @@ fn case(mishap: Mishap, rdma_devices: usize) -> Case {
     }
 }
 
-/// A loaded machine may need several questions, but none may be sure of a wrong answer.
 fn is_named(release: &str, mishap: Mishap, rdma_devices: usize) -> Result<()> {
-    let (case, plan) = (self::case(mishap, rdma_devices), Plan::new(release, tcp()));
+    solve(release, case(mishap, rdma_devices))
+}
+
+fn a_slow_link_shows_in_small_messages_on_tcp(release: &str) -> Result<()> {
+    let mut case = case(Mishap::SlowLink(0.5), 0);
+    case.scene.bytes = 32 * KIB;
+    solve(release, case)
+}
+
+/// A loaded machine may need several questions, but none may be sure of a wrong answer.
+fn solve(release: &str, case: Case) -> Result<()> {
+    let plan = Plan::new(release, tcp());
     if !can_run(&case.scene.plan(&plan)) {
         return Ok(());
     }
