@@ -90,10 +90,12 @@ impl Suspect {
     }
 }
 
-/// What a [`Suspect`] would say at one moment.
+/// What a [`Suspect`] would say at one moment. An answer has hundreds, and may have to cross the slow link.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Stop {
+    #[serde(rename = "b")]
     pub is_behind: bool,
+    #[serde(rename = "q")]
     pub quiet_for: i64,
 }
 
