@@ -119,7 +119,7 @@ fn inside_a_tree_it_takes_longer_stalls() {
 #[test]
 fn a_rest_after_training_is_no_stall() {
     let roles = |time| match time {
-        ..1000 => steps(35, [Mute, Ready, Mute, Ready])(time),
+        ..1000 => steps(40, [Mute, Ready, Mute, Ready])(time),
         _ => [Idle; 4],
     };
     assert_eq!(named(2, roles), None);

@@ -129,8 +129,8 @@ fn slow_ends(
 fn a_port_that_many_peers_share_is_not_slow() {
     let to_all = |rank| Vec::from_iter((0..10).filter(|&it| it != rank));
     let to_root = |rank| Vec::from_iter((rank > 0).then_some(0));
-    assert_eq!(slow_ends(to_all, 100, Some(0)), []);
-    assert_eq!(slow_ends(to_root, 100, Some(0)), []);
+    assert_eq!(slow_ends(to_all, 60, Some(0)), []);
+    assert_eq!(slow_ends(to_root, 60, Some(0)), []);
     assert_eq!(slow_ends(to_root, 10, Some(0)), [Some(0)]);
 }
 
