@@ -117,6 +117,16 @@ fn inside_a_tree_it_takes_longer_stalls() {
 }
 
 #[test]
+fn a_rank_that_explains_little_of_the_waiting_is_not_named() {
+    let roles = |time| match time % 110 {
+        ..35 => [Ready, Ready, Mute, Ready],
+        35..90 => [Ready, Ready, Moving, Moving],
+        _ => [Moving; 4],
+    };
+    assert_eq!(named(2, roles), None);
+}
+
+#[test]
 fn a_rest_after_training_is_no_stall() {
     let roles = |time| match time {
         ..1000 => steps(40, [Mute, Ready, Mute, Ready])(time),

@@ -39,8 +39,10 @@ pub fn about_steps(clues: &Clues) -> Vec<Finding> {
     let rivals = Vec::from_iter(rivals.filter(|it| it.host != who.host));
     let stalls = culprits.chunk_by(|a, b| a == b);
     let stalls = stalls.filter(|it| it[0] == Some(who)).count();
-    let is_plain = 100 * votes(suspect) >= PLAINLY * MOMENTS;
-    if usual < HELD_UP || !(is_plain || rivals.is_empty() && stalls >= REPEATS) {
+    let share = 100 * votes(suspect) / MOMENTS;
+    // On crowded cores ranks wait for each other in turn, and no one of them explains most of that.
+    let explains = usual >= HELD_UP && 2 * share >= usual.into();
+    if !(explains && (share >= PLAINLY || rivals.is_empty() && stalls >= REPEATS)) {
         return Vec::new();
     }
     let summary = format!(
