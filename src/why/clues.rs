@@ -51,6 +51,8 @@ pub struct BusyLink {
     pub ends: [End; 2],
     /// In bytes per second of its port's time, while it had something in flight. `None` if that is stuck.
     pub speed: Option<u64>,
+    /// It is busy for most of the time.
+    pub is_saturated: bool,
 }
 
 /// Likeliest first.

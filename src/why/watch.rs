@@ -337,7 +337,8 @@ impl Watch {
             let busy = self.busy.get(ends).copied().unwrap_or_default();
             let time = |samples: f64| samples / f64::from(self.samples.max(1)) * lasted as f64;
             let latency = pieces as f64 * (LATENCY + busy.round_trip) as f64;
-            let is_busy = time(busy.samples) - latency >= BUSY * lasted as f64;
+            let load = (time(busy.samples) - latency) / lasted as f64;
+            let is_busy = load >= BUSY;
             // One that was never seen busy may have been so between two samples.
             let speed = bytes as f64 / time(if busy.part > 0.0 { busy.part } else { 1.0 }) * 1e9;
             let is_timed = is_moving && (bytes >= LEAST_BYTES || is_busy && bytes > 0);
@@ -346,7 +347,11 @@ impl Watch {
             }
             if is_timed && is_busy || is_sending && !is_moving {
                 let (ends, speed) = (ends.clone(), is_moving.then_some(speed as u64));
-                clues.busy_links.push(BusyLink { ends, speed });
+                clues.busy_links.push(BusyLink {
+                    ends,
+                    speed,
+                    is_saturated: load >= 0.5,
+                });
             }
         }
         let peers = |sends| {

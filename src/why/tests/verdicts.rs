@@ -135,6 +135,24 @@ fn a_port_that_many_peers_share_is_not_slow() {
 }
 
 #[test]
+fn a_link_that_mostly_rests_must_be_slower_to_be_named() {
+    let is_named = |speed: u64, is_saturated| {
+        let ends = Half::new(who(0, 1), who(1, 1), true, None).link.ends;
+        let clues = Clues {
+            busy_links: vec![BusyLink {
+                ends,
+                speed: Some(speed << 20),
+                is_saturated,
+            }],
+            speeds: [(60, 10)].into(),
+            ..Clues::default()
+        };
+        !judge(&clues).findings.is_empty()
+    };
+    assert!(is_named(100, true) && !is_named(100, false) && is_named(25, false));
+}
+
+#[test]
 fn a_long_path_or_a_slow_reader_is_no_slow_link() {
     let to_root = |rank| Vec::from_iter((rank > 0).then_some(0));
     for transit in [Some(2 * MILLISECOND), None] {
@@ -218,6 +236,7 @@ fn worst_clues() -> Clues {
             busy_links: vec![BusyLink {
                 ends: ends(nth),
                 speed: Some(u64::MAX),
+                is_saturated: false,
             }],
             speeds: counts(),
             funnel: u32::MAX,

@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 
 use super::{Cause, Finding, seconds};
 use crate::why::WINDOW;
-use crate::why::clues::{Clues, End, Fault, Harm, quantile};
+use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, quantile};
 
-/// A busy link is slow if the job's good ones are this many times as fast. Busy hosts explain less.
+/// A saturated link is slow if the job's good ones are this many times as fast.
 const SLOW_LINK: f64 = 8.0;
+
+/// One that mostly rests needs more: a reader that lacks a core has delayed TCP's acknowledgements by ten times.
+const SLOW_RESTING_LINK: f64 = 32.0;
 
 impl Finding {
     fn of_nic(cause: Cause, end: &End, news: &str) -> Self {
@@ -89,14 +92,21 @@ pub fn about_faults(clues: &Clues, harm: Harm) -> Vec<Finding> {
 pub fn about_slow_links(clues: &Clues) -> Vec<Finding> {
     let good = quantile(&clues.speeds, 0.9).map_or(0.0, |bucket| (f64::from(bucket) / 2.0).exp2());
     // Senders cannot see that they share their receiver's port.
-    let limit = good / SLOW_LINK.max(2.0 * f64::from(clues.funnel));
+    let limit = |factor: f64| good / factor.max(2.0 * f64::from(clues.funnel));
     let effect = |speed: f64| {
         format!(
             "carries {speed:.1} MB/s where others carry {:.0}, and is busy for much of the time",
             good / 1e6
         )
     };
-    let is_slow = |speed: Option<u64>| speed.is_some_and(|it| it as f64 <= limit);
+    let is_slow = |link: &BusyLink| {
+        let factor = if link.is_saturated {
+            SLOW_LINK
+        } else {
+            SLOW_RESTING_LINK
+        };
+        link.speed.is_some_and(|it| it as f64 <= limit(factor))
+    };
     Vec::from_iter(slowest(clues, is_slow, effect))
 }
 
@@ -104,18 +114,18 @@ pub fn about_slow_links(clues: &Clues) -> Vec<Finding> {
 pub fn about_stuck_links(clues: &Clues) -> Vec<Finding> {
     let time = seconds(WINDOW / 2);
     let effect = |_| format!("has delivered none of its data for {time} or more");
-    let finding = slowest(clues, |speed| speed.is_none(), effect);
+    let finding = slowest(clues, |it| it.speed.is_none(), effect);
     Vec::from_iter(finding.map(|it| it.unless(["a dead link"])))
 }
 
-/// Of the busy links whose speed counts: the NIC that they have in common, or else the slowest. `effect`
+/// Of the busy links that count: the NIC that they have in common, or else the slowest. `effect`
 /// gets that one's MB/s.
 pub fn slowest(
     clues: &Clues,
-    counts: impl Fn(Option<u64>) -> bool,
+    counts: impl Fn(&BusyLink) -> bool,
     effect: impl Fn(f64) -> String,
 ) -> Option<Finding> {
-    let links = Vec::from_iter(clues.busy_links.iter().filter(|it| counts(it.speed)));
+    let links = Vec::from_iter(clues.busy_links.iter().filter(|it| counts(it)));
     let news = format!(
         "{}. Check the link's speed, its error and pause counters, and what else uses it.",
         effect(links.first()?.speed.unwrap_or(0) as f64 / 1e6)
