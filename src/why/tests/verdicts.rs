@@ -187,6 +187,12 @@ fn a_standby_is_no_proof_of_a_dead_nic_but_a_port_that_is_down_is() {
     };
     assert_eq!(with_port(false), [(Cause::DeadLink, Some(1), false)]);
     assert_eq!(with_port(true), [(Cause::DeadNic, Some(2), true)]);
+
+    let with_two_peers = ring(|rank, to, from| {
+        from.posture.wait = None;
+        to.posture.is_on_standby = rank >= 2;
+    });
+    assert_eq!(with_two_peers, [(Cause::DeadNic, Some(3), false)]);
 }
 
 #[test]

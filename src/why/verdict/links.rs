@@ -73,7 +73,10 @@ pub fn about_faults(clues: &Clues, harm: Harm) -> Vec<Finding> {
         match shared.or(is_pinned.then_some(&ends[0])) {
             Some(end) => {
                 let news = format!("{effect}. Check its cable, transceiver and switch port.");
-                findings.push(Finding::of_nic(Cause::DeadNic, end, &news));
+                // A port that suddenly slows has its peers try standbys too.
+                let rival = (harm == Harm::OnStandby && !is_pinned)
+                    .then_some("the same port, working but very slow");
+                findings.push(Finding::of_nic(Cause::DeadNic, end, &news).unless(rival));
                 faults.retain(|it| it.ends.iter().all(|it| it.nic() != end.nic()));
             }
             None => {
