@@ -136,7 +136,7 @@ fn a_port_that_many_peers_share_is_not_slow() {
 
 #[test]
 fn a_link_that_mostly_rests_must_be_slower_to_be_named() {
-    let is_named = |speed: u64, is_saturated| {
+    let is_sure = |speed: u64, is_saturated| {
         let ends = Half::new(who(0, 1), who(1, 1), true, None).link.ends;
         let clues = Clues {
             busy_links: vec![BusyLink {
@@ -147,9 +147,10 @@ fn a_link_that_mostly_rests_must_be_slower_to_be_named() {
             speeds: [(60, 10)].into(),
             ..Clues::default()
         };
-        !judge(&clues).findings.is_empty()
+        judge(&clues).findings.first().map(|it| it.sure)
     };
-    assert!(is_named(100, true) && !is_named(100, false) && is_named(25, false));
+    let all = [is_sure(100, true), is_sure(100, false), is_sure(25, false)];
+    assert_eq!(all, [Some(false), None, Some(true)]);
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::why::clues::{BusyLink, Clues, End, Fault, Harm, quantile};
 /// A saturated link is slow if the job's good ones are this many times as fast.
 const SLOW_LINK: f64 = 8.0;
 
-/// One that mostly rests needs more: a reader that lacks a core has delayed TCP's acknowledgements by ten times.
-const SLOW_RESTING_LINK: f64 = 32.0;
+/// From here on it is sure, and the link may mostly rest. Hosts that lack cores have explained eleven times.
+const PLAINLY_SLOW: f64 = 32.0;
 
 impl Finding {
     fn of_nic(cause: Cause, end: &End, news: &str) -> Self {
@@ -102,15 +102,15 @@ pub fn about_slow_links(clues: &Clues) -> Vec<Finding> {
             good / 1e6
         )
     };
-    let is_slow = |link: &BusyLink| {
-        let factor = if link.is_saturated {
-            SLOW_LINK
-        } else {
-            SLOW_RESTING_LINK
-        };
-        link.speed.is_some_and(|it| it as f64 <= limit(factor))
-    };
-    Vec::from_iter(slowest(clues, is_slow, effect))
+    let is_under =
+        |link: &BusyLink, factor| link.speed.is_some_and(|it| it as f64 <= limit(factor));
+    let plain = slowest(clues, |it| is_under(it, PLAINLY_SLOW), effect);
+    let likely = slowest(
+        clues,
+        |it| it.is_saturated && is_under(it, SLOW_LINK),
+        effect,
+    );
+    Vec::from_iter(plain.or(likely.map(|it| it.unless(["a host that lacks cores"]))))
 }
 
 /// A link that suddenly slows is left with pieces that take seconds, though it answers probes.
